@@ -1,0 +1,5 @@
+"""`python -m eaglejax`."""
+
+from eaglejax.cli.main import main
+
+main()

@@ -1,0 +1,151 @@
+"""Sampling that speculation cannot disturb.
+
+The token at position t is `argmax(processed logits + gumbel(key, t))`. The noise depends on the
+key, the position and the token's id alone, so the same token wins whenever and in whatever batch
+that position is scored. Nothing here sorts the vocabulary.
+"""
+
+import math
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int32, UInt32
+
+Scores = Float[Array, "rows vocab"]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Sampler:
+    """Each row's settings. They apply in vLLM's order: temperature, min-p, top-k, top-p."""
+
+    key: UInt32[Array, "rows 2"]
+    temperature: Float[Array, "rows"]
+    top_k: Int32[Array, "rows"]  # 0 or less: no limit
+    top_p: Float[Array, "rows"]
+    min_p: Float[Array, "rows"]
+
+    def take(self, rows: Int32[Array, "picked"]) -> "Sampler":
+        return jax.tree.map(lambda setting: setting[rows], self)
+
+    def sample(self, logits: Scores, positions: Int32[Array, "rows"]) -> Int32[Array, "rows"]:
+        return jax.lax.cond(
+            (self.temperature > 0).any(),
+            lambda: self._draw(logits, positions),
+            lambda: argmax(logits),
+        )
+
+    def perturb(
+        self, logits: Scores, positions: Int32[Array, "rows"], token_ids: Int32[Array, "vocab"]
+    ) -> Scores:
+        """A drafter's logits plus the verifier's noise, so that both favour the same token."""
+        return jax.lax.cond(
+            (self.temperature > 0).any(),
+            lambda: logits + self.temperature[:, None] * gumbel(self.key, positions, token_ids),
+            lambda: logits,
+        )
+
+    def _draw(self, logits: Scores, positions: Int32[Array, "rows"]) -> Int32[Array, "rows"]:
+        warm = self.temperature[:, None] > 0
+        scores = logits - logits.max(-1, keepdims=True)
+        scores /= jnp.where(warm, self.temperature[:, None], 1)
+        floor = jnp.maximum(jnp.log(self.min_p), _kth_largest(scores, self.top_k))
+        scores = jnp.where(scores >= floor[:, None], scores, -jnp.inf)
+        noise = gumbel(self.key, positions, jnp.arange(logits.shape[-1]))
+        return _best_in_nucleus(scores, scores + jnp.where(warm, noise, 0), self.top_p)
+
+
+def gumbel(
+    key: UInt32[Array, "rows 2"], positions: Int32[Array, "rows"], token_ids: Int32[Array, "vocab"]
+) -> Scores:
+    """Noise for the given token ids only, so a head with a small vocabulary makes no more."""
+    keys = jax.vmap(jax.random.fold_in)(
+        jax.random.wrap_key_data(key, impl="threefry2x32"), positions
+    )
+    words = jax.random.key_data(keys)
+    bits = _mix(_mix(token_ids.astype(jnp.uint32) + words[:, :1]) ^ words[:, 1:])
+    # Large noise comes from small numbers here, where float32 keeps all 32 bits of the tail.
+    uniform = jnp.minimum((bits.astype(jnp.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
+    # This is -log1p(-uniform), which a CPU would take three times as long over.
+    series = uniform * (1 + uniform * (1 / 2 + uniform * (1 / 3 + uniform / 4)))
+    return -jnp.log(jnp.where(uniform < 2.0**-5, series, -jnp.log(1 - uniform)))
+
+
+def argmax(scores: Scores) -> Int32[Array, "rows"]:
+    """A CPU vectorises only a plain maximum. On a TPU, cutting rows into blocks copies them."""
+
+    def by_blocks() -> Array:
+        rows, size = len(scores), math.gcd(scores.shape[-1], 256)
+        blocks = scores.reshape(rows, -1, size)
+        best = blocks.max(-1).argmax(-1)
+        return best * size + blocks[jnp.arange(rows), best].argmax(-1)
+
+    best = jax.lax.platform_dependent(cpu=by_blocks, default=lambda: scores.argmax(-1))
+    return best.astype(jnp.int32)
+
+
+def largest(
+    scores: Scores, room: int, count: Int32[Array, ""] | int
+) -> tuple[Float[Array, "rows room"], Int32[Array, "rows room"]]:
+    """The `count` best scores and their ids, best first, in arrays with `room` for that many."""
+
+    def take_next(place: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
+        values, ids = found
+        last, last_id = values[:, place, None], ids[:, place, None]
+        later = (scores < last) | ((scores == last) & (jnp.arange(scores.shape[-1]) > last_id))
+        left = jnp.where(later, scores, -jnp.inf)
+        return values.at[:, place + 1].set(left.max(-1)), ids.at[:, place + 1].set(argmax(left))
+
+    shape = len(scores), room + 1
+    start = jnp.full(shape, jnp.inf, scores.dtype), jnp.full(shape, -1, jnp.int32)
+    values, ids = jax.lax.fori_loop(0, count, take_next, start)
+    return values[:, 1:], ids[:, 1:]
+
+
+def pick(scores: Scores, ids: Int32[Array, "rows"]) -> Float[Array, "rows"]:
+    return jnp.take_along_axis(scores, ids[:, None], axis=-1, mode="clip")[:, 0]
+
+
+def _mix(bits: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
+    """MurmurHash3's finaliser: each input bit flips each output bit half the time."""
+    bits = (bits ^ (bits >> 16)) * jnp.uint32(0x85EBCA6B)
+    bits = (bits ^ (bits >> 13)) * jnp.uint32(0xC2B2AE35)
+    return bits ^ (bits >> 16)
+
+
+def _kth_largest(scores: Scores, k: Int32[Array, "rows"]) -> Float[Array, "rows"]:
+    """A floor that the k best scores and their ties reach, by bisection. No score exceeds 0."""
+
+    def halve(bounds: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        low, high, searching = bounds
+        # Until there is a lower bound, step down in doubling strides.
+        middle = jnp.where(jnp.isinf(low), 2 * high - 4, low / 2 + high / 2)
+        searching &= (low < middle) & (middle < high)
+        reached = (scores >= middle[:, None]).sum(-1)
+        low = jnp.where(searching & (reached >= k), middle, low)
+        return low, jnp.where(reached < k, middle, high), searching & (reached != k)
+
+    limited = (k > 0) & (k < scores.shape[-1])
+    start = jnp.full(k.shape, -jnp.inf, jnp.float32), jnp.ones(k.shape, jnp.float32), limited
+    return jax.lax.while_loop(lambda bounds: bounds[2].any(), halve, start)[0]
+
+
+def _best_in_nucleus(
+    scores: Scores, noisy: Scores, top_p: Float[Array, "rows"]
+) -> Int32[Array, "rows"]:
+    """The best noisy score among the likeliest tokens that make up `top_p` of the mass.
+
+    The nucleus is never built. If the winner turns out to lie outside it, so does every less
+    likely token, and the rest compete again. That takes about 1 / top_p passes.
+    """
+
+    def check(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        winner, _ = state
+        likelier = scores > pick(scores, winner)[:, None]
+        weights = jnp.exp(scores)
+        ahead = jnp.where(likelier, weights, 0).sum(-1)
+        outside = (top_p < 1) & (ahead > 0) & (ahead >= top_p * weights.sum(-1))
+        return jnp.where(outside, argmax(jnp.where(likelier, noisy, -jnp.inf)), winner), outside
+
+    return jax.lax.while_loop(lambda state: state[1].any(), check, (argmax(noisy), top_p < 1))[0]
