@@ -1,0 +1,1 @@
+"""Kernels that make a few tokens cost a CPU little more than one."""

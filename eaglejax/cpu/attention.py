@@ -1,0 +1,53 @@
+"""Paged tree attention on a CPU, reading the pool in place."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int32, UInt32
+
+from eaglejax.cpu import native
+
+
+def attend(
+    q: Float[Array, "tokens heads head_size"],
+    pool: Float[Array, "pages kv_heads page_size two_head_sizes"],
+    query_starts: Int32[Array, "sequences+1"],
+    page_table: Int32[Array, "sequences max_pages"],
+    kv_lengths: Int32[Array, "sequences"],
+    first_visible: Int32[Array, "tokens"],
+    tree_start: Int32[Array, "tokens"],
+    ancestors: UInt32[Array, "tokens words"],
+    *,
+    scale: float,
+) -> Float[Array, "tokens heads head_size"]:
+    """Attention as `eaglejax.pallas.layout` defines it, in float32. Padding queries give zeros."""
+    if not native.available():
+        raise NotImplementedError("the native CPU kernels could not be built")
+    if pool.dtype not in (jnp.float32, jnp.bfloat16):
+        raise NotImplementedError(f"the CPU kernel cannot read a {pool.dtype} pool")
+
+    # The kernel indexes raw memory, and trusts these shapes.
+    tokens, heads, head_size = q.shape
+    pages, kv_heads, _, row_size = pool.shape
+    sequences, _ = page_table.shape
+    if not (
+        pages > 0
+        and heads % kv_heads == 0
+        and row_size == 2 * head_size
+        and query_starts.shape == (sequences + 1,)
+        and kv_lengths.shape == (sequences,)
+        and first_visible.shape == tree_start.shape == ancestors.shape[:-1] == (tokens,)
+    ):
+        raise ValueError(f"queries {q.shape}, pool {pool.shape} and their visibility do not agree")
+
+    result = jax.ShapeDtypeStruct(q.shape, jnp.float32)
+    kernel = jax.ffi.ffi_call(native.ATTEND, result, vmap_method="sequential")
+    indices = (query_starts, page_table, kv_lengths, first_visible, tree_start)
+    out = kernel(
+        q.astype(jnp.float32),
+        pool,
+        *(array.astype(jnp.int32) for array in indices),
+        ancestors,
+        scale=np.float32(scale),
+    )
+    return out.astype(q.dtype)

@@ -1,0 +1,108 @@
+// Vectors as wide as the CPU's, in the vector extensions that GCC and Clang share.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <utility>
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 32")
+
+namespace eaglejax {
+
+// A tile of kTileHeight x kTileWidth vectors of sums, and its operands, just fills the registers.
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kTileHeight = 6, kTileWidth = 4;
+#elif defined(__AVX2__) && defined(__FMA__)
+constexpr int kLanes = 8, kTileHeight = 6, kTileWidth = 2;
+#elif defined(__aarch64__) && defined(__AARCH64EL__)
+constexpr int kLanes = 4, kTileHeight = 6, kTileWidth = 4;
+#else
+#error "this CPU has neither AVX2 with FMA nor 64-bit NEON"
+#endif
+
+constexpr int kCacheLine = 64;
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using BFloat16 = uint16_t;  // the upper half of a float
+using LaneIndices = std::make_integer_sequence<uint32_t, kLanes>;
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+template <typename Vector>
+INLINE Vector load(const void* address) {
+  Vector vector;
+  std::memcpy(&vector, address, sizeof vector);
+  return vector;
+}
+
+// Into the second-level cache, which can wait for more lines at once than the first. The address
+// is an integer because it may lie past the end of its array.
+INLINE void prefetch(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), /*write=*/0, /*locality=*/2);
+}
+
+// Stops an x86 compiler from loading a value again for every instruction that uses it.
+INLINE Floats in_register(Floats value) {
+#ifdef __x86_64__
+  asm("" : "+v"(value));
+#endif
+  return value;
+}
+
+INLINE Floats splat(float value) { return value - Floats{}; }
+INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
+
+// Lanes kFirst, kFirst + 2, ... of `a` and then of `b`.
+template <uint32_t kFirst, uint32_t... kLane>
+INLINE Floats every_other(Floats a, Floats b, std::integer_sequence<uint32_t, kLane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, (kFirst + 2 * kLane)...);
+#else
+  return __builtin_shuffle(a, b, Words{(kFirst + 2 * kLane)...});
+#endif
+}
+
+INLINE Floats evens(Floats a, Floats b) { return every_other<0>(a, b, LaneIndices{}); }
+INLINE Floats odds(Floats a, Floats b) { return every_other<1>(a, b, LaneIndices{}); }
+
+// Leaves the sum of vector i in float i of the array. Every sum adds its lanes in the same order.
+template <int kCount, int kTerms = kLanes>
+INLINE void sum_each(Floats* vectors) {
+  if constexpr (kTerms > 1) {
+    UNROLL for (int i = 0; i < kCount; i += 2) {
+      Floats a = vectors[i], b = vectors[std::min(i + 1, kCount - 1)];
+      vectors[i / 2] = evens(a, b) + odds(a, b);
+    }
+    sum_each<ceil_div(kCount, 2), kTerms / 2>(vectors);
+  }
+}
+
+INLINE float largest_lane(Floats v) {
+  UNROLL for (int left = kLanes; left > 1; left /= 2) v = maximum(evens(v, v), odds(v, v));
+  return v[0];
+}
+
+// Each round rotates the bits of an element's index by one, so half a turn swaps row and lane.
+INLINE void transpose(Floats (&square)[kLanes]) {
+  UNROLL for (int left = kLanes; left > 1; left /= 2) {
+    Floats next[kLanes];
+    UNROLL for (int i = 0; i < kLanes / 2; ++i) {
+      next[i] = evens(square[2 * i], square[2 * i + 1]);
+      next[i + kLanes / 2] = odds(square[2 * i], square[2 * i + 1]);
+    }
+    UNROLL for (int i = 0; i < kLanes; ++i) square[i] = next[i];
+  }
+}
+
+// Calls `body` with `height` as a compile-time constant, so that its tile can live in registers.
+template <int kHeight = kTileHeight, typename Body>
+INLINE void with_constant_height(int64_t height, Body body) {
+  if (height == kHeight) return body(std::integral_constant<int, kHeight>{});
+  if constexpr (kHeight > 1) with_constant_height<kHeight - 1>(height, body);
+}
+
+}  // namespace eaglejax

@@ -1,0 +1,48 @@
+"""Hands the compiled kernels to XLA on first use, or says once why it cannot."""
+
+import logging
+import os
+import threading
+from functools import cache
+
+import jax
+
+from eaglejax.cores import allowed_cores, usable_cores
+from eaglejax.cpu.build import BuildError, load_library
+
+logger = logging.getLogger(__name__)
+
+PROJECT = "eaglejax_project"
+ATTEND = "eaglejax_attend"
+
+# Memory bandwidth runs out well before this, and more threads only add to the cost of a call.
+MAX_THREADS = 16
+
+_loading = threading.Lock()
+
+
+def available() -> bool:
+    """Whether the native kernels can run. The first call on a machine compiles them."""
+    with _loading:
+        return _register()
+
+
+def thread_count() -> int:
+    """`EAGLEJAX_CPU_THREADS`, else the cores that this process may use, up to `MAX_THREADS`."""
+    chosen = os.environ.get("EAGLEJAX_CPU_THREADS", "")
+    if chosen.isdecimal() and int(chosen) > 0:
+        return min(int(chosen), allowed_cores())
+    return min(usable_cores(), MAX_THREADS)
+
+
+@cache
+def _register() -> bool:
+    try:
+        library = load_library()
+    except BuildError as error:
+        logger.warning("No native CPU kernels, so the slower XLA forms will run (%s)", error)
+        return False
+    library.eaglejax_use_threads(thread_count())
+    for name in (PROJECT, ATTEND):
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")
+    return True

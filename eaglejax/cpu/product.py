@@ -1,0 +1,122 @@
+"""The matrix product behind every linear layer.
+
+XLA's stock CPU product makes four rows cost twice as much as one, which leaves speculation
+nothing to gain. Both forms here read each weight once, as stored, for all the rows.
+"""
+
+import math
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_batching import custom_vmap
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from eaglejax.cpu import native
+
+Rows = Float[Array, "*batch in"]
+Weight = Float[Array, "out in"]
+Products = tuple[Float[Array, "*batch _out"], ...]
+
+BFLOAT16 = jnp.dtype(jnp.bfloat16)
+
+# Past this many rows arithmetic is the limit, and the stock product beats the XLA form.
+FEW_ROWS = 64
+# The native kernel loads this many weights of a row at once.
+MIN_DEPTH = 32
+
+
+def project(x: Rows, *weights: Weight, out_dtype: DTypeLike | None = None) -> Products:
+    """`x @ w.T` for each weight, summed in float32 and returned as `out_dtype` (default: x's)."""
+    if any(w.shape[1:] != x.shape[-1:] for w in weights):
+        raise ValueError(f"cannot project {x.shape} by weights {[w.shape for w in weights]}")
+    dtype = jnp.dtype(out_dtype or x.dtype)
+    if _is_tunable(x, weights):
+        return _tuned(dtype, x, *weights)
+    return stock_product(x, *weights, dtype=dtype)
+
+
+def stock_product(x: Rows, *weights: Weight, dtype: DTypeLike = jnp.float32) -> Products:
+    """XLA's own product. Asking it for `dtype` spares a GPU a pass to round the sums."""
+    # JAX's default precision would round float32 operands on a TPU or a GPU.
+    dot = partial(
+        jnp.einsum,
+        "...i,oi->...o",
+        precision=lax.Precision.HIGHEST if x.dtype == jnp.float32 else None,
+        preferred_element_type=jnp.promote_types(x.dtype, dtype),
+    )
+    return tuple(dot(x, w.astype(x.dtype)).astype(dtype) for w in weights)
+
+
+def fused_product(x: Rows, *weights: Weight) -> Products:
+    """The XLA form: a multiply and a sum, which XLA fuses into a loop over the stored weights."""
+    count = math.prod(x.shape[:-1])
+    if not 0 < count <= FEW_ROWS:
+        return stock_product(x, *weights)
+    rows = x.reshape(count, -1).astype(jnp.float32)
+    if count == 1:
+        rows = jnp.pad(rows, ((0, 1), (0, 0)))  # a single row misses the fusion
+
+    def product(weight: Weight) -> Array:
+        # Without the barrier XLA drops the padding, and writes out a broadcast that weights share.
+        own_rows, weight = lax.optimization_barrier((rows, weight))
+        sums = (weight.astype(jnp.float32)[:, None, :] * own_rows).sum(-1)
+        return sums.T[:count].reshape(*x.shape[:-1], -1)
+
+    return tuple(map(product, weights))
+
+
+@custom_vmap
+def native_product(x: Rows, *weights: Weight) -> Products:
+    """The C++ kernel, once `native.available()`. The weights must share one dtype."""
+    rows = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
+    operands = [rows, *weights]
+    if (missing := MIN_DEPTH - x.shape[-1]) > 0:
+        operands = [jnp.pad(matrix, ((0, 0), (0, missing))) for matrix in operands]
+    results = [jax.ShapeDtypeStruct((len(rows), len(w)), jnp.float32) for w in weights]
+    products = jax.ffi.ffi_call(native.PROJECT, results)(*operands)
+    return tuple(y.reshape(*x.shape[:-1], y.shape[-1]) for y in products)
+
+
+@native_product.def_vmap
+def _native_product_vmap(
+    size: int, batched: list[bool], x: Rows, *weights: Weight
+) -> tuple[Products, tuple[bool, ...]]:
+    if any(batched[1:]):
+        in_axes = [0 if is_batched else None for is_batched in batched]
+        products = jax.vmap(stock_product, in_axes)(x, *weights)
+    else:
+        products = native_product(x, *weights)  # the new axis is just more rows
+    return products, (True,) * len(weights)
+
+
+def _is_tunable(x: Rows, weights: tuple[Weight, ...]) -> bool:
+    stored = {w.dtype for w in weights}
+    lossless = x.dtype in (jnp.float32, jnp.bfloat16) and stored in ({x.dtype}, {BFLOAT16})
+    # XLA can partition its own product, but would gather the operands of a kernel.
+    return lossless and all(
+        array.size > 0 and jax.typeof(array).sharding.mesh.size <= 1 for array in (x, *weights)
+    )
+
+
+def _cpu_product(x: Rows, *weights: Weight, dtype: DTypeLike) -> Products:
+    # Every platform's branch is traced, and a TPU's host should not compile a CPU kernel for that.
+    is_native = jax.default_backend() == "cpu" and native.available()
+    products = native_product(x, *weights) if is_native else fused_product(x, *weights)
+    return tuple(y.astype(dtype) for y in products)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+@partial(jax.jit, static_argnums=0)
+def _tuned(dtype: DTypeLike, x: Rows, *weights: Weight) -> Products:
+    cpu, stock = partial(_cpu_product, dtype=dtype), partial(stock_product, dtype=dtype)
+    return lax.platform_dependent(x, *weights, cpu=cpu, default=stock)
+
+
+@_tuned.defjvp
+def _tuned_jvp(
+    dtype: DTypeLike, primals: tuple[Array, ...], tangents: tuple[Array, ...]
+) -> tuple[Products, Products]:
+    return jax.jvp(partial(stock_product, dtype=dtype), primals, tangents)

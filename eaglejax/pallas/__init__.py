@@ -1,0 +1,1 @@
+"""Paged tree attention: one entry point, several back ends."""

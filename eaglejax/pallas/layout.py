@@ -1,0 +1,48 @@
+"""What every attention back end agrees on: how a pool is laid out, and what a query sees.
+
+A pool is `[pages, kv_heads, page_size, 2 * head_size]`, each row a key beside its value. So one
+copy fetches a page for all heads, and a head of size 64 still fills a TPU's 128 lanes.
+A *slot* is a place in one sequence's cache: slot s is row `s % page_size` of the sequence's page
+`s // page_size`.
+"""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int32, UInt32
+
+Pool = Float[Array, "pages kv_heads page_size two_head_sizes"]
+
+MAX_PAGE_BYTES = 2**21  # the TPU kernel copies whole pages to its vector memory
+WORD_BITS = 32
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Visibility:
+    """The slots that each query of a ragged batch attends to.
+
+    Sequence b owns queries `query_starts[b]` up to `query_starts[b + 1]`, possibly none. Queries
+    from `query_starts[-1]` on are padding. A query sees the slots from `first_visible` up to
+    `tree_start`, and slot `tree_start + i` if bit i of its `ancestors` is set. A prompt token is
+    a tree of one node: its `tree_start` is its own slot, and only bit 0 is set.
+    """
+
+    query_starts: Int32[Array, "sequences+1"]
+    page_table: Int32[Array, "sequences max_pages"]
+    kv_lengths: Int32[Array, "sequences"]  # no query sees a slot at or past this
+    first_visible: Int32[Array, "tokens"]  # at most tree_start
+    tree_start: Int32[Array, "tokens"]
+    ancestors: UInt32[Array, "tokens words"]  # bit i is bit i % 32 of word i // 32
+
+
+def page_bytes(pool: Pool) -> int:
+    return pool.size // len(pool) * pool.dtype.itemsize
+
+
+def pack_bits(flags: Bool[Array, "*batch nodes"]) -> UInt32[Array, "*batch words"]:
+    *batch, nodes = flags.shape
+    padded = jnp.pad(flags, [(0, 0)] * len(batch) + [(0, -nodes % WORD_BITS)])
+    words = padded.reshape(*batch, -1, WORD_BITS).astype(jnp.uint32)
+    return (words << jnp.arange(WORD_BITS, dtype=jnp.uint32)).sum(-1, dtype=jnp.uint32)
