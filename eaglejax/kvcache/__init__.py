@@ -1,0 +1,1 @@
+"""The paged KV cache that target and head share."""

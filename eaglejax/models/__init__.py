@@ -1,0 +1,1 @@
+"""Layers, the target decoder, and checkpoint loading."""

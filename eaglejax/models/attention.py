@@ -1,0 +1,85 @@
+"""A layer's attention: its projections, norms and rotation. `attend` does the rest."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from eaglejax.kvcache.mesh import MODEL
+from eaglejax.kvcache.paged import Attend
+from eaglejax.kvcache.pools import KVSpec
+from eaglejax.models.config import LayerConfig
+from eaglejax.models.layers import Hidden, Linear, RMSNorm, normalise, project_all
+from eaglejax.models.rope import Rotation
+from eaglejax.models.sharding import INPUTS, OUTPUTS, Split
+
+Heads = Float[Array, "*tokens _heads head_size"]
+
+
+class Attention(nnx.Module):
+    def __init__(
+        self, config: LayerConfig, inputs: int, dtype: str, is_draft: bool, rngs: nnx.Rngs
+    ) -> None:
+        size, heads, kv_heads = config.head_size, config.heads, config.kv_heads
+        has_keys = not config.shares_kv
+
+        def projection(count: int) -> Linear:
+            return Linear(inputs, count * size, rngs, config.qkv_bias, Split(OUTPUTS, count, size))
+
+        self.config = config
+        self.whole_spec = KVSpec(kv_heads, size, dtype, config.window, is_draft)
+        self.q_proj = projection(heads)
+        self.k_proj = projection(kv_heads) if has_keys else None
+        self.v_proj = projection(kv_heads) if has_keys and not config.keys_as_values else None
+        self.o_proj = Linear(
+            heads * size, config.hidden_size, rngs, config.output_bias, Split(INPUTS, heads, size)
+        )
+        self.q_norm = RMSNorm.of(config, size) if config.qk_norm else None
+        self.k_norm = RMSNorm.of(config, size) if config.qk_norm and has_keys else None
+
+    @property
+    def kv_spec(self) -> KVSpec:
+        """What the layer attends to; or, for one device's slice of it, that device's part."""
+        split = self.q_proj.split
+        spec = replace(self.whole_spec, parts=split.parts if split else 1)
+        return spec.share(self.q_proj.slices)
+
+    def __call__(
+        self, x: Float[Array, "*tokens in"], rotate: Rotation, attend: Attend, memory: Any
+    ) -> tuple[Hidden, Any]:
+        present = (layer for layer in (self.q_proj, self.k_proj, self.v_proj) if layer is not None)
+        q, *kv = (
+            product.reshape(*x.shape[:-1], -1, self.config.head_size)
+            for product in project_all(x, *present)
+        )
+        # Where one projection makes both, the first and the last are the same.
+        k, v = (self._keys(kv[0], rotate), self._values(kv[-1])) if kv else (None, None)
+        attended, memory = attend(self.kv_spec, memory, self._queries(q, rotate), k, v)
+        return self.o_proj(attended.reshape(*x.shape[:-1], -1)), memory
+
+    def _queries(self, q: Heads, rotate: Rotation) -> Heads:
+        q = q if self.q_norm is None else self.q_norm(q)
+        if self.config.score_scale is None:
+            return rotate(q)
+        # Every `attend` scales by head_size ** -0.5, so the queries make up the difference.
+        gain = self.config.score_scale * self.config.head_size**0.5
+        return rotate(q.astype(jnp.float32) * gain).astype(q.dtype)
+
+    def _keys(self, k: Heads, rotate: Rotation) -> Heads:
+        k = self._own_heads(k)
+        return rotate(k if self.k_norm is None else self.k_norm(k))
+
+    def _values(self, v: Heads) -> Heads:
+        v = self._own_heads(v)
+        return normalise(v, self.config.norm_eps).astype(v.dtype) if self.config.value_norm else v
+
+    def _own_heads(self, x: Heads) -> Heads:
+        """Where KV heads do not divide, a device computes all and keeps those its queries read."""
+        if self.k_proj is None or self.k_proj.slices == self.q_proj.slices:
+            return x
+        own = self.kv_spec.kv_heads
+        copies = own * self.q_proj.slices // x.shape[-2]
+        return x[..., (own * jax.lax.axis_index(MODEL) + jnp.arange(own)) // copies, :]

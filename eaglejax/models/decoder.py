@@ -1,0 +1,118 @@
+"""Decoder layers: where the norms stand around attention and the MLP."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int32
+
+from eaglejax.kvcache.paged import Attend
+from eaglejax.models.attention import Attention
+from eaglejax.models.config import LayerConfig
+from eaglejax.models.experts import Experts, Mixture
+from eaglejax.models.layers import ACTIVATIONS, MLP, Buffer, Hidden, Linear, RMSNorm
+from eaglejax.models.rope import Rotation
+from eaglejax.models.routers import NormedRouter
+
+LayerInput = Float[Array, "*tokens size"] | None
+
+
+class Block(nnx.Module):
+    """Attention, then an MLP or a mixture of them, each added to the residual stream.
+
+    What attention reads is left to the caller, since that is where a head's first layer differs.
+    """
+
+    def __init__(
+        self, config: LayerConfig, inputs: int, dtype: str, is_draft: bool, rngs: nnx.Rngs
+    ) -> None:
+        self.config = config
+        self.self_attn = Attention(config, inputs, dtype, is_draft, rngs)
+        self.post_attention_layernorm = RMSNorm.of(config)
+        self.mlp = Mixture(config, config.experts, rngs) if config.experts else MLP(config, rngs)
+
+    def update(
+        self,
+        residual: Hidden,
+        inputs: Float[Array, "*tokens in"],
+        rotate: Rotation,
+        attend: Attend,
+        memory: Any,
+    ) -> tuple[Hidden, Any]:
+        attended, memory = self.self_attn(inputs, rotate, attend, memory)
+        x = residual + attended
+        return x + self.mlp(self.post_attention_layernorm(x)), memory
+
+
+class DecoderLayer(Block):
+    """The ordinary pre-norm layer. It has no use for an input of its own."""
+
+    def __init__(self, config: LayerConfig, dtype: str, is_draft: bool, rngs: nnx.Rngs) -> None:
+        super().__init__(config, config.hidden_size, dtype, is_draft, rngs)
+        self.input_layernorm = RMSNorm.of(config)
+
+    def __call__(
+        self, x: Hidden, rotate: Rotation, attend: Attend, memory: Any, own_input: LayerInput = None
+    ) -> tuple[Hidden, Any]:
+        return self.update(x, self.input_layernorm(x), rotate, attend, memory)
+
+
+class SandwichLayer(nnx.Module):
+    """A norm after each branch as well as before. Experts run beside the MLP, not in its place."""
+
+    def __init__(self, config: LayerConfig, dtype: str, is_draft: bool, rngs: nnx.Rngs) -> None:
+        self.config = config
+        self.input_layernorm = RMSNorm.of(config)
+        self.self_attn = Attention(config, config.hidden_size, dtype, is_draft, rngs)
+        self.post_attention_layernorm = RMSNorm.of(config)
+        self.pre_feedforward_layernorm = RMSNorm.of(config)
+        self.mlp = MLP(config, rngs)
+        self.post_feedforward_layernorm = RMSNorm.of(config)
+        if config.experts:
+            self.post_feedforward_layernorm_1 = RMSNorm.of(config)
+            self.pre_feedforward_layernorm_2 = RMSNorm.of(config)
+            self.router = NormedRouter(config, config.experts, rngs)
+            self.experts = Experts(config, config.experts, rngs)
+            self.post_feedforward_layernorm_2 = RMSNorm.of(config)
+        if size := config.layer_input_size:
+            self.per_layer_input_gate = Linear(config.hidden_size, size, rngs)
+            self.per_layer_projection = Linear(size, config.hidden_size, rngs)
+            self.post_per_layer_input_norm = RMSNorm.of(config)
+        if config.output_scalar:
+            self.layer_scalar = Buffer(jnp.ones(1, jnp.float32))
+
+    def __call__(
+        self, x: Hidden, rotate: Rotation, attend: Attend, memory: Any, own_input: LayerInput = None
+    ) -> tuple[Hidden, Any]:
+        attended, memory = self.self_attn(self.input_layernorm(x), rotate, attend, memory)
+        x += self.post_attention_layernorm(attended)
+        x += self.post_feedforward_layernorm(self._feed_forward(x))
+        if own_input is not None:
+            gate = ACTIVATIONS[self.config.activation](self.per_layer_input_gate(x))
+            x += self.post_per_layer_input_norm(self.per_layer_projection(gate * own_input))
+        if self.config.output_scalar:
+            x = (x * jax.lax.stop_gradient(self.layer_scalar[...])).astype(x.dtype)
+        return x, memory
+
+    def _feed_forward(self, x: Hidden) -> Hidden:
+        dense = self.mlp(self.pre_feedforward_layernorm(x))
+        if self.config.experts is None:
+            return dense
+        routed = self.experts(self.pre_feedforward_layernorm_2(x), self.router(x))
+        return self.post_feedforward_layernorm_1(dense) + self.post_feedforward_layernorm_2(routed)
+
+
+Layer = DecoderLayer | SandwichLayer
+
+
+def decoder_layer(config: LayerConfig, dtype: str, is_draft: bool, rngs: nnx.Rngs) -> Layer:
+    return (SandwichLayer if config.sandwich else DecoderLayer)(config, dtype, is_draft, rngs)
+
+
+def rotations(layers: Iterable[LayerConfig], positions: Int32[Array, "*tokens"]) -> list[Rotation]:
+    """Each layer's rotation, computed once for all layers that share it."""
+    kinds = [(layer.rope, layer.head_size) for layer in layers]
+    computed = {(rope, size): rope.at(positions, size) for rope, size in dict.fromkeys(kinds)}
+    return [computed[kind] for kind in kinds]

@@ -1,0 +1,60 @@
+"""A mixture of experts: many MLPs, of which each token runs a few."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from eaglejax.kvcache.mesh import MODEL
+from eaglejax.models.config import ExpertsConfig, LayerConfig
+from eaglejax.models.expert_tiles import run_experts
+from eaglejax.models.layers import MLP, Hidden
+from eaglejax.models.routers import Router, Routes
+from eaglejax.models.sharding import Split, Splittable
+
+
+class Experts(Splittable):
+    """Stacked `[expert, out, in]`, gate above up. On a mesh, each device has some of them whole."""
+
+    def __init__(self, layer: LayerConfig, config: ExpertsConfig, rngs: nnx.Rngs) -> None:
+        def stack(outputs: int, inputs: int) -> nnx.Param:
+            shape = config.count, outputs, inputs
+            return nnx.Param(jax.random.normal(rngs.params(), shape) * inputs**-0.5)
+
+        self.count, self.activation = config.count, layer.activation
+        self.split = Split(0, config.count)
+        self.gate_up_proj = stack(2 * config.intermediate_size, layer.hidden_size)
+        self.down_proj = stack(layer.hidden_size, config.intermediate_size)
+
+    def __call__(self, x: Hidden, routes: Routes) -> Hidden:
+        own = self.down_proj.shape[0]
+        experts = routes.experts
+        if own < self.count:
+            experts -= own * jax.lax.axis_index(MODEL)
+        # Padding is zeros, for which any expert gives zeros: it need not wake one.
+        is_wanted = (experts >= 0) & (experts < own) & (x != 0).any(-1, keepdims=True)
+        results = run_experts(
+            x.reshape(-1, x.shape[-1]),
+            jnp.where(is_wanted, experts, own).reshape(-1, experts.shape[-1]),
+            (self.gate_up_proj[...], self.down_proj[...]),
+            self.activation,
+            self.count,
+        )
+        mixed = (results.reshape(*experts.shape, -1) * routes.weights[..., None]).sum(-2)
+        mixed = mixed.astype(x.dtype)
+        return jax.lax.psum(mixed, MODEL) if own < self.count else mixed
+
+
+class Mixture(nnx.Module):
+    """Stands in for a layer's MLP."""
+
+    def __init__(self, layer: LayerConfig, config: ExpertsConfig, rngs: nnx.Rngs) -> None:
+        self.gate = Router(layer.hidden_size, config, rngs)
+        self.experts = Experts(layer, config, rngs)
+        shared = replace(layer, intermediate_size=config.shared_size)
+        self.shared_experts = MLP(shared, rngs) if config.shared_size else None
+
+    def __call__(self, x: Hidden) -> Hidden:
+        routed = self.experts(x, self.gate.route(x))
+        return routed if self.shared_experts is None else routed + self.shared_experts(x)

@@ -1,0 +1,69 @@
+"""Hugging Face configs of the supported families, read into our own.
+
+Only this package knows a model by its name.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from eaglejax.models.config import TargetConfig
+from eaglejax.models.dtypes import arithmetic_dtype
+from eaglejax.models.families import gemma, glm, llama, qwen
+from eaglejax.models.families.reading import Family
+from eaglejax.models.families.refusals import QUANTISATION_KEYS, check_shared_kv, refuse_attention
+from eaglejax.models.settings import Settings
+
+FAMILIES = {
+    "llama": llama.LLAMA,
+    "mistral": llama.MISTRAL,
+    "qwen2": qwen.QWEN2,
+    "qwen3": qwen.QWEN3,
+    "qwen3_moe": qwen.QWEN3_MOE,
+    "glm4_moe": glm.GLM4_MOE,
+    "gemma3_text": gemma.GEMMA3,
+    "gemma4_text": gemma.GEMMA4,
+    "gemma4_unified_text": gemma.GEMMA4_UNIFIED,
+}
+# Each has a `text_config` of the family that has its `model_type` and "_text".
+MULTIMODAL = {
+    "gemma3": "Gemma3ForConditionalGeneration",
+    "gemma4": "Gemma4ForConditionalGeneration",
+    "gemma4_unified": "Gemma4UnifiedForConditionalGeneration",
+}
+# What a multimodal config decides for its text model.
+_OUTER_KEYS = ("eos_token_id", "tie_word_embeddings", *QUANTISATION_KEYS)
+
+
+def target_config(hf_config: Mapping[str, Any] | Settings, dtype: str = "auto") -> TargetConfig:
+    """The shape of the target that a `config.json` describes."""
+    config = hf_config if isinstance(hf_config, Settings) else Settings(hf_config)
+    family, text = _text_model(config)
+    target = family.read(text)
+    check_shared_kv(target, text)
+    return replace(target, dtype=arithmetic_dtype(dtype))
+
+
+def _text_model(config: Settings) -> tuple[Family, Settings]:
+    # Before the name is looked up, so that the error says what the model would need.
+    refuse_attention(config | config.section("text_config"))
+    if (name := _model_type(config)) in FAMILIES:
+        return FAMILIES[name], config
+    text = config.section("text_config")
+    if (stated := text.text("model_type", f"{name}_text")) != f"{name}_text":
+        raise config.error(f"a {name!r} model with a text model of {stated!r} is not supported")
+    return FAMILIES[stated], text | Settings({key: config.values.get(key) for key in _OUTER_KEYS})
+
+
+def _model_type(config: Settings) -> str:
+    model_type, architectures = config.text("model_type", ""), config.texts("architectures")
+    known = {name: family.architecture for name, family in FAMILIES.items()} | MULTIMODAL
+    for name, architecture in known.items():
+        # Early conversions wrote "LLaMAForCausalLM".
+        named = architecture.lower() in map(str.lower, architectures)
+        if (named and model_type in (name, "")) or (model_type == name and not architectures):
+            return name
+    raise config.error(
+        f"architecture {', '.join(architectures)!r} (model_type {model_type!r}) "
+        f"is not supported (only {', '.join(known.values())})"
+    )

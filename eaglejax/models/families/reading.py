@@ -1,0 +1,132 @@
+"""What a family is, and the keys that all families spell alike."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from eaglejax.models.config import ExpertsConfig, LayerConfig, TargetConfig
+from eaglejax.models.families.refusals import refuse_quantised
+from eaglejax.models.rope_config import read_rope, scaled_positions
+from eaglejax.models.settings import Settings
+
+Window = int | None
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+_ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+}
+
+
+def read_layer(
+    config: Settings, index: int, window: Window, *, partial_rope: bool = False
+) -> LayerConfig:
+    """A Llama layer, from which each family says how it differs."""
+    refuse_quantised(config)
+    if (activation := config.text("hidden_act", "silu")) not in _ACTIVATIONS:
+        known = ", ".join(_ACTIVATIONS)
+        raise config.error(f"activation {activation!r} is not supported (only {known})")
+    hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
+    kv_heads = config.count("num_key_value_heads", heads)
+    head_size, rope = config.count("head_dim", hidden // heads), read_rope(config, partial_rope)
+    if heads % kv_heads:
+        raise config.error(f"{heads} attention heads cannot share {kv_heads} KV heads evenly")
+    if (rotated := int(head_size * rope.paired_share)) % 2 or not rotated:
+        raise config.error(f"RoPE needs a positive, even head size, not {rotated}")
+    return LayerConfig(
+        hidden_size=hidden,
+        intermediate_size=config.count("intermediate_size"),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=head_size,
+        norm_eps=config.number("rms_norm_eps", 1e-6),
+        rope=rope,
+        window=window,
+        qkv_bias=config.flag("attention_bias"),
+        output_bias=config.flag("attention_bias"),
+        mlp_bias=config.flag("mlp_bias"),
+        activation=_ACTIVATIONS[activation],
+    )
+
+
+def read_experts(config: Settings, count_key: str, chosen_key: str) -> ExpertsConfig:
+    # Transformers 5 may write the count under a name common to all families.
+    count = config.count("num_local_experts" if "num_local_experts" in config else count_key)
+    if (chosen := config.count(chosen_key)) > count:
+        raise config.error(f"a token cannot choose {chosen} of {count} experts")
+    size, normalise = config.count("moe_intermediate_size"), config.flag("norm_topk_prob", True)
+    return ExpertsConfig(count, chosen, size, normalise=normalise)
+
+
+def stated_windows(config: Settings, count: int) -> list[Window]:
+    """Each layer's sliding window, by `layer_types`. Empty if there is no such list."""
+    kinds = config.texts("layer_types")[:count]  # a head's list may be its target's
+    if 0 < len(kinds) < count:
+        raise config.error(f"'layer_types' describes {len(kinds)} of {count} layers")
+    if unknown := set(kinds) - {FULL, SLIDING}:
+        raise config.error(f"layer type {min(unknown)!r} is not supported")
+    return [config.count("sliding_window") if kind == SLIDING else None for kind in kinds]
+
+
+def read_windows(config: Settings, count: int, first: int = 28) -> list[Window]:
+    """From `layer_types`, or else from the older `use_sliding_window`.
+
+    `first` is the first layer to slide where the older keys do not say.
+    """
+    if stated := stated_windows(config, count):
+        return stated
+    sliding = config.flag("use_sliding_window") and "sliding_window" in config
+    first = config.index("max_window_layers", first) if sliding else count
+    return [config.count("sliding_window") if i >= first else None for i in range(count)]
+
+
+def no_windows(config: Settings, count: int) -> list[Window]:
+    if any(stated_windows(config, count)):
+        raise config.error(f"layer type {SLIDING!r} is not supported in this family")
+    return [None] * count
+
+
+@dataclass(frozen=True)
+class Family:
+    """What a `model_type` implies without its config saying so."""
+
+    architecture: str
+    defaults: Mapping[str, Any]  # for absent keys, as its config class in Transformers has them
+    layer: Callable[[Settings, int, Window], LayerConfig] = read_layer
+    windows: Callable[[Settings, int], list[Window]] = no_windows
+    finish: Callable[[Settings, TargetConfig], TargetConfig] | None = None
+    layer_keys: tuple[str, ...] = ()  # those that `per_layer_config` may change
+
+    def complete(self, config: Settings) -> Settings:
+        """Here a null differs from an absent key: it stays, and may turn something off."""
+        return Settings({**self.defaults, **config.values}, config.source)
+
+    def read(self, stated: Settings) -> TargetConfig:
+        config = self.complete(stated)
+        windows = self.windows(config, config.count("num_hidden_layers"))
+        changes = self._layer_changes(config, len(windows))
+        layers = tuple(
+            self.layer(config | changes.get(index, Settings()), index, window)
+            for index, window in enumerate(windows)
+        )
+        longest = config.count("max_position_embeddings", self.defaults["max_position_embeddings"])
+        target = TargetConfig(
+            layers=layers,
+            vocab_size=config.count("vocab_size"),
+            max_positions=scaled_positions(layers[0].rope, longest),
+            tied_embeddings=config.flag("tie_word_embeddings"),
+            eos_token_ids=config.indices("eos_token_id"),
+        )
+        return self.finish(config, target) if self.finish else target
+
+    def _layer_changes(self, config: Settings, count: int) -> dict[int, Settings]:
+        by_layer, changes = config.section("per_layer_config"), {}
+        for name in by_layer.values:
+            if not str(name).isdecimal() or int(name) >= count:
+                raise config.error(f"'per_layer_config' names layer {name!r}, of {count} layers")
+            changes[int(name)] = by_layer.section(name)
+            if other := set(changes[int(name)].values) - set(self.layer_keys):
+                raise config.error(f"{min(other)!r} in 'per_layer_config' is not supported")
+        return changes

@@ -1,0 +1,128 @@
+"""The small parts of a model, for targets and heads alike.
+
+Attributes are named as in Hugging Face checkpoints, so a weight's path is its tensor's name.
+On a mesh, each device runs this same code on its slices of the weights (see `sharding.py`).
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int32
+
+from eaglejax.cpu.product import project
+from eaglejax.kvcache.mesh import MODEL
+from eaglejax.models.config import LayerConfig
+from eaglejax.models.sharding import INPUTS, OUTPUTS, Split, Splittable, row_wise
+
+Hidden = Float[Array, "*tokens hidden"]
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {"silu": jax.nn.silu, "gelu_tanh": jax.nn.gelu}
+
+
+class Buffer(nnx.Variable):
+    """Part of a checkpoint, but not an `nnx.Param`: neither trained, nor rounded by `dtype`."""
+
+
+class Linear(Splittable):
+    """A matrix stored `[out, in]`. An embedding table is one too, with a row for each token."""
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        rngs: nnx.Rngs,
+        bias: bool = False,
+        split: Split | None = None,
+        logit_cap: float | None = None,
+    ) -> None:
+        self.split, self.logit_cap = split, logit_cap
+        self.weight = nnx.Param(jax.random.normal(rngs.params(), (outputs, inputs)) * inputs**-0.5)
+        self.bias = nnx.Param(jnp.zeros(outputs, jnp.float32)) if bias else None
+
+    def __call__(self, x: Float[Array, "*tokens in"]) -> Float[Array, "*tokens out"]:
+        return project_all(x, self)[0]
+
+    @property
+    def slices(self) -> int:
+        """How many devices share the matrix, if this is one device's slice of it; else 1."""
+        if self.split is None or MODEL not in jax.sharding.get_abstract_mesh().manual_axes:
+            return 1
+        return self.split.parts * self.split.part_size // self.weight.shape[self.split.axis]
+
+    @row_wise
+    def rows(self, token_ids: Int32[Array, "*tokens"], dtype: str) -> Hidden:
+        # In a loop on a CPU, XLA would otherwise widen the whole table to float32 beforehand.
+        table, token_ids = jax.lax.optimization_barrier((self.weight[...], token_ids))
+        if self.slices == 1:
+            return table[token_ids].astype(dtype)
+        owners, places = jnp.divmod(token_ids, len(table))
+        is_own = owners[..., None] == jax.lax.axis_index(MODEL)
+        return jax.lax.psum(jnp.where(is_own, table[places], 0).astype(dtype), MODEL)
+
+    @row_wise
+    def logits(self, x: Hidden) -> Float[Array, "*tokens vocab"]:
+        own = self.own_logits(x)
+        return own if self.slices == 1 else jax.lax.all_gather(own, MODEL, axis=-1, tiled=True)
+
+    def own_logits(self, x: Hidden) -> Float[Array, "*tokens own_vocab"]:
+        return soft_cap(project(x, self.weight[...], out_dtype=jnp.float32)[0], self.logit_cap)
+
+    def finish(self, product: Float[Array, "*tokens out"]) -> Float[Array, "*tokens out"]:
+        """Sum the devices' partial products, and add the bias once."""
+        if self.split is not None and self.split.axis == INPUTS and self.slices > 1:
+            product = jax.lax.psum(product, MODEL)
+        return product if self.bias is None else product + self.bias[...].astype(product.dtype)
+
+
+def token_table(hidden: int, vocab: int, rngs: nnx.Rngs, logit_cap: float | None = None) -> Linear:
+    """An embedding or an output layer."""
+    return Linear(hidden, vocab, rngs, split=Split(OUTPUTS, vocab), logit_cap=logit_cap)
+
+
+def soft_cap(logits: Array, cap: float | None) -> Array:
+    return logits if cap is None else cap * jnp.tanh(logits / cap)
+
+
+def project_all(x: Float[Array, "*tokens in"], *layers: Linear) -> list[Array]:
+    """Several layers on one input, in one call: a CPU then wakes its threads once."""
+    products = project(x, *(layer.weight[...] for layer in layers))
+    return [layer.finish(product) for product, layer in zip(products, layers, strict=True)]
+
+
+def normalise(x: Hidden, eps: float) -> Hidden:
+    """To a root mean square of 1, in float32."""
+    wide = x.astype(jnp.float32)
+    return wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)
+
+
+class RMSNorm(nnx.Module):
+    def __init__(self, width: int, eps: float, offset: float = 0.0) -> None:
+        self.weight = nnx.Param(jnp.full(width, 1 - offset, jnp.float32))
+        self.eps, self.offset = eps, offset
+
+    @classmethod
+    def of(cls, layer: LayerConfig, width: int | None = None) -> "RMSNorm":
+        return cls(width or layer.hidden_size, layer.norm_eps, layer.norm_offset)
+
+    @property
+    def gain(self) -> Float[Array, "hidden"]:
+        weight = self.weight[...].astype(jnp.float32)
+        return weight + self.offset if self.offset else weight
+
+    def __call__(self, x: Hidden) -> Hidden:
+        return (normalise(x, self.eps) * self.gain).astype(x.dtype)
+
+
+class MLP(nnx.Module):
+    def __init__(self, config: LayerConfig, rngs: nnx.Rngs) -> None:
+        hidden, inner = config.hidden_size, config.intermediate_size
+        self.activation = config.activation
+        self.gate_proj = Linear(hidden, inner, rngs, config.mlp_bias, Split(OUTPUTS, inner))
+        self.up_proj = Linear(hidden, inner, rngs, config.mlp_bias, Split(OUTPUTS, inner))
+        self.down_proj = Linear(inner, hidden, rngs, config.mlp_bias, Split(INPUTS, inner))
+
+    def __call__(self, x: Hidden) -> Hidden:
+        gate, up = project_all(x, self.gate_proj, self.up_proj)
+        return self.down_proj(ACTIVATIONS[self.activation](gate) * up)

@@ -1,0 +1,77 @@
+"""From the tensors that a checkpoint holds to those that a `Target` has."""
+
+import re
+from collections import Counter, defaultdict
+from functools import partial
+
+import numpy as np
+
+from eaglejax.models.config import TargetConfig
+from eaglejax.models.tensors import Tensor, Tensors
+from eaglejax.models.weights import check_tensors
+
+_TEXT_MODEL = re.compile(r"language_model\.(?:model\.)?")
+_ONE_EXPERT = re.compile(r"(.*\bexperts)\.(\d+)\.(?:gate|up|down)_proj\.weight")
+
+
+def target_tensors(stored: Tensors, config: TargetConfig, source: object) -> Tensors:
+    unused = _unused_prefixes(config)
+    used = {name: each for name, each in _text_model(stored).items() if not name.startswith(unused)}
+    return stack_experts(used, source)
+
+
+def stack_experts(tensors: Tensors, source: object) -> Tensors:
+    """Most checkpoints store each expert's three matrices apart. Others are left as they are."""
+    stacked: Tensors = {}
+    layers: dict[str, Tensors] = defaultdict(dict)
+    for name, tensor in tensors.items():
+        found = _ONE_EXPERT.fullmatch(name)
+        (layers[found[1]] if found else stacked)[name] = tensor
+    for prefix, parts in layers.items():
+        stacked |= _stacks(prefix, parts, source)
+    return stacked
+
+
+def _text_model(stored: Tensors) -> Tensors:
+    """A multimodal checkpoint's other parts are its encoders of images and sound."""
+    text = {
+        name[found.end() :]: tensor
+        for name, tensor in stored.items()
+        if (found := _TEXT_MODEL.match(name))
+    }
+    if not text:
+        return stored
+    return text | {name: each for name, each in stored.items() if name.startswith("lm_head.")}
+
+
+def _unused_prefixes(config: TargetConfig) -> tuple[str, ...]:
+    """MTP layers are a drafter's. A layer that shares KV may be stored with its own projections."""
+    depth = len(config.layers)
+    sharing = [index for index, layer in enumerate(config.layers) if layer.shares_kv]
+    return (
+        *(f"layers.{depth + index}." for index in range(config.mtp_layers)),
+        *(f"layers.{index}.self_attn.{part}_" for index in sharing for part in "kv"),
+    )
+
+
+def _stacks(prefix: str, parts: Tensors, source: object) -> Tensors:
+    experts = range(len({name.split(".")[-3] for name in parts}))
+
+    def stack(*kinds: str) -> Tensor:
+        names = [f"{prefix}.{expert}.{kind}_proj.weight" for expert in experts for kind in kinds]
+        found = {name: parts[name] for name in names if name in parts}
+        # They must agree with each other here, and with the config once they are stacked.
+        usual = Counter(each.shape for each in (found or parts).values()).most_common(1)[0][0]
+        check_tensors(dict.fromkeys(names, (usual, np.dtype("float32"))), found, source)
+        shape = len(experts), *(len(kinds) * rows for rows in usual[:1]), *usual[1:]
+        dtype = max((each.dtype for each in found.values()), key=lambda each: each.itemsize)
+        return Tensor(shape, dtype, partial(_read_all, list(found.values()), shape, dtype))
+
+    return {f"{prefix}.gate_up_proj": stack("gate", "up"), f"{prefix}.down_proj": stack("down")}
+
+
+def _read_all(parts: list[Tensor], shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    whole = np.empty((len(parts), *parts[0].shape), dtype)
+    for index, part in enumerate(parts):
+        whole[index] = part.read()
+    return whole.reshape(shape)

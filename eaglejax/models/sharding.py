@@ -1,0 +1,185 @@
+"""How a model is laid out on a mesh, and how its methods come to run on each device.
+
+The layout is Megatron's. Attention is split by head and the MLP by its inner width: the first
+matrices by output, the last by input, so each ends in one all-reduce. Embeddings and output layers
+are split by token, and routed experts are dealt out whole. All else is on every device, as is
+whatever does not divide.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial, wraps
+from typing import Any, TypeVar, cast
+
+import jax
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array
+
+from eaglejax.errors import EaglejaxError
+from eaglejax.kvcache.mesh import (
+    DATA,
+    MODEL,
+    AnyMesh,
+    always_compiled,
+    axis_size,
+    mesh_of,
+    on_each_device,
+    split_if_even,
+    typed_rows,
+)
+from eaglejax.kvcache.paged import PagedAttend
+from eaglejax.models.config import LayerConfig
+
+Tree = TypeVar("Tree")
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+OUTPUTS, INPUTS = 0, 1  # the axes of a matrix
+
+
+@dataclass(frozen=True)
+class Split:
+    """Devices may share a matrix along `axis`, if each gets the same number of its `parts`."""
+
+    axis: int
+    parts: int
+    part_size: int = 1
+
+    def spec(self, array: Array, mesh: AnyMesh | None) -> P:
+        """For the matrix or its bias, which has only the axis of outputs."""
+        axis = split_if_even(mesh, MODEL, self.parts)
+        return P(*[None] * self.axis, axis) if axis and self.axis < array.ndim else P()
+
+
+class Splittable(nnx.Module):
+    split: Split | None
+
+
+def weight_specs(models: Any, mesh: AnyMesh | None) -> Any:
+    """A `PartitionSpec` in place of each weight, for a model or any tree of models."""
+
+    def specs(node: Any) -> Any:
+        split = node.split if isinstance(node, Splittable) else None
+        return jax.tree.map(lambda array: split.spec(array, mesh) if split else P(), node)
+
+    return jax.tree.map(specs, models, is_leaf=lambda node: isinstance(node, Splittable))
+
+
+def place(models: Tree, mesh: Mesh) -> Tree:
+    """The models as loading lays them out. Those from `abstract` only gain their shardings."""
+
+    def move(weight: Any, spec: P) -> Any:
+        sharding = NamedSharding(mesh, spec)
+        if isinstance(weight, jax.ShapeDtypeStruct):
+            return jax.ShapeDtypeStruct(weight.shape, weight.dtype, sharding=sharding)
+        return jax.device_put(weight, sharding)
+
+    return jax.tree.map(move, models, weight_specs(models, mesh))
+
+
+def unsplit(model: Tree) -> Tree:
+    """The same weights, in a model that every device holds and runs whole."""
+    copy = jax.tree.map(lambda weight: weight, model)
+    for _, node in nnx.iter_graph(copy):
+        if isinstance(node, Splittable):
+            node.split = None
+    return copy
+
+
+def check_mesh(mesh: Mesh | None) -> None:
+    if mesh is None:
+        return
+    if not isinstance(mesh, Mesh):
+        raise EaglejaxError(f"mesh must be a jax.sharding.Mesh, not a {type(mesh).__name__}")
+    if not {MODEL, DATA} & set(mesh.axis_names):
+        raise EaglejaxError(
+            f"the mesh needs an axis named {MODEL!r} or {DATA!r}, but has {list(mesh.axis_names)}"
+        )
+
+
+def most_devices(layers: Sequence[LayerConfig]) -> int:
+    """Any divisor of this can share the layers."""
+    experts = (layer.experts.count for layer in layers if layer.experts)
+    return math.gcd(*(math.gcd(each.heads, each.intermediate_size) for each in layers), *experts)
+
+
+def check_divides(
+    layers: Sequence[LayerConfig], devices: int, what: str, available: int | None = None
+) -> None:
+    """Refuse to share these layers among `devices`, unless all heads, MLPs and experts divide."""
+    most = most_devices(layers)
+    sizes = [size for size in range(1, (available or most) + 1) if most % size == 0]
+    if devices in sizes:
+        return
+    if available is not None and devices > available:
+        problem = f"exceeds the {available} device{'s' * (available > 1)} that JAX sees"
+    else:
+        heads, inner = layers[0].heads, layers[0].intermediate_size
+        routed = next((f", {each.experts.count} experts" for each in layers if each.experts), "")
+        parts = f"{heads} attention heads{routed} and MLP width of {inner}"
+        problem = f"does not divide {what}'s {parts}"
+    raise EaglejaxError(
+        f"a tensor-parallel size of {devices} {problem}; "
+        f"sizes that work: {', '.join(map(str, sizes))}"
+    )
+
+
+def row_wise(method: Method) -> Method:
+    """Run `method(model, rows, *static)` on each device. The data axis may split the rows."""
+
+    @partial(always_compiled, static_argnums=2)
+    def on_mesh(model: Any, rows: Array, static: tuple) -> Any:
+        mesh = mesh_of((model, rows))
+        batch = _batch_spec(rows, mesh)
+        specs = weight_specs(model, mesh), batch
+        return on_each_device(lambda *own: method(*own, *static), mesh, specs, batch)(model, rows)
+
+    @wraps(method)
+    def anywhere(model: Any, rows: Array, *static: Any) -> Any:
+        if mesh_of((model, rows)) is None:
+            return method(model, rows, *static)
+        return on_mesh(model, rows, static)
+
+    return cast(Method, anywhere)
+
+
+def over_pools(run: Method) -> Method:
+    """Do `run(model, *inputs, attend, pools)` on each device, with its heads of each pool."""
+
+    @always_compiled
+    def on_mesh(model: Any, *arguments: Any) -> Any:
+        mesh = mesh_of(model)
+        pools = [spec.partition(mesh) for spec in model.kv_specs]
+        specs = weight_specs(model, mesh), *[P()] * (len(arguments) - 1), pools
+        return on_each_device(run, mesh, specs, (P(), pools))(model, *arguments)
+
+    @wraps(run)
+    def anywhere(model: Any, *arguments: Any) -> Any:
+        # Any other `attend` has no kernel, and may expect every head.
+        is_split = isinstance(arguments[-2], PagedAttend) and mesh_of(model) is not None
+        return (on_mesh if is_split else run)(model, *arguments)
+
+    return cast(Method, anywhere)
+
+
+def model_devices(models: Any) -> int:
+    return axis_size(mesh_of(models), MODEL)
+
+
+def shard_shape(array: Any) -> tuple[int, ...]:
+    sharding = getattr(array, "sharding", None)
+    return sharding.shard_shape(array.shape) if sharding else array.shape
+
+
+def bytes_on_each_device(tree: Any) -> int:
+    return sum(math.prod(shard_shape(x)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def _batch_spec(rows: Array, mesh: AnyMesh | None) -> P:
+    if rows.ndim < 2:
+        return P()
+    if mesh is not None and DATA in mesh.explicit_axes:
+        return typed_rows(rows)
+    return P(split_if_even(mesh, DATA, len(rows)))
