@@ -1,0 +1,100 @@
+"""Gemma 4's assistant: a few narrow layers that have queries only, and attend to the target's KV.
+
+It reads a token beside the target's state at the position before, and predicts the next token and
+the state that the target would hand on.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int32
+
+from eaglejax.kvcache.paged import Attend
+from eaglejax.kvcache.pools import KVSpec
+from eaglejax.models.config import FINAL_STATE, LayerConfig
+from eaglejax.models.decoder import decoder_layer, rotations
+from eaglejax.models.layers import Buffer, Hidden, Linear, RMSNorm, token_table
+from eaglejax.models.sharding import over_pools
+from eaglejax.models.target import Target
+
+
+@dataclass(frozen=True)
+class AssistantConfig:
+    method: ClassVar = "mtp"
+    aux_layers: ClassVar = (FINAL_STATE,)
+
+    layers: tuple[LayerConfig, ...]
+    target_hidden_size: int
+    vocab_size: int
+    clusters: int = 0  # equal sets of tokens; with none, every token gets a logit
+    chosen_clusters: int = 0
+    dtype: str = "float32"
+
+
+class Clusters(nnx.Module):
+    """Most of an assistant's weights are its output layer. This picks the rows worth reading."""
+
+    def __init__(self, config: AssistantConfig, rngs: nnx.Rngs) -> None:
+        self.count, self.chosen = config.clusters, config.chosen_clusters
+        self.centroids = Linear(config.layers[0].hidden_size, config.clusters, rngs)
+        self.token_ordering = Buffer(jnp.arange(config.vocab_size, dtype=jnp.int32))
+
+    def __call__(
+        self, x: Float[Array, "rows hidden"], output: Linear
+    ) -> tuple[Float[Array, "rows candidates"], Int32[Array, "rows candidates"]]:
+        """The logits and ids of the tokens in each row's best clusters."""
+        _, best = jax.lax.top_k(self.centroids.logits(x), self.chosen)
+        token_ids = self.token_ordering[...].reshape(self.count, -1)[best].reshape(len(x), -1)
+        logits = jnp.einsum(
+            "rh,rch->rc",
+            x,
+            output.rows(token_ids, x.dtype.name),
+            precision="highest" if x.dtype == jnp.float32 else "default",
+            preferred_element_type=jnp.float32,
+        )
+        return logits, token_ids
+
+
+class Assistant(nnx.Module):
+    def __init__(self, config: AssistantConfig, rngs: nnx.Rngs) -> None:
+        self.config = config
+        hidden, state = config.layers[0].hidden_size, config.target_hidden_size
+        self.pre_projection = Linear(2 * state, hidden, rngs)
+        self.layers = nnx.List(
+            [decoder_layer(layer, config.dtype, False, rngs) for layer in config.layers]
+        )
+        self.norm = RMSNorm.of(config.layers[-1])
+        self.post_projection = Linear(hidden, state, rngs)
+        self.masked_embedding = Clusters(config, rngs) if config.clusters else None
+        # A table that is read a few rows at a time is whole on every device.
+        table = Linear if config.clusters else token_table
+        self.lm_head = table(hidden, config.vocab_size, rngs)
+
+    @property
+    def kv_specs(self) -> tuple[KVSpec, ...]:
+        """What each layer attends to. None of it is its own."""
+        return tuple(layer.self_attn.kv_spec for layer in self.layers)
+
+    def output_layer(self, target: Target) -> Linear:
+        return self.lm_head
+
+    @over_pools
+    def run(
+        self,
+        embedded: Hidden,
+        state: Hidden,
+        positions: Int32[Array, "*tokens"],
+        attend: Attend,
+        memories: Sequence[Any],
+    ) -> tuple[tuple[Hidden, Hidden], list[Any]]:
+        """The output layer's input, and the next step's `state`. The memories stay as they are."""
+        x = self.pre_projection(jnp.concatenate([embedded, state], axis=-1))
+        rotates = rotations(self.config.layers, positions)
+        for layer, rotate, memory in zip(self.layers, rotates, memories, strict=True):
+            x, _ = layer(x, rotate, attend, memory)
+        normed = self.norm(x)
+        return (normed, self.post_projection(normed)), list(memories)

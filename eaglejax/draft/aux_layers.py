@@ -1,0 +1,77 @@
+"""Which target states a head reads.
+
+We number a state by the layer that it *enters*: 0 is the embedding, and L leaves the last of L
+layers. Some trainers number it by the layer that it leaves, which is one less.
+"""
+
+from collections.abc import Sequence
+
+from eaglejax.checks import check_aux_layers
+from eaglejax.draft.dialects import unwrapped
+from eaglejax.errors import EaglejaxError
+from eaglejax.models.config import FINAL_STATE
+from eaglejax.models.settings import Settings
+
+Layers = tuple[int, ...]
+
+_KEY = "eagle_aux_hidden_state_layer_ids"
+
+
+def default_layers(depth: int) -> Layers:
+    """Every trainer's default, for a target of `depth` layers."""
+    return tuple(sorted((2, depth // 2, max(depth - 3, 0))))
+
+
+def stated_layers(config: Settings, depth: int) -> Layers:
+    """The likeliest reading of a config. Engines gather states in layer order, however listed."""
+    if by_input := _listed_by_input(config):
+        return tuple(sorted(by_input))
+    by_output = tuple(sorted(_listed_by_output(config)))
+    if not by_output:
+        return default_layers(depth)
+    # Some public heads put input numbers here. No output is numbered L, and defaults start at 1.
+    return by_output if depth in by_output or by_output[0] == 2 else _shifted(by_output, 1)
+
+
+def is_ambiguous(config: Settings, depth: int) -> bool:
+    """Whether heads are known to mean different things by a list like this one."""
+    layers = stated_layers(config, depth)
+    if _listed_by_input(config):
+        return layers[0] == 1  # as a list converted without its shift does
+    return layers != default_layers(depth) and depth not in _listed_by_output(config)
+
+
+def other_readings(layers: Layers, depth: int) -> tuple[Layers, ...]:
+    """The values of `aux_layers` to try if a head drafts poorly with `layers`."""
+    if layers == (FINAL_STATE,):
+        return ()
+    candidates = dict.fromkeys([_shifted(layers, 1), _shifted(layers, -1), default_layers(depth)])
+    return tuple(
+        other
+        for other in candidates
+        if other != layers and len(other) == len(layers) and 0 <= min(other) <= max(other) <= depth
+    )
+
+
+def overridden(stated: Layers, chosen: Sequence[int] | None) -> Layers:
+    """The user's `aux_layers` win."""
+    if chosen is None:
+        return stated
+    if stated == (FINAL_STATE,):
+        raise EaglejaxError("this head reads only the target's final state: leave out aux_layers")
+    check_aux_layers(chosen)
+    return tuple(map(int, chosen))
+
+
+def _listed_by_input(config: Settings) -> Layers:
+    return unwrapped(config).indices(_KEY)
+
+
+def _listed_by_output(config: Settings) -> Layers:
+    config = unwrapped(config)
+    nested = config.section("eagle_config").indices(_KEY)
+    return nested or config.indices("aux_hidden_states_layer_ids")  # AngelSlim's key
+
+
+def _shifted(layers: Layers, by: int) -> Layers:
+    return tuple(layer + by for layer in layers)

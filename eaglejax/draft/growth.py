@@ -1,0 +1,194 @@
+"""Growing EAGLE-2's dynamic tree, a level at a time, with any head that carries a state."""
+
+from collections.abc import Callable
+from functools import partial
+from operator import getitem
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int32
+
+from eaglejax.draft.protocol import Brief
+from eaglejax.draft.tree import ROOT, Guesses
+from eaglejax.kvcache.paged import Queries
+from eaglejax.kvcache.ragged import Ragged
+from eaglejax.models.layers import Hidden, Linear
+from eaglejax.models.logits import map_logits
+from eaglejax.pallas.layout import Pool
+from eaglejax.sampling import Sampler, largest
+
+# A level costs several nodes' time. Where a node needs probability p, its parents need p ** this.
+LEVEL_POWER = 1 / 3
+
+
+class Level(NamedTuple):
+    """The nodes that a head is to run next, on one flat axis. At depth 0 they are the roots."""
+
+    depth: Int32[Array, ""]
+    tokens: Int32[Array, "tokens"]
+    parent_states: Float[Array, "tokens hidden"]  # a root's is the carry
+    queries: Queries  # where their KV belongs, if the head keeps any
+
+
+class Children(NamedTuple):
+    tokens: Int32[Array, "tokens width"]
+    log_probs: Float[Array, "tokens width"]
+
+
+# One step of a head: each node's children, and the state that it hands to them.
+Expand = Callable[[Level, list[Pool]], tuple[Children, Float[Array, "tokens hidden"], list[Pool]]]
+
+
+class Frontier(NamedTuple):
+    """The best guesses of the deepest level so far, best first: those that get children next."""
+
+    indices: Int32[Array, "sequences width"]  # among all guesses
+    tokens: Int32[Array, "sequences width"]
+    scores: Float[Array, "sequences width"]
+    parent_states: Float[Array, "sequences width hidden"]
+    ancestors: Bool[Array, "sequences width slots"]  # the root's slot, then each frontier's
+
+
+class Growth(NamedTuple):
+    depth: Int32[Array, ""]
+    guesses: Guesses
+    frontier: Frontier
+    pools: list[Pool]
+
+
+def grow(brief: Brief, expand: Expand, pools: list[Pool]) -> tuple[Guesses, list[Pool]]:
+    """Expand the best nodes of each level, until no child could make the cut."""
+
+    def deepen(growth: Growth) -> Growth:
+        frontier = growth.frontier
+        rows = Ragged.pack(_promising(brief, growth).sum(-1), frontier.tokens.size)
+        level = Level(
+            growth.depth,
+            rows.gather(frontier.tokens),
+            rows.zero_padding(rows.gather(frontier.parent_states)),
+            _frontier_queries(brief, growth, rows),
+        )
+        children, states, pools = expand(level, growth.pools)
+        return _branch(growth._replace(pools=pools), level.queries, states, children)
+
+    shape = brief.largest
+    guesses = Guesses.none(len(brief.lengths), max(shape.depth * shape.width**2, shape.size))
+    grown = jax.lax.while_loop(
+        lambda growth: (growth.depth < brief.depth) & _promising(brief, growth).any(),
+        deepen,
+        Growth(jnp.int32(0), guesses, _root_frontier(brief), pools),
+    )
+    return grown.guesses, grown.pools
+
+
+def children_of(
+    brief: Brief, level: Level, output: Linear, x: Hidden, target_ids: Int32[Array, "draft_vocab"]
+) -> Children:
+    """The likeliest by the logits `output(x)`, whose columns are the tokens `target_ids`."""
+    return map_logits(
+        partial(_likeliest, width=brief.largest.width),
+        output,
+        x,
+        level.queries.rows.sequence,
+        shared=(brief.sampler, brief.lengths + level.depth, target_ids),
+    )
+
+
+def children_among(
+    brief: Brief,
+    level: Level,
+    logits: Float[Array, "rows candidates"],
+    target_ids: Int32[Array, "rows candidates"],
+) -> Children:
+    """The same, for a head that gives each node logits for a few tokens of its own choice."""
+    owners, positions = level.queries.rows.sequence, brief.lengths + level.depth
+    return _likeliest(logits, owners, brief.sampler, positions, target_ids, brief.largest.width)
+
+
+def _likeliest(
+    logits: Float[Array, "rows draft_vocab"],
+    owners: Int32[Array, "rows"],
+    sampler: Sampler,
+    positions: Int32[Array, "sequences"],
+    target_ids: Int32[Array, "*rows draft_vocab"],
+    width: int,
+) -> Children:
+    """The best tokens once the verifier's noise for that position is added."""
+    logits = sampler.take(owners).perturb(logits, positions[owners], target_ids)
+    best, draft_ids = largest(logits, width, width)
+    log_probs = jnp.minimum(best - jax.nn.logsumexp(logits, -1, keepdims=True), 0)
+    tokens = jax.vmap(getitem, (0 if target_ids.ndim > 1 else None, 0))(target_ids, draft_ids)
+    # A head that overflows must lose its guesses, not poison the ranking.
+    return Children(tokens, jnp.where(jnp.isnan(log_probs), -jnp.inf, log_probs))
+
+
+def _root_frontier(brief: Brief) -> Frontier:
+    """The sequence's last token, alone."""
+    sequences, hidden = brief.carry.shape
+    shape = sequences, brief.largest.width
+    last_tokens = brief.tokens[jnp.arange(sequences), brief.lengths - 1]
+    return Frontier(
+        indices=jnp.full(shape, ROOT, jnp.int32),
+        tokens=jnp.broadcast_to(last_tokens[:, None], shape),
+        scores=jnp.full(shape, -jnp.inf, jnp.float32).at[:, 0].set(0),
+        parent_states=jnp.broadcast_to(brief.carry[:, None], (*shape, hidden)),
+        ancestors=jnp.zeros((*shape, 1 + brief.largest.draft_slots), bool),
+    )
+
+
+def _promising(brief: Brief, growth: Growth) -> Bool[Array, "sequences width"]:
+    """No child outscores its parent, so a node that would come last in the tree needs none."""
+    scores = growth.frontier.scores
+    ahead = (growth.guesses.scores[:, None, :] >= scores[:, :, None]).sum(-1)
+    promising = (scores > brief.floor) & (ahead < brief.sizes[:, None] - 1)
+    reached = jnp.where(promising, jnp.exp(scores), 0).sum(-1, keepdims=True)
+    return promising & (reached >= jnp.exp(brief.floor * LEVEL_POWER))
+
+
+def _frontier_queries(brief: Brief, growth: Growth, rows: Ragged) -> Queries:
+    """The root's KV is there already; each later frontier takes the next `width` slots."""
+    _, width, slots = growth.frontier.ancestors.shape
+    root_slots = brief.lengths[rows.sequence] - 1
+    own = jnp.where(growth.depth > 0, 1 + (growth.depth - 1) * width + rows.offset, 0)
+    return Queries(
+        rows,
+        slots=root_slots + own,
+        writes=rows.live & (growth.depth > 0),
+        tree_start=root_slots,
+        ancestors=rows.gather(growth.frontier.ancestors) | (own[:, None] == jnp.arange(slots)),
+        window_end=root_slots,  # heads are trained with a window that stays put during a draft
+    )
+
+
+def _branch(
+    growth: Growth, queries: Queries, states: Float[Array, "tokens hidden"], found: Children
+) -> Growth:
+    """Add the frontier's children to the guesses; the best of them are the next frontier."""
+    frontier, rows, (tokens, log_probs) = growth.frontier, queries.rows, found
+    sequences, width = frontier.scores.shape
+    row_of = rows.starts[:-1, None] + jnp.arange(width)
+    was_run = row_of < rows.starts[1:, None]
+    scores = jnp.where(was_run[..., None], frontier.scores[..., None] + log_probs[row_of], -jnp.inf)
+    children = Guesses(
+        tokens=tokens[row_of].reshape(sequences, -1),
+        parents=jnp.repeat(frontier.indices, width, axis=1),
+        scores=scores.reshape(sequences, -1),
+    )
+    start = growth.depth * width**2
+    guesses = jax.tree.map(
+        lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, start, axis=1),
+        growth.guesses,
+        children,
+    )
+
+    best_scores, best = jax.lax.top_k(children.scores, width)
+    parent_rows = rows.starts[:-1, None] + best // width
+    frontier = Frontier(
+        indices=start + best,
+        tokens=jnp.take_along_axis(children.tokens, best, axis=1),
+        scores=best_scores,
+        parent_states=states[parent_rows],
+        ancestors=queries.ancestors[parent_rows],
+    )
+    return Growth(growth.depth + 1, guesses, frontier, growth.pools)

@@ -1,0 +1,170 @@
+"""A `HeadConfig` from a head's config and, where that can mislead, from its tensors.
+
+Biases, q/k norms and the layer count follow the tensors alone, since configs are often copied
+from the target's. A flag that only a head has is believed, so that its lost tensor is noticed.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+from eaglejax.draft.aux_layers import Layers, overridden, stated_layers
+from eaglejax.draft.dialects import as_trained, dialect_of, flatten
+from eaglejax.draft.head import HeadConfig
+from eaglejax.draft.pairing import check_pair
+from eaglejax.draft.refusals import refuse_unsupported
+from eaglejax.draft.stored import StoredHead
+from eaglejax.models.config import FINAL_STATE, LayerConfig, TargetConfig
+from eaglejax.models.families import FAMILIES
+from eaglejax.models.families.reading import read_windows
+from eaglejax.models.settings import Settings
+
+
+def head_config(
+    hf_config: Mapping[str, Any], target: TargetConfig, *, aux_layers: Sequence[int] | None = None
+) -> HeadConfig:
+    """The shape of a head from its `config.json` alone. It borrows the embedding if it can."""
+    return read_head_config(Settings(hf_config), StoredHead({}), target, aux_layers)
+
+
+def read_head_config(
+    config: Settings, stored: StoredHead, target: TargetConfig, aux_layers: Sequence[int] | None
+) -> HeadConfig:
+    refuse_unsupported(config, stored)
+    method = _method(flatten(config), stored)
+    keys, depth = as_trained(config, method), len(target.layers)
+    reads_aux = method == "eagle3" and keys.flag("use_aux_hidden_state", True)
+    layers = overridden(stated_layers(config, depth) if reads_aux else (FINAL_STATE,), aux_layers)
+    hidden, vocab = keys.count("hidden_size"), keys.count("vocab_size", target.vocab_size)
+    width = _target_width(keys, stored, layers, target) if reads_aux else hidden
+    draft_vocab = _draft_vocab_size(keys, stored, vocab)
+    can_borrow_output = hidden == width and draft_vocab == vocab
+    head = HeadConfig(
+        method=method,
+        layers=_layers(keys, stored, dialect_of(config).typed_layers),
+        aux_layers=layers,
+        target_hidden_size=width,
+        vocab_size=vocab,
+        draft_vocab_size=draft_vocab,
+        own_embedding=stored.has("embed_tokens.weight") or hidden != width,
+        own_output=stored.decides("lm_head.weight", method == "eagle3") or not can_borrow_output,
+        fc_bias=_has_fc_bias(keys, stored),
+        dtype=target.dtype,
+        **_NORMS[method](keys, stored),
+    )
+    check_pair(head, target, config.source, keys.count("target_num_hidden_layers", depth))
+    if reads_aux:
+        _check_state_count(head, keys, stored)
+    return head
+
+
+def _method(keys: Settings, stored: StoredHead) -> Literal["eagle", "eagle3"]:
+    if not stored:
+        names = " ".join((keys.text("speculators_model_type", ""), *keys.texts("architectures")))
+        return "eagle3" if "eagle3" in names.lower() or "draft_vocab_size" in keys else "eagle"
+    wide = stored.size("layers.0.self_attn.q_proj.weight", -1) == 2 * keys.count("hidden_size")
+    if wide or stored.has("layers.0.hidden_norm.weight"):
+        return "eagle3"
+    if not stored.has("fc.weight"):
+        raise keys.error(f"this is not an EAGLE head: it has no {stored.spell('fc.weight')!r}")
+    return "eagle"
+
+
+def _has_fc_bias(keys: Settings, stored: StoredHead) -> bool:
+    found = stored.decides("fc.bias", keys.flag("bias"))
+    if keys.flag("bias") and not found:
+        raise keys.error(
+            f"tensor {stored.spell('fc.bias')!r} is missing (expected shape "
+            f"[{keys.count('hidden_size')}]); a head trained without it needs 'bias' set to false"
+        )
+    return found
+
+
+def _eagle_norms(keys: Settings, stored: StoredHead) -> dict[str, Any]:
+    """Plain EAGLE-1 has none of these. speculators' HASS variant adds them, and ModelOpt may."""
+    hass = keys.flag("layernorms") or stored.has("embedding_norm.weight")
+    may_norm_input = hass or keys.flag("use_input_layernorm_in_first_layer")
+    return {
+        "embedding_norm": hass,
+        "first_layer_norm": may_norm_input
+        and stored.decides("layers.0.input_layernorm.weight", True),
+        "final_norm": hass or keys.flag("use_last_layernorm"),
+    }
+
+
+def _eagle3_norms(keys: Settings, stored: StoredHead) -> dict[str, Any]:
+    each, whole = stored.has("fc_norm.*"), stored.has("input_norm.weight")
+    if not (each or whole):
+        each, whole = keys.flag("fc_norm"), keys.flag("norm_before_fc")
+    if each and whole:
+        raise keys.error("'fc_norm' and 'norm_before_fc' ('input_norm.weight') exclude each other")
+    return {
+        "fc_norm": each,
+        "norm_before_fc": whole,
+        "norm_before_residual": keys.flag("norm_before_residual"),
+        "final_norm": stored.has("norm.weight") or keys.flag("use_last_layernorm", True),
+        "norm_output": keys.flag("norm_output"),
+    }
+
+
+_NORMS = {"eagle": _eagle_norms, "eagle3": _eagle3_norms}
+
+
+def _layers(keys: Settings, stored: StoredHead, typed: bool) -> tuple[LayerConfig, ...]:
+    family = FAMILIES[keys.text("model_type", "llama") if typed else "llama"]
+    sized = keys | Settings({"head_dim": _head_size(keys, stored)})
+    stated = family.layer(family.complete(sized), 0, None)
+    qkv_bias = stored.decides("*.[qkv]_proj.bias", stated.qkv_bias or keys.flag("qkv_bias"))
+    layer = replace(
+        stated,
+        qkv_bias=qkv_bias,
+        output_bias=stored.has("*.o_proj.bias") or (qkv_bias and stated.output_bias),
+        mlp_bias=stored.decides("*.mlp.*.bias", stated.mlp_bias),
+        qk_norm=stored.decides("*.[qk]_norm.weight", stated.qk_norm),
+    )
+    count = stored.layer_count() if stored else keys.count("num_hidden_layers", 1)
+    return tuple(replace(layer, window=size) for size in read_windows(keys, count, first=0))
+
+
+def _head_size(keys: Settings, stored: StoredHead) -> int | None:
+    """Queries and keys overrule `head_dim` together. One alone is a misshapen tensor."""
+    q, k = (stored.size(f"layers.0.self_attn.{name}_proj.weight", 0) for name in "qk")
+    heads = keys.count("num_attention_heads")
+    if q and q % (2 * heads) == 0 and k == q // heads * keys.count("num_key_value_heads", heads):
+        return q // heads
+    return None
+
+
+def _target_width(keys: Settings, stored: StoredHead, layers: Layers, target: TargetConfig) -> int:
+    """A narrow head may leave out `target_hidden_size`, which `fc` then shows."""
+    hidden, inputs = keys.count("hidden_size"), stored.size("fc.weight", -1) or 0
+    shown, remainder = divmod(inputs, len(layers))
+    if not stored or shown == hidden:
+        width = hidden
+    elif hidden == target.hidden_size or remainder or inputs % target.hidden_size == 0:
+        width = target.hidden_size  # any misfit is that of `fc` or of the list of layers
+    else:
+        width = shown
+    return keys.count("target_hidden_size", width)
+
+
+def _draft_vocab_size(keys: Settings, stored: StoredHead, vocab: int) -> int:
+    """`lm_head` and `d2t` overrule the config together, a missing `d2t` standing for all tokens."""
+    rows, offsets = stored.size("lm_head.weight", 0), stored.size("d2t", 0)
+    agreed = rows if rows == (offsets or vocab) else None
+    size = agreed or keys.count("draft_vocab_size", offsets or rows or vocab)
+    if size > vocab:
+        raise keys.error(f"the draft vocabulary of {size} exceeds the whole one of {vocab}")
+    return size
+
+
+def _check_state_count(head: HeadConfig, keys: Settings, stored: StoredHead) -> None:
+    """`fc` would be called misshapen anyway, but here the list of layers is the likelier fault."""
+    inputs = stored.size("fc.weight", -1) or 0
+    states, remainder = divmod(inputs, head.target_hidden_size)
+    if states and not remainder and states != len(head.aux_layers):
+        expected = [head.hidden_size, len(head.aux_layers) * head.target_hidden_size]
+        raise keys.error(
+            f"'fc.weight' of shape {[stored.size('fc.weight', 0), inputs]} reads {states} target "
+            f"states, but aux layers {list(head.aux_layers)} need {expected}: set aux_layers"
+        )

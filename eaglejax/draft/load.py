@@ -1,0 +1,174 @@
+"""Loading a head for a target."""
+
+import logging
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple, cast
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
+
+from eaglejax.draft.assistant_checkpoint import assistant_config, assistant_tensors, is_assistant
+from eaglejax.draft.aux_layers import is_ambiguous, overridden
+from eaglejax.draft.dialects import dialect_of
+from eaglejax.draft.head_config import head_config, read_head_config
+from eaglejax.draft.kinds import KINDS, AnyConfig, AnyHead, build_head
+from eaglejax.draft.locate import bundled_folder
+from eaglejax.draft.mtp_checkpoint import is_mtp, mtp_config, mtp_spelling, mtp_tensors
+from eaglejax.draft.pairing import check_pair
+from eaglejax.draft.reading import HeadReading, describe
+from eaglejax.draft.stored import StoredHead
+from eaglejax.draft.vocabulary import checked_vocabulary, output_rows
+from eaglejax.errors import EaglejaxError
+from eaglejax.kvcache.mesh import mesh_of
+from eaglejax.models.checkpoint import open_checkpoint
+from eaglejax.models.config import TargetConfig
+from eaglejax.models.hub import ModelName, model_folder
+from eaglejax.models.saved import Saved
+from eaglejax.models.settings import Settings
+from eaglejax.models.sharding import unsplit
+from eaglejax.models.target import Target
+from eaglejax.models.tensors import Tensors
+from eaglejax.models.weights import load_weights
+
+log = logging.getLogger(__name__)
+
+
+class Found(NamedTuple):
+    """What a folder holds, whatever the kind of head."""
+
+    config: AnyConfig
+    tensors: Tensors
+    dialect: str
+    spell: Callable[[str], str] = str  # the folder's name for each of the head's tensors
+    ambiguous: bool = False
+    copied_output: bool = False
+
+
+def load_head(
+    path: ModelName | None, target: Target, *, aux_layers: Sequence[int] | None = None
+) -> AnyHead:
+    """A head, by Hub name or folder; with None, the one bundled for this target.
+
+    For MTP layers that are stored in the target's own checkpoint, name that checkpoint.
+    `aux_layers` replaces the checkpoint's own list, and numbers states as layer *inputs*.
+    The head is laid out on the target's mesh.
+    """
+    return read_head(path, target, aux_layers=aux_layers)[0]
+
+
+def read_head(
+    path: ModelName | None,
+    target: Target,
+    *,
+    aux_layers: Sequence[int] | None = None,
+    whole: bool = False,
+) -> tuple[AnyHead, HeadReading]:
+    """`load_head`, with an account of how the folder was understood.
+
+    `whole` gives every device of the target's mesh all of the head.
+    """
+    if not isinstance(target, Target):
+        raise EaglejaxError(f"target must come from load_target, not be a {type(target).__name__}")
+    folder = bundled_folder(target.config) if path is None else model_folder(path)
+    found = _find(folder, target, aux_layers)
+    head = _fill(found, target, whole, folder)
+    reading = describe(
+        head,
+        target,
+        folder,
+        found.dialect,
+        ambiguous=found.ambiguous,
+        copied_output=found.copied_output,
+    )
+    log.info("%s", reading)
+    return head, reading
+
+
+def stated_config(
+    settings: Settings, target: TargetConfig, aux_layers: Sequence[int] | None = None
+) -> AnyConfig:
+    """The shape of a head that has a `config.json` of its own, from that alone."""
+    if is_assistant(settings, {}):
+        return assistant_config(settings, target)
+    return head_config(settings.values, target, aux_layers=aux_layers)
+
+
+def _find(folder: Path, target: Target, aux_layers: Sequence[int] | None) -> Found:
+    if saved := Saved.find(folder):
+        return _saved(saved, target, aux_layers)
+    settings, stored = Settings.read(folder / "config.json"), open_checkpoint(folder)
+    if is_assistant(settings, stored):
+        found = _assistant(settings, stored, target, folder)
+    elif is_mtp(settings, stored, folder):
+        found = _mtp(settings, stored, target, folder)
+    else:
+        return _eagle(settings, StoredHead(stored), target, folder, aux_layers)
+    overridden(found.config.aux_layers, aux_layers)  # which refuses any
+    return found
+
+
+def _eagle(
+    settings: Settings,
+    stored: StoredHead,
+    target: Target,
+    folder: Path,
+    aux_layers: Sequence[int] | None,
+) -> Found:
+    config = read_head_config(settings, stored, target.config, aux_layers)
+    dialect = dialect_of(settings)
+    tensors = checked_vocabulary(stored.tensors, config, folder)
+    copied = (
+        dialect.lends_output_rows
+        and "d2t" in tensors
+        and "lm_head.weight" not in tensors
+        and config.hidden_size == config.target_hidden_size
+    )
+    if copied:
+        tensors["lm_head.weight"] = output_rows(target.output_layer, tensors["d2t"])
+    ambiguous = aux_layers is None and is_ambiguous(settings, len(target.layers))
+    return Found(config, tensors, dialect.name, stored.spell, ambiguous, copied)
+
+
+def _mtp(settings: Settings, stored: Tensors, target: Target, folder: Path) -> Found:
+    config, depth = mtp_config(settings, target.config), len(target.layers)
+    tensors = mtp_tensors(stored, depth, folder)
+    return Found(config, tensors, "DeepSeek", partial(mtp_spelling, depth))
+
+
+def _assistant(settings: Settings, stored: Tensors, target: Target, folder: Path) -> Found:
+    config = assistant_config(settings, target.config)
+    tensors, output = assistant_tensors(settings, stored, config, folder)
+    spell = partial(re.sub, "^lm_head", output)
+    return Found(config, tensors, "Gemma 4 assistant", spell)
+
+
+def _saved(saved: Saved, target: Target, aux_layers: Sequence[int] | None) -> Found:
+    if saved.kind != "head":
+        raise EaglejaxError(f"{saved.folder} holds a saved {saved.kind}, not a head")
+    config = replace(saved.config(*KINDS), dtype=target.config.dtype)
+    if aux_layers is not None:
+        config = replace(config, aux_layers=overridden(config.aux_layers, aux_layers))
+    check_pair(config, target.config, saved.folder)
+    return Found(config, saved.tensors(), "eaglejax")
+
+
+def _fill(found: Found, target: Target, whole: bool, folder: Path) -> AnyHead:
+    def build(rngs: nnx.Rngs) -> AnyHead:
+        head = build_head(found.config, rngs)
+        return unsplit(head) if whole else head
+
+    mesh, dtype = cast(Mesh | None, mesh_of(target)), partial(_weight_dtype, target)
+    return load_weights(build, found.tensors, dtype, folder, found.spell, mesh)
+
+
+def _weight_dtype(target: Target, stored: np.dtype) -> np.dtype:
+    """Beside a float32 target a head is float32, fit to train. Otherwise bfloat16 stays small."""
+    in_use = jnp.dtype(target.config.dtype)
+    stays = stored == jnp.bfloat16 and target.embed_tokens.weight[...].dtype != in_use
+    return stored if stays else in_use

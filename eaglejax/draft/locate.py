@@ -1,0 +1,49 @@
+"""From a target to its bundled head, and from a head to the target that it names."""
+
+import os
+from pathlib import Path
+
+from eaglejax.errors import EaglejaxError
+from eaglejax.models.config import TargetConfig
+from eaglejax.models.settings import Settings
+
+BUNDLED = Path(__file__).parent / "bundled"
+
+
+def bundled_head(target: TargetConfig) -> Path | None:
+    """The head in this package for targets of that shape."""
+    shape = {
+        "target_hidden_size": target.hidden_size,
+        "vocab_size": target.vocab_size,
+        "target_num_hidden_layers": len(target.layers),
+    }
+    for path in sorted(BUNDLED.glob("*/config.json")):
+        config = Settings.read(path)
+        if all(config.values.get(key) == size for key, size in shape.items()):
+            return path.parent
+    return None
+
+
+def bundled_folder(target: TargetConfig) -> Path:
+    """The same, for a caller that cannot do without."""
+    if (folder := bundled_head(target)) is not None:
+        return folder
+    other = "for its MTP layers, name its own checkpoint" if target.mtp_layers else None
+    raise EaglejaxError(
+        f"no head is bundled for this target (width {target.hidden_size}, vocabulary "
+        f"{target.vocab_size}, {len(target.layers)} layers): "
+        f"{other or 'name one, or run `eaglejax train`'}"
+    )
+
+
+def named_target(folder: Path) -> str | None:
+    """The Hub name or folder of a speculators head's target. None for any other folder."""
+    config = Settings.read_optional(folder / "config.json")
+    verifier = config.section("speculators_config").section("verifier")
+    if not (name := verifier.text("name_or_path", "")):
+        return None
+    # Trainers record the path as it was typed, which tends to be from one of these.
+    for base in (folder, folder / ".."):
+        if os.path.isdir(base / name):
+            return str((base / name).resolve())
+    return name

@@ -1,0 +1,122 @@
+"""N-gram lookup: guess that what followed the last few tokens before will follow them again."""
+
+from dataclasses import dataclass, field
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int32
+
+from eaglejax.draft.protocol import Brief, Carry, Committed, Drafter, NoDrafter
+from eaglejax.draft.tree import ROOT, Guesses
+from eaglejax.kvcache.paged import Pages
+from eaglejax.kvcache.pools import KVSpec
+from eaglejax.models.target import Target
+from eaglejax.pallas.layout import Pool
+
+# A match of n tokens is taken to go on for one more with probability n / (n + DOUBT).
+DOUBT = 2.5
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class LookupDrafter(NoDrafter):
+    shortest: int = field(metadata={"static": True})
+    longest: int = field(metadata={"static": True})
+
+    def propose(
+        self, target: Target, brief: Brief, pages: Pages, pools: list[Pool]
+    ) -> tuple[Guesses, list[Pool]]:
+        guesses = self.chain(brief)
+        within_depth = jnp.arange(brief.largest.size - 1) < brief.depth
+        scores = jnp.where(within_depth, guesses.scores, -jnp.inf)
+        return Guesses(guesses.tokens, guesses.parents, scores), pools
+
+    def chain(self, brief: Brief) -> Guesses:
+        """What followed the longest match, as far as the tree has room."""
+        matched, end = self._longest_match(brief.tokens, brief.lengths)
+        steps = jnp.arange(brief.largest.size - 1, dtype=jnp.int32)
+        # A copy that runs into the end of the text goes on with its own start, as a loop would.
+        period = jnp.maximum(brief.lengths - 1 - end, 1)
+        sources = end[:, None] + 1 + steps % period[:, None]
+        evidence = (matched[:, None] + steps).astype(jnp.float32)
+        scores = jnp.log(evidence / (evidence + DOUBT)).cumsum(-1)
+        return Guesses(
+            tokens=jnp.take_along_axis(brief.tokens, sources, axis=1, mode="clip"),
+            parents=jnp.broadcast_to(ROOT + steps, scores.shape),
+            scores=jnp.where(matched[:, None] >= self.shortest, scores, -jnp.inf),
+        )
+
+    def _longest_match(
+        self, tokens: Int32[Array, "sequences capacity"], lengths: Int32[Array, "sequences"]
+    ) -> tuple[Int32[Array, "sequences"], Int32[Array, "sequences"]]:
+        """The length and last position of the longest earlier copy of the text's end."""
+        capacity = tokens.shape[1]
+        ends = jnp.arange(capacity, dtype=jnp.int32)
+        matching = ends < lengths[:, None] - 1
+        matched = jnp.zeros_like(tokens)
+        for back in range(min(self.longest, capacity)):
+            wanted = jnp.take_along_axis(tokens, lengths[:, None] - 1 - back, axis=1, mode="clip")
+            matching &= (ends >= back) & (jnp.roll(tokens, back, axis=1) == wanted)
+            matched += matching
+        return jnp.divmod((matched * capacity + ends).max(-1), capacity)  # ties go to the latest
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class WithLookup:
+    """A drafter whose tree also holds the lookup's chain, which costs nothing to make deep."""
+
+    drafter: Drafter
+    lookup: LookupDrafter
+
+    @property
+    def aux_layers(self) -> tuple[int, ...]:
+        return self.drafter.aux_layers
+
+    @property
+    def kv_specs(self) -> tuple[KVSpec, ...]:
+        return self.drafter.kv_specs
+
+    @property
+    def borrowed_windows(self) -> tuple[int | None, ...]:
+        return self.drafter.borrowed_windows
+
+    @property
+    def rerun_tokens(self) -> int:
+        return self.drafter.rerun_tokens
+
+    def empty_carry(self, sequences: int) -> Carry:
+        return self.drafter.empty_carry(sequences)
+
+    def extend(
+        self, target: Target, committed: Committed, carry: Carry, pages: Pages, pools: list[Pool]
+    ) -> tuple[Carry, list[Pool]]:
+        return self.drafter.extend(target, committed, carry, pages, pools)
+
+    def propose(
+        self, target: Target, brief: Brief, pages: Pages, pools: list[Pool]
+    ) -> tuple[Guesses, list[Pool]]:
+        guesses, pools = self.drafter.propose(target, brief, pages, pools)
+        graft = partial(_graft, depth=brief.largest.depth)
+        return jax.vmap(graft)(guesses, self.lookup.chain(brief)), pools
+
+
+def _graft(tree: Guesses, chain: Guesses, depth: int) -> Guesses:
+    """Add one sequence's chain to its tree. A guess that both make keeps the better score."""
+    added = len(tree.tokens) + jnp.arange(len(chain.tokens), dtype=jnp.int32)
+
+    def descend(parent: Array, guess: tuple[Array, Array]) -> tuple[Array, Array]:
+        token, as_new = guess
+        same = (tree.parents == parent) & (tree.tokens == token) & (tree.scores > -jnp.inf)
+        node = jnp.where(same.any(), same.argmax(), as_new).astype(jnp.int32)
+        return node, node
+
+    _, upper = jax.lax.scan(descend, jnp.int32(ROOT), (chain.tokens[:depth], added[:depth]))
+    nodes = jnp.concatenate([upper, added[depth:]])
+    scores = jnp.concatenate([tree.scores, jnp.full_like(chain.scores, -jnp.inf)])
+    return Guesses(
+        tokens=jnp.concatenate([tree.tokens, chain.tokens]),
+        parents=jnp.concatenate([tree.parents, jnp.roll(nodes, 1).at[:1].set(ROOT)]),
+        scores=scores.at[nodes].max(chain.scores),
+    )

@@ -1,0 +1,77 @@
+"""DeepSeek-style MTP layers, which are trained with their target and stored after its last layer.
+
+Each is a whole layer of the target's kind. At position t it reads token t, and the state at t-1 of
+the layer before it, which for the first is the target. It predicts token t+1.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Int32
+
+from eaglejax.kvcache.paged import Attend
+from eaglejax.kvcache.pools import KVSpec
+from eaglejax.models.config import FINAL_STATE, LayerConfig
+from eaglejax.models.decoder import DecoderLayer, rotations
+from eaglejax.models.layers import Hidden, Linear, RMSNorm
+from eaglejax.models.sharding import over_pools
+from eaglejax.models.target import Target
+
+
+@dataclass(frozen=True)
+class MtpConfig:
+    method: ClassVar = "mtp"
+    aux_layers: ClassVar = (FINAL_STATE,)
+
+    layers: tuple[LayerConfig, ...]
+    vocab_size: int
+    dtype: str = "float32"
+
+    @property
+    def target_hidden_size(self) -> int:
+        return self.layers[0].hidden_size
+
+
+class MtpLayer(DecoderLayer):
+    def __init__(self, config: LayerConfig, dtype: str, rngs: nnx.Rngs) -> None:
+        super().__init__(config, dtype, True, rngs)
+        self.enorm, self.hnorm = RMSNorm.of(config), RMSNorm.of(config)
+        self.eh_proj = Linear(2 * config.hidden_size, config.hidden_size, rngs)
+        self.shared_head = nnx.Dict(norm=RMSNorm.of(config))
+
+    @property
+    def kv_specs(self) -> tuple[KVSpec, ...]:
+        return (self.self_attn.kv_spec,)
+
+    @over_pools
+    def run(
+        self,
+        embedded: Hidden,
+        state: Hidden,
+        positions: Int32[Array, "*tokens"],
+        attend: Attend,
+        memories: Sequence[Any],
+    ) -> tuple[Hidden, list[Any]]:
+        """The result is normed, both for the target's output layer and for the next MTP layer."""
+        joined = self.eh_proj(jnp.concatenate([self.enorm(embedded), self.hnorm(state)], axis=-1))
+        (rotate,), (memory,) = rotations([self.config], positions), memories
+        x, memory = self(joined, rotate, attend, memory)
+        return self.shared_head["norm"](x), [memory]
+
+
+class MtpHead(nnx.Module):
+    """The embedding and the output layer are the target's."""
+
+    def __init__(self, config: MtpConfig, rngs: nnx.Rngs) -> None:
+        self.config = config
+        self.layers = nnx.List([MtpLayer(layer, config.dtype, rngs) for layer in config.layers])
+
+    @property
+    def kv_specs(self) -> tuple[KVSpec, ...]:
+        return tuple(layer.self_attn.kv_spec for layer in self.layers)
+
+    def output_layer(self, target: Target) -> Linear:
+        return target.output_layer

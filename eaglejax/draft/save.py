@@ -1,0 +1,56 @@
+"""Saving a target or a head."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from eaglejax.draft.kinds import AnyHead
+from eaglejax.errors import EaglejaxError
+from eaglejax.kvcache.mesh import ignoring_set_mesh
+from eaglejax.models.saved import write_saved
+from eaglejax.models.target import Target
+from eaglejax.models.weights import named_variables, on_host
+
+
+def save(model: Target | AnyHead, folder: str | os.PathLike[str]) -> None:
+    """Write a model atomically, for `load_target` or `load_head` to read back.
+
+    The folder must be new, empty, or an earlier save, which is then replaced. If the model
+    lies in several processes, all must call this, and the first writes.
+    """
+    if not isinstance(model, Target | AnyHead):
+        raise EaglejaxError(f"save takes a target or a head, not a {type(model).__name__}")
+    if not isinstance(folder, str | os.PathLike) or not folder or "://" in os.fspath(folder):
+        raise EaglejaxError(f"save takes a local folder, not {folder!r}")
+    arrays = {name: variable.get_value() for name, variable in named_variables(model).items()}
+    kind = "head" if isinstance(model, AnyHead) else "target"
+    write = partial(write_saved, Path(folder).expanduser(), kind, model.config)
+    if jax.process_count() == 1:
+        write(arrays)
+    elif all(getattr(array, "is_fully_addressable", True) for array in arrays.values()):
+        write(jax.device_get(arrays))
+    else:
+        _write_from_first_process(write, arrays)
+
+
+@ignoring_set_mesh
+def _write_from_first_process(write: Callable[[dict], None], arrays: dict[str, jax.Array]) -> None:
+    """The others wait for the outcome, so that they may load the folder at once."""
+    is_first, kept, written = jax.process_index() == 0, {}, False
+    for name, array in arrays.items():
+        whole = on_host(array)
+        if is_first:
+            kept[name] = whole
+    try:
+        if is_first:
+            write(kept)
+            written = True
+    finally:
+        outcome = multihost_utils.broadcast_one_to_all(np.int32(written))
+    if not outcome:
+        raise EaglejaxError("process 0 could not save the model: its own error says why")

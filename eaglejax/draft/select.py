@@ -1,0 +1,61 @@
+"""From a `speculative_config`, and a head if there is one, to a drafter."""
+
+from eaglejax.config import SpeculativeConfig
+from eaglejax.draft.kinds import AnyConfig, AnyHead, drafter_of
+from eaglejax.draft.lookup import LookupDrafter, WithLookup
+from eaglejax.draft.protocol import Drafter, NoDrafter
+from eaglejax.errors import EaglejaxError
+from eaglejax.models.sharding import check_divides, unsplit
+
+
+def select_drafter(config: SpeculativeConfig | None, head: AnyHead | None) -> Drafter:
+    """A stated shape is drafted by the head alone; otherwise lookup joins it."""
+    if config is None:
+        return NoDrafter()
+    lookup = LookupDrafter(*config.lookup_range)
+    if head is None:
+        if (
+            config.method not in (None, "ngram")
+            or config.aux_layers
+            or (config.eagle_topk or 1) > 1
+        ):
+            raise EaglejaxError("this speculative_config needs a head, and there is none")
+        return lookup
+    if config.method not in (None, head.config.method):
+        raise EaglejaxError(f"method is {config.method!r}, but the head is {head.config.method!r}")
+    if config.aux_layers is not None and tuple(config.aux_layers) != head.config.aux_layers:
+        raise EaglejaxError("aux_layers differs from the head's: pass it to load_head instead")
+    drafter = drafter_of(_laid_out(head, config))
+    if config.shape is None:
+        return WithLookup(drafter, lookup)
+    if config.prompt_lookup_min or config.prompt_lookup_max:
+        raise EaglejaxError("a stated tree is drafted by the head alone: leave out prompt_lookup_*")
+    return drafter
+
+
+def check_draft_size(config: SpeculativeConfig | None, devices: int) -> None:
+    """`devices` is how many share the target."""
+    if config is not None and (size := config.draft_tensor_parallel_size) not in (None, 1, devices):
+        allowed = "1" if devices == 1 else f"1 or {devices}"
+        raise EaglejaxError(
+            f"draft_tensor_parallel_size must be {allowed}, not {size}: "
+            f"the target's tensor-parallel size is {devices}"
+        )
+
+
+def check_borrower(head: AnyConfig, config: SpeculativeConfig | None, devices: int) -> None:
+    """A device has only its own heads of the target's KV, so a reader must be split likewise."""
+    if devices == 1 or not any(layer.shares_kv for layer in head.layers):
+        return
+    if config is not None and config.draft_tensor_parallel_size == 1:
+        raise EaglejaxError(
+            f"draft_tensor_parallel_size must be {devices}, not 1: this head reads the target's KV"
+        )
+    check_divides(head.layers, devices, "the head")
+
+
+def _laid_out(head: AnyHead, config: SpeculativeConfig) -> AnyHead:
+    """With no size stated, the parts of the head that divide are split."""
+    size = config.draft_tensor_parallel_size
+    check_divides(head.config.layers, size or 1, "the head")
+    return unsplit(head) if size == 1 else head
