@@ -1,0 +1,86 @@
+"""Load a program if it was ever compiled here; otherwise compile it and keep it."""
+
+import logging
+import pickle
+import uuid
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from jax.experimental.serialize_executable import deserialize_and_load, serialize
+from jax.extend.mlir import ir
+from jax.stages import Compiled, Lowered
+
+from eaglejax.compile.environment import environment
+from eaglejax.compile.misses import explain_miss
+from eaglejax.compile.store import Key, Store
+from eaglejax.errors import one_line
+
+log = logging.getLogger(__name__)
+
+
+class CompileCache:
+    """`device` is any one of those that the programs run on.
+
+    A miss of a region's first program is explained in the log. Later sizes would only repeat the
+    reason, in the middle of an answer, so theirs are debug messages, like those of `minor` regions.
+    """
+
+    def __init__(self, device: Any, minor: Iterable[str] = ()) -> None:
+        self._device, self._store = device, Store()
+        self._quiet = set(minor)
+
+    def program(self, region: str, arguments: Key, lower: Callable[[], Lowered]) -> Compiled:
+        """`arguments` must describe all that `lower` reads. A hit does not call it."""
+        if not self._store.open(region):
+            return lower().compile()
+        level = logging.DEBUG if region in self._quiet else logging.INFO
+        self._quiet.add(region)  # now, since other sizes may be compiling in other threads
+        key = arguments | environment(self._device)
+        if (compiled := self._load(region, key)) is None:
+            self._log_miss(region, key, level)
+            compiled = _compile_afresh(lower())
+            self._keep(region, key, compiled)
+        return compiled
+
+    def _load(self, region: str, key: Key) -> Compiled | None:
+        if (stored := self._store.read(region, key)) is None:
+            return None
+        client = self._device.client
+        try:
+            (code, takes, returns), device_ids = pickle.loads(stored)
+            by_id = {device.id: device for device in client.devices()}
+            devices = [by_id[device_id] for device_id in device_ids]
+            return deserialize_and_load(code, takes, returns, client, devices)
+        except Exception as error:  # stale in a way that the key does not show
+            log.info("the cached %s program does not load: %s", region, one_line(error))
+            return None
+
+    def _keep(self, region: str, key: Key, compiled: Compiled) -> None:
+        executable: Any = compiled.runtime_executable()
+        try:
+            device_ids = [device.id for device in executable.local_devices()]
+            program = pickle.dumps((serialize(compiled), device_ids))
+        except Exception as error:  # it calls back into this process, as an interpreted kernel does
+            log.debug("the %s program cannot be kept: %s", region, one_line(error))
+            return
+        self._store.write(region, key, program)
+
+    def _log_miss(self, region: str, key: Key, level: int) -> None:
+        if not log.isEnabledFor(level):
+            return
+        if changes := explain_miss(key, self._store.entries(region)):
+            log.log(level, "compiling %s: the nearest cached one differs in %s", region, changes)
+        else:
+            log.debug("compiling %s: none is cached", region)
+
+
+def _compile_afresh(lowered: Lowered) -> Compiled:
+    """Never from JAX's own persistent cache, which a mark unlike any other keeps from matching.
+
+    A CPU program that was itself loaded serialises without its machine code. The copy loads
+    without complaint, and fails only when it runs.
+    """
+    module: Any = lowered.compiler_ir()
+    mark = ir.StringAttr.get(uuid.uuid4().hex, module.context)
+    module.operation.attributes["eaglejax.mark"] = mark
+    return lowered.compile()

@@ -1,0 +1,1 @@
+"""The round (propose, verify, extend) and the loop around it."""

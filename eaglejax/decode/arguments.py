@@ -1,0 +1,128 @@
+"""Checks on array arguments. Shapes are always checked; values, unless they are traced."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array, Int32, PRNGKeyArray, Shaped
+
+from eaglejax.checks import SAMPLING_CHECKS, check_token_ids
+from eaglejax.errors import EaglejaxError
+from eaglejax.models.config import TargetConfig
+from eaglejax.sampling import Sampler
+
+
+def checked_prompts(
+    prompt_ids: ArrayLike, prompt_lengths: ArrayLike, new_tokens: int, config: TargetConfig
+) -> tuple[Int32[Array, "batch width"], Int32[Array, "batch"]]:
+    tokens, lengths = (
+        as_array("prompt_ids", prompt_ids),
+        as_array("prompt_lengths", prompt_lengths),
+    )
+    if tokens.ndim != 2 or lengths.shape != tokens.shape[:1]:
+        raise EaglejaxError(
+            "prompt_ids must be [batch, width] and prompt_lengths [batch], "
+            f"not {list(tokens.shape)} and {list(lengths.shape)}"
+        )
+    if tokens.size == 0:
+        raise EaglejaxError("the prompts are empty")
+    if not all(jnp.issubdtype(array.dtype, jnp.integer) for array in (tokens, lengths)):
+        raise EaglejaxError("prompt_ids and prompt_lengths must be integers")
+
+    longest = width = tokens.shape[1]
+    if (known_lengths := known_value(prompt_lengths)) is not None:
+        longest = known_lengths.max()
+        if known_lengths.min() < 1:
+            raise EaglejaxError(f"prompt {known_lengths.argmin()} is empty")
+        if longest > width:
+            raise EaglejaxError(f"a prompt length of {longest} exceeds prompt_ids' width, {width}")
+        check_unpadded_ids("prompt_ids", prompt_ids, known_lengths, config.vocab_size)
+    if longest + new_tokens > config.max_positions:
+        raise EaglejaxError(
+            f"a prompt of {longest} tokens and {new_tokens} new ones exceed "
+            f"the model's context of {config.max_positions}"
+        )
+    return tokens.astype(jnp.int32), jnp.clip(lengths, 0, width).astype(jnp.int32)
+
+
+def checked_stop_ids(eos_token_ids: Any, config: TargetConfig) -> Int32[Array, "stops"]:
+    if eos_token_ids is None:
+        return jnp.asarray(config.eos_token_ids, jnp.int32)
+    stop_ids = as_array("eos_token_ids", eos_token_ids)
+    if (known := known_value(eos_token_ids)) is not None:
+        check_token_ids(known.ravel().tolist(), config.vocab_size, "eos_token_ids")
+    return stop_ids.astype(jnp.int32).ravel()
+
+
+def batch_sampler(
+    batch: int,
+    key: PRNGKeyArray | None,
+    temperature: ArrayLike,
+    top_k: ArrayLike,
+    top_p: ArrayLike,
+    min_p: ArrayLike,
+) -> Sampler:
+    def per_row(name: str, setting: ArrayLike, dtype: Any) -> Array:
+        return checked_per_row(name, setting, SAMPLING_CHECKS[name], dtype, batch, "prompts")
+
+    if key is None:
+        if (known := known_value(temperature)) is None or known.any():
+            raise EaglejaxError("sampling needs a `key`; only temperature=0 does without")
+        key = jax.random.key(0)
+    if not isinstance(key, jax.Array | np.ndarray):
+        raise EaglejaxError(f"key must come from jax.random.key, not be {key!r}")
+    row_keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(batch))
+    return Sampler(
+        key=jax.vmap(lambda row_key: jax.random.bits(row_key, (2,), jnp.uint32))(row_keys),
+        temperature=per_row("temperature", temperature, jnp.float32),
+        top_k=per_row("top_k", top_k, jnp.int32),
+        top_p=per_row("top_p", top_p, jnp.float32),
+        min_p=per_row("min_p", min_p, jnp.float32),
+    )
+
+
+def check_unpadded_ids(name: str, ids: ArrayLike, lengths: np.ndarray, vocab_size: int) -> None:
+    if (known := known_value(ids)) is not None:
+        unpadded = known[np.arange(known.shape[1]) < lengths[:, None]]
+        check_token_ids(unpadded.tolist(), vocab_size, name)
+
+
+def checked_per_row(
+    name: str,
+    setting: ArrayLike,
+    check: Callable[[str, object], None],
+    dtype: Any,
+    batch: int,
+    rows_are: str,
+) -> Shaped[Array, "batch"]:
+    """From one value, or one for each row. `rows_are` is the caller's word for them."""
+    if (known := known_value(setting)) is not None:
+        for value in known.ravel().tolist():
+            check(name, value)
+    values = jnp.asarray(setting, dtype)
+    if values.shape not in ((), (batch,)):
+        raise EaglejaxError(f"{name} must be one value, or one for each of {batch} {rows_are}")
+    return jnp.broadcast_to(values, (batch,))
+
+
+def as_array(name: str, value: Any) -> Array:
+    try:
+        return jnp.asarray(value)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise EaglejaxError(
+            f"{name} must be an array of integers, its rows equally long"
+        ) from error
+
+
+def known_value(value: ArrayLike) -> np.ndarray | None:
+    return np.asarray(value) if all(map(_is_readable, jax.tree.leaves(value))) else None
+
+
+def _is_readable(leaf: Any) -> bool:
+    """Not if it is traced, or partly in another process."""
+    if isinstance(leaf, jax.core.Tracer):
+        return False
+    return not isinstance(leaf, jax.Array) or leaf.is_fully_addressable or leaf.is_fully_replicated

@@ -1,0 +1,140 @@
+"""From the target's final states to the token that it would put after each node."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int32
+
+from eaglejax.decode.nodes import Nodes
+from eaglejax.decode.penalties import Histories
+from eaglejax.decode.state import NO_TOKEN, UNRATED, RoundSettings, Sequences, VerifyPlan
+from eaglejax.kvcache.ragged import Ragged
+from eaglejax.models.logits import map_logits
+from eaglejax.models.target import Target
+from eaglejax.sampling import Scores, largest, pick
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Choices:
+    """The token after each row, and how the raw logits rate it."""
+
+    tokens: Int32[Array, "tokens"]
+    logprobs: Float[Array, "tokens"]
+    ranks: Int32[Array, "tokens"]  # from 1
+    top_ids: Int32[Array, "tokens alternatives"]  # -1 past those that were asked for
+    top_logprobs: Float[Array, "tokens alternatives"]
+
+    @classmethod
+    def unrated(cls, tokens: Int32[Array, "tokens"], room: int) -> "Choices":
+        one, top = len(tokens), (len(tokens), room)
+        return cls(
+            tokens,
+            logprobs=jnp.zeros(one, jnp.float32),
+            ranks=jnp.zeros(one, jnp.int32),
+            top_ids=jnp.zeros(top, jnp.int32),
+            top_logprobs=jnp.zeros(top, jnp.float32),
+        )
+
+
+def choose(
+    target: Target,
+    final: Float[Array, "tokens hidden"],
+    nodes: Nodes,
+    sequences: Sequences,
+    plan: VerifyPlan,
+    settings: RoundSettings,
+) -> Choices:
+    """Logits are made a block at a time, and only for the rows that need them."""
+    owners, size = nodes.rows.sequence, min(settings.logit_rows, plan.tokens)
+    needed = nodes.in_tree | (nodes.rows.live & plan.score_prompt[owners])
+    packed = Ragged.pack(needed.astype(jnp.int32), plan.tokens + -plan.tokens % size)
+    needed_rows = jnp.where(packed.live, packed.sequence, plan.tokens)
+
+    def choose_block(block: Array, choices: Choices) -> Choices:
+        places = jax.lax.dynamic_slice_in_dim(needed_rows, block * size, size)
+        live = places < plan.tokens
+        rows = jnp.where(live, places, places[0])
+        states = jnp.where(live[:, None], final[rows], 0)
+        choose_rows = partial(_choose_rows, room=settings.max_alternatives)
+        shared = nodes, sequences, plan
+        rated = map_logits(choose_rows, target.output_layer, states, rows, live, shared=shared)
+        return jax.tree.map(lambda old, new: old.at[places].set(new, mode="drop"), choices, rated)
+
+    unrated = Choices.unrated(_known_next(nodes, sequences), settings.max_alternatives)
+    # A count that the compiler knows leaves no loop.
+    blocks = 1 if size == plan.tokens else (needed.sum() + size - 1) // size
+    return jax.lax.fori_loop(0, blocks, choose_block, unrated)
+
+
+def _choose_rows(
+    logits: Scores,
+    rows: Int32[Array, "rows"],
+    live: Bool[Array, "rows"],
+    nodes: Nodes,
+    sequences: Sequences,
+    plan: VerifyPlan,
+    room: int,
+) -> Choices:
+    """A CPU pays for each row, so it goes in order and passes over the drafts that have lost."""
+    known_next, parent_rows = _known_next(nodes, sequences), nodes.parent_rows
+
+    def choose_at(logits: Scores, rows: Array) -> Choices:
+        drawn = _draw(logits, rows, nodes, sequences)
+        tokens = jnp.where(nodes.in_tree[rows], drawn, known_next[rows])
+        return jax.lax.cond(
+            plan.alternatives == UNRATED,
+            lambda: Choices.unrated(tokens, room),
+            lambda: _rate(logits, tokens, room, plan.alternatives),
+        )
+
+    def add_row(index: Array, choices: Choices) -> Choices:
+        row, is_parent = rows[index], live & (rows == parent_rows[rows[index]])
+        one = jax.lax.cond(
+            (is_parent & (choices.tokens != nodes.tokens[row])).any(),
+            lambda: Choices.unrated(jnp.full(1, NO_TOKEN, jnp.int32), room),
+            lambda: choose_at(logits[index][None], row[None]),
+        )
+        return jax.tree.map(lambda old, new: old.at[index].set(new[0]), choices, one)
+
+    return jax.lax.platform_dependent(
+        cpu=lambda: jax.lax.fori_loop(0, live.sum(), add_row, Choices.unrated(rows, room)),
+        default=lambda: choose_at(logits, rows),
+    )
+
+
+def _known_next(nodes: Nodes, sequences: Sequences) -> Int32[Array, "tokens"]:
+    return sequences.tokens[nodes.rows.sequence, nodes.positions + 1]
+
+
+def _draw(
+    logits: Scores, rows: Int32[Array, "rows"], nodes: Nodes, sequences: Sequences
+) -> Int32[Array, "rows"]:
+    owners = nodes.rows.sequence[rows]
+    if sequences.penalties is not None:
+        histories = Histories(
+            tokens=sequences.tokens,
+            sequence=owners,
+            lengths=sequences.lengths[owners],
+            drafts=nodes.tree.tokens[owners, 1:],
+            on_path=nodes.queries.ancestors[rows, 1:],
+        )
+        logits = sequences.penalties.apply(logits, histories)
+    return sequences.sampler.take(owners).sample(logits, nodes.positions[rows] + 1)
+
+
+def _rate(
+    logits: Scores, tokens: Int32[Array, "rows"], room: int, alternatives: Int32[Array, ""]
+) -> Choices:
+    normaliser = jax.nn.logsumexp(logits, axis=-1)
+    chosen = pick(logits, tokens)
+    top_logits, top_ids = largest(logits, room, jnp.minimum(alternatives, logits.shape[-1]))
+    return Choices(
+        tokens=tokens,
+        logprobs=chosen - normaliser,
+        ranks=1 + (logits > chosen[:, None]).sum(-1, dtype=jnp.float32).astype(jnp.int32),  # faster
+        top_ids=top_ids,
+        top_logprobs=top_logits - normaliser[:, None],
+    )

@@ -1,0 +1,209 @@
+"""`eaglejax.generate`: the round in a `lax.while_loop`, as one traceable function."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec as P
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, Int32, PRNGKeyArray
+
+from eaglejax.checks import check_integer
+from eaglejax.config import PLAIN, SpeculativeConfig, TreeShape
+from eaglejax.decode.arguments import batch_sampler, checked_prompts, checked_stop_ids
+from eaglejax.decode.defaults import device_defaults
+from eaglejax.decode.round import propose, verify_and_extend
+from eaglejax.decode.state import DraftPlan, Models, RoundSettings, Sequences, State, VerifyPlan
+from eaglejax.draft.kinds import AnyHead
+from eaglejax.draft.pairing import check_pair
+from eaglejax.draft.select import check_borrower, check_draft_size, select_drafter
+from eaglejax.draft.tree import Tree
+from eaglejax.errors import EaglejaxError
+from eaglejax.kvcache.mesh import (
+    DATA,
+    axis_size,
+    mesh_of,
+    on_each_device,
+    retyped,
+    split_if_even,
+    typed_rows,
+)
+from eaglejax.kvcache.paged import ring_tables
+from eaglejax.kvcache.ragged import Ragged
+from eaglejax.kvcache.sizes import PoolSizes, window_slots
+from eaglejax.models.sharding import model_devices, weight_specs
+from eaglejax.models.target import Target
+from eaglejax.pallas.attention import check_backend
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Generation:
+    tokens: Int32[Array, "batch new"]
+    logprobs: Float[Array, "batch new"]  # from the raw logits; 0 in the padding
+    lengths: Int32[Array, "batch"]  # new tokens, EOS included
+    rounds: Int32[Array, "batch"]  # after the prompt's pass
+
+
+def generate(
+    target: Target,
+    head: AnyHead | None,
+    prompt_ids: ArrayLike,
+    prompt_lengths: ArrayLike,
+    *,
+    key: PRNGKeyArray | None = None,
+    max_new_tokens: int = 64,
+    temperature: ArrayLike = 1.0,
+    top_k: ArrayLike = 0,
+    top_p: ArrayLike = 1.0,
+    min_p: ArrayLike = 0.0,
+    eos_token_ids: Sequence[int] | ArrayLike | None = None,
+    pad_token_id: ArrayLike = 0,
+    speculative_config: Mapping[str, Any] | None = None,
+    attention_backend: str = "auto",
+) -> Generation:
+    """Continue right-padded prompts. Works inside `jax.jit` and `lax.scan`; has no gradient.
+
+    The sampling settings may be traced, and may be one value or one for each row. The tokens are
+    those of plain decoding (`head=None`), whatever the head and the tree.
+    """
+    if not isinstance(target, Target) or not isinstance(head, AnyHead | None):
+        raise EaglejaxError("generate takes what load_target and load_head return")
+    check_backend(attention_backend)
+    check_integer("max_new_tokens", max_new_tokens, 1)
+    config = None
+    if head is not None or speculative_config is not None:
+        config = SpeculativeConfig.parse({} if speculative_config is None else speculative_config)
+        if config.model is not None:
+            raise EaglejaxError("generate loads nothing: pass load_head's result as `head`")
+        if config.enforce_eager:
+            raise EaglejaxError("generate has no enforce_eager: call it under jax.disable_jit()")
+    if head is not None:
+        check_pair(head.config, target.config, "head")
+        check_borrower(head.config, config, model_devices(target))
+    check_draft_size(config, model_devices(target))
+    defaults = device_defaults()
+    shape = PLAIN if config is None else config.shape or defaults.trees[-1]
+
+    tokens, lengths = checked_prompts(prompt_ids, prompt_lengths, max_new_tokens, target.config)
+    stop_ids = checked_stop_ids(eos_token_ids, target.config)
+    sampler = batch_sampler(len(lengths), key, temperature, top_k, top_p, min_p)
+    sequences = Sequences.of_prompts(tokens, lengths, max_new_tokens, stop_ids, sampler)
+    return _generate(
+        Models(target, select_drafter(config, head)),
+        sequences,
+        jnp.asarray(pad_token_id, jnp.int32),
+        RoundSettings(shape, attention_backend, defaults.logit_rows),
+        max_new_tokens,
+        defaults.page_size,
+    )
+
+
+@partial(jax.jit, static_argnames=("settings", "new_tokens", "page_size"))
+def _generate(
+    models: Models,
+    prompts: Sequences,
+    pad_token_id: Int32[Array, ""],
+    settings: RoundSettings,
+    new_tokens: int,
+    page_size: int,
+) -> Generation:
+    """On a mesh, each index of the data axis decodes its own rows, in pools of its own.
+
+    The results are whole on every device, so that any process can read them, unless the prompts'
+    type states a split.
+    """
+    models, prompts = jax.lax.stop_gradient((models, prompts))
+    decode = partial(_decode, settings=settings, new_tokens=new_tokens, page_size=page_size)
+    if (mesh := mesh_of((models, prompts))) is None:
+        return decode(models, prompts, pad_token_id)
+
+    batch = len(prompts.lengths)
+    rows = np.arange(batch + -batch % axis_size(mesh, DATA)) % batch  # repeats make it divide
+    split = P(split_if_even(mesh, DATA, len(rows)))
+    padded = prompts if len(rows) == batch else jax.tree.map(lambda x: x[rows], prompts)
+    specs = weight_specs(models, mesh), split, P()
+
+    def decode_and_share(*arguments: Any) -> Generation:
+        own = decode(*arguments)
+        whole = jax.lax.all_gather(own, DATA, tiled=True) if DATA in split else own
+        return jax.tree.map(lambda column: column[:batch], whole)
+
+    results = on_each_device(decode_and_share, mesh, specs, P())(models, padded, pad_token_id)
+    return retyped(results, mesh, typed_rows(prompts.tokens))
+
+
+def _decode(
+    models: Models,
+    prompts: Sequences,
+    pad_token_id: Int32[Array, ""],
+    settings: RoundSettings,
+    new_tokens: int,
+    page_size: int,
+) -> Generation:
+    (batch, capacity), shape = prompts.tokens.shape, settings.largest
+    width = capacity - new_tokens
+    sizes, chunk = _rings(models.windows, batch, width, capacity, shape, page_size)
+    tables = ring_tables(sizes, batch)
+    ones = jnp.ones(batch, jnp.int32)
+    draft_plan = DraftPlan(
+        jnp.arange(batch), ones * shape.size, jnp.int32(shape.depth), jnp.float32(shape.floor)
+    )
+
+    def advance(
+        state: State, logprobs: Array, tree: Tree, chunks: Array, tokens_each: int
+    ) -> tuple[State, Array]:
+        plan = VerifyPlan(chunks, jnp.zeros(batch, bool), jnp.int32(0), batch * tokens_each)
+        computed = state.sequences.computed
+        state, outcome = verify_and_extend(models, state, tables, tree, plan, settings)
+        rows = Ragged.pack(jnp.diff(outcome.starts), plan.tokens)
+        places = jnp.where(rows.live, computed[rows.sequence] + rows.offset, capacity)
+        return state, logprobs.at[rows.sequence, places].set(outcome.choices.logprobs, mode="drop")
+
+    def next_chunk(_: Array, loop: tuple[State, Array]) -> tuple[State, Array]:
+        left = prompts.lengths - loop[0].sequences.computed
+        return advance(*loop, Tree.roots(batch, shape.size), jnp.clip(left, 0, chunk), chunk)
+
+    def next_round(loop: tuple[State, Array, Array]) -> tuple[State, Array, Array]:
+        state, logprobs, rounds = loop
+        rounds += ~state.sequences.finished
+        state, tree = propose(models, state, tables, draft_plan, settings)
+        return *advance(state, logprobs, tree, ones, shape.size), rounds
+
+    state = State(prompts, models.empty_cache(sizes), models.drafter.empty_carry(batch))
+    logprobs = jnp.zeros((batch, capacity), jnp.float32)  # entry t rates token t + 1
+    state, logprobs = jax.lax.fori_loop(0, -(-width // chunk), next_chunk, (state, logprobs))
+    state, logprobs, rounds = jax.lax.while_loop(
+        lambda loop: ~loop[0].sequences.finished.all(), next_round, (state, logprobs, 0 * ones)
+    )
+
+    places = prompts.lengths[:, None] + jnp.arange(new_tokens)
+    live, each = places < state.sequences.lengths[:, None], jnp.arange(batch)[:, None]
+    return Generation(
+        tokens=jnp.where(live, state.sequences.tokens[each, places], pad_token_id),
+        logprobs=jnp.where(live, logprobs[each, places - 1], 0),
+        lengths=state.sequences.lengths - prompts.lengths,
+        rounds=rounds,
+    )
+
+
+def _rings(
+    windows: Collection[int], batch: int, width: int, slots: int, shape: TreeShape, page_size: int
+) -> tuple[PoolSizes, int]:
+    """Pools for prompts of `width` that grow to `slots`, and how much of a prompt one pass takes.
+
+    A ring holds its window and all that one pass writes, so long prompts are read in chunks.
+    """
+
+    def pages(slots_each: int) -> int:
+        return batch * -(-slots_each // page_size)
+
+    chunk = min(width, max(min(windows, default=0) // 2, page_size))
+    written = max(chunk, shape.lookahead) + 1  # a head stores each row one slot later
+    rings = [(window, pages(window_slots(window) + written)) for window in windows]
+    sizes = PoolSizes.of(page_size, pages(slots + shape.lookahead), rings)
+    return sizes, chunk if sizes.sliding else width

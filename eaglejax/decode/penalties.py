@@ -1,0 +1,75 @@
+"""Biases and penalties, applied at each tree node as if its path were already text."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int32
+
+from eaglejax.sampling import Scores
+
+HISTORY_BLOCK = 256
+
+
+@dataclass(frozen=True)
+class Histories:
+    """The text behind each row of logits: its sequence's known tokens, then its drafts."""
+
+    tokens: Int32[Array, "sequences capacity"]
+    sequence: Int32[Array, "rows"]
+    lengths: Int32[Array, "rows"]
+    drafts: Int32[Array, "rows nodes"]
+    on_path: Bool[Array, "rows nodes"]
+
+    @property
+    def next_positions(self) -> Int32[Array, "rows"]:
+        return self.lengths + self.on_path.sum(-1)
+
+    def count(self, start: Int32[Array, "rows"], vocab: int) -> Int32[Array, "rows vocab"]:
+        """How often each token occurs from `start` on. Work follows the text, not the capacity."""
+        each = jnp.arange(len(start))[:, None]
+
+        def add_block(block: Array, counts: Array) -> Array:
+            positions = start[:, None] + block * HISTORY_BLOCK + jnp.arange(HISTORY_BLOCK)
+            tokens = self.tokens[self.sequence[:, None], positions]
+            return counts.at[each, tokens].add(positions < self.lengths[:, None])
+
+        drafted = jnp.zeros((len(start), vocab), jnp.int32).at[each, self.drafts].add(self.on_path)
+        blocks = -((start - self.lengths).min() // HISTORY_BLOCK)
+        return jax.lax.fori_loop(0, blocks, add_block, drafted)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Penalties:
+    """vLLM's meanings. `min_tokens` is a bias of minus infinity on the stop ids, that expires."""
+
+    bias_ids: Int32[Array, "sequences biases"]
+    bias_values: Float[Array, "sequences biases"]
+    bias_until: Int32[Array, "sequences biases"]  # the first position that it no longer affects
+    repetition: Float[Array, "sequences"]  # for tokens of the prompt or the output
+    frequency: Float[Array, "sequences"]  # these two, for tokens of the output
+    presence: Float[Array, "sequences"]
+    prompt_lengths: Int32[Array, "sequences"]
+
+    def apply(self, logits: Scores, histories: Histories) -> Scores:
+        own: Penalties = jax.tree.map(lambda setting: setting[histories.sequence], self)
+        in_force = histories.next_positions[:, None] < own.bias_until
+        penalised = (own.repetition != 1) | (own.frequency != 0) | (own.presence != 0)
+
+        def adjust() -> Scores:
+            each = jnp.arange(len(logits))[:, None]
+            biased = logits.at[each, own.bias_ids].add(jnp.where(in_force, own.bias_values, 0))
+            return jax.lax.cond(
+                penalised.any(), lambda: own._penalise(biased, histories), lambda: biased
+            )
+
+        return jax.lax.cond(in_force.any() | penalised.any(), adjust, lambda: logits)
+
+    def _penalise(self, logits: Scores, histories: Histories) -> Scores:
+        vocab, repetition = logits.shape[-1], self.repetition[:, None]
+        seen = histories.count(jnp.zeros_like(self.prompt_lengths), vocab) > 0
+        generated = histories.count(self.prompt_lengths, vocab)
+        damped = jnp.where(logits > 0, logits / repetition, logits * repetition)
+        cost = self.frequency[:, None] * generated + self.presence[:, None] * (generated > 0)
+        return jnp.where(seen, damped, logits) - cost

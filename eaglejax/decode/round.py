@@ -1,0 +1,148 @@
+"""One round: `propose` a tree; then `verify_and_extend` checks it and updates the drafter.
+
+These two pure functions are all the decoding there is. `generate` runs them in a loop on the
+device; the engine compiles each and dispatches them back to back.
+"""
+
+from dataclasses import dataclass, replace
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int32
+
+from eaglejax.decode.accept import Path, accept
+from eaglejax.decode.choose import Choices, choose
+from eaglejax.decode.nodes import Nodes
+from eaglejax.decode.state import DraftPlan, Models, RoundSettings, Sequences, State, VerifyPlan
+from eaglejax.draft.protocol import Brief, Committed
+from eaglejax.draft.tree import Tree
+from eaglejax.kvcache.paged import PageTables
+from eaglejax.kvcache.ragged import Ragged
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Outcome:
+    """What a round did. Sequence b's part of `choices` ends with its `emitted[b]` new tokens."""
+
+    starts: Int32[Array, "sequences+1"]
+    choices: Choices  # the token after each committed position
+    emitted: Int32[Array, "sequences"]
+    accepted: Int32[Array, "sequences"]
+
+
+def propose(
+    models: Models, state: State, tables: PageTables, plan: DraftPlan, settings: RoundSettings
+) -> tuple[State, Tree]:
+    """Grow a tree for each sequence of the plan. The others get a bare root."""
+    sequences, specs = state.sequences, models.drafter.kv_specs
+    brief = Brief(
+        tokens=sequences.tokens[plan.rows],
+        lengths=sequences.lengths[plan.rows],
+        sampler=sequences.sampler.take(plan.rows),
+        carry=state.carry[plan.rows],
+        sizes=jnp.where(sequences.finished[plan.rows], 1, plan.sizes),
+        depth=plan.depth,
+        floor=plan.floor,
+        largest=settings.largest,
+        borrowed=state.cache.lent_pools(),
+    )
+    pages = settings.pages(tables[:, plan.rows], state.cache)
+    guesses, pools = models.drafter.propose(models.target, brief, pages, state.cache.pools(specs))
+    tree = jax.tree.map(
+        lambda bare, grown: bare.at[plan.rows].set(grown, mode="drop"),
+        Tree.roots(len(sequences.lengths), settings.largest.size),
+        guesses.best(settings.largest.size, brief.sizes, plan.floor),
+    )
+    return replace(state, cache=state.cache.with_pools(specs, pools)), tree
+
+
+def verify(
+    models: Models,
+    state: State,
+    tables: PageTables,
+    tree: Tree,
+    plan: VerifyPlan,
+    settings: RoundSettings,
+) -> tuple[State, Outcome, Committed]:
+    """Score all prompts and trees in one pass, accept a path in each, and compact its KV."""
+    target, sequences = models.target, state.sequences
+    nodes = Nodes.lay_out(sequences, tree, plan)
+    pages = settings.pages(tables, state.cache)
+    states, pools = target.run(
+        nodes.tokens,
+        nodes.rows.zero_padding(target.embed(nodes.tokens)),
+        nodes.positions,
+        pages.attend(nodes.queries),
+        state.cache.pools(target.kv_specs),
+    )
+    choices = choose(target, states.final, nodes, sequences, plan, settings)
+    path = accept(nodes, choices.tokens, sequences)
+
+    kept, source = _kept_rows(nodes, path)
+    positions = nodes.positions[source]
+    if min(settings.largest.size, plan.tokens) > 1:
+        # A node was stored by its index in the tree, and belongs at its depth.
+        pools = pages.move(target.kv_specs, pools, kept, nodes.queries.slots[source], positions)
+    choices = jax.tree.map(lambda column: column[source], choices)
+    features = kept.zero_padding(states.features(models.drafter.aux_layers)[source])
+
+    cache = state.cache.with_pools(target.kv_specs, pools)
+    outcome = Outcome(
+        starts=kept.starts,
+        choices=choices,
+        emitted=path.lengths,
+        accepted=path.accepted,
+    )
+    next_is_shared = positions + 1 < sequences.shared[kept.sequence]
+    return (
+        State(_advance(sequences, kept, path), cache, state.carry),
+        outcome,
+        Committed(kept, positions, choices.tokens, features, next_is_shared),
+    )
+
+
+def extend(
+    models: Models, state: State, tables: PageTables, committed: Committed, settings: RoundSettings
+) -> State:
+    """Let the drafter catch up with what `verify` committed."""
+    specs, pages = models.drafter.kv_specs, settings.pages(tables, state.cache)
+    carry, pools = models.drafter.extend(
+        models.target, committed, state.carry, pages, state.cache.pools(specs)
+    )
+    return State(state.sequences, state.cache.with_pools(specs, pools), carry)
+
+
+def verify_and_extend(
+    models: Models,
+    state: State,
+    tables: PageTables,
+    tree: Tree,
+    plan: VerifyPlan,
+    settings: RoundSettings,
+) -> tuple[State, Outcome]:
+    """The drafter catches up after every step, whether or not that step had drafts."""
+    state, outcome, committed = verify(models, state, tables, tree, plan, settings)
+    return extend(models, state, tables, committed, settings), outcome
+
+
+def _kept_rows(nodes: Nodes, path: Path) -> tuple[Ragged, Int32[Array, "tokens"]]:
+    """The known tokens and accepted drafts, packed together, and the row that each came from."""
+    kept = Ragged.pack(nodes.known + jnp.maximum(path.lengths - 1, 0), len(nodes.tokens))
+    step = kept.offset - (nodes.known[kept.sequence] - 1)
+    from_root = jnp.where(step > 0, path.nodes[kept.sequence, jnp.maximum(step, 0)], step)
+    return kept, nodes.root_rows[kept.sequence] + from_root
+
+
+def _advance(sequences: Sequences, kept: Ragged, path: Path) -> Sequences:
+    (count, capacity), step = sequences.tokens.shape, jnp.arange(path.tokens.shape[1])
+    places = jnp.where(step < path.lengths[:, None], sequences.lengths[:, None] + step, capacity)
+    return replace(
+        sequences,
+        tokens=sequences.tokens.at[jnp.arange(count)[:, None], places].set(
+            path.tokens, mode="drop"
+        ),
+        lengths=sequences.lengths + path.lengths,
+        computed=sequences.computed + kept.counts,
+        finished=sequences.finished | path.ends_sequence,
+    )

@@ -1,0 +1,124 @@
+"""Everything that stays on the device from one round to the next, and what a step is told."""
+
+from dataclasses import dataclass, field, replace
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int32
+
+from eaglejax.config import TreeShape
+from eaglejax.decode.penalties import Penalties
+from eaglejax.draft.protocol import Carry, Drafter
+from eaglejax.kvcache.mesh import mesh_of
+from eaglejax.kvcache.paged import Pages, PageTables
+from eaglejax.kvcache.pools import KVCache, KVSpec
+from eaglejax.kvcache.sizes import PoolSizes
+from eaglejax.models.target import Target
+from eaglejax.sampling import Sampler
+
+NO_TOKEN = -1
+UNRATED = -1  # as `alternatives`: nobody wants log-probabilities
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Models:
+    target: Target
+    drafter: Drafter
+
+    @property
+    def kv_specs(self) -> tuple[KVSpec, ...]:
+        return self.target.kv_specs + self.drafter.kv_specs
+
+    @property
+    def windows(self) -> set[int]:
+        return {spec.window for spec in self.kv_specs if spec.window is not None}
+
+    def empty_cache(self, sizes: PoolSizes) -> KVCache:
+        return self._lending(KVCache.empty(self.kv_specs, sizes, mesh_of(self)))
+
+    def abstract_cache(self, sizes: PoolSizes) -> KVCache:
+        return self._lending(KVCache.abstract(self.kv_specs, sizes, mesh_of(self)))
+
+    def _lending(self, cache: KVCache) -> KVCache:
+        return replace(cache, lent_windows=self.drafter.borrowed_windows)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Sequences:
+    """One row a sequence. It is decoding once all but its last token are computed."""
+
+    tokens: Int32[Array, "sequences capacity"]  # the prompt, then the output
+    lengths: Int32[Array, "sequences"]
+    computed: Int32[Array, "sequences"]  # leading tokens whose KV is in the cache
+    shared: Int32[Array, "sequences"]  # leading slots that other sequences may read: never written
+    finished: Bool[Array, "sequences"]
+    max_lengths: Int32[Array, "sequences"]
+    stop_ids: Int32[Array, "sequences stops"]  # padded with NO_TOKEN
+    sampler: Sampler
+    penalties: Penalties | None = None
+
+    @classmethod
+    def of_prompts(
+        cls,
+        tokens: Int32[Array, "sequences width"],
+        lengths: Int32[Array, "sequences"],
+        new_tokens: int,
+        stop_ids: Int32[Array, "stops"],
+        sampler: Sampler,
+    ) -> "Sequences":
+        """With nothing computed yet, and room for `new_tokens` after each."""
+        return cls(
+            tokens=jnp.pad(tokens, ((0, 0), (0, new_tokens))),
+            lengths=lengths,
+            computed=jnp.zeros_like(lengths),
+            shared=jnp.zeros_like(lengths),
+            finished=lengths == 0,
+            max_lengths=lengths + new_tokens,
+            stop_ids=jnp.broadcast_to(stop_ids, (len(lengths), len(stop_ids))),
+            sampler=sampler,
+        )
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class State:
+    sequences: Sequences
+    cache: KVCache
+    carry: Carry
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class DraftPlan:
+    """Which sequences draft in this round, and how much."""
+
+    rows: Int32[Array, "drafting"]  # an index past the last sequence is padding
+    sizes: Int32[Array, "drafting"]
+    depth: Int32[Array, ""]
+    floor: Float[Array, ""]  # the log-probability that a guess must beat
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class VerifyPlan:
+    """What the target runs in this round, besides the drafts."""
+
+    chunks: Int32[Array, "sequences"]  # known tokens: 0 to sit out, 1 to decode, or a prompt's part
+    score_prompt: Bool[Array, "sequences"]  # report log-probabilities for known tokens too
+    alternatives: Int32[Array, ""]  # how many of the likeliest tokens to report
+    tokens: int = field(metadata={"static": True})  # the size of the flat token axis
+
+
+@dataclass(frozen=True)
+class RoundSettings:
+    """The static part of a round."""
+
+    largest: TreeShape
+    attention_backend: str
+    logit_rows: int  # how many rows of logits exist at a time
+    max_alternatives: int = 0
+
+    def pages(self, tables: PageTables, cache: KVCache) -> Pages:
+        return Pages(tables, cache.sizes, self.attention_backend)
