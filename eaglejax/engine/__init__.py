@@ -1,0 +1,1 @@
+"""Requests, their scheduling, and the `LLM` that runs them."""

@@ -1,0 +1,66 @@
+"""One call's requests: checked together, run together, and cancelled together."""
+
+from collections import deque
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from typing import Any
+
+from eaglejax.engine.core import Engine
+from eaglejax.engine.outputs import CompletionOutput, RequestOutput
+from eaglejax.engine.params import SamplingParams
+from eaglejax.engine.prompts import Prompt
+from eaglejax.engine.request import Request
+from eaglejax.errors import EaglejaxError, about
+from eaglejax.progress import progress_bar
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class Batch:
+    def __init__(self, engine: Engine, prompts: Sequence[Prompt], params: Params) -> None:
+        """Refuses a bad request, before any is queued."""
+        params = engine.pair.default_params if params is None else params
+        each: Any = params if isinstance(params, list | tuple) else [params] * len(prompts)
+        if len(each) != len(prompts):
+            raise EaglejaxError(f"there are {len(prompts)} prompts but {len(each)} SamplingParams")
+        self._engine, self._prompts = engine, prompts
+        self._samples: list[list[Request]] = []
+        for index, (prompt, its_params) in enumerate(zip(prompts, each, strict=True)):
+            with about(prompt.source or (f"prompt {index}" if len(prompts) > 1 else None)):
+                self._samples.append(engine.rules.samples(prompt.token_ids, its_params))
+        self.requests = [request for samples in self._samples for request in samples]
+
+    def rounds(self) -> Generator[CompletionOutput, None, None]:
+        """What each round adds to each request. Leaving early cancels them all."""
+        unread: deque[CompletionOutput] = deque()
+        for request in self.requests:
+            request.on_round = unread.append
+        unfinished = len(self.requests)
+        try:
+            self._engine.submit(self.requests)
+            while unfinished:
+                self._engine.step_until(unread)
+                delta = unread.popleft()
+                unfinished -= delta.finish_reason is not None
+                yield delta
+        finally:
+            for request in self.requests:
+                request.cancel()
+
+    def results(self, show_progress: bool = False) -> Generator[RequestOutput, None, None]:
+        """Each prompt's result, in order, as soon as it is whole."""
+        bar = progress_bar(show_progress and len(self.requests) > 1)
+        task = bar.add_task("Generating", total=len(self.requests))
+        with bar, closing(self.rounds()) as rounds:
+            for prompt, samples in zip(self._prompts, self._samples, strict=True):
+                for request in samples:
+                    while not request.finished:
+                        if next(rounds).finish_reason:
+                            bar.advance(task)
+                yield RequestOutput(
+                    prompt=prompt.text,
+                    prompt_token_ids=samples[0].token_ids[: samples[0].prompt_length],
+                    outputs=[request.output for request in samples],
+                    num_cached_tokens=samples[0].cached_tokens or 0,
+                    prompt_logprobs=samples[0].prompt_logprobs,
+                )

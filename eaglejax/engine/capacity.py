@@ -1,0 +1,165 @@
+"""How much the engine holds at once, fitted to the device where the user has not said."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax
+
+from eaglejax.checks import check_flag, check_integer, check_number
+from eaglejax.config import COMPILED, Eager, TreeShape
+from eaglejax.decode.defaults import CPU, DeviceDefaults, device_defaults
+from eaglejax.decode.state import Models
+from eaglejax.engine.budget import Demand
+from eaglejax.errors import EaglejaxError
+from eaglejax.kvcache.sizes import PoolSizes
+from eaglejax.models.sharding import bytes_on_each_device, model_devices
+from eaglejax.pallas.attention import check_backend
+from eaglejax.pallas.layout import MAX_PAGE_BYTES
+
+CPU_POOL_BYTES = 384 * 2**20
+CPU_POOL_TOKENS = 4096  # the least, where the bytes above hold fewer
+EAGER_COPIES = 3  # op by op, a pool is copied at each update, and is not updated in place
+TABLE_ENTRIES = 2**17  # half of a TPU's scalar memory
+
+
+@dataclass(frozen=True)
+class Capacity:
+    max_model_len: int
+    sequences: int
+    step_tokens: int
+    page_size: int
+    pages: int
+    sliding: tuple[tuple[int, int], ...] = ()  # as in `PoolSizes`
+    rerun_tokens: int = 1  # of a prefix hit, whose states the drafter needs
+
+    @property
+    def sizes(self) -> PoolSizes:
+        return PoolSizes(self.page_size, self.pages, self.sliding)
+
+    @property
+    def pool_tokens(self) -> int:
+        return self.pages * self.page_size
+
+    @property
+    def longest(self) -> int:
+        return min(self.max_model_len, self.pool_tokens)
+
+    def holds(self, sequences: int, length: int) -> bool:
+        return length <= self.max_model_len and all(
+            sequences * min(length, window or length) <= pages * self.page_size
+            for window, pages in self.sizes.tables
+        )
+
+
+@dataclass(frozen=True)
+class Hardware:
+    defaults: DeviceDefaults
+    memories: list[tuple[int, int]]  # each device's bytes, and those in use
+
+    @classmethod
+    def here(cls, models: Models) -> "Hardware":
+        """CPU devices report no memory, and share the host's."""
+        sharding = getattr(jax.tree.leaves(models)[0], "sharding", None)
+        devices = sharding.addressable_devices if sharding else jax.local_devices()[:1]
+        host_share = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // len(devices)
+        reports = [device.memory_stats() or {} for device in devices]
+        memories = [(r.get("bytes_limit") or host_share, r.get("bytes_in_use", 0)) for r in reports]
+        return cls(device_defaults(), memories)
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    """`LLM`'s arguments of these names."""
+
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    block_size: int | None = None
+    num_blocks: int | None = None
+    gpu_memory_utilization: float = 0.9
+    enable_prefix_caching: bool = True
+    enforce_eager: bool = False
+    attention_backend: str = "auto"
+
+    def __post_init__(self) -> None:
+        for name in ("max_num_seqs", "max_num_batched_tokens", "block_size", "num_blocks"):
+            if (value := getattr(self, name)) is not None:
+                check_integer(name, value, 1)
+        if self.max_model_len is not None:
+            check_integer("max_model_len", self.max_model_len, 2)
+        check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
+        check_flag("enable_prefix_caching", self.enable_prefix_caching)
+        check_flag("enforce_eager", self.enforce_eager)
+        check_backend(self.attention_backend)
+
+    def fit(
+        self,
+        models: Models,
+        trees: Sequence[TreeShape],
+        eager: Eager = COMPILED,
+        hardware: Hardware | None = None,
+    ) -> Capacity:
+        """`trees` are those that the engine may use, small to large."""
+        hardware = hardware or Hardware.here(models)
+        defaults, positions = hardware.defaults, models.target.config.max_positions
+        context = self.max_model_len or positions
+        if context > positions:
+            raise EaglejaxError(f"max_model_len {context} exceeds the model's limit of {positions}")
+        sequences = self.max_num_seqs or defaults.max_num_seqs
+        step_tokens = self.max_num_batched_tokens or max(
+            defaults.max_num_batched_tokens, 2 * sequences * trees[0].size
+        )
+        page_size = self.block_size or _page_size(models, defaults.page_size, sequences * context)
+        token_bytes = _token_bytes(models, eager)
+        demand = Demand(token_bytes, page_size, sequences, context, step_tokens, trees[-1])
+        sizes = self._pool_sizes(models, demand, hardware)
+        pools = page_size, sizes.pages, sizes.sliding
+        return Capacity(context, sequences, step_tokens, *pools, models.drafter.rerun_tokens)
+
+    def _pool_sizes(self, models: Models, demand: Demand, hardware: Hardware) -> PoolSizes:
+        page_size, spare = demand.page_size, self._spare_bytes(models, demand.step_tokens, hardware)
+        each = demand.context + demand.largest.lookahead + page_size
+        pages = demand.affordable(spare, self.num_blocks or demand.sequences * each // page_size)
+        if pages < (self.num_blocks or 1):
+            raise EaglejaxError(
+                f"{self.num_blocks or 1} KV pages do not fit: gpu_memory_utilization "
+                f"{self.gpu_memory_utilization} leaves room for {pages} beside the weights"
+            )
+        if hardware.defaults is CPU and self.num_blocks is None:
+            modest = min(spare, CPU_POOL_BYTES // model_devices(models))
+            least = (self.max_model_len or CPU_POOL_TOKENS) // page_size + 1
+            pages = max(demand.affordable(modest, pages), min(least, pages))
+            spare = min(spare, max(modest, demand.cost(pages, CPU_POOL_TOKENS // page_size + 1)))
+        return demand.sizes(pages, spare)
+
+    def _spare_bytes(self, models: Models, step_tokens: int, hardware: Hardware) -> int:
+        """The allowed share of a device, less its part of the weights and a step's temporaries."""
+        config = models.target.config
+        widest = max(2 * layer.intermediate_size + 8 * layer.hidden_size for layer in config.layers)
+        logits = 8 * min(hardware.defaults.logit_rows, step_tokens) * config.vocab_size
+        temporaries = 4 * (2 * step_tokens * widest + logits)
+        weights = bytes_on_each_device(models)
+        return min(
+            int(self.gpu_memory_utilization * total) - max(in_use, weights) - temporaries
+            for total, in_use in hardware.memories
+        )
+
+
+def _page_size(models: Models, size: int, table_tokens: int) -> int:
+    """Doubled until the page table is small, or a page is as large as a kernel can take."""
+    widest = max(spec.share(model_devices(models)).bytes_per_token for spec in models.kv_specs)
+    while table_tokens > TABLE_ENTRIES * size and 2 * size * widest <= MAX_PAGE_BYTES:
+        size *= 2
+    return size
+
+
+def _token_bytes(models: Models, eager: Eager) -> Counter[int | None]:
+    """What a token takes on each device, by window."""
+    devices, token_bytes = model_devices(models), Counter[int | None]()
+    for model, is_eager in ((models.target, eager.target), (models.drafter, eager.drafter)):
+        for spec in model.kv_specs:
+            copies = EAGER_COPIES if is_eager else 1
+            token_bytes[spec.window] += copies * spec.share(devices).bytes_per_token
+    return token_bytes

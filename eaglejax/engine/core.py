@@ -1,0 +1,154 @@
+"""The engine's loop: schedule, dispatch, and only then read the step before."""
+
+import operator
+import threading
+import time
+from collections.abc import Iterable, Sized
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from eaglejax.config import Eager
+from eaglejax.cores import usable_cores
+from eaglejax.engine.capacity import EngineOptions
+from eaglejax.engine.interrupts import uninterrupted
+from eaglejax.engine.pair import Pair
+from eaglejax.engine.policy import SpeculationPolicy
+from eaglejax.engine.request import Request, RequestRules
+from eaglejax.engine.results import read_results
+from eaglejax.engine.runner import Runner
+from eaglejax.engine.schedule import Schedule
+from eaglejax.engine.scheduler import Scheduler
+from eaglejax.engine.steps import Report
+from eaglejax.kvcache.mesh import ignoring_set_mesh
+from eaglejax.progress import progress_bar
+
+# Each compile at once adds about 0.25 GB to the peak, and keeps more than one core busy.
+COMPILE_THREADS, CORES_PER_COMPILE = 4, 2
+
+
+@dataclass(frozen=True)
+class InFlight:
+    schedule: Schedule
+    report: Report
+    dispatched: float
+
+
+class Engine:
+    @ignoring_set_mesh
+    def __init__(self, pair: Pair, options: EngineOptions) -> None:
+        models, trees, config = pair.models, pair.trees, pair.target.config
+        eager = Eager.of(options.enforce_eager, pair.config)
+        capacity = options.fit(models, trees, eager)
+        self.pair = pair
+        self.rules = RequestRules(
+            config.vocab_size,
+            config.eos_token_ids,
+            capacity.max_model_len,
+            capacity.pool_tokens,
+            pair.tokenizer,
+        )
+        self.scheduler = Scheduler(capacity, options.enable_prefix_caching)
+        self.runner = Runner(models, capacity, trees[-1], options.attention_backend, eager)
+        self.policy = SpeculationPolicy(trees)
+        self._lock = threading.RLock()
+        self._in_flight: InFlight | None = None
+        self._last_arrival = self._last_return = 0.0
+        self._interrupted = False
+
+    @property
+    def busy(self) -> bool:
+        return self._in_flight is not None or not self.scheduler.idle
+
+    def submit(self, requests: Iterable[Request]) -> None:
+        with self._lock:
+            self.scheduler.waiting.extend(requests)
+
+    def step_until(self, ready: Sized) -> None:
+        """Step until `ready` holds something. Another thread's steps count too."""
+        while True:
+            with self._lock:
+                if len(ready):
+                    return
+                if not self.busy:
+                    raise RuntimeError("the request was lost when another call was interrupted")
+                self.step()
+
+    @ignoring_set_mesh
+    def step(self) -> None:
+        with self._lock:
+            if self._interrupted:
+                self._restart()
+            # Ctrl-C can strike between any two lines, or while the state is donated.
+            self._interrupted = True
+            away = time.perf_counter() - self._last_return
+            previous, self._in_flight = self._in_flight, self._dispatch()
+            if previous is not None:
+                self._complete(previous, away)
+            self._last_return = time.perf_counter()
+            self._interrupted = False
+
+    def settle(self) -> None:
+        """Step until nothing is queued, running or in flight."""
+        while self.busy:
+            self.step()
+
+    def warm_up(self, threads: int = COMPILE_THREADS) -> None:
+        with self._lock, progress_bar() as bar:
+            if self._interrupted:
+                self._restart()
+            jobs = self.runner.compile_jobs()
+            pool = ThreadPoolExecutor(min(max(usable_cores() // CORES_PER_COMPILE, 1), threads))
+            try:
+                list(bar.track(pool.map(operator.call, jobs), len(jobs), description="Compiling"))
+            finally:
+                pool.shutdown(cancel_futures=True)
+
+    @ignoring_set_mesh
+    def replace_weights(self, pair: Pair) -> None:
+        with self._lock:
+            with uninterrupted():
+                self.runner.programs.replace_weights(pair.models)
+                self.pair, self._interrupted = pair, True
+            self._restart()
+
+    def drop_prefixes(self) -> None:
+        with self._lock:
+            self._interrupted = True
+            self._restart()
+
+    @ignoring_set_mesh
+    def _restart(self) -> None:
+        """Forget all KV. Unfinished requests go back in the queue, and resume as if preempted."""
+        old = self.scheduler
+        scheduler = Scheduler(old.capacity, old.prefix_caching)
+        # One that was moving between two queues is in both.
+        scheduler.waiting.extend(dict.fromkeys(old.requests))
+        self.scheduler, self._in_flight = scheduler, None
+        self.runner.reset()
+        self._interrupted = False
+
+    def _dispatch(self) -> InFlight | None:
+        scheduler = self.scheduler
+        tree = self.policy.choose(len(scheduler.decoding), measurable=not scheduler.has_prompts)
+        schedule = scheduler.schedule(tree)
+        if not schedule.work:
+            return None
+        programs = len(self.runner.programs)
+        report = self.runner.dispatch(schedule)
+        if len(self.runner.programs) > programs:
+            self._last_arrival = float("inf")  # compiling spoilt the timing of the step in flight
+        return InFlight(schedule, report, time.perf_counter())
+
+    def _complete(self, step: InFlight, away: float) -> None:
+        """`away` is the time that the caller kept since this step was dispatched."""
+        results = read_results(step.schedule, step.report)
+        arrived = time.perf_counter()
+        seconds = arrived - max(step.dispatched, self._last_arrival)
+        self._last_arrival = arrived
+
+        emitted = [len(result.emitted) for result in results]
+        batch = len(emitted) - emitted.count(0)  # some may have ended before their round ran
+        if step.schedule.only_decodes and seconds > 2 * away and 2 * batch > len(emitted):
+            self.policy.observe(step.schedule.shape, batch, sum(emitted), seconds)
+        with uninterrupted():  # `_restart` rebuilds everything but the requests
+            self.scheduler.complete(step.schedule, results)

@@ -1,0 +1,48 @@
+"""What the engine returns. The names are vLLM's."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Logprob:
+    logprob: float  # from the raw logits
+    rank: int  # 1 for the likeliest token
+    decoded_token: str | None
+
+
+@dataclass
+class CompletionOutput:
+    """One sample. `LLM.stream` yields these too, each holding only what one round added."""
+
+    index: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    accepted: list[int] = field(default_factory=list)  # drafts emitted by each round
+    logprobs: list[dict[int, Logprob]] | None = None
+    finish_reason: str | None = None  # "stop" or "length"
+    stop_reason: int | str | None = None  # the stop string or stop token id; None for EOS
+
+    @property
+    def cumulative_logprob(self) -> float | None:
+        if self.logprobs is None:
+            return None
+        pairs = zip(self.token_ids, self.logprobs, strict=True)
+        return sum(entry[token].logprob for token, entry in pairs)
+
+
+@dataclass
+class RequestOutput:
+    prompt: str | None
+    prompt_token_ids: list[int]
+    outputs: list[CompletionOutput]
+    num_cached_tokens: int  # prompt tokens that the prefix cache spared the target
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+
+
+def extend(output: CompletionOutput, delta: CompletionOutput) -> None:
+    """Add what a later round brought, all but its ending."""
+    output.text += delta.text
+    output.token_ids += delta.token_ids
+    output.accepted += delta.accepted
+    if output.logprobs is not None:
+        output.logprobs += delta.logprobs or ()

@@ -1,0 +1,93 @@
+"""What a user may ask of one request."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from eaglejax.checks import (
+    FLOAT32_MAX,
+    SAMPLING_CHECKS,
+    check_flag,
+    check_integer,
+    check_number,
+    check_token_ids,
+)
+from eaglejax.errors import EaglejaxError
+
+# These size arrays on the device.
+MAX_LOGPROBS = 20
+MAX_STOP_IDS = 128
+MAX_BIASES = 1024
+
+
+@dataclass(kw_only=True)
+class SamplingParams:
+    """vLLM's names and meanings, except that `max_tokens=None` is the default: no cap."""
+
+    n: int = 1  # sample i uses seed + i
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    ignore_eos: bool = False
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] | None = None
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, check in SAMPLING_CHECKS.items():
+            check(name, getattr(self, name))
+        check_integer("n", self.n, 1)
+        check_integer("min_tokens", self.min_tokens, 0)
+        check_number("presence_penalty", self.presence_penalty, -2, 2)
+        check_number("frequency_penalty", self.frequency_penalty, -2, 2)
+        check_number("repetition_penalty", self.repetition_penalty, 0, above=True)
+        if self.seed is not None:
+            check_integer("seed", self.seed, -(2**63), 2**64 - 1)
+        if self.max_tokens is not None:
+            check_integer("max_tokens", self.max_tokens, 1)
+            if self.min_tokens > self.max_tokens:
+                raise EaglejaxError(
+                    f"min_tokens {self.min_tokens} exceeds max_tokens {self.max_tokens}"
+                )
+        for name in ("logprobs", "prompt_logprobs"):
+            if (count := getattr(self, name)) is not None:
+                check_integer(name, count, 0, MAX_LOGPROBS)
+        check_flag("ignore_eos", self.ignore_eos)
+        self._check_collections()
+
+    def _check_collections(self) -> None:
+        if not isinstance(self.stop, str | list | tuple | None) or not all(
+            isinstance(text, str) and text for text in stop_strings(self)
+        ):
+            raise EaglejaxError("stop must be a non-empty string, or a list of them")
+        if not isinstance(self.stop_token_ids, list | tuple | None):
+            raise EaglejaxError("stop_token_ids must be a list of token ids")
+        if not isinstance(self.logit_bias, Mapping | None):
+            raise EaglejaxError("logit_bias must be a dict from token id to bias")
+        if len(self.logit_bias or ()) > MAX_BIASES:
+            raise EaglejaxError(f"logit_bias may name at most {MAX_BIASES} tokens")
+        for token, bias in (self.logit_bias or {}).items():
+            check_number(f"logit_bias[{token!r}]", bias, -FLOAT32_MAX)
+
+
+def stop_strings(params: SamplingParams) -> tuple[str, ...]:
+    return (params.stop,) if isinstance(params.stop, str) else tuple(params.stop or ())
+
+
+def checked_copy(params: SamplingParams, vocab_size: int, eos_ids: Sequence[int]) -> SamplingParams:
+    """Checked against the model, for a request to keep: the caller may go on editing its own."""
+    params = replace(params)  # checks the fields again
+    check_token_ids(params.stop_token_ids or (), vocab_size, "stop_token_ids")
+    check_token_ids(params.logit_bias or (), vocab_size, "logit_bias")
+    if len({*eos_ids, *(params.stop_token_ids or ())}) > MAX_STOP_IDS:
+        raise EaglejaxError(f"stop_token_ids and the EOS ids may number at most {MAX_STOP_IDS}")
+    stop_ids, bias = tuple(params.stop_token_ids or ()), dict(params.logit_bias or {})
+    return replace(params, stop=stop_strings(params), stop_token_ids=stop_ids, logit_bias=bias)

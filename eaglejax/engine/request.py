@@ -1,0 +1,160 @@
+"""One sample of one prompt, from its arrival to its last token."""
+
+import secrets
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from eaglejax.checks import check_token_ids
+from eaglejax.engine.outputs import CompletionOutput, Logprob, extend
+from eaglejax.engine.params import SamplingParams, checked_copy, stop_strings
+from eaglejax.engine.text import TextStream
+from eaglejax.errors import EaglejaxError
+from eaglejax.models.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A token, and how the target rated it and the likeliest others."""
+
+    token: int
+    logprob: float
+    rank: int
+    likeliest: Sequence[tuple[int, float]]
+
+
+@dataclass(frozen=True)
+class RequestRules:
+    """What the model and the pool allow."""
+
+    vocab_size: int
+    eos_ids: tuple[int, ...]
+    max_model_len: int
+    pool_tokens: int
+    tokenizer: Tokenizer | None
+    skip_special_tokens: bool = True  # in the text, and so for stop strings
+
+    def samples(self, prompt: Sequence[int], params: SamplingParams) -> list["Request"]:
+        """The `n` requests for a prompt, or an error before any of them can be queued."""
+        if not isinstance(params, SamplingParams):
+            raise EaglejaxError(f"expected SamplingParams, not {type(params).__name__}")
+        params = checked_copy(params, self.vocab_size, self.eos_ids)
+        if params.stop and self.tokenizer is None:
+            raise EaglejaxError("stop strings need a tokenizer, and this model has none")
+        if not prompt:
+            raise EaglejaxError("the prompt is empty")
+        limits = {"the model's context": self.max_model_len, "the whole KV pool": self.pool_tokens}
+        for name, limit in limits.items():
+            if len(prompt) >= limit:
+                raise EaglejaxError(
+                    f"the prompt is too long: {len(prompt)} tokens leave no room for an answer "
+                    f"in {name} of {limit}"
+                )
+        check_token_ids(prompt, self.vocab_size, "the prompt")
+        seed = secrets.randbits(64) if params.seed in (None, -1) else int(params.seed or 0)
+        family = secrets.token_bytes(16)
+        return [Request(prompt, params, i, seed + i, family, self) for i in range(params.n)]
+
+
+class Request:
+    def __init__(
+        self,
+        prompt: Sequence[int],
+        params: SamplingParams,
+        index: int,
+        seed: int,
+        family: bytes,
+        rules: RequestRules,
+    ) -> None:
+        self.params, self.key = params, divmod(seed % 2**64, 2**32)
+        self.family = family  # the same for all samples of one prompt
+        self.token_ids = [int(token) for token in prompt]
+        self.prompt_length = len(prompt)
+        self.page_hashes: list[bytes] = []  # the scheduler fills these in
+        self.max_length = min(rules.max_model_len, rules.pool_tokens)
+        if params.max_tokens is not None:
+            self.max_length = min(self.max_length, len(prompt) + params.max_tokens)
+        self.eos_ids = rules.eos_ids
+        self.stop_ids = {
+            *(params.stop_token_ids or ()),
+            *(() if params.ignore_eos else self.eos_ids),
+        }
+
+        self.output = self.blank_output(index)
+        self.drafted: list[int] = []  # the drafts that each round had room for
+        self.on_round: Callable[[CompletionOutput], object] = lambda delta: None
+        self.cached_tokens: int | None = None  # set on first admission
+        self.admitted_at = 0.0  # likewise, by `time.monotonic`
+        self.preemptions = 0
+        wants_prompt = params.prompt_logprobs is not None and index == 0
+        self.prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+        if wants_prompt:
+            self.prompt_logprobs = [None]
+        self._tokenizer = rules.tokenizer
+        self._text = None
+        if rules.tokenizer is not None:
+            decode = partial(rules.tokenizer.decode, skip_special_tokens=rules.skip_special_tokens)
+            self._text = TextStream(decode, self.token_ids, stop_strings(params))
+
+    @property
+    def finished(self) -> bool:
+        return self.output.finish_reason is not None
+
+    @property
+    def scores_prompt(self) -> bool:
+        """Whether some of the prompt's log-probabilities are still owed."""
+        return self.prompt_logprobs is not None and len(self.prompt_logprobs) < self.prompt_length
+
+    def blank_output(self, index: int) -> CompletionOutput:
+        return CompletionOutput(index, logprobs=None if self.params.logprobs is None else [])
+
+    def cancel(self) -> None:
+        """Safe at any moment: the scheduler frees the pages when it next looks."""
+        self.output.finish_reason = self.output.finish_reason or "abort"
+
+    def add_prompt_logprobs(self, position: int, choices: Sequence[Choice]) -> None:
+        """The choices are for `position` onward. After a preemption, some come a second time."""
+        if self.prompt_logprobs is not None:
+            new = choices[len(self.prompt_logprobs) - position :]
+            self.prompt_logprobs += [self._rated(c, self.params.prompt_logprobs) for c in new]
+
+    def add_round(self, choices: Sequence[Choice], accepted: int, drafted: int) -> None:
+        """Take a round's tokens one at a time, as plain decoding would, up to the first stop."""
+        delta, output = self.blank_output(self.output.index), self.output
+        for choice in choices:
+            self.token_ids.append(choice.token)
+            delta.token_ids.append(choice.token)
+            if delta.logprobs is not None:
+                delta.logprobs.append(self._rated(choice, self.params.logprobs))
+            delta.finish_reason, delta.stop_reason = self._ending(choice.token)
+            if delta.finish_reason:
+                break
+        if output.token_ids:  # the prompt's pass is not a round
+            delta.accepted.append(min(accepted, len(delta.token_ids)))
+            self.drafted.append(drafted)
+        if self._text is not None:
+            delta.text = self._text.read(final=delta.finish_reason is not None)
+
+        extend(output, delta)
+        self.on_round(delta)
+        if delta.finish_reason:
+            output.stop_reason, output.finish_reason = delta.stop_reason, delta.finish_reason
+
+    def _ending(self, token: int) -> tuple[str | None, int | str | None]:
+        if token in self.stop_ids:
+            return "stop", None if token in self.eos_ids and not self.params.ignore_eos else token
+        may_stop = len(self.token_ids) - self.prompt_length > self.params.min_tokens
+        if self._text is not None and (stop := self._text.add(token, may_stop)):
+            return "stop", stop
+        return "length" if len(self.token_ids) >= self.max_length else None, None
+
+    def _rated(self, choice: Choice, alternatives: int | None) -> dict[int, Logprob]:
+        rated = {choice.token: (choice.logprob, choice.rank)}
+        for rank, (token, logprob) in enumerate(choice.likeliest[:alternatives], start=1):
+            rated[token] = logprob, rank
+        return {token: Logprob(*rating, self._spelling(token)) for token, rating in rated.items()}
+
+    def _spelling(self, token: int) -> str | None:
+        if self._tokenizer is None:
+            return None
+        return self._tokenizer.decode([token], skip_special_tokens=False)

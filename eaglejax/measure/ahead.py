@@ -1,0 +1,193 @@
+"""Compiling the engine's own steps for a device that is not here, and reading what comes out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
+
+from eaglejax.config import TreeShape
+from eaglejax.decode.defaults import ACCELERATOR
+from eaglejax.decode.state import RoundSettings
+from eaglejax.engine.capacity import EngineOptions, Hardware
+from eaglejax.engine.inputs import StepInputs, bucket
+from eaglejax.engine.pair import Pair
+from eaglejax.engine.params import MAX_LOGPROBS
+from eaglejax.engine.programs import lower
+from eaglejax.engine.rows import vacant_row
+from eaglejax.engine.steps import REGIONS, Room, Step, blank, check, draft
+from eaglejax.errors import EaglejaxError, one_line
+from eaglejax.kvcache.mesh import MODEL
+from eaglejax.measure.bounds import Bound, Workload, shard_shapes
+from eaglejax.measure.devices import Accelerator
+from eaglejax.measure.hlo import Program
+from eaglejax.models.sharding import bytes_on_each_device, place
+
+
+@dataclass(frozen=True)
+class StepReport:
+    """One compiled program. Bytes are one device's."""
+
+    step: str
+    batch: int
+    bound: Bound
+    temporary_bytes: int
+    attention_kernels: int  # calls of the Pallas kernel
+    pools_in_place: bool
+    copies: list[str]  # of a pool or a weight matrix; these three name instructions
+    vocabulary_sorts: list[str]
+    vocabulary_gathers: list[str]
+    collectives: dict[str, int]
+
+
+@dataclass(frozen=True)
+class RoundBound:
+    batch: int
+    round_seconds: float
+    plain_seconds: float
+
+
+@dataclass(frozen=True)
+class Report:
+    tree: TreeShape
+    weight_bytes: int
+    memory_bytes: int
+    kv_tokens: int  # in the pool that the engine would make
+    sliding_kv_tokens: dict[int, int]  # by window, for those with smaller pools of their own
+    fits: bool
+    steps: list[StepReport]
+    rounds: list[RoundBound]
+
+
+class AbsentEngine:
+    """The shapes that an `Engine` would have on these devices."""
+
+    def __init__(
+        self, pair: Pair, options: EngineOptions, kind: Accelerator, devices: Sequence[Any]
+    ) -> None:
+        self._kind, self._mesh = kind, Mesh(np.array(devices), (MODEL,))
+        self._whole: jax.sharding.Sharding = SingleDeviceSharding(devices[0])
+        target, head = pair.target, pair.head
+        if len(devices) > 1:
+            self._whole = NamedSharding(self._mesh, jax.P())
+            target, head = place((target, head), self._mesh)
+        self._pair = replace(pair, target=self._placed(target), head=self._placed(head))
+        self._models, trees = self._pair.models, pair.trees_for(ACCELERATOR)
+        hardware = Hardware(ACCELERATOR, [(kind.memory, 0)])
+        self._capacity = capacity = options.fit(self._models, trees, hardware=hardware)
+        self._inputs = StepInputs(capacity, trees[-1])
+        self._settings = RoundSettings(
+            trees[-1], options.attention_backend, ACCELERATOR.logit_rows, MAX_LOGPROBS
+        )
+        room = Room(capacity.sequences, capacity.sizes)
+        make = partial(blank, room=room, settings=self._settings)
+        state, self._roots = jax.eval_shape(make, self._models, vacant=vacant_row(capacity.longest))
+        cache = self._models.abstract_cache(capacity.sizes)
+        self._state = self._placed(replace(state, cache=cache))
+
+    def calls(self, batches: Sequence[int], context: int) -> list[tuple[Step, int]]:
+        """The steps of a round at each batch size."""
+        capacity, tree = self._capacity, self._inputs.largest
+        most = min(capacity.sequences, capacity.step_tokens // tree.size)
+        if max(batches) > most:
+            raise EaglejaxError(
+                f"a step holds at most {most} trees of {tree.size} nodes, not {max(batches)}: "
+                "raise max_num_seqs and max_num_batched_tokens"
+            )
+        if not capacity.holds(max(batches), context):
+            sliding = "".join(f" ({n:,} in windows of {w:,})" for w, n in self._sliding.items())
+            raise EaglejaxError(
+                f"{max(batches)} sequences of {context:,} tokens do not fit: the context limit is "
+                f"{capacity.max_model_len:,}, and the pool holds {capacity.pool_tokens:,}{sliding}"
+            )
+        steps: tuple[Step, ...] = (draft, check) if tree.size > 1 else (check,)
+        return [(step, batch) for batch in batches for step in steps]
+
+    def compile(self, step: Step, batch: int, context: int) -> StepReport:
+        inputs, tree = self._inputs, self._inputs.largest
+        known: tuple[Any, Any, list] = self._state, inputs.blank_tables(), []
+        if step is draft:
+            arguments = inputs.draft(*known, tree, bucket(batch, inputs.drafting_buckets))
+            bound = self._workload(batch, context).propose
+        else:
+            size = bucket(batch * tree.size, inputs.token_buckets)
+            arguments = inputs.check(*known, self._roots, size)
+            bound = self._workload(batch, context).verify
+        with jax.sharding.use_abstract_mesh(self._mesh.abstract_mesh):  # names the device's kind
+            lowered = lower(
+                step,
+                self._models,
+                self._settings,
+                *self._placed(arguments),
+                platform=self._kind.platform,
+            )
+        try:
+            compiled: Any = lowered.compile()
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            raise EaglejaxError(f"{REGIONS[step]} does not fit: {one_line(error)[:300]}") from error
+        cache = self._state.cache.draft_part() if step is draft else self._state.cache
+        program, pools = Program(compiled.as_text()), shard_shapes(cache)
+        matrices = [shape for shape in shard_shapes(self._models) if len(shape) >= 2]
+        return StepReport(
+            REGIONS[step],
+            batch,
+            bound(self._pair.target, self._pair.head, tree),
+            temporary_bytes=compiled.memory_analysis().temp_size_in_bytes,
+            attention_kernels=program.kernels(),
+            pools_in_place=sum(shape in pools for shape in program.aliased()) == len(pools),
+            copies=program.copies({*pools, *matrices}),
+            vocabulary_sorts=program.spanning(["sort"], self._vocabularies),
+            vocabulary_gathers=program.spanning(["gather", "all-gather"], self._vocabularies),
+            collectives=program.collectives(),
+        )
+
+    def report(self, steps: list[StepReport], context: int) -> Report:
+        weights = bytes_on_each_device(self._models)
+        needed = (
+            weights
+            + bytes_on_each_device(self._state)
+            + max(step.temporary_bytes for step in steps)
+        )
+        rounds = [
+            RoundBound(
+                batch,
+                sum(step.bound.seconds for step in steps if step.batch == batch),
+                self._workload(batch, context).plain(self._pair.target).seconds,
+            )
+            for batch in dict.fromkeys(step.batch for step in steps)
+        ]
+        memory, tokens = self._kind.memory, self._capacity.pool_tokens
+        fits = needed <= memory
+        return Report(
+            self._inputs.largest, weights, memory, tokens, self._sliding, fits, steps, rounds
+        )
+
+    @property
+    def _sliding(self) -> dict[int, int]:
+        capacity = self._capacity
+        return {window: pages * capacity.page_size for window, pages in capacity.sliding}
+
+    @property
+    def _vocabularies(self) -> set[int]:
+        """Target's and head's, whole and as one device holds them."""
+        target, head = self._pair.target, self._pair.head
+        outputs = target.output_layer, head and head.output_layer(target)
+        matrices = jax.tree.leaves(outputs)
+        return {shape[0] for shape in (*shard_shapes(matrices), *(m.shape for m in matrices))}
+
+    def _workload(self, batch: int, context: int) -> Workload:
+        return Workload(self._kind, self._mesh.size, batch, context)
+
+    def _placed(self, arrays: Any) -> Any:
+        """Shapes alone, whole on every device unless they have a sharding already."""
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(
+                x.shape, x.dtype, sharding=getattr(x, "sharding", None) or self._whole
+            ),
+            arrays,
+        )

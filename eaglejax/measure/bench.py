@@ -1,0 +1,146 @@
+"""Speculative against plain decoding, in turn on the same prompts, so that noise hits both."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle, islice
+
+from eaglejax.decode.defaults import device_defaults
+from eaglejax.engine.batch import Batch
+from eaglejax.engine.capacity import EngineOptions
+from eaglejax.engine.core import Engine
+from eaglejax.engine.inputs import SMALL_STEP
+from eaglejax.engine.pair import Pair
+from eaglejax.engine.params import SamplingParams
+from eaglejax.engine.prompts import Prompt
+from eaglejax.measure.equality import Equality, compare
+from eaglejax.measure.runs import Acceptance, Run, timed_run, tokens_per_second
+from eaglejax.progress import progress_bar
+
+MIN_PAIRS = 5
+LONGEST_ANSWER = 2048  # what the pools leave room for, if no cap is stated
+
+
+@dataclass(frozen=True)
+class Speed:
+    tokens_per_second: float
+    time_to_first_token: float  # seconds, the median
+    host_share: float  # the CPU time of scheduling, dispatch and text, over the wall time
+
+    @classmethod
+    def of(cls, runs: Sequence[Run]) -> "Speed":
+        return cls(
+            tokens_per_second(runs),
+            statistics.median(run.first_token_seconds for run in runs),
+            sum(run.host_seconds for run in runs) / sum(run.seconds for run in runs),
+        )
+
+
+@dataclass(frozen=True)
+class Comparison:
+    prompts: str
+    concurrency: int
+    pairs: int
+    plain: Speed
+    speculative: Speed
+    speedup: float
+    decoding_speedup: float  # with the time to the first token left out
+    acceptance: Acceptance
+    equality: Equality
+
+
+class Rivals:
+    """Two engines on one set of weights, alike but for the drafter."""
+
+    def __init__(self, pair: Pair, options: EngineOptions) -> None:
+        self.speculative, self.plain = Engine(pair, options), Engine(pair.plain(), options)
+
+    def warm_up(self) -> None:
+        self.speculative.warm_up()
+        self.plain.warm_up(threads=1)  # compilers' memory now comes on top of two decoders'
+        for engine in (self.speculative, self.plain):
+            # A program's first run is slow too.
+            timed_run(engine, [Prompt([0])], SamplingParams(max_tokens=16, ignore_eos=True, seed=0))
+
+    def race(
+        self, prompt_sets: Mapping[str, Sequence[Prompt]], params: SamplingParams, concurrency: int
+    ) -> list[Comparison]:
+        """All prompts together; and before that each set alone, if they ran one at a time."""
+        labelled = [(name, prompt) for name, prompts in prompt_sets.items() for prompt in prompts]
+        count = max(-(-len(labelled) // concurrency), MIN_PAIRS)
+        supply = cycle(labelled)
+        timed: list[tuple[str, Run, Run]] = []
+        with progress_bar() as bar:
+            for index in bar.track(range(count), description=f"Concurrency {concurrency}"):
+                names, prompts = zip(*islice(supply, concurrency), strict=True)
+                order = [self.plain, self.speculative][:: 1 if index % 2 else -1]
+                runs = {engine: timed_run(engine, prompts, params) for engine in order}
+                timed.append((names[0], runs[self.plain], runs[self.speculative]))
+
+        groups = [("all", timed)]
+        if concurrency == 1 and len(prompt_sets) > 1:
+            groups[:0] = [(name, [t for t in timed if t[0] == name]) for name in prompt_sets]
+        return [
+            self.summary(name, [t[1] for t in group], [t[2] for t in group])
+            for name, group in groups
+            if len(group) >= MIN_PAIRS
+        ]
+
+    def summary(self, name: str, plain: Sequence[Run], speculative: Sequence[Run]) -> Comparison:
+        return Comparison(
+            prompts=name,
+            concurrency=len(plain[0].requests),
+            pairs=len(plain),
+            plain=Speed.of(plain),
+            speculative=Speed.of(speculative),
+            speedup=tokens_per_second(speculative) / tokens_per_second(plain),
+            decoding_speedup=_seconds_a_token(plain) / _seconds_a_token(speculative),
+            acceptance=Acceptance.of(speculative),
+            equality=compare(self.plain, plain, speculative),
+        )
+
+
+def _seconds_a_token(runs: Sequence[Run]) -> float:
+    decoding = sum(run.seconds - run.first_token_seconds for run in runs)
+    return decoding / sum(run.tokens for run in runs)
+
+
+def sized_for(options: EngineOptions, pair: Pair, lengths: Sequence[int]) -> EngineOptions:
+    """Room for sequences of these lengths at once and no more, since there will be two pools."""
+    sequences = options.max_num_seqs or max(device_defaults().max_num_seqs, len(lengths))
+    options = replace(options, max_num_seqs=sequences)
+    capacity, lookahead = options.fit(pair.models, pair.trees), 3 * pair.trees[-1].lookahead
+    slots = (min(length, capacity.max_model_len) + lookahead for length in lengths)
+    pages = sum(map(capacity.sizes.pages_for, slots))
+    return replace(options, num_blocks=options.num_blocks or pages)
+
+
+def sized_for_one(
+    options: EngineOptions, pair: Pair, prompts: Sequence[Prompt], params: SamplingParams
+) -> EngineOptions:
+    """For a short job, one prompt at a time: small steps leave few shapes to compile."""
+    longest = max(len(prompt.token_ids) for prompt in prompts)
+    step_tokens = max(pair.trees[-1].size, SMALL_STEP) if longest <= 16 * SMALL_STEP else None
+    options = replace(
+        options,
+        max_num_seqs=options.max_num_seqs or 1,
+        max_num_batched_tokens=options.max_num_batched_tokens or step_tokens,
+    )
+    answer = params.max_tokens or LONGEST_ANSWER
+    return sized_for(options, pair, [longest + answer])
+
+
+def bench(
+    pair: Pair,
+    options: EngineOptions,
+    prompt_sets: Mapping[str, Sequence[Prompt]],
+    params: SamplingParams,
+    concurrencies: Sequence[int],
+) -> list[Comparison]:
+    prompts = [prompt for prompts in prompt_sets.values() for prompt in prompts]
+    most, answer = max(concurrencies), params.max_tokens or LONGEST_ANSWER
+    lengths = sorted(len(p.token_ids) + answer for p in prompts * -(-most // len(prompts)))
+    rivals = Rivals(pair, sized_for(options, pair, lengths[-most:]))
+    Batch(rivals.plain, prompts, params)  # a bad prompt is refused before the long work
+    rivals.warm_up()
+    return [row for size in concurrencies for row in rivals.race(prompt_sets, params, size)]

@@ -1,0 +1,114 @@
+"""The least time that a step can take on each device, worked out from shapes.
+
+XLA's own count overcharges gathers and scatters, and counts a loop's body once. Here a pass reads
+each weight and each live KV row once, and takes as long as its bytes or its FLOPs need, whichever
+is longer. Collectives, launches and sampling are left out, so a real step is slower.
+
+Which experts a pass reads depends on its tokens. They are taken to choose evenly and independently,
+so tokens that agree would beat the bound.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+
+from eaglejax.config import TreeShape
+from eaglejax.draft.assistant_head import Assistant
+from eaglejax.draft.head import Head
+from eaglejax.draft.kinds import AnyHead
+from eaglejax.measure.devices import Accelerator
+from eaglejax.models.decoder import Block, Layer
+from eaglejax.models.sharding import bytes_on_each_device, shard_shape
+from eaglejax.models.target import Target
+
+
+@dataclass(frozen=True)
+class Bound:
+    bytes: int = 0
+    flops: int = 0
+    seconds: float = 0.0
+
+    def __add__(self, other: "Bound") -> "Bound":
+        return Bound(
+            self.bytes + other.bytes, self.flops + other.flops, self.seconds + other.seconds
+        )
+
+
+def shard_shapes(arrays: Any) -> list[tuple[int, ...]]:
+    return [shard_shape(leaf) for leaf in jax.tree.leaves(arrays)]
+
+
+@dataclass(frozen=True)
+class Workload:
+    kind: Accelerator | None  # None counts bytes and FLOPs, but no time
+    devices: int
+    batch: int
+    context: int
+
+    def plain(self, target: Target) -> Bound:
+        return self._target_pass(1, target)
+
+    def prompt(self, target: Target) -> Bound:
+        """The layers' pass over the whole context, of which a token sees half on average."""
+        return replace(self, context=self.context // 2)._pass(self.context, target.layers)
+
+    def verify(self, target: Target, head: AnyHead | None, tree: TreeShape) -> Bound:
+        scoring = self._target_pass(tree.size, target)
+        if head is None or isinstance(head, Assistant):
+            return scoring
+        attention = head.layers[-1].self_attn  # of its last layer, `extend` needs only the KV
+        joining = head.fc if isinstance(head, Head) else head.layers[-1].eh_proj
+        extend = self._pass(
+            tree.size, head.layers[:-1], joining, attention.k_proj, attention.v_proj
+        )
+        return scoring + extend
+
+    def propose(self, target: Target, head: AnyHead | None, tree: TreeShape) -> Bound:
+        """With the tree grown to its full depth."""
+        if head is None:
+            return Bound()
+        rows, others = [1] + [tree.width] * (tree.depth - 1), _beside_layers(head, target)
+        return sum((self._pass(count, head.layers, *others) for count in rows), Bound())
+
+    def _target_pass(self, rows_each: int, target: Target) -> Bound:
+        has_inputs = target.config.layers[0].layer_input_size
+        projection = target.per_layer_model_projection if has_inputs else None
+        return self._pass(rows_each, target.layers, target.output_layer, projection)
+
+    def _pass(self, rows_each: int, layers: Iterable[Block | Layer], *others: Any) -> Bound:
+        weights, rows = (list(layers), others), self.batch * rows_each
+        read = bytes_on_each_device(weights)
+        flops = 2 * rows * sum(math.prod(s) for s in shard_shapes(weights) if len(s) == 2)
+        for layer in layers:
+            if experts := layer.config.experts:
+                stacks = [weight for weight in jax.tree.leaves(layer) if weight.ndim == 3]
+                share = experts.chosen / experts.count
+                read -= round(bytes_on_each_device(stacks) * (1 - share) ** rows)  # chosen by none
+                flops += round(2 * rows * share * sum(map(math.prod, shard_shapes(stacks))))
+            attention = layer.self_attn
+            spec = attention.kv_spec.share(self.devices)
+            seen = min(self.context, spec.window or self.context)
+            read += self.batch * seen * spec.bytes_per_token
+            flops += 4 * rows * seen * shard_shapes(attention.q_proj.weight)[0][0]
+        if self.kind is None:
+            return Bound(read, flops)
+        seconds = max(read / self.kind.bytes_per_second, flops / self.kind.flops_per_second)
+        return Bound(read, flops, seconds)
+
+
+def _beside_layers(head: AnyHead, target: Target) -> list[Any]:
+    """What else a draft step reads whole. Of a clustered output layer, that is the centroids."""
+    output = head.output_layer(target)
+    if isinstance(head, Assistant):
+        clusters = head.masked_embedding
+        return [
+            head.pre_projection,
+            head.post_projection,
+            clusters.centroids if clusters else output,
+        ]
+    return (
+        [head.fc, output] if isinstance(head, Head) and head.config.method == "eagle" else [output]
+    )

@@ -1,0 +1,125 @@
+"""Reading a compiled program's text for waste: copies, sorts, gathers and collectives."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+Shape = tuple[int, ...]
+
+COLLECTIVES = ("all-reduce", "all-gather", "all-to-all", "reduce-scatter", "collective-permute")
+PASS_ALONG = {
+    "tuple",
+    "get-tuple-element",
+    "bitcast",
+    "opt-barrier",
+    "while",
+    "conditional",
+    "call",
+}
+COMPUTE_OR_UPDATE = {"dot", "convolution", "custom-call", "scatter", "dynamic-update-slice"}
+
+_COMPUTATION = re.compile(r"(ENTRY )?%(\S+) ")
+_INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][a-z0-9\-]*)\((.*?)\)(?:, (.*))?$")
+_FAST_MEMORY = re.compile(r"\(?\w+\[[\d,]*\]\{[^}]*S\(1\)")
+
+
+@dataclass(frozen=True)
+class Instruction:
+    name: str
+    result: str  # the types, as printed
+    operation: str
+    arguments: str
+    attributes: str
+
+    @property
+    def shapes(self) -> list[Shape]:
+        return [tuple(map(int, s.split(","))) for s in re.findall(r"\[([\d,]+)\]", self.result)]
+
+    @property
+    def operands(self) -> list[str]:
+        return re.findall(r"%([^\s,]+)", self.arguments)
+
+    @property
+    def fused(self) -> str | None:
+        """The computation inside a fusion."""
+        found = re.search(r"calls=%([^\s,]+)", self.attributes)
+        return found[1] if found and self.operation == "fusion" else None
+
+
+class Program:
+    def __init__(self, text: str) -> None:
+        self._header, *lines = text.splitlines()
+        self._computations: dict[str, list[Instruction]] = {}
+        for line in lines:
+            if opened := _COMPUTATION.match(line):
+                body = self._computations["ENTRY" if opened[1] else opened[2]] = []
+            elif self._computations and (parts := _INSTRUCTION.match(line)):
+                body.append(Instruction(*parts.groups("")))
+        self._all = {each.name: each for body in self._computations.values() for each in body}
+
+    def aliased(self) -> list[Shape]:
+        """The inputs whose memory becomes an output's."""
+        numbers = set(re.findall(r"\((\d+), \{\}, (?:may|must)-alias\)", self._header))
+        inputs = (each for each in self._computations["ENTRY"] if each.operation == "parameter")
+        return [shape for each in inputs if each.arguments in numbers for shape in each.shapes]
+
+    def copies(self, stored: Collection[Shape]) -> list[str]:
+        """What writes out again, in whatever layout or dtype, an array of one of these shapes."""
+        inside_fusions = {each.fused for each in self._all.values()}
+        return [
+            each.name
+            for name, body in self._computations.items()
+            if name not in inside_fusions
+            for each in body
+            if self._rewrites(each, stored)
+        ]
+
+    def spanning(self, operations: Collection[str], widths: Collection[int]) -> list[str]:
+        """The operations of these kinds whose results hold whole rows of one of these widths.
+
+        Integers alone do not count: a context may be as long as the vocabulary.
+        """
+        return [
+            each.name
+            for each in self._all.values()
+            if each.operation.removesuffix("-start") in operations
+            and re.search(r"f\d+\[", each.result)
+            and any(size % width == 0 for s in each.shapes for size in s for width in widths)
+        ]
+
+    def kernels(self) -> int:
+        targets = r'custom_call_target="[^"]*(tpu_custom_call|triton)'
+        return sum(bool(re.search(targets, each.attributes)) for each in self._all.values())
+
+    def collectives(self) -> dict[str, int]:
+        operations = (each.operation.removesuffix("-start") for each in self._all.values())
+        return dict(Counter(name for name in operations if name in COLLECTIVES))
+
+    def _rewrites(self, each: Instruction, stored: Collection[Shape]) -> bool:
+        if each.operation in PASS_ALONG or COMPUTE_OR_UPDATE & set(self._operations(each)):
+            return False
+        if each.operation != "copy-start" and each.operation.endswith(("-start", "-done")):
+            return False  # their results list their operands too
+        if _FAST_MEMORY.match(each.result):  # a TPU fetches a weight there, as its one read
+            return False
+        written = max(map(math.prod, each.shapes), default=0)
+        read = (shape for name in each.operands for shape in self._stored_shapes(name))
+        return any(shape in stored and written >= math.prod(shape) for shape in read)
+
+    def _operations(self, each: Instruction) -> Iterator[str]:
+        yield each.operation
+        for inner in self._computations[each.fused] if each.fused else ():
+            yield from self._operations(inner)
+
+    def _stored_shapes(self, name: str) -> list[Shape]:
+        """No shapes for a matrix that was computed: an activation may have a weight's."""
+        each = origin = self._all[name]
+        if each.operation == "bitcast":
+            return self._stored_shapes(each.operands[0])
+        while origin.operation in ("get-tuple-element", "bitcast", "copy-start", "copy-done"):
+            origin = self._all[origin.operands[0]]
+        is_spilled = _FAST_MEMORY.match(each.result)  # only what was computed there goes back
+        is_input = origin.operation in ("parameter", "opt-barrier") and not is_spilled
+        return [shape for shape in each.shapes if is_input or len(shape) > 2]

@@ -1,0 +1,110 @@
+"""Whether time and memory grow faster than the work, as the queue or the context grows tenfold."""
+
+import random
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from eaglejax.engine.capacity import EngineOptions
+from eaglejax.engine.core import Engine
+from eaglejax.engine.outputs import CompletionOutput
+from eaglejax.engine.pair import Pair
+from eaglejax.engine.params import SamplingParams
+from eaglejax.engine.prompts import Prompt
+from eaglejax.errors import EaglejaxError
+from eaglejax.measure.bench import MIN_PAIRS, sized_for
+from eaglejax.measure.bounds import Workload
+from eaglejax.measure.memory import resident_bytes
+from eaglejax.measure.runs import Run, timed_run
+from eaglejax.models.sharding import model_devices
+from eaglejax.progress import progress_bar
+
+QUEUES = (100, 1000)
+CONTEXTS = (400, 4000)
+SHORT = 4  # tokens in a queued request's prompt, and in its answer
+ANSWER = 32
+
+
+@dataclass(frozen=True)
+class Growth:
+    """Each figure is the large case over the small one."""
+
+    what: str
+    sizes: tuple[int, int]
+    work: float
+    time: float
+    memory: float
+
+
+Sample = tuple[Run, int]  # with the most memory that was resident during it
+
+
+def scaling(pair: Pair, options: EngineOptions) -> list[Growth]:
+    config, rng = pair.target.config, random.Random(0)
+    longest = min(CONTEXTS[1], (options.max_model_len or config.max_positions) - ANSWER)
+    if longest < 10:
+        raise EaglejaxError(f"scaling needs a context of at least {ANSWER + 10} tokens")
+    contexts = longest // 10, longest
+    engine = Engine(pair, sized_for(options, pair, [longest + ANSWER]))
+    engine.warm_up()
+
+    def sample(requests: int, length: int, answer: int) -> Sample:
+        """Random tokens, so that no prefix is cached."""
+        prompts = [Prompt(rng.choices(range(config.vocab_size), k=length)) for _ in range(requests)]
+        params = SamplingParams(temperature=0, max_tokens=answer, ignore_eos=True)
+        resident = []
+
+        def watch(delta: CompletionOutput) -> None:
+            if delta.finish_reason:
+                resident.append(resident_bytes())
+
+        run = timed_run(engine, prompts, params, watch)
+        return run, max(resident)
+
+    queued = _alternate("Queue", QUEUES, lambda size: sample(size, SHORT, SHORT))
+    long = _alternate("Context", contexts, lambda size: sample(1, size, ANSWER))
+    small, large = (Workload(None, model_devices(pair.models), 1, size) for size in contexts)
+    return [
+        _growth("queued requests", QUEUES, QUEUES[1] / QUEUES[0], queued, lambda run: run.seconds),
+        _growth(
+            "context: the prompt",
+            contexts,
+            large.prompt(pair.target).flops / small.prompt(pair.target).flops,
+            long,
+            lambda run: run.first_token_seconds,
+        ),
+        _growth(
+            "context: a round",
+            contexts,
+            _round_bytes(pair, large) / _round_bytes(pair, small),
+            long,
+            lambda run: (
+                (run.seconds - run.first_token_seconds) / len(run.requests[0].output.accepted)
+            ),
+        ),
+    ]
+
+
+def _alternate(
+    title: str, sizes: tuple[int, int], sample: Callable[[int], Sample]
+) -> list[tuple[Sample, Sample]]:
+    with progress_bar() as bar:
+        pairs = bar.track(range(MIN_PAIRS), description=title)
+        return [(sample(sizes[0]), sample(sizes[1])) for _ in pairs]
+
+
+def _growth(
+    what: str,
+    sizes: tuple[int, int],
+    work: float,
+    pairs: list[tuple[Sample, Sample]],
+    seconds: Callable[[Run], float],
+) -> Growth:
+    time = statistics.median(seconds(large) / seconds(small) for (small, _), (large, _) in pairs)
+    # Against the first small run: a later one may hold on to what a large one took.
+    return Growth(what, sizes, work, time, max(large[1] for _, large in pairs) / pairs[0][0][1])
+
+
+def _round_bytes(pair: Pair, work: Workload) -> int:
+    models_and_tree = pair.target, pair.head, pair.trees[-1]
+    return (work.propose(*models_and_tree) + work.verify(*models_and_tree)).bytes

@@ -1,0 +1,100 @@
+"""A preset's models without their weights: as shapes to compile, or filled with noise to time."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from eaglejax.checks import check_integer
+from eaglejax.config import COMPILED, Eager, SpeculativeConfig
+from eaglejax.draft.kinds import AnyConfig, build_head
+from eaglejax.draft.load import stated_config
+from eaglejax.draft.locate import bundled_head
+from eaglejax.draft.mtp_checkpoint import mtp_config
+from eaglejax.draft.select import check_borrower, check_draft_size
+from eaglejax.engine.capacity import EngineOptions
+from eaglejax.engine.pair import Pair, parse_speculation
+from eaglejax.errors import EaglejaxError
+from eaglejax.models.families import target_config
+from eaglejax.models.settings import Settings
+from eaglejax.models.sharding import check_divides, unsplit
+from eaglejax.models.target import Target
+from eaglejax.models.weights import abstract
+from eaglejax.presets import read_config
+
+Tree = TypeVar("Tree")
+
+
+def own_speculation(preset: str) -> SpeculativeConfig | None:
+    return parse_speculation(read_config(preset).arguments.get("speculative_config", "auto"))
+
+
+def shaped_pair(preset: str, speculation: SpeculativeConfig | None, dtype: str) -> Pair:
+    """Each array is only a shape and a dtype."""
+    shapes = read_config(preset).shapes
+    if not isinstance(shapes, dict) or not isinstance(shapes.get("target"), dict):
+        raise EaglejaxError(f"{preset} has no `shapes` with a `target`, as the presets do")
+    config = target_config(shapes["target"], dtype)
+    pair = Pair(_stored_as(config.dtype, abstract(partial(Target, config))), None, speculation)
+    if speculation is None or speculation.method == "ngram":
+        return pair
+    own = own_speculation(preset)
+    own_head = own.model if own else None
+    if speculation.model not in (None, own_head):
+        raise EaglejaxError(f"{preset} has no shapes for the head {speculation.model}")
+    # With the preset's head left out, `LLM` would look for another drafter.
+    stated = shapes.get("head") if speculation.model == own_head else None
+    head: AnyConfig
+    if isinstance(stated, dict):
+        head = stated_config(Settings(stated), config, speculation.aux_layers)
+    elif speculation.model is not None or stated is not None:
+        raise EaglejaxError(f"{preset} needs the head's config under `shapes`, as `head`")
+    elif bundled := bundled_head(config):
+        head = stated_config(Settings.read(bundled / "config.json"), config, speculation.aux_layers)
+    elif config.mtp_layers:
+        head = mtp_config(Settings(shapes["target"]), config)
+    else:
+        return pair
+    return replace(pair, head=_stored_as(config.dtype, abstract(partial(build_head, head))))
+
+
+def shaped_engine(preset: str, arguments: Mapping[str, Any]) -> tuple[Pair, EngineOptions, int]:
+    """`LLM`'s arguments as an accelerator would take them; the last result counts its devices."""
+    options = {name: value for name, value in arguments.items() if name != "model"}
+    speculation = parse_speculation(options.pop("speculative_config", "auto"))
+    dtype, devices = options.pop("dtype", "auto"), options.pop("tensor_parallel_size", 1)
+    check_integer("tensor_parallel_size", devices, 1)
+    check_draft_size(speculation, devices)
+    if Eager.of(options.get("enforce_eager", False), speculation) != COMPILED:
+        raise EaglejaxError("enforce_eager leaves nothing to compile")
+    pair = shaped_pair(preset, speculation, "bfloat16" if dtype == "auto" else dtype)
+    check_divides(pair.target.config.layers, devices, "the target")
+    if pair.head is not None and speculation is not None:
+        check_borrower(pair.head.config, speculation, devices)
+        if speculation.draft_tensor_parallel_size == 1:
+            pair = replace(pair, head=unsplit(pair.head))
+    return pair, EngineOptions(**options), devices
+
+
+def randomised(shapes: Tree, seed: int = 0) -> Tree:
+    """Noise at a scale that keeps states finite. Zeros would flatter a device's speed."""
+    leaves, structure = jax.tree.flatten(shapes)
+    keys = jax.random.split(jax.random.key(seed, impl="rbg"), len(leaves))
+    noise = (_noise(key, leaf.shape, leaf.dtype) for key, leaf in zip(keys, leaves, strict=True))
+    return jax.tree.unflatten(structure, noise)
+
+
+def _stored_as(dtype: str, model: Tree) -> Tree:
+    return jax.tree.map(lambda w: w.update(dtype=dtype) if w.dtype == "float32" else w, model)
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def _noise(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    if not jnp.issubdtype(dtype, jnp.floating):
+        return jnp.zeros(shape, dtype)
+    if len(shape) == 1:
+        return jnp.ones(shape, dtype)
+    return jax.random.uniform(key, shape, dtype, -1, 1) * (3 / shape[-1]) ** 0.5
