@@ -1,0 +1,132 @@
+"""`eaglejax bench`."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Exit, Option
+
+from eaglejax.cli.flags import AsJson, ModelFlags, SamplingFlags, with_flag_groups
+from eaglejax.cli.prompt_files import read_records
+from eaglejax.cli.terminal import notes, percentages, show_json, show_table
+from eaglejax.errors import EaglejaxError
+from eaglejax.serve.options import API_KEY_VARIABLE
+
+if TYPE_CHECKING:
+    from eaglejax.measure.bench import Comparison
+
+DEFAULTS = {"temperature": 0, "max_tokens": 128, "seed": 0}
+
+
+@with_flag_groups
+def bench(
+    model_flags: ModelFlags,
+    sampling: SamplingFlags,
+    prompts: Annotated[
+        list[Path] | None, Option(help="A text or JSON Lines file; may be repeated.")
+    ] = None,
+    every: Annotated[int, Option(min=1, help="Take every Nth prompt of each file.")] = 1,
+    concurrency: Annotated[
+        list[int] | None, Option(min=1, help="Requests at once; may be repeated.  [default: 1]")
+    ] = None,
+    scaling: Annotated[
+        bool, Option("--scaling", help="Instead, grow the queue and the context tenfold.")
+    ] = False,
+    server: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Instead, time a running server.")
+    ] = None,
+    api_key: Annotated[str | None, Option(help=f"For --server. Or set {API_KEY_VARIABLE}.")] = None,
+    ssl_ca_certs: Annotated[Path | None, Option(help="Whom to trust, for grpcs://.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Time speculative against plain decoding: greedy, and 128 new tokens, unless stated."""
+    if server is None and (api_key is not None or ssl_ca_certs is not None):
+        raise EaglejaxError("--api-key and --ssl-ca-certs need --server")
+    if server is not None and (scaling or model_flags != ModelFlags()):
+        raise EaglejaxError(
+            "--server times the server as it is: leave out model flags and --scaling"
+        )
+    if scaling:
+        if prompts or concurrency or every > 1 or sampling != SamplingFlags():
+            raise EaglejaxError("--scaling makes its own requests: leave out prompts and sampling")
+        _scaling(model_flags, as_json)
+        return
+    files = {str(path): read_records(path)[::every] for path in prompts or ()}
+    all_records = [record for records in files.values() for record in records]
+    for record in all_records:
+        if record.settings:
+            raise EaglejaxError(f"{record.source}: bench takes sampling settings only as flags")
+    params, concurrency = sampling.over(DEFAULTS), concurrency or [1]
+    if server is not None:
+        from eaglejax.cli.bench_server import bench_server, show_speeds
+        from eaglejax.serve.endpoint import Endpoint
+
+        endpoint = Endpoint(server, api_key or os.environ.get(API_KEY_VARIABLE), ssl_ca_certs)
+        show_speeds(bench_server(endpoint, all_records, every, params, concurrency), as_json)
+        return
+
+    # Prompts may come round again, and must be processed each time.
+    pair, options = model_flags.load(enable_prefix_caching=False)
+    from eaglejax.measure import bench, memory
+    from eaglejax.measure.prompts import built_in_prompts
+
+    sets = {name: [record.prompt(pair) for record in records] for name, records in files.items()}
+    sets = sets or {"built-in": built_in_prompts(pair)[::every]}
+    results = bench.bench(pair, options, sets, params, concurrency)
+    notes.show()
+    peak, device_peak = memory.peak_bytes(), memory.peak_device_bytes()
+    equal = all(result.equality.equal for result in results)
+    if as_json:
+        peaks = {"peak_memory_bytes": peak, "peak_device_memory_bytes": device_peak}
+        show_json({"results": list(map(asdict, results)), "equal": equal, **peaks})
+    else:
+        _show_comparisons(results)
+        on_device = f", and {device_peak / 1e9:.2f} GB on the device" if device_peak else ""
+        print(f"\nPeak memory: {peak / 1e9:.2f} GB{on_device}, with both decoders loaded")
+    if not equal:
+        raise Exit(1)
+
+
+def _show_comparisons(results: Sequence["Comparison"]) -> None:
+    columns = [
+        {
+            "Concurrency": str(result.concurrency),
+            "Timed pairs": str(result.pairs),
+            "Plain, tokens/s": f"{result.plain.tokens_per_second:.1f}",
+            "Speculative, tokens/s": f"{result.speculative.tokens_per_second:.1f}",
+            "Speed-up": f"{result.speedup:.2f}x",
+            "After the first token": f"{result.decoding_speedup:.2f}x",
+            "Tokens a round": f"{result.acceptance.tokens_per_round:.2f}",
+            "Accepted by position": percentages(result.acceptance.by_position),
+            "First token, plain": f"{result.plain.time_to_first_token * 1e3:.0f} ms",
+            "First token, speculative": f"{result.speculative.time_to_first_token * 1e3:.0f} ms",
+            "Host work, plain": f"{result.plain.host_share:.1%}",
+            "Host work, speculative": f"{result.speculative.host_share:.1%}",
+            "Same tokens": str(result.equality),
+        }
+        for result in results
+    ]
+    header = ["", *(Path(result.prompts).stem for result in results)]
+    show_table(header, [[label, *(column[label] for column in columns)] for label in columns[0]])
+
+
+def _scaling(model_flags: ModelFlags, as_json: bool) -> None:
+    pair, options = model_flags.load()
+    from eaglejax.measure.scaling import scaling
+
+    growths = scaling(pair, options)
+    notes.show()
+    if as_json:
+        show_json({"scaling": list(map(asdict, growths))})
+        return
+    rows = [
+        (
+            g.what,
+            "{:,} to {:,}".format(*g.sizes),
+            *(f"{x:.2f}x" for x in (g.work, g.time, g.memory)),
+        )
+        for g in growths
+    ]
+    show_table(("Growing", "From", "Work", "Time", "Memory"), rows)

@@ -1,0 +1,132 @@
+"""The flags that several commands share."""
+
+import inspect
+import json
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, fields, is_dataclass
+from functools import wraps
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from eaglejax.cli.terminal import notes
+from eaglejax.engine.params import SamplingParams
+from eaglejax.errors import EaglejaxError, unknown_name
+from eaglejax.presets import DEFAULT_MODEL, preset_names, read_config
+
+if TYPE_CHECKING:
+    from eaglejax.engine.capacity import EngineOptions
+    from eaglejax.engine.pair import Pair
+
+AsJson = Annotated[bool, Option("--json", help="Report as JSON.")]
+Colour = Annotated[bool, Option("--color", help="Show accepted drafts in green.")]
+Model = Annotated[str | None, Option(help=f"A Hub name or a folder.  [default: {DEFAULT_MODEL}]")]
+Config = Annotated[
+    str | None, Option(metavar="FILE", help="A YAML or JSON file, or a preset. Flags win.")
+]
+Dtype = Annotated[str | None, Option(help="auto, float32 or bfloat16.")]
+
+
+@dataclass(frozen=True)
+class ModelFlags:
+    model: Model = None
+    speculative_config: Annotated[
+        str | None, Option(metavar="JSON", help="An object, auto (the default), or null for none.")
+    ] = None
+    config: Config = None
+    dtype: Dtype = None
+    max_model_len: Annotated[int | None, Option(help="The longest prompt plus answer.")] = None
+    max_num_seqs: Annotated[int | None, Option(help="Sequences in the batch at once.")] = None
+    max_num_batched_tokens: Annotated[int | None, Option(help="Tokens in one step.")] = None
+    block_size: Annotated[int | None, Option(help="Tokens in a KV page.")] = None
+    num_blocks: Annotated[int | None, Option(help="Pages in the KV pool.")] = None
+    gpu_memory_utilization: Annotated[float | None, Option(help="The share to use.")] = None
+    enable_prefix_caching: Annotated[bool | None, Option(help="On by default.")] = None
+    tensor_parallel_size: Annotated[int | None, Option(help="Devices that share the model.")] = None
+    enforce_eager: Annotated[bool | None, Option(help="Run op by op, to debug.")] = None
+    attention_backend: Annotated[str | None, Option(help="auto, xla, tpu or gpu.")] = None
+
+    def arguments(self) -> dict[str, Any]:
+        """Those of `LLM`: the config file's, then the flags'."""
+        stored = read_config(self.config).arguments if self.config is not None else {}
+        known = [field.name for field in fields(self) if field.name != "config"]
+        for key in stored:
+            if key not in known:
+                raise unknown_name(f"setting in {self.config}:", key, known)
+        arguments = {"model": DEFAULT_MODEL} | stored | _stated(self)
+        arguments.pop("config", None)
+        if self.model in preset_names() and not Path(self.model).exists():
+            raise EaglejaxError(f"{self.model} is a preset: give it as --config, not --model")
+        if isinstance(text := arguments.get("speculative_config"), str):
+            stated, before = _parse_speculation(text), stored.get("speculative_config")
+            # A flag adjusts the file's drafter, unless it names another.
+            if isinstance(stated, dict) and isinstance(before, dict):
+                stated = stated if stated.keys() & {"model", "method"} else before | stated
+            arguments["speculative_config"] = stated
+        return arguments
+
+    def load(self, **defaults: Any) -> tuple["Pair", "EngineOptions"]:
+        from eaglejax.engine.capacity import EngineOptions
+        from eaglejax.engine.pair import load_pair
+
+        notes.listen()
+        arguments = defaults | self.arguments()
+        names = arguments.keys() & {"model", "speculative_config", "dtype", "tensor_parallel_size"}
+        what = {name: arguments.pop(name) for name in names}
+        options = EngineOptions(**arguments)
+        return load_pair(**what), options
+
+
+@dataclass(frozen=True)
+class SamplingFlags:
+    temperature: Annotated[float | None, Option(help="0 is greedy.")] = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    max_tokens: Annotated[int | None, Option(help="The most new tokens.")] = None
+    stop: Annotated[list[str] | None, Option(help="A stop string; may be repeated.")] = None
+    ignore_eos: bool | None = None
+
+    def __post_init__(self) -> None:
+        self.over({})  # refuse a bad value before the model loads
+
+    def over(self, defaults: Any) -> SamplingParams:
+        return SamplingParams(**{**defaults, **_stated(self)})
+
+
+def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Let a command take a dataclass of flags as one parameter, which typer cannot."""
+    own = inspect.signature(command).parameters.values()
+    groups: dict[str, Any] = {
+        each.name: each.annotation for each in own if is_dataclass(each.annotation)
+    }
+    flat = [each for each in own if each.name not in groups]
+    flat += [
+        each for group in groups.values() for each in inspect.signature(group).parameters.values()
+    ]
+
+    @wraps(command)
+    def grouped(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{field.name: values.pop(field.name) for field in fields(group)})
+        command(**values)
+
+    grouped.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+    grouped.__annotations__ = {each.name: each.annotation for each in flat}
+    return grouped
+
+
+def _stated(flags: Any) -> dict[str, Any]:
+    return {name: value for name, value in asdict(flags).items() if value is not None}
+
+
+def _parse_speculation(text: str) -> Any:
+    if (word := text.strip().lower()) in ("auto", "none"):
+        return "auto" if word == "auto" else None
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        expected = """JSON such as '{"model": "HEAD"}', auto or null"""
+        raise EaglejaxError(f"speculative_config must be {expected}: {error}") from error

@@ -1,0 +1,103 @@
+"""`eaglejax generate`."""
+
+import secrets
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Exit, Option
+
+from eaglejax.cli.answers import as_json_lines, as_text_lines, open_output
+from eaglejax.cli.flags import AsJson, Colour, ModelFlags, SamplingFlags, with_flag_groups
+from eaglejax.cli.prompt_files import Record, read_records
+from eaglejax.cli.terminal import notes, show_round, show_table
+from eaglejax.engine.outputs import CompletionOutput
+from eaglejax.engine.params import SamplingParams
+from eaglejax.errors import EaglejaxError
+
+if TYPE_CHECKING:
+    from eaglejax.engine.capacity import EngineOptions
+    from eaglejax.engine.pair import Pair
+    from eaglejax.engine.prompts import Prompt
+
+
+@with_flag_groups
+def generate(
+    model_flags: ModelFlags,
+    sampling: SamplingFlags,
+    text: Annotated[str | None, Argument(metavar="[PROMPT]", help="The user's message.")] = None,
+    prompt: Annotated[str | None, Option(help="The same as PROMPT.")] = None,
+    prompts: Annotated[Path | None, Option(help="A text or JSON Lines file of prompts.")] = None,
+    output: Annotated[Path | None, Option(help="JSON Lines, or text if it ends in .txt.")] = None,
+    raw: Annotated[bool, Option("--raw", help="Leave out the chat template.")] = False,
+    compare: Annotated[bool, Option("--compare", help="Then race plain decoding.")] = False,
+    color: Colour = False,
+    as_json: AsJson = False,
+) -> None:
+    """Stream the answer to a prompt, or answer a file of prompts."""
+    if sum(source is not None for source in (text, prompt, prompts)) != 1:
+        raise EaglejaxError("give one prompt, or --prompts FILE")
+    as_text = output is not None and output.suffix.lower() == ".txt"
+    streams = prompts is None and output is None and not as_json
+    if (compare or color) and not streams:
+        raise EaglejaxError("--compare and --color need a streamed answer: one prompt, and no file")
+    if as_json and as_text:
+        raise EaglejaxError(f"--json conflicts with the name of {output}")
+    records = read_records(prompts) if prompts else [Record({"prompt": text or prompt or ""})]
+    if prompts and output and output.exists() and output.samefile(prompts):
+        raise EaglejaxError(f"--output would overwrite the prompts in {prompts}")
+
+    pair, options = model_flags.load()
+    from eaglejax.engine.batch import Batch
+    from eaglejax.engine.core import Engine
+
+    params = [record.params(sampling.over(pair.sampling_defaults)) for record in records]
+    read = [record.prompt(pair, raw) for record in records]
+    show = partial(show_round, colour_with=pair.tokenizer if color else None)
+    if compare:
+        _compare(pair, options, read[0], params[0], show)
+        return
+    batch = Batch(Engine(pair, options), read, params)
+    if streams:
+        notes.show()
+        for delta in batch.rounds():
+            show(delta)
+        return
+    with open_output(output) as file:
+        notes.show()
+        for result, record in zip(batch.results(show_progress=True), records, strict=True):
+            file.write((as_text_lines if as_text else as_json_lines)(record, result))
+
+
+def _compare(
+    pair: "Pair",
+    options: "EngineOptions",
+    prompt: "Prompt",
+    params: SamplingParams,
+    show: Callable[[CompletionOutput], None],
+) -> None:
+    from eaglejax.engine.batch import Batch
+    from eaglejax.measure.bench import Rivals, sized_for_one
+    from eaglejax.measure.runs import timed_run
+
+    if params.seed is None:  # both must draw the same noise
+        params = replace(params, seed=secrets.randbits(63))
+    rivals = Rivals(pair, sized_for_one(options, pair, [prompt], params))
+    Batch(rivals.plain, [prompt], params)  # a bad prompt is refused before the long work
+    notes.show()
+    rivals.warm_up()
+    drafted = timed_run(rivals.speculative, [prompt], params, show)
+    race = rivals.summary("prompt", [timed_run(rivals.plain, [prompt], params)], [drafted])
+    print()
+    rows = [
+        ("Tokens a round", f"{race.acceptance.tokens_per_round:.2f}"),
+        ("Speculative", f"{race.speculative.tokens_per_second:.1f} tokens/s"),
+        ("Plain", f"{race.plain.tokens_per_second:.1f} tokens/s"),
+        ("Speed-up", f"{race.speedup:.2f}x"),
+        ("Same tokens", str(race.equality)),
+    ]
+    show_table(("", ""), rows)
+    if not race.equality.equal:
+        raise Exit(1)

@@ -1,0 +1,79 @@
+"""`eaglejax serve`."""
+
+import asyncio
+import os
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import uvloop
+from typer import Exit, Option
+
+from eaglejax.cli.flags import ModelFlags, with_flag_groups
+from eaglejax.cli.terminal import notes
+from eaglejax.serve.options import API_KEY_VARIABLE, ServerOptions
+
+if TYPE_CHECKING:
+    from eaglejax.engine.core import Engine
+    from eaglejax.serve.server import Ending
+
+
+@with_flag_groups
+def serve(
+    model_flags: ModelFlags,
+    host: Annotated[str, Option(help="The address to listen on.")] = ServerOptions.host,
+    port: Annotated[int, Option(help="0 picks a free one.")] = ServerOptions.port,
+    metrics_port: Annotated[int | None, Option(help="Serve Prometheus metrics here.")] = None,
+    served_model_name: Annotated[str | None, Option(help="What clients call the model.")] = None,
+    api_key: Annotated[
+        str | None, Option(help=f"Require this bearer token. Or set {API_KEY_VARIABLE}.")
+    ] = None,
+    ssl_certfile: Annotated[Path | None, Option(help="A PEM certificate chain, for TLS.")] = None,
+    ssl_keyfile: Annotated[Path | None, Option(help="Its PEM key.")] = None,
+    max_queue: Annotated[
+        int, Option(help="Samples that may be open beyond --max-num-seqs.")
+    ] = ServerOptions.max_queue,
+    drain_seconds: Annotated[
+        float, Option(help="How long open calls get after SIGTERM.")
+    ] = ServerOptions.drain_seconds,
+) -> None:
+    """Serve a model over gRPC, in vLLM's protocol and in eaglejax.v1."""
+    options = ServerOptions(
+        model_name=served_model_name or str(model_flags.arguments()["model"]),
+        host=host,
+        port=port,
+        metrics_port=metrics_port,
+        # Not by typer, which takes an empty variable for none, and so would leave the door open.
+        api_key=os.environ.get(API_KEY_VARIABLE) if api_key is None else api_key,
+        ssl_certfile=ssl_certfile,
+        ssl_keyfile=ssl_keyfile,
+        max_queue=max_queue,
+        drain_seconds=drain_seconds,
+    )
+
+    def load() -> "Engine":
+        from eaglejax.engine.core import Engine
+
+        engine = Engine(*model_flags.load())
+        notes.show()
+        return engine
+
+    # uvloop takes a quarter off the cost of a message, which a CPU's model would otherwise lose.
+    ending = uvloop.run(_run(load, options))
+    notes.show()
+    if ending.stuck:  # an ordinary exit would wait for the compiles, or for a hung device
+        sys.stderr.flush()
+        os._exit(ending.failed)
+    if ending.failed:
+        raise Exit(1)
+
+
+async def _run(load: Callable[[], "Engine"], options: ServerOptions) -> "Ending":
+    from eaglejax.serve.server import Server
+
+    server = Server(load, options)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, server.stop)
+    return await server.run()

@@ -1,0 +1,57 @@
+"""`eaglejax train`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from eaglejax.cli.flags import Config, Dtype, Model, ModelFlags
+
+Count = int | None
+Minutes = float | None
+OF_THE_TARGET = ("model", "dtype", "tensor_parallel_size")
+
+
+def train(
+    output: Annotated[Path, Option(help="The folder for the head, its corpus and checkpoints.")],
+    model: Model = None,
+    config: Config = None,
+    dtype: Dtype = None,
+    data: Annotated[
+        Path | None, Option(help="Conversations or prompts, as JSON, JSON Lines or text.")
+    ] = None,
+    regenerate: Annotated[
+        bool, Option("--regenerate", help="Replace the data's answers with the target's.")
+    ] = False,
+    corpus_minutes: Annotated[
+        Minutes, Option(help="Time for the corpus. With no budget and no data: 60.")
+    ] = None,
+    corpus_tokens: Annotated[Count, Option(help="Tokens in the corpus.")] = None,
+    train_minutes: Annotated[Minutes, Option(help="Time for training. With no budget: 30.")] = None,
+    train_steps: Annotated[Count, Option(help="Steps of training.")] = None,
+    max_length: Annotated[int, Option(help="The most tokens in a conversation.")] = 512,
+    from_head: Annotated[str | None, Option(help="Go on training this head.")] = None,
+    head_width: Annotated[Count, Option(help="A new head's width, if not the target's.")] = None,
+    layout: Annotated[
+        str, Option(help="speculators (vLLM), specforge (SGLang and vLLM), eaglejax, or auto.")
+    ] = "auto",
+    tensor_parallel_size: Annotated[
+        Count, Option(help="Devices that share the work. By default, as many as can.")
+    ] = None,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace a head that is already in the folder.")
+    ] = False,
+) -> None:
+    """Train a head, on your data or on text that the target writes. Run it again to resume."""
+    flags = dict(locals())
+    from eaglejax.train.job import Job
+    from eaglejax.train.progress import say
+    from eaglejax.train.run import train_head
+
+    stated = {name: flags.pop(name) for name in ("config", *OF_THE_TARGET)}
+    settings = ModelFlags(**stated).arguments()
+    flags.update({name: settings.pop(name) for name in OF_THE_TARGET if name in settings})
+    if settings:
+        say(f"These settings of {config} are for decoding, not training: {', '.join(settings)}")
+    flags.update(output=output.expanduser(), data=data and data.expanduser())
+    train_head(Job(**flags))

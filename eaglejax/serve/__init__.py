@@ -1,0 +1,1 @@
+"""The gRPC server, and a client for it."""

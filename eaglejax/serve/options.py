@@ -1,0 +1,72 @@
+"""The server's settings, and the limits on what a client may ask."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from eaglejax.checks import check_integer, check_number
+from eaglejax.engine.params import MAX_BIASES, MAX_STOP_IDS, SamplingParams, stop_strings
+from eaglejax.errors import EaglejaxError
+
+API_KEY_VARIABLE = "EAGLEJAX_API_KEY"
+
+MAX_MESSAGE_BYTES = 4 * 2**20
+MAX_OPEN_BYTES = 256 * 2**20  # a call keeps its message until it ends
+MAX_SAMPLES = 64
+MAX_STOP_STRINGS = 32
+MAX_STOP_CHARACTERS = 256
+MAX_CHAT_MESSAGES = 4096
+MAX_ID_CHARACTERS = 256
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    model_name: str
+    host: str = "127.0.0.1"
+    port: int = 50051  # 0 picks a free one
+    metrics_port: int | None = None
+    api_key: str | None = field(default=None, repr=False)
+    ssl_certfile: Path | None = None
+    ssl_keyfile: Path | None = None
+    max_queue: int = 1024  # samples that may be open, beyond those that fit in the batch
+    drain_seconds: float = 30
+    write_seconds: float = 60  # a reader that takes nothing for so long loses its call
+    step_seconds: float = 300  # a step that takes longer has hung
+
+    def __post_init__(self) -> None:
+        check_integer("port", self.port, 0, 65535)
+        if self.metrics_port is not None:
+            check_integer("metrics_port", self.metrics_port, 0, 65535)
+        check_integer("max_queue", self.max_queue, 0)
+        check_number("drain_seconds", self.drain_seconds, 0)
+        if self.api_key is not None:
+            check_api_key(self.api_key)
+        if (self.ssl_certfile is None) != (self.ssl_keyfile is None):
+            raise EaglejaxError("TLS needs both --ssl-certfile and --ssl-keyfile")
+
+
+def check_api_key(key: str) -> None:
+    if not key or not all("!" <= character <= "~" for character in key):
+        raise EaglejaxError("an API key must be one word of printable ASCII, to fit in a header")
+
+
+def check_limits(request_id: str, params: SamplingParams, queue_room: int) -> None:
+    """Those that the library does not have, since there a caller slows only itself."""
+    check_integer("n", params.n, 1, min(MAX_SAMPLES, queue_room))
+    if len(request_id) > MAX_ID_CHARACTERS:
+        raise EaglejaxError(f"request_id may have at most {MAX_ID_CHARACTERS} characters")
+    if any(len(stop) > MAX_STOP_CHARACTERS for stop in stop_strings(params)):
+        raise EaglejaxError(f"a stop string may have at most {MAX_STOP_CHARACTERS} characters")
+
+
+def read_collections(sampling: Any) -> dict[str, Any]:
+    """Those of either service's `SamplingParams`, measured first: a copy could stall the loop."""
+    limits = {"stop": MAX_STOP_STRINGS, "stop_token_ids": MAX_STOP_IDS, "logit_bias": MAX_BIASES}
+    for name, limit in limits.items():
+        if len(getattr(sampling, name)) > limit:
+            raise EaglejaxError(f"{name} may have at most {limit} entries")
+    return {
+        "stop": list(sampling.stop),
+        "stop_token_ids": list(sampling.stop_token_ids),
+        "logit_bias": dict(sampling.logit_bias),
+    }

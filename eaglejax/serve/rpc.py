@@ -1,0 +1,91 @@
+"""Between gRPC and a service: its methods take a message, return messages, or raise."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Collection
+from contextlib import aclosing
+from typing import Any
+
+import grpc
+from google.protobuf.message import DecodeError
+from google.protobuf.message_factory import GetMessageClass
+from grpc import StatusCode
+
+from eaglejax.errors import EaglejaxError, one_line
+
+MAX_DETAILS = 500  # characters: a client drops a status whose text is too long
+
+
+class Refusal(Exception):
+    """Ends a call with this status. An `EaglejaxError` does too, as INVALID_ARGUMENT."""
+
+    def __init__(self, code: StatusCode, details: str) -> None:
+        super().__init__(details)
+        self.code = code
+
+
+def refuse_other_fields(message: Any, applied: Collection[str]) -> None:
+    """An allow-list, so that an option from a newer protocol is not ignored either."""
+    for field, _ in message.ListFields():
+        if field.name not in applied:
+            raise _unsupported(f"{message.DESCRIPTOR.name}'s {field.name}")
+
+
+def refuse_unknown_fields(message: Any) -> None:
+    """At any depth. They go by size, since there may be millions, too many to list on the loop."""
+    size = message.ByteSize()
+    message.DiscardUnknownFields()
+    if message.ByteSize() < size:
+        raise _unsupported("a field that this version's .proto lacks")
+
+
+def _unsupported(what: str) -> Refusal:
+    return Refusal(StatusCode.UNIMPLEMENTED, f"{what} is not supported")
+
+
+def add_service(server: Any, descriptor: Any, service: object, write_seconds: float) -> None:
+    """gRPC answers UNIMPLEMENTED for the methods that `service` lacks."""
+    handlers = {
+        method.name: _handler(method, getattr(service, method.name), write_seconds)
+        for method in descriptor.methods
+        if hasattr(service, method.name)
+    }
+    server.add_generic_rpc_handlers(
+        [grpc.method_handlers_generic_handler(descriptor.full_name, handlers)]
+    )
+
+
+def _handler(method: Any, answer: Callable[[Any], Any], write_seconds: float) -> Any:
+    def parse(data: bytes) -> Any:
+        try:
+            return GetMessageClass(method.input_type).FromString(data)
+        except DecodeError:  # left to gRPC, this would be logged as the server's own fault
+            raise EaglejaxError(f"the message is not a {method.input_type.name}") from None
+
+    async def unary(data: bytes, context: Any) -> bytes:
+        return (await answer(parse(data))).SerializeToString()
+
+    async def streaming(data: bytes, context: Any) -> None:
+        async with aclosing(answer(parse(data))) as responses:
+            async for response in responses:
+                try:
+                    async with asyncio.timeout(write_seconds):
+                        await context.write(response.SerializeToString())
+                except TimeoutError:
+                    raise Refusal(StatusCode.CANCELLED, "the client stopped reading") from None
+
+    if method.server_streaming:
+        return grpc.unary_stream_rpc_method_handler(_with_status(streaming))
+    return grpc.unary_unary_rpc_method_handler(_with_status(unary))
+
+
+def _with_status(handle: Callable[[bytes, Any], Awaitable[Any]]) -> Any:
+    async def handled(data: bytes, context: Any) -> Any:
+        try:
+            return await handle(data, context)
+        except (Refusal, EaglejaxError) as error:
+            code = error.code if isinstance(error, Refusal) else StatusCode.INVALID_ARGUMENT
+            details = one_line(error)[:MAX_DETAILS]
+        # Out here the traceback is gone, and with it whatever the call held.
+        await context.abort(code, details)
+
+    return handled

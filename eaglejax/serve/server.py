@@ -1,0 +1,169 @@
+"""A server's life: listen, warm up, serve, and then drain or fail."""
+
+import asyncio
+import logging
+import traceback
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from grpc import StatusCode
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from eaglejax.engine.batch import Batch
+from eaglejax.engine.core import Engine
+from eaglejax.engine.params import SamplingParams
+from eaglejax.engine.prompts import Prompt
+from eaglejax.errors import EaglejaxError
+from eaglejax.serve import v1, vllm_service
+from eaglejax.serve.calls import Calls
+from eaglejax.serve.listening import is_exposed, metrics_server, open_server
+from eaglejax.serve.metrics import Metrics
+from eaglejax.serve.options import API_KEY_VARIABLE, ServerOptions
+from eaglejax.serve.rpc import Refusal, add_service
+from eaglejax.serve.text_service import TextService
+from eaglejax.serve.worker import Worker
+
+log = logging.getLogger(__name__)
+
+SERVICES = (vllm_service.SERVICE.full_name, v1.SERVICE.full_name)
+CLOSING_SECONDS = 2  # for the last statuses to leave, and then for the engine's thread to end
+
+
+@dataclass(frozen=True)
+class Ending:
+    failed: bool
+    stuck: bool  # the engine's thread is still in a compile or a step
+
+
+class Server:
+    """Make it, and call its methods, on a running event loop."""
+
+    def __init__(self, load: Callable[[], Engine], options: ServerOptions) -> None:
+        self._grpc, self.address = open_server(options)
+        self.metrics_url: str | None = None
+        self._load, self._options = load, options
+        self._worker = Worker()
+        self._calls = Calls(self._worker, Metrics(options.model_name), options)
+        self._health = health.aio.HealthServicer()
+        self._stop, self._stop_now = asyncio.Event(), asyncio.Event()
+
+        add = partial(add_service, self._grpc, write_seconds=options.write_seconds)
+        add(vllm_service.SERVICE, vllm_service.VllmService(self._calls))
+        add(v1.SERVICE, TextService(self._calls))
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
+        listed = (*SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME)
+        reflection.enable_server_reflection(listed, self._grpc)
+
+    @property
+    def serving(self) -> bool:
+        return self._calls.unavailable is None
+
+    def stop(self) -> None:
+        """Drain; or, the second time, stop waiting for that."""
+        (self._stop_now if self._stop.is_set() else self._stop).set()
+
+    async def run(self) -> Ending:
+        """A mistake in the model's settings is raised. A failure of the engine is logged."""
+        await self._set_health(health_pb2.HealthCheckResponse.NOT_SERVING)
+        await self._grpc.start()
+        with ExitStack() as resources:
+            try:
+                error = await self._serve_until_the_end(resources)
+                await self._end_calls(error)
+            finally:
+                await self._grpc.stop(CLOSING_SECONDS)
+                stopped = await self._worker.stop(CLOSING_SECONDS)
+        return Ending(failed=error is not None, stuck=not stopped)
+
+    async def _serve_until_the_end(self, resources: ExitStack) -> BaseException | None:
+        """What went wrong with the engine, if anything."""
+        if (port := self._options.metrics_port) is not None:
+            page = metrics_server(self._options.host, port, self._calls.metrics.registry)
+            self.metrics_url = resources.enter_context(page)
+        failure = asyncio.create_task(self._engine_failure())
+        try:
+            await _first_of(failure, self._stop.wait(), self._serve(resources))
+            if not failure.done():
+                await self._refuse_calls("the server is shutting down")
+                log.info("draining %d calls", len(self._calls.open))
+                drained = self._calls.none_open.wait(), self._stop_now.wait()
+                await _first_of(failure, asyncio.sleep(self._options.drain_seconds), *drained)
+            return failure.result() if failure.done() else None
+        finally:
+            failure.cancel()
+
+    async def _serve(self, resources: ExitStack) -> None:
+        """Until cancelled."""
+        engine = await self._worker.ask(self._load)
+        if is_exposed(self._options):
+            log.warning("warning: anyone who can reach %s may use it: set --api-key", self.address)
+        log.info("warming up")
+        await self._worker.ask(partial(_warm_up, engine))
+        resources.enter_context(self._calls.metrics.watching(engine))
+        self._calls.start(engine)
+        await self._set_health(health_pb2.HealthCheckResponse.SERVING)
+        if self.metrics_url:
+            log.info("metrics at %s", self.metrics_url)
+        log.info("ready on %s; try: %s", self.address, self._call_to_try(engine))
+        await asyncio.Event().wait()
+
+    async def _engine_failure(self) -> BaseException:
+        limit = self._options.step_seconds
+        while not self._worker.failure.done():
+            if (spent := self._worker.seconds_in_step) >= limit:
+                return TimeoutError(f"a step has not ended in {limit} seconds")
+            await asyncio.wait([self._worker.failure], timeout=limit - spent)
+        return self._worker.failure.result()
+
+    async def _end_calls(self, error: BaseException | None) -> None:
+        if error is None:
+            self._calls.fail_all(Refusal(StatusCode.UNAVAILABLE, "the server shut down"))
+            return
+        if isinstance(error, EaglejaxError) and not self._calls.started:
+            raise error
+        log.error("the engine failed:\n%s", "".join(traceback.format_exception(error)).rstrip())
+        await self._refuse_calls("the engine failed")
+        self._calls.fail_all(Refusal(StatusCode.INTERNAL, "the engine failed"))
+
+    async def _refuse_calls(self, reason: str) -> None:
+        self._calls.unavailable = reason
+        await self._health.enter_graceful_shutdown()
+
+    async def _set_health(self, status: Any) -> None:
+        for service in ("", *SERVICES):
+            await self._health.set(service, status)
+
+    def _call_to_try(self, engine: Engine) -> str:
+        tokenizer, prompt = engine.pair.tokenizer, '"prompt_token_ids": [1]'
+        if tokenizer is not None and tokenizer.has_chat_template:
+            prompt = '"messages": [{"role": "user", "content": "Hi"}]'
+        elif tokenizer is not None:
+            prompt = '"prompt": "Once"'
+        flags = "" if self._options.ssl_certfile else "-plaintext "
+        if self._options.api_key:
+            flags += f'-H "authorization: Bearer ${API_KEY_VARIABLE}" '
+        body = f'{{{prompt}, "sampling_params": {{"max_tokens": 32}}}}'
+        return f"grpcurl {flags}-d '{body}' {self.address} {v1.SERVICE.full_name}/Generate"
+
+
+def _warm_up(engine: Engine) -> None:
+    engine.warm_up()
+    if (tokenizer := engine.pair.tokenizer) is not None:
+        tokenizer.encode("")  # the first call may change its settings, which threads must not race
+    # One real answer, so that a server that says it is ready has been seen to work.
+    list(Batch(engine, [Prompt([0])], SamplingParams(max_tokens=4, ignore_eos=True)).rounds())
+    engine.settle()
+
+
+async def _first_of(kept: asyncio.Task, *others: Any) -> None:
+    """Wait for any one to end, and cancel all but `kept`."""
+    tasks = list(map(asyncio.create_task, others))
+    done, _ = await asyncio.wait([kept, *tasks], return_when=asyncio.FIRST_COMPLETED)
+    for task in tasks:
+        task.cancel()
+    for task in done:
+        task.result()

@@ -1,0 +1,83 @@
+"""`eaglejax.v1.Generator`: text or a conversation in, text out."""
+
+from collections.abc import AsyncIterator
+from typing import Any
+
+from eaglejax.engine.core import Engine
+from eaglejax.engine.outputs import CompletionOutput
+from eaglejax.engine.params import SamplingParams
+from eaglejax.engine.prompts import Prompt, read_chat, read_prompt
+from eaglejax.engine.request import Request
+from eaglejax.errors import EaglejaxError
+from eaglejax.serve import v1
+from eaglejax.serve.calls import Calls
+from eaglejax.serve.options import MAX_CHAT_MESSAGES, read_collections
+from eaglejax.serve.rpc import refuse_unknown_fields
+
+
+class TextService:
+    def __init__(self, calls: Calls) -> None:
+        self._calls = calls
+
+    async def Generate(self, message: Any) -> AsyncIterator[Any]:
+        engine = self._calls.engine
+        refuse_unknown_fields(message)
+        stated = message.HasField("sampling_params")
+        params = _params(message.sampling_params) if stated else engine.pair.default_params
+
+        def read() -> list[Request]:
+            return engine.rules.samples(_prompt(engine, message).token_ids, params)
+
+        async with self._calls.run("", params, message.ByteSize(), read) as call:
+            async for delta in call.deltas():
+                yield _response(call.samples[delta.index].request, delta)
+
+    async def Describe(self, message: Any) -> Any:
+        engine = self._calls.engine
+        rules = engine.rules
+        return v1.DescribeResponse(
+            model=self._calls.options.model_name,
+            vocab_size=rules.vocab_size,
+            max_model_len=engine.scheduler.capacity.longest,
+            has_tokenizer=rules.tokenizer is not None,
+            has_chat_template=rules.tokenizer is not None and rules.tokenizer.has_chat_template,
+        )
+
+
+def _params(message: Any) -> SamplingParams:
+    stated = {field.name: value for field, value in message.ListFields()}
+    return SamplingParams(**stated | read_collections(message))
+
+
+def _prompt(engine: Engine, message: Any) -> Prompt:
+    pair, context = engine.pair, engine.scheduler.capacity.longest
+    if sum(map(bool, (message.prompt, message.messages, message.prompt_token_ids))) != 1:
+        raise EaglejaxError("give exactly one of prompt, messages and prompt_token_ids")
+    switches = {}
+    if message.HasField("enable_thinking"):
+        if not message.messages:
+            raise EaglejaxError("enable_thinking is for the chat template, so it needs messages")
+        switches["enable_thinking"] = message.enable_thinking
+    if message.prompt:
+        return read_prompt(pair, message.prompt, context)
+    if message.prompt_token_ids:
+        return Prompt(message.prompt_token_ids)
+    if len(message.messages) > MAX_CHAT_MESSAGES:
+        raise EaglejaxError(f"a conversation may have at most {MAX_CHAT_MESSAGES} messages")
+    turns = [{"role": turn.role, "content": turn.content} for turn in message.messages]
+    return read_chat(pair, turns, switches, context)
+
+
+def _response(request: Request, delta: CompletionOutput) -> Any:
+    response = v1.GenerateResponse(
+        index=delta.index, text=delta.text, token_ids=delta.token_ids, accepted=delta.accepted
+    )
+    if delta.finish_reason:
+        response.finish_reason = delta.finish_reason
+        response.prompt_tokens = request.prompt_length
+        response.cached_tokens = request.cached_tokens or 0
+        if isinstance(delta.stop_reason, str):
+            response.stop_string = delta.stop_reason
+        elif delta.stop_reason is not None:
+            response.stop_token_id = delta.stop_reason
+    return response

@@ -1,0 +1,38 @@
+"""The messages of `v1.proto`.
+
+Generated Python is tied to the protobuf version that made it, while descriptors load in any. A test
+holds `v1.binpb` to the .proto.
+"""
+
+from importlib.resources import files
+from typing import Any
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+_STORED = descriptor_pb2.FileDescriptorSet.FromString(
+    (files(__package__) / "v1.binpb").read_bytes()
+)
+_FILE = descriptor_pool.Default().AddSerializedFile(_STORED.file[0].SerializeToString())
+
+
+def _message(name: str) -> Any:
+    return message_factory.GetMessageClass(_FILE.message_types_by_name[name])
+
+
+SERVICE = _FILE.services_by_name["Generator"]
+DescribeRequest = _message("DescribeRequest")
+DescribeResponse = _message("DescribeResponse")
+GenerateRequest = _message("GenerateRequest")
+GenerateResponse = _message("GenerateResponse")
+SamplingParams = _message("SamplingParams")
+
+
+def method(channel: Any, name: str) -> Any:
+    """What a generated stub would have under this name."""
+    found = SERVICE.methods_by_name[name]
+    kind = channel.unary_stream if found.server_streaming else channel.unary_unary
+    return kind(
+        f"/{SERVICE.full_name}/{name}",
+        message_factory.GetMessageClass(found.input_type).SerializeToString,
+        message_factory.GetMessageClass(found.output_type).FromString,
+    )

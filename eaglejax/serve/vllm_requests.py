@@ -1,0 +1,70 @@
+"""What vLLM's `GenerateRequest` asks for."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from eaglejax.engine.core import Engine
+from eaglejax.engine.params import SamplingParams
+from eaglejax.engine.prompts import read_prompt
+from eaglejax.engine.request import Request
+from eaglejax.errors import EaglejaxError
+from eaglejax.serve.options import read_collections
+from eaglejax.serve.rpc import refuse_other_fields, refuse_unknown_fields
+
+REQUEST_FIELDS = {
+    *("request_id", "tokenized", "text", "sampling_params", "stream", "data_parallel_rank")
+}
+# The library has these too. A field with no presence is listed only when it is not 0, so a top_p,
+# repetition_penalty or n of 0 leaves our default in place, as it does vLLM's.
+SCALARS = {
+    *("n", "temperature", "top_k", "top_p", "min_p", "seed", "max_tokens", "min_tokens"),
+    *("ignore_eos", "presence_penalty", "frequency_penalty", "repetition_penalty"),
+    *("logprobs", "prompt_logprobs"),
+}
+SAMPLING_FIELDS = {
+    *SCALARS,
+    *("stop", "stop_token_ids", "logit_bias", "truncate_prompt_tokens", "skip_special_tokens"),
+    # These shape only the text, which this protocol leaves to the client.
+    *("spaces_between_special_tokens", "include_stop_str_in_output"),
+}
+
+
+def read_params(message: Any) -> SamplingParams:
+    sampling = message.sampling_params
+    refuse_unknown_fields(message)
+    refuse_other_fields(message, REQUEST_FIELDS)
+    refuse_other_fields(sampling, SAMPLING_FIELDS)
+    if message.data_parallel_rank:
+        raise EaglejaxError("data_parallel_rank must be 0: a server is one replica")
+    stated = {field.name: value for field, value in sampling.ListFields() if field.name in SCALARS}
+    return SamplingParams(**stated, **read_collections(sampling))
+
+
+def read_requests(engine: Engine, message: Any, params: SamplingParams) -> list[Request]:
+    """Slow for a long prompt."""
+    sampling, rules = message.sampling_params, engine.rules
+    context = engine.scheduler.capacity.longest
+    kept = _tokens_kept(sampling, context)
+    token_ids: Sequence[int] = message.tokenized.input_ids
+    if message.HasField("text"):
+        token_ids = read_prompt(engine.pair, message.text, None if kept else context).token_ids
+    if kept:
+        token_ids = token_ids[-kept:]
+    # Only stop strings need the text.
+    tokenizer = rules.tokenizer if params.stop else None
+    rules = replace(rules, tokenizer=tokenizer, skip_special_tokens=sampling.skip_special_tokens)
+    return rules.samples(token_ids, params)
+
+
+def _tokens_kept(sampling: Any, context: int) -> int | None:
+    """Of the prompt's end. None if it is not to be truncated."""
+    if not sampling.HasField("truncate_prompt_tokens"):
+        return None
+    if (stated := sampling.truncate_prompt_tokens) == -1:
+        if sampling.max_tokens >= context:
+            raise EaglejaxError(f"max_tokens leaves no room for a prompt in a context of {context}")
+        return context - (sampling.max_tokens or 1)
+    if stated < 1:
+        raise EaglejaxError(f"truncate_prompt_tokens must be -1 or at least 1, not {stated}")
+    return stated

@@ -1,0 +1,110 @@
+"""`vllm.grpc.engine.VllmEngine`, the protocol that the smg gateway speaks to vLLM."""
+
+import asyncio
+import hashlib
+import time
+from collections.abc import AsyncIterator
+from datetime import UTC, datetime
+from functools import partial
+from importlib.metadata import version
+from typing import Any
+
+from grpc import StatusCode
+from smg_grpc_proto import vllm_engine_pb2 as vllm
+from smg_grpc_proto.generated import common_pb2 as common
+
+from eaglejax.checks import check_number
+from eaglejax.errors import EaglejaxError
+from eaglejax.serve import vllm_facts, vllm_responses
+from eaglejax.serve.calls import Calls
+from eaglejax.serve.rpc import Refusal
+from eaglejax.serve.vllm_requests import read_params, read_requests
+
+SERVICE = vllm.DESCRIPTOR.services_by_name["VllmEngine"]
+ARCHIVE_CHUNK_BYTES = 64 * 2**10
+FLUSH_RETRY_SECONDS = 0.05
+
+
+class VllmService:
+    def __init__(self, calls: Calls) -> None:
+        self._calls, self._started_at = calls, time.monotonic()
+        self._version = version("eaglejax")
+        self._archive: asyncio.Task[bytes] | None = None
+
+    async def Generate(self, message: Any) -> AsyncIterator[Any]:
+        engine, params = self._calls.engine, read_params(message)
+        read = partial(read_requests, engine, message, params)
+        async with self._calls.run(message.request_id, params, message.ByteSize(), read) as call:
+            begun: set[int] = set()
+            scores = None
+            async for delta in call.deltas():
+                sample, first = call.samples[delta.index], delta.index not in begun
+                if not begun:
+                    scores = vllm_responses.input_logprobs(call.samples[0].request)
+                begun.add(delta.index)
+                if message.stream and delta.token_ids:
+                    yield vllm_responses.chunk(sample, delta, scores if first else None)
+                if message.stream and delta.finish_reason:
+                    yield vllm_responses.complete(sample, scores)
+            for sample in () if message.stream else call.samples:
+                yield vllm_responses.complete(sample, scores)
+
+    async def Abort(self, message: Any) -> Any:
+        self._calls.abort(message.request_ids)
+        return vllm.AbortResponse()
+
+    async def HealthCheck(self, message: Any) -> Any:
+        problem = self._calls.unavailable
+        return vllm.HealthCheckResponse(healthy=not problem, message=problem or "serving")
+
+    async def FlushCache(self, message: Any) -> Any:
+        check_number("timeout_s", message.timeout_s, 0)
+        deadline = time.monotonic() + message.timeout_s
+        while not await self._calls.flush_cache():
+            if not message.timeout_s:
+                return common.FlushCacheResponse(success=False, message="requests are in flight")
+            if time.monotonic() > deadline:
+                raise Refusal(StatusCode.DEADLINE_EXCEEDED, "requests are still in flight")
+            await asyncio.sleep(FLUSH_RETRY_SECONDS)
+        return common.FlushCacheResponse(success=True, message="the prefix cache is empty")
+
+    async def GetModelInfo(self, message: Any) -> Any:
+        engine, name = self._calls.engine, self._calls.options.model_name
+        return await asyncio.to_thread(vllm_facts.model_info, engine, name)
+
+    async def GetServerInfo(self, message: Any) -> Any:
+        engine = self._calls.engine
+        return vllm.GetServerInfoResponse(
+            server_type="vllm-grpc",  # names the protocol
+            active_requests=len(self._calls.open),
+            is_paused=bool(self._calls.unavailable),
+            last_receive_timestamp=self._calls.last_arrival,
+            uptime_seconds=time.monotonic() - self._started_at,
+            data_parallel_size=1,
+            block_size=engine.scheduler.capacity.page_size,
+            max_num_seqs=engine.scheduler.capacity.sequences,
+            model_dtype=engine.pair.target.config.dtype,
+            kv_cache_dtype="auto",
+        )
+
+    async def GetLoads(self, message: Any) -> Any:
+        if message.dp_rank:
+            raise EaglejaxError("dp_rank must be 0: a server is one replica")
+        return vllm.GetLoadsResponse(
+            timestamp=datetime.now(UTC).isoformat(),
+            version=self._version,
+            dp_rank_count=1,
+            loads=[vllm_facts.scheduler_load(self._calls)],
+        )
+
+    async def GetTokenizer(self, message: Any) -> AsyncIterator[Any]:
+        if (tokenizer := self._calls.engine.rules.tokenizer) is None:
+            raise Refusal(StatusCode.FAILED_PRECONDITION, "this model has no tokenizer")
+        if self._archive is None:
+            build = asyncio.to_thread(vllm_facts.tokenizer_archive, tokenizer.folder)
+            self._archive = asyncio.create_task(build)
+        archive, digest = await asyncio.shield(self._archive), hashlib.sha256()
+        for start in range(0, len(archive), ARCHIVE_CHUNK_BYTES):
+            digest.update(data := archive[start : start + ARCHIVE_CHUNK_BYTES])
+            last = start + len(data) == len(archive)
+            yield common.GetTokenizerChunk(data=data, sha256=digest.hexdigest() if last else "")

@@ -1,0 +1,1 @@
+"""Training a head: corpus, loss, loop and export."""

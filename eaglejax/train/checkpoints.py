@@ -1,0 +1,73 @@
+"""Where a run has got to, saved with Orbax so that the same command can go on from there."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import jax
+import orbax.checkpoint as ocp
+
+from eaglejax.errors import EaglejaxError, one_line
+from eaglejax.train.step import Learner
+
+FORMAT = 1
+
+
+@dataclass
+class Effort:
+    steps: int = 0
+    rows: int = 0
+    seconds: float = 0.0
+    losses: list[tuple[int, float]] = field(default_factory=list)  # by step
+    acceptance: list[tuple[int, list[float]]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    """`source` names the corpus and the first head, so that no other run is resumed."""
+
+    folder: Path
+    source: str
+
+    def exist(self) -> bool:
+        with self._manager("read") as manager:
+            return manager.latest_step() is not None
+
+    def save(self, learner: Learner, effort: Effort) -> None:
+        items = ocp.args.Composite(
+            arrays=ocp.args.StandardSave(jax.tree.leaves(learner)),
+            run=ocp.args.JsonSave({"format": FORMAT, "source": self.source, **asdict(effort)}),
+        )
+        with self._manager("write") as manager:
+            manager.save(effort.steps, args=items)
+
+    def restore(self, like: Learner) -> tuple[Learner, Effort]:
+        """The last one, laid out on devices as `like` is."""
+        run = self._restore("run", ocp.args.JsonRestore())
+        if run.pop("format", None) != FORMAT or run.pop("source", None) != self.source:
+            raise EaglejaxError(
+                f"{self.folder} is from a run with other flags or another version of eaglejax: "
+                "delete it, or choose another output folder"
+            )
+        arrays, structure = jax.tree.flatten(like)
+        found = self._restore("arrays", ocp.args.StandardRestore(arrays))
+        return jax.tree.unflatten(structure, found), Effort(**run)
+
+    def _restore(self, name: str, item: ocp.args.CheckpointArgs) -> dict:
+        with self._manager("read") as manager:
+            items = ocp.args.Composite(**{name: item})
+            return manager.restore(manager.latest_step(), args=items)[name]
+
+    @contextmanager
+    def _manager(self, verb: str) -> Iterator[ocp.CheckpointManager]:
+        options = ocp.CheckpointManagerOptions(
+            max_to_keep=1, cleanup_tmp_directories=True, enable_async_checkpointing=False
+        )
+        try:
+            with ocp.CheckpointManager(self.folder.resolve(), options=options) as manager:
+                yield manager
+        except Exception as error:  # Orbax has no exception of its own for a damaged checkpoint
+            cause = one_line(error)[:200]
+            advice = "; if it is damaged, delete it and run again" if verb == "read" else ""
+            raise EaglejaxError(f"cannot {verb} {self.folder} ({cause}){advice}") from error

@@ -1,0 +1,85 @@
+"""The trainer's loss for the user's own loop: from token ids, with the target run in place."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, Shaped
+
+from eaglejax.checks import check_integer, check_token_ids
+from eaglejax.decode.arguments import as_array, known_value
+from eaglejax.draft.head import Head
+from eaglejax.draft.kinds import AnyHead, trainable
+from eaglejax.draft.pairing import check_pair
+from eaglejax.errors import EaglejaxError
+from eaglejax.kvcache.mesh import mesh_of
+from eaglejax.models.target import Target
+from eaglejax.train.batches import Batch
+from eaglejax.train.loss import draft_loss, needed_layers
+
+
+def head_loss(
+    head: Head,
+    target: Target,
+    token_ids: Int[Array, "batch length"],
+    loss_mask: Shaped[Array, "batch length"],
+    steps: int = 3,
+) -> Float[Array, ""]:
+    """Cross-entropy between the target and `steps` chained drafts, for each token in the mask.
+
+    Rows are right-padded. `loss_mask` marks the tokens to be drafted: as a rule, the answers.
+    No gradient reaches the target. A head may hold integers, so differentiate its `nnx.Param`s:
+
+        graph, weights, rest = nnx.split(head, nnx.Param, ...)
+        jax.grad(lambda w: head_loss(nnx.merge(graph, w, rest), target, ids, mask))(weights)
+    """
+    tokens, mask = as_array("token_ids", token_ids), as_array("loss_mask", loss_mask)
+    _check_arguments(head, target, tokens, mask, steps)
+    _check_known_ids(known_value(token_ids), known_value(loss_mask), target.config.vocab_size)
+    loss = partial(_loss, steps=steps)
+    if (mesh := mesh_of((head, target))) is not None and mesh.explicit_axes:
+        # The unroll states no shardings, so they are left to the compiler.
+        whole = jax.NamedSharding(mesh, jax.P())
+        loss = jax.sharding.auto_axes(loss, axes=mesh.explicit_axes, out_sharding=whole)
+    return loss(head, target, tokens, mask)
+
+
+@partial(jax.jit, static_argnames="steps")
+def _loss(
+    head: Head, target: Target, token_ids: Array, loss_mask: Array, steps: int
+) -> Float[Array, ""]:
+    target = jax.lax.stop_gradient(target)
+    positions = jnp.broadcast_to(jnp.arange(token_ids.shape[1]), token_ids.shape)
+    features = target.states(token_ids).features(needed_layers(head.config, target.config))
+    # Row t drafts token t+2.
+    batch = Batch(token_ids, features, positions, positions[:, :-2], live=loss_mask[:, 2:] != 0)
+    return draft_loss(head, target, batch, steps)
+
+
+def _check_arguments(
+    head: Head, target: Target, token_ids: Array, loss_mask: Array, steps: int
+) -> None:
+    if not isinstance(head, AnyHead) or not isinstance(target, Target):
+        raise EaglejaxError(
+            "head_loss takes a head and then its target, "
+            f"not a {type(head).__name__} and a {type(target).__name__}"
+        )
+    check_pair(trainable(head).config, target.config, "head_loss")
+    check_integer("steps", steps, 1)
+    shape = list(token_ids.shape)
+    if not jnp.issubdtype(token_ids.dtype, jnp.integer):
+        raise EaglejaxError(f"token_ids must be integers, not {token_ids.dtype}")
+    if len(shape) != 2 or shape[0] < 1 or shape[1] < 3:
+        raise EaglejaxError(f"token_ids must be [batch, length of at least 3], not {shape}")
+    if loss_mask.shape != token_ids.shape:
+        raise EaglejaxError(
+            f"loss_mask must have the shape of token_ids, {shape}, not {list(loss_mask.shape)}"
+        )
+
+
+def _check_known_ids(ids: np.ndarray | None, mask: np.ndarray | None, vocab_size: int) -> None:
+    """JAX would clamp a bad id in silence. What follows a row's last mark may hold anything."""
+    if ids is not None and mask is not None:
+        is_read = np.logical_or.accumulate(mask[:, ::-1] != 0, axis=1)[:, ::-1]
+        check_token_ids(ids[is_read].tolist(), vocab_size, "token_ids")

@@ -1,0 +1,96 @@
+"""What a run of `eaglejax train` is asked to do."""
+
+import math
+import os
+import shlex
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import NamedTuple
+
+from eaglejax.checks import check_integer, check_number
+from eaglejax.errors import EaglejaxError, unknown_name
+from eaglejax.train.layouts import LAYOUTS
+
+CORPUS_MINUTES = 60
+TRAIN_MINUTES = 30
+SHORTEST_LENGTH = 16
+
+
+class Budget(NamedTuple):
+    """Work stops at whichever of the two runs out first."""
+
+    amount: float  # of tokens or steps
+    seconds: float
+
+    @classmethod
+    def of(cls, amount: int | None, minutes: float | None, default_minutes: float) -> "Budget":
+        return cls(amount or math.inf, 60 * (minutes or (math.inf if amount else default_minutes)))
+
+    def spent(self, amount: float, seconds: float) -> float:
+        """As a share of the whole."""
+        return min(max(amount / self.amount, seconds / self.seconds), 1.0)
+
+
+@dataclass(frozen=True)
+class Job:
+    """One field for each flag."""
+
+    model: str
+    output: Path
+    dtype: str = "auto"
+    data: Path | None = None
+    regenerate: bool = False
+    corpus_minutes: float | None = None
+    corpus_tokens: int | None = None
+    train_minutes: float | None = None
+    train_steps: int | None = None
+    max_length: int = 512
+    from_head: str | None = None
+    head_width: int | None = None
+    layout: str = "auto"
+    tensor_parallel_size: int | None = None
+    overwrite: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("corpus_minutes", "train_minutes"):
+            if (minutes := getattr(self, name)) is not None:
+                check_number(_flag(name), minutes, 0, above=True)
+        for name in ("corpus_tokens", "train_steps", "head_width", "tensor_parallel_size"):
+            if (count := getattr(self, name)) is not None:
+                check_integer(_flag(name), count, 1)
+        check_integer("--max-length", self.max_length, SHORTEST_LENGTH)
+        if self.layout not in ("auto", *LAYOUTS):
+            raise unknown_name("layout", self.layout, ("auto", *LAYOUTS))
+        if self.regenerate and self.data is None:
+            raise EaglejaxError("--regenerate needs --data, whose answers it replaces")
+        if self.from_head is not None and self.head_width is not None:
+            raise EaglejaxError("--from-head keeps its own width: leave out --head-width")
+
+    @property
+    def corpus_budget(self) -> Budget:
+        default = math.inf if self.data else CORPUS_MINUTES
+        return Budget.of(self.corpus_tokens, self.corpus_minutes, default)
+
+    @property
+    def train_budget(self) -> Budget:
+        return Budget.of(self.train_steps, self.train_minutes, TRAIN_MINUTES)
+
+    @property
+    def command(self) -> str:
+        words = ["eaglejax train"]
+        for field in fields(self):
+            value = "DIR" if field.name == "output" else getattr(self, field.name)
+            if value != field.default and field.name != "overwrite":
+                words.append(_flag(field.name))
+                words += [] if value is True else [shlex.quote(public_name(value))]
+        return " ".join(words)
+
+
+def public_name(value: object) -> str:
+    """A path would mean nothing to others, and may be private: only its last part is shown."""
+    is_path = isinstance(value, str | Path) and os.path.exists(value)
+    return Path(str(value)).resolve().name if is_path else str(value)
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -1,0 +1,110 @@
+"""The output folder: the finished head at its top, and everything on the way to it in `work`."""
+
+import filecmp
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from eaglejax.errors import EaglejaxError
+from eaglejax.models.kinds import is_head
+from eaglejax.models.saved import MANIFEST
+from eaglejax.train.files import write_atomically
+
+CARD, PLOT = "README.md", "training.png"
+_CONFIGS = ("config.json", MANIFEST)  # by which a loader knows a head
+_HEAD_FILES = (
+    *_CONFIGS,
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "weights-" + "[0-9a-f]" * 32,
+    CARD,
+    PLOT,
+)
+
+
+class Output:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.work = folder / "work"
+        self.corpus = self.work / "corpus"
+        self.checkpoints = self.work / "checkpoints"
+        self._ready = self.work / "ready"
+        self._scratch = self.work / "scratch"
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether a finished head waits to be published."""
+        return self._ready.exists()
+
+    def foreign_files(self) -> list[Path]:
+        """What publishing would replace, but for its own copies from before a crash."""
+        return [path for path in self._head_files() if not _same(path, self._ready / path.name)]
+
+    @contextmanager
+    def staging(self) -> Iterator[Path]:
+        """A new folder for the head, which is ready once the block ends."""
+        _remove(self._scratch)
+        yield self._scratch
+        self._scratch.rename(self._ready)
+
+    def publish(self) -> None:
+        """Can be repeated after a crash. The config goes first and comes last, so that no loader
+        sees parts of two heads. With no checkpoints left, the next run trains anew."""
+        for path in [*self._head_files(), self.checkpoints]:
+            _remove(path)
+        for path in sorted(self._ready.iterdir(), key=lambda path: path.name in _CONFIGS):
+            if path.is_dir():
+                shutil.copytree(path, self.folder / path.name)
+            else:
+                write_atomically(self.folder / path.name, path.read_bytes())
+        self._ready.rename(self._scratch)
+        _remove(self._scratch)
+
+    def _head_files(self) -> list[Path]:
+        return [path for pattern in _HEAD_FILES for path in self.folder.glob(pattern)]
+
+
+@contextmanager
+def claim_output(folder: Path, overwrite: bool) -> Iterator[Output]:
+    """Fails at once, and not after hours of work, if the head could not be put there."""
+    output = Output(folder)
+    try:
+        if _holds_another_model(folder):
+            raise EaglejaxError(f"{folder} holds a model that is not a head: choose another folder")
+        if (taken := output.foreign_files()) and not overwrite:
+            raise EaglejaxError(
+                f"{folder} already holds {taken[0].name}: add --overwrite to replace it"
+            )
+        output.work.mkdir(parents=True, exist_ok=True)
+        with FileLock(output.work / "lock", timeout=0):
+            yield output
+    except Timeout:
+        raise EaglejaxError(f"another run is training into {folder}") from None
+    except OSError as error:
+        if error.errno is None:  # no system call failed: a library that would not load, say
+            raise
+        raise EaglejaxError(f"cannot write to {folder}: {error.strerror}") from error
+
+
+def _holds_another_model(folder: Path) -> bool:
+    """A target's files have the names of a head's, and `--overwrite` must not take them."""
+    try:
+        return not is_head(folder)
+    except EaglejaxError:  # no config, or a damaged one
+        return False
+
+
+def _same(path: Path, other: Path) -> bool:
+    """A folder of weights has a name that no other has."""
+    return other.exists() and (other.is_dir() or filecmp.cmp(path, other, shallow=False))
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

@@ -1,0 +1,148 @@
+"""`eaglejax train` from start to end. Each stage goes on from what an earlier run left."""
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from jax.sharding import Mesh
+
+from eaglejax.draft.head import Head, HeadConfig
+from eaglejax.draft.kinds import trainable
+from eaglejax.draft.load import load_head
+from eaglejax.models.hub import model_folder
+from eaglejax.models.load import load_target, read_target_config
+from eaglejax.models.settings import Settings
+from eaglejax.models.target import Target
+from eaglejax.models.tokenizer import load_tokenizer
+from eaglejax.train.batches import lane_for
+from eaglejax.train.blueprint import fingerprint, head_config, is_anchored, new_head
+from eaglejax.train.card import card
+from eaglejax.train.checkpoints import Checkpoints, Effort
+from eaglejax.train.corpus import Corpus, Entry
+from eaglejax.train.data import read_examples, survey
+from eaglejax.train.devices import choose_mesh, start_learner
+from eaglejax.train.evaluate import hold_out, measure
+from eaglejax.train.export import export_head
+from eaglejax.train.files import write_atomically
+from eaglejax.train.job import Job
+from eaglejax.train.layouts import choose_layout
+from eaglejax.train.loop import Course, train
+from eaglejax.train.loss import needed_layers
+from eaglejax.train.output import CARD, PLOT, Output, claim_output
+from eaglejax.train.plot import plot
+from eaglejax.train.progress import say, share_bar
+from eaglejax.train.scripts import Playwright
+from eaglejax.train.step import Learner
+from eaglejax.train.vocabulary import choose_vocabulary
+from eaglejax.train.writing import fill_corpus
+
+PRIMING_ANSWERS = 256
+TUNING_RATE = 0.3  # of a new head's learning rate, which would undo what a head knows
+
+
+class Plan(NamedTuple):
+    """All that can be settled, and refused, before the long work starts."""
+
+    target: Target
+    mesh: Mesh | None
+    playwright: Playwright
+    config: HeadConfig
+    existing: Head | None
+    layout: str
+    examples: float  # how many the data has
+    source: str  # what the corpus is made from
+
+
+def train_head(job: Job) -> None:
+    with claim_output(job.output, job.overwrite) as output:
+        if not output.is_ready:
+            _make_head(job, _plan(job), output)
+        output.publish()
+    say(f"Wrote {job.output}. {output.corpus} is only needed to train again")
+
+
+def _plan(job: Job) -> Plan:
+    shape, _ = read_target_config(job.model, job.dtype)
+    max_length = min(job.max_length, shape.max_positions)
+    playwright = Playwright(load_tokenizer(model_folder(job.model, weights=False)), max_length)
+    examples: float
+    if job.data:
+        examples, text = survey(job.data, job.regenerate, playwright.prompt_text)
+    else:
+        playwright.check_room_to_improvise()
+        examples, text = np.inf, "its own"
+    mesh = choose_mesh(shape, job.tensor_parallel_size)
+    target = load_target(job.model, job.dtype, mesh)
+    if job.from_head is None:
+        existing = None
+        config = head_config(target.config, "bfloat16", width=job.head_width, layout=job.layout)
+    else:
+        existing = trainable(load_head(job.from_head, target))
+        config = existing.config
+    layout = choose_layout(job.layout, config, target.config)
+    layers = needed_layers(config, target.config)
+    source = f"layers {layers} of {fingerprint(target)}, on {text} text of {max_length} tokens"
+    return Plan(target, mesh, playwright, config, existing, layout, examples, source)
+
+
+def _make_head(job: Job, plan: Plan, output: Output) -> None:
+    entries = _write_corpus(job, plan, output.corpus)
+    lane = lane_for(entries, plan.playwright.max_length)
+    rate = 1.0 if plan.existing is None else TUNING_RATE
+    course = Course(plan.target, *hold_out(entries), lane, job.train_budget, rate)
+    origin = f"{plan.source}, {plan.config}, {plan.existing and fingerprint(plan.existing)}"
+    checkpoints = Checkpoints(output.checkpoints, hashlib.sha256(origin.encode()).hexdigest())
+    learner, effort = _begin(plan, course.training, checkpoints)
+    say(f"Training on {plan.mesh.size if plan.mesh else 1} device(s), from step {effort.steps:,}")
+    head = train(course, learner, effort, checkpoints).head
+
+    with output.staging() as folder:
+        export_head(head, plan.target, folder, plan.layout, _verifier(job.model))
+        exported = trainable(load_head(folder, plan.target))
+        figures = measure(exported, plan.target, course.held_out, lane)
+        text = card(job, plan.layout, head, entries, effort, figures)
+        write_atomically(folder / CARD, text.encode())
+        write_atomically(folder / PLOT, plot(effort))
+    say(f"{figures.tokens_a_round:.2f} tokens a round on held-out prompts ({plan.layout} layout)")
+
+
+def _write_corpus(job: Job, plan: Plan, folder: Path) -> list[Entry]:
+    corpus, budget = Corpus(folder, plan.source), job.corpus_budget
+    examples = read_examples(job.data, job.regenerate) if job.data else None
+    layers = needed_layers(plan.config, plan.target.config)
+
+    def spent() -> float:
+        return max(budget.spent(corpus.tokens, corpus.seconds), len(corpus.entries) / plan.examples)
+
+    say(f"Writing the corpus, from {corpus.tokens:,} tokens")
+    with share_bar("Corpus", spent()) as show:
+        for _ in fill_corpus(corpus, plan.target, layers, plan.playwright, examples, budget):
+            show(spent())
+            say(f"{len(corpus.entries):,} conversations, {corpus.tokens:,} tokens ({spent():.0%})")
+    entries = corpus.first(budget.amount) or corpus.entries
+    if passed_over := sum(entry.length == 0 for entry in entries):
+        say(f"Passed over {passed_over:,} prompts that leave no room within --max-length")
+    return entries
+
+
+def _begin(plan: Plan, entries: Sequence[Entry], saved: Checkpoints) -> tuple[Learner, Effort]:
+    resuming, head, size = saved.exist(), plan.existing, plan.config.draft_vocab_size
+    if head is None:
+        # Choosing is slow, and a checkpoint has the choice already.
+        vocabulary = np.arange(size) if resuming else choose_vocabulary(plan.target, entries, size)
+        text = np.concatenate([entry.answer() for entry in entries[:PRIMING_ANSWERS]])
+        head = new_head(plan.config, plan.target, vocabulary, text)
+    learner = start_learner(head, is_anchored(head, plan.target), plan.mesh)
+    return saved.restore(learner) if resuming else (learner, Effort())
+
+
+def _verifier(model: str) -> dict[str, object]:
+    """speculators opens the target by this name, so a folder is named in full."""
+    folder = model_folder(model, weights=False)
+    config = Settings.read_optional(folder / "config.json")
+    return {
+        "name_or_path": str(folder.resolve()) if Path(model).expanduser().is_dir() else model,
+        "architectures": config.texts("architectures"),
+    }

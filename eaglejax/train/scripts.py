@@ -1,0 +1,128 @@
+"""Scripts for conversations: from the user's data, or for the target to have with itself."""
+
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from math import ceil
+from random import Random
+
+from eaglejax.errors import EaglejaxError, about
+from eaglejax.models.tokenizer import Message, Tokenizer
+from eaglejax.train.data import Example
+from eaglejax.train.outlines import Gap, Outline, draw_outlines
+
+TURN_TOKENS = 100  # for a gap that runs to the end of the user's turn
+PHRASE_TOKENS = 64  # for a gap that ends at some text
+PROMPT_SHARE = 5 / 8  # of the longest conversation: a prompt this long has no more gaps filled
+ANSWER_SHARE = 5 / 16  # of the longest conversation: 160 tokens of 512
+SHORTEST_ROOM = 4  # for an answer: a prompt that leaves less is passed over
+FOLLOW_UP_SHARE = 0.15  # of conversations, which go on to a second turn
+
+# Users are hot, for variety. Answers are cool, since that is the text that gets drafted.
+USER_TEMPERATURE = 1.1
+ANSWER_TEMPERATURES = (0.0, 0.3, 0.6)
+
+_MARK = "\N{OBJECT REPLACEMENT CHARACTER}"
+
+
+@dataclass(frozen=True)
+class Cue:
+    """Asks the target to continue a prompt, to the end of its turn or until it writes `until`."""
+
+    prompt: Sequence[int]
+    max_tokens: int
+    temperature: float
+    until: str = ""
+    answer: Sequence[int] = ()  # if there is one already, the target only reads it
+    first_answer: int | None = None  # where in the prompt an earlier answer starts
+
+
+# Yields cues, and is sent the text written for each. Its last cue is for an answer.
+Script = Generator[Cue, str, None]
+
+
+class Playwright:
+    def __init__(self, tokenizer: Tokenizer | None, max_length: int) -> None:
+        if tokenizer is None:
+            raise EaglejaxError("this model has no tokenizer, which its corpus needs")
+        self.tokenizer, self.max_length = tokenizer, max_length
+        self._longest_prompt = int(PROMPT_SHARE * max_length)
+        if _MARK not in self._render(_as_user(_MARK)):
+            raise EaglejaxError("this model's chat template leaves out the user's words")
+
+    def check_room_to_improvise(self) -> None:
+        """Or the whole budget would go on prompts that are cut short, and have no answers."""
+        if (opening := len(self._encode(self.opening()))) >= self._longest_prompt:
+            raise EaglejaxError(
+                f"the chat template opens with {opening} tokens, so the target cannot write "
+                f"its own prompts with a --max-length below {ceil((opening + 1) / PROMPT_SHARE)}"
+            )
+
+    def improvise(self, random: Random) -> Script:
+        """The target writes a user's turn from an outline and answers it; at times, twice."""
+        outline, follow_up = draw_outlines(random)
+        messages = yield from self._ask(outline, [])
+        first = self._answer(self._encode(self._render(messages)), random)
+        answer = yield first
+        # Everything after the first prompt is trained on, and must fit in two answers' room.
+        end = len(first.prompt) + 2 * first.max_tokens
+        if random.random() < FOLLOW_UP_SHARE and end <= self.max_length:
+            messages.append({"role": "assistant", "content": answer})
+            prompt = self._encode(self._render((yield from self._ask(follow_up, messages))))
+            room = max(end - len(prompt), SHORTEST_ROOM)
+            yield Cue(prompt, room, first.temperature, first_answer=len(first.prompt))
+
+    def follow(self, example: Example, random: Random) -> Script:
+        prompt = self._encode(self.prompt_text(example))
+        if not 0 < len(prompt) < self.max_length - SHORTEST_ROOM:
+            return
+        if example.answer is None:
+            yield self._answer(prompt, random)
+        else:
+            answer = self.tokenizer.encode(example.answer, add_special_tokens=False)
+            yield Cue(prompt, max_tokens=1, temperature=0.0, answer=answer)
+
+    def prompt_text(self, example: Example) -> str:
+        """As in `eaglejax generate`, bare text is the user's turn if there is a chat template."""
+        prompt = example.prompt
+        if isinstance(prompt, str) and not self.tokenizer.has_chat_template:
+            return prompt
+        with about(example.source):
+            return self._render(_as_user(prompt) if isinstance(prompt, str) else prompt)
+
+    def opening(self, earlier: Sequence[Message] = ()) -> str:
+        """All that comes before the user's next words."""
+        return self._render([*earlier, *_as_user(_MARK)]).rpartition(_MARK)[0]
+
+    def _answer(self, prompt: list[int], random: Random) -> Cue:
+        return Cue(prompt, int(ANSWER_SHARE * self.max_length), random.choice(ANSWER_TEMPERATURES))
+
+    def _ask(self, outline: Outline, earlier: list[Message]) -> Generator[Cue, str, list[Message]]:
+        """The conversation with one more turn of the user's."""
+        opening, turn = self.opening(earlier), ""
+        for part in outline:
+            turn += (yield from self._fill(part, opening + turn)) if isinstance(part, Gap) else part
+        return earlier + _as_user(turn)
+
+    def _fill(self, gap: Gap, text: str) -> Generator[Cue, str, str]:
+        prompt = self._encode(text)
+        if not 0 < len(prompt) < self._longest_prompt:
+            return gap.until
+        if not gap.until:
+            return (yield Cue(prompt, min(TURN_TOKENS, self.max_length // 4), USER_TEMPERATURE))
+        written = yield Cue(
+            prompt, min(PHRASE_TOKENS, self.max_length // 4), USER_TEMPERATURE, gap.until
+        )
+        return written.partition(gap.until)[0] + gap.until
+
+    def _render(self, messages: list[Message]) -> str:
+        if self.tokenizer.has_chat_template:
+            return self.tokenizer.render_chat(messages)
+        turns = [f"{each['role'].capitalize()}: {each['content']}\n\n" for each in messages]
+        return "".join(turns) + "Assistant:"
+
+    def _encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=not self.tokenizer.has_chat_template)
+
+
+def _as_user(text: str) -> list[Message]:
+    return [{"role": "user", "content": text}]
