@@ -1,0 +1,134 @@
+"""Times the CPU kernels on SmolLM2-135M's shapes: `python benchmarks/cpu_kernels.py`.
+
+The cases of a table take turns, so a busy machine slows them alike and their ratios hold.
+"""
+
+import argparse
+import time
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from eaglejax.cpu import native
+from eaglejax.cpu.attention import attend
+from eaglejax.cpu.product import fused_product, native_product, stock_product
+
+LAYERS, HIDDEN, MLP, VOCABULARY = 30, 576, 1536, 49152
+HEADS, KV_HEADS, HEAD_SIZE, PAGE_SIZE = 9, 3, 64, 16
+ROWS = (1, 4, 6, 8, 16, 64)
+# Sequences, queries in each, and slots before those.
+ATTENTION_CASES = [(1, queries, slots) for slots in (100, 500, 2000) for queries in (1, 6)]
+ATTENTION_CASES += [(64, 1, 200), (1, 256, 0)]
+
+
+@dataclass(frozen=True)
+class Timer:
+    clock: Callable[[], float]
+    repeats: int
+
+    def median_milliseconds(self, cases: dict[Hashable, Callable]) -> dict[Hashable, float]:
+        times = {name: [] for name in cases}
+        for _ in range(1 + self.repeats):  # the first turn compiles
+            for name, case in cases.items():
+                start = self.clock()
+                jax.block_until_ready(case())
+                times[name].append(1e3 * (self.clock() - start))
+        return {name: float(np.median(taken[1:])) for name, taken in times.items()}
+
+
+def random_weights(dtype: jnp.dtype) -> tuple[list, jax.Array]:
+    rng = np.random.default_rng(0)
+
+    def matrix(out: int, depth: int) -> jax.Array:
+        return jnp.array((rng.random((out, depth), np.float32) - 0.5) * (12 / depth) ** 0.5, dtype)
+
+    kv = KV_HEADS * HEAD_SIZE
+    shapes = [(HIDDEN, HIDDEN), (kv, HIDDEN), (kv, HIDDEN), (HIDDEN, HIDDEN)]
+    shapes += [(MLP, HIDDEN), (MLP, HIDDEN), (HIDDEN, MLP)]
+    return [[matrix(*shape) for shape in shapes] for _ in range(LAYERS)], matrix(VOCABULARY, HIDDEN)
+
+
+@partial(jax.jit, static_argnums=0)
+def products_of_a_pass(product: Callable, x: jax.Array, layers: list, output: jax.Array):
+    """Every product of one pass, each depending on the last, with next to nothing in between."""
+    for wq, wk, wv, wo, gate, up, down in layers:
+        q, k, v = product(x, wq, wk, wv)
+        (x,) = product(q + jnp.tile(k - v, HEADS // KV_HEADS), wo)
+        (x,) = product(jnp.clip(jnp.subtract(*product(x, gate, up)), -1, 1), down)
+    return product(x, output)
+
+
+def report_products(timer: Timer) -> None:
+    # The stock product gets float32 weights, on which it is fastest.
+    narrow, wide = random_weights(jnp.bfloat16), random_weights(jnp.float32)
+    forms = {stock_product: wide, fused_product: narrow, native_product: narrow}
+    cases = {
+        (form, rows): partial(products_of_a_pass, form, jnp.ones((rows, HIDDEN)), *weights)
+        for rows in ROWS
+        for form, weights in forms.items()
+    }
+    times = timer.median_milliseconds(cases)
+    print("| Rows | Native, ms | Native / 1 row | XLA form / native | Stock / native |")
+    print("|---|---|---|---|---|")
+    for rows in ROWS:
+        ms = times[native_product, rows]
+        growth = ms / times[native_product, 1]
+        fused, stock = times[fused_product, rows] / ms, times[stock_product, rows] / ms
+        print(f"| {rows} | {ms:.1f} | {growth:.2f} | {fused:.2f} | {stock:.2f} |")
+
+
+@jax.jit
+def attention_of_a_pass(q: jax.Array, pools: list[jax.Array], visibility: tuple) -> jax.Array:
+    for pool in pools:
+        q = attend(q, pool, *visibility, scale=HEAD_SIZE**-0.5)
+    return q
+
+
+def attention_case(sequences: int, queries: int, context: int) -> Callable:
+    """Each query sees all those before it, which is the most that a tree's node can see."""
+    rng = np.random.default_rng(0)
+    tokens, pages = sequences * queries, sequences * -(-(context + queries) // PAGE_SIZE)
+    pool = rng.standard_normal((pages, KV_HEADS, PAGE_SIZE, 2 * HEAD_SIZE), np.float32)
+    visibility = (
+        jnp.arange(sequences + 1) * queries,
+        jnp.array(rng.permutation(pages).reshape(sequences, -1)),
+        jnp.full(sequences, context + queries),
+        jnp.zeros(tokens, jnp.int32),
+        jnp.tile(context + jnp.arange(queries), sequences),
+        jnp.ones((tokens, 1), jnp.uint32),
+    )
+    pools = [jnp.array(pool) for _ in range(LAYERS)]
+    return partial(attention_of_a_pass, jnp.ones((tokens, HEADS, HEAD_SIZE)), pools, visibility)
+
+
+def report_attention(timer: Timer) -> None:
+    times = timer.median_milliseconds({case: attention_case(*case) for case in ATTENTION_CASES})
+    print("| Sequences | Queries in each | Slots before them | Attention, ms |")
+    print("|---|---|---|---|")
+    for (sequences, queries, context), ms in times.items():
+        print(f"| {sequences} | {queries} | {context} | {ms:.2f} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=9)
+    parser.add_argument(
+        "--cpu-time", action="store_true", help="for a busy machine; pin the process to one core"
+    )
+    options = parser.parse_args()
+    timer = Timer(time.process_time if options.cpu_time else time.perf_counter, options.repeats)
+    jax.config.update("jax_platforms", "cpu")
+    if not native.available():
+        raise SystemExit(1)  # the log has said why
+    print(f"JAX {jax.__version__}, threads: {native.thread_count()}, passes: {timer.repeats}\n")
+    report_products(timer)
+    print()
+    report_attention(timer)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,135 @@
+"""Many clients, some of them bad, against one server for a long time. Exits with 1 on any fault.
+
+    python -m benchmarks.soak --prompts FILE --every 2
+
+Afterwards each case is decoded alone, with no speculation, to check the answers against.
+"""
+
+import copy
+import random
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+import typer
+
+from benchmarks.server_process import ServerProcess
+from benchmarks.serving import load_prompts
+from benchmarks.soak_clients import Case, SoakClient, Tally
+from eaglejax.cli.flags import ModelFlags, with_flag_groups
+from eaglejax.engine.core import Engine
+from eaglejax.engine.params import SamplingParams
+from eaglejax.engine.prompts import Prompt
+from eaglejax.measure.bench import sized_for_one
+from eaglejax.measure.equality import compare
+from eaglejax.measure.runs import timed_run
+
+LONGEST_ANSWER = 96
+FLAT = 0.02  # the most that memory may grow from the second quarter of the soak to the last
+
+
+def make_cases(prompts):
+    rng = random.Random(0)
+    return [
+        Case(
+            tuple(prompt.token_ids),
+            max_tokens=rng.randint(8, LONGEST_ANSWER),
+            temperature=rng.choice([0, 0.75]),
+            top_k=rng.choice([0, 40]),
+            seed=seed,
+            n=rng.choice([1, 1, 1, 2]),
+        )
+        for seed, prompt in enumerate(prompts)
+    ]
+
+
+def soak(server, cases, clients, seconds):
+    """What the clients saw, and the server's resident bytes over time."""
+    address, memory = server.address, []
+    process, until = psutil.Process(server.process.pid), time.monotonic() + seconds
+    with ThreadPoolExecutor(clients) as pool:
+        runs = [pool.submit(SoakClient(address, cases, i).run, until) for i in range(clients)]
+        while time.monotonic() < until:
+            memory.append(process.memory_info().rss)
+            wait(runs, timeout=min(seconds / 20, 1))
+    return sum((run.result() for run in runs), Tally()), memory
+
+
+def settled_metrics(server):
+    """The last cancels may still be on their way."""
+    for _ in range(100):
+        metrics = server.metrics()
+        if not metrics["vllm:num_requests_running"] + metrics["vllm:num_requests_waiting"]:
+            break
+        time.sleep(0.1)
+    return metrics
+
+
+def compare_with_solo(pair, options, answers):
+    plain, cases = pair.plain(), {case for case, _, _ in answers}
+    prompts = {case: Prompt(case.token_ids) for case in cases}
+    longest = SamplingParams(max_tokens=LONGEST_ANSWER)
+    options = replace(options, max_num_seqs=1, num_blocks=None)
+    engine = Engine(plain, sized_for_one(options, plain, list(prompts.values()), longest))
+    solo = {c: timed_run(engine, [prompts[c]], SamplingParams(**c.sampling)) for c in cases}
+    expected, served = [], []
+    for case, index, token_ids in answers.elements():
+        request = copy.copy(alone := solo[case].requests[index])
+        request.token_ids = [*case.token_ids, *token_ids]
+        expected.append(replace(solo[case], requests=[alone]))
+        served.append(replace(solo[case], requests=[request]))
+    return compare(engine, expected, served)
+
+
+@with_flag_groups
+def main(
+    model_flags: ModelFlags,
+    prompts: list[Path] | None = None,
+    every: int = 1,
+    minutes: float = 10,
+    clients: int = 64,
+):
+    pair, options = model_flags.load()
+    cases = make_cases(load_prompts(pair, prompts, every))
+    with ServerProcess(model_flags.arguments()) as server:
+        before, ready_log = server.metrics(), server.wait_for("ready on .*\n").string
+        tally, memory = soak(server, cases, clients, 60 * minutes)
+        after, logged = settled_metrics(server), server.log.removeprefix(ready_log)
+        server.process.terminate()
+        status = server.process.wait(60)
+    equality = compare_with_solo(pair, options, tally.answers) if tally.answers else None
+
+    quarter = len(memory) // 4
+    early, late = map(statistics.median, (memory[quarter : 2 * quarter], memory[-quarter:]))
+    held, compiles = (
+        after["vllm:kv_cache_usage_perc"],
+        after["eaglejax:compiles_after_warm_up_total"],
+    )
+    programs = after["eaglejax:programs"] - before["eaglejax:programs"]
+    checks = {
+        f"finished answers equal their solo runs: {equality!r}": equality and equality.equal,
+        f"every call had its proper status: {dict(tally.surprises)}": not tally.surprises,
+        f"no page lost: {held:.2%} of the pool is still held": held == 0,
+        f"no compile after warm-up: {compiles:.0f}, and {programs:.0f} new programs": (
+            compiles == programs == 0
+        ),
+        f"flat memory: {early / 1e6:.0f} MB, then {late / 1e6:.0f} MB": late <= early * (1 + FLAT),
+        f"nothing logged: {logged[:2000]!r}": not logged,
+        f"SIGTERM ends it cleanly: status {status}": status == 0,
+    }
+    print(
+        f"{minutes:g} minutes, {clients} clients, {len(cases)} cases: {dict(tally.calls)}; "
+        f"{after['vllm:generation_tokens_total']:.0f} tokens, "
+        f"{after['vllm:num_preemptions_total']:.0f} preemptions"
+    )
+    for check, passed in checks.items():
+        print("ok    " if passed else "FAILED", check)
+    if not all(checks.values()):
+        raise typer.Exit(1)
+
+
+if __name__ == "__main__":
+    typer.run(main)

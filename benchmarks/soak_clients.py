@@ -1,0 +1,151 @@
+"""The soak's clients. Each call is honest, cancelled or malformed, on either service."""
+
+import random
+import time
+from collections import Counter
+from dataclasses import asdict, dataclass, field
+from itertools import islice
+
+import grpc
+from grpc import StatusCode
+from smg_grpc_proto import vllm_engine_pb2 as vllm
+from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineStub
+
+from eaglejax.serve import v1
+from eaglejax.serve.options import MAX_MESSAGE_BYTES, MAX_SAMPLES
+
+CANCELLED, MALFORMED = 0.2, 0.1
+PATIENCE_SECONDS = 300
+VLLM_GENERATE = "/vllm.grpc.engine.VllmEngine/Generate"
+
+
+def _message(token_ids=(1,), **sampling):
+    request = vllm.GenerateRequest(tokenized={"input_ids": token_ids}, sampling_params=sampling)
+    return request.SerializeToString()
+
+
+BAD_MESSAGES = [
+    (b"\xff" * 9, StatusCode.INVALID_ARGUMENT),
+    (_message([]), StatusCode.INVALID_ARGUMENT),
+    (_message([2**31]), StatusCode.INVALID_ARGUMENT),
+    (_message([1] * 2**20), StatusCode.INVALID_ARGUMENT),
+    (_message(temperature=float("nan")), StatusCode.INVALID_ARGUMENT),
+    (_message(max_tokens=0), StatusCode.INVALID_ARGUMENT),
+    (_message(n=MAX_SAMPLES + 1), StatusCode.INVALID_ARGUMENT),
+    (_message(logprobs=1000), StatusCode.INVALID_ARGUMENT),
+    (_message(stop=["stop"] * 1000), StatusCode.INVALID_ARGUMENT),
+    (_message(logit_bias={-1: 1}), StatusCode.INVALID_ARGUMENT),
+    (_message(regex="a+"), StatusCode.UNIMPLEMENTED),
+    (_message(stop=["x" * MAX_MESSAGE_BYTES]), StatusCode.RESOURCE_EXHAUSTED),
+]
+
+
+@dataclass(frozen=True)
+class Case:
+    token_ids: tuple[int, ...]
+    max_tokens: int
+    temperature: float
+    top_k: int
+    seed: int
+    n: int
+
+    @property
+    def sampling(self):
+        return {name: value for name, value in asdict(self).items() if name != "token_ids"}
+
+
+@dataclass
+class Tally:
+    calls: Counter = field(default_factory=Counter)  # by kind
+    answers: Counter = field(default_factory=Counter)  # by (case, sample, token ids)
+    surprises: Counter = field(default_factory=Counter)
+
+    def __add__(self, other):
+        return Tally(*map(Counter.__add__, vars(self).values(), vars(other).values()))
+
+
+class SoakClient:
+    def __init__(self, address, cases, seed):
+        self._address, self._cases, self._random = address, cases, random.Random(seed)
+        self._tally = Tally()
+        self._connect()
+
+    def run(self, until):
+        while time.monotonic() < until:
+            draw, case = self._random.random(), self._random.choice(self._cases)
+            act = self._malformed if draw < MALFORMED else self._finished
+            act = self._cancelled if draw > 1 - CANCELLED else act
+            self._tally.calls[kind := act.__name__.lstrip("_")] += 1
+            try:
+                surprise = act(case)
+            except grpc.RpcError as error:
+                surprise = f"{error.code().name}: {error.details()}"
+            if surprise:
+                self._tally.surprises[f"{kind}: {surprise}"] += 1
+        self._channel.close()
+        return self._tally
+
+    def _connect(self):
+        """On a connection of its own, so that closing it is a real disconnect."""
+        options = [("grpc.use_local_subchannel_pool", 1)]
+        self._channel = grpc.insecure_channel(self._address, options)
+        self._stub = VllmEngineStub(self._channel)
+
+    def _finished(self, case):
+        way = self._random.choice(["text", "streamed", "whole"])
+        answers = [[] for _ in range(case.n)]
+        if way == "text":
+            request = v1.GenerateRequest(
+                prompt_token_ids=case.token_ids, sampling_params=case.sampling
+            )
+            for response in v1.method(self._channel, "Generate")(request, PATIENCE_SECONDS):
+                answers[response.index] += response.token_ids
+        else:
+            for response in self._generate(case, stream=way == "streamed"):
+                if way == "whole":
+                    answers[response.complete.index] += response.complete.output_ids
+                else:
+                    answers[response.chunk.index] += response.chunk.token_ids
+        self._tally.answers.update((case, i, tuple(ids)) for i, ids in enumerate(answers))
+
+    def _cancelled(self, case):
+        """At any stage, from the queue to the last tokens."""
+        way = self._random.choice(["cancel", "deadline", "disconnect", "abort"])
+        if way == "deadline":
+            try:
+                list(self._generate(case, timeout=self._random.uniform(0.001, 2)))
+            except grpc.RpcError as error:
+                if error.code() != StatusCode.DEADLINE_EXCEEDED:
+                    raise
+            return
+        request_id = self._random.randbytes(16).hex()
+        call = self._generate(case, request_id=request_id)
+        time.sleep(self._random.uniform(0, 0.1))
+        list(islice(call, self._random.choice([0, 1, 4])))
+        if way == "abort":
+            self._stub.Abort(vllm.AbortRequest(request_ids=[request_id]), PATIENCE_SECONDS)
+            list(call)
+        elif way == "cancel":
+            call.cancel()
+        else:
+            self._channel.close()
+            self._connect()
+
+    def _malformed(self, case):
+        data, expected = self._random.choice(BAD_MESSAGES)
+        try:
+            list(self._channel.unary_stream(VLLM_GENERATE)(data, PATIENCE_SECONDS))
+        except grpc.RpcError as error:
+            if error.code() != expected:
+                raise
+            return None
+        return "it was answered"
+
+    def _generate(self, case, stream=True, timeout=PATIENCE_SECONDS, request_id=""):
+        request = vllm.GenerateRequest(
+            request_id=request_id,
+            tokenized={"input_ids": case.token_ids},
+            sampling_params=case.sampling,
+            stream=stream,
+        )
+        return self._stub.Generate(request, timeout)
