@@ -1,0 +1,107 @@
+PYTHON ?= python3
+# The second pass: the newest JAX needs Python 3.12. pyenv's shim needs to be told which to run.
+PYTHON_312 ?= PYENV_VERSION=$$(pyenv versions --bare 2>/dev/null | grep '^3\.12' | tail -n 1) python3.12
+PYTEST_FLAGS = -q -n 2 --dist loadfile --max-worker-restart 0
+DEMO_PROMPT = Write a Python function that checks whether a number is prime, and explain it.
+COMPILE = bin/eaglejax compile --batch 1 --batch 16
+
+DEVICE = $(if $(shell command -v nvidia-smi),cuda,$(if $(wildcard /dev/accel* /dev/vfio/[0-9]*),tpu))
+DEVICE_PYTHON ?= .venv-$(DEVICE)/bin/python
+# On a device, `auto` is its kernel.
+DEVICE_TESTS = tests/pallas/test_attention.py tests/decode/test_golden.py -k "auto or narrow"
+PRESET ?= qwen3-4b
+
+# The tests that touch the parts of JAX and Flax most likely to change.
+NEWEST_JAX_TESTS = tests/test_sampling.py tests/test_package.py tests/cpu/test_product.py \
+	tests/pallas/test_gpu.py tests/pallas/test_lowering.py tests/draft/test_save.py \
+	tests/engine/test_engine.py tests/train/test_unroll.py tests/decode/test_back_ends.py \
+	tests/compile/test_lowering.py
+
+.PHONY: demo test test-exhaustive lint test-tpu-compile test-newest-jax compile-presets accelerator-check
+
+demo: .venv/.installed
+	.venv/bin/eaglejax generate --compare --color --temperature 0 --max-tokens 200 "$(DEMO_PROMPT)"
+
+test: .venv/.dev-installed
+	.venv/bin/python -m pytest $(PYTEST_FLAGS) --ignore tests/tpu --ignore tests/sharding
+	.venv/bin/python -m pytest -q tests/sharding
+
+# Every family in every way of decoding, of which `test` has only a few.
+test-exhaustive: .venv/.dev-installed
+	.venv/bin/python -m pytest -q -m exhaustive tests/models
+	.venv/bin/python -m pytest -q -m exhaustive tests/sharding
+
+lint: .venv/.dev-installed
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+# libtpu has an environment of its own, because every JAX process would pick it up.
+# Only one process may load it at a time.
+test-tpu-compile:
+ifeq ($(shell uname -sm),Linux x86_64)
+	$(MAKE) .venv-tpu/.installed
+	.venv-tpu/bin/python -m pytest -q tests/tpu --ignore tests/tpu/test_training.py
+else
+	@echo "Skipped the TPU compile check: libtpu has no build for $(shell uname -sm)."
+endif
+
+test-newest-jax: .venv-3.12/.installed
+	.venv-3.12/bin/python -m pytest $(PYTEST_FLAGS) $(NEWEST_JAX_TESTS)
+
+# Real models through the real compilers, with no device. The CUDA environment takes 6 GB.
+compile-presets: .venv-tpu/.installed .venv-cuda/.installed
+	.venv-tpu/$(COMPILE) --config qwen3-4b --device v5e
+	.venv-tpu/$(COMPILE) --config llama-3.1-8b --device v6e
+	.venv-tpu/$(COMPILE) --config llama-3.3-70b --device v6e --tensor-parallel-size 8
+	.venv-tpu/$(COMPILE) --config mistral-7b --device v6e
+	.venv-tpu/$(COMPILE) --config gemma-3-4b --device v6e
+	.venv-tpu/$(COMPILE) --config gemma-4-e4b --device v6e
+	.venv-tpu/$(COMPILE) --config gemma-4-26b-a4b --device v6e --tensor-parallel-size 4
+	.venv-tpu/$(COMPILE) --config qwen3-30b-a3b --device v6e --tensor-parallel-size 4
+	.venv-tpu/$(COMPILE) --config glm-4.5-air --device v6e --tensor-parallel-size 8
+	.venv-tpu/bin/python -m pytest -q tests/tpu/test_training.py
+	.venv-cuda/$(COMPILE) --config llama-3.1-8b --device a100
+	.venv-cuda/$(COMPILE) --config llama-3.1-8b --device h100
+
+# For a machine with a TPU or GPU. To use an environment of your own, set DEVICE_PYTHON.
+accelerator-check: export TPU_SKIP_MDS_QUERY = 1
+accelerator-check:
+	$(if $(DEVICE),,$(error This machine has no TPU or NVIDIA GPU))
+	$(if $(filter file,$(origin DEVICE_PYTHON)),$(MAKE) .venv-$(DEVICE)/.installed)
+	$(DEVICE_PYTHON) -c "import jax; assert jax.default_backend() != 'cpu', 'JAX finds no TPU or GPU'"
+	XLA_FLAGS= $(DEVICE_PYTHON) -m pytest -q $(DEVICE_TESTS)
+	$(DEVICE_PYTHON) -m benchmarks.attention
+	$(DEVICE_PYTHON) -m benchmarks.round --config $(PRESET)
+
+.venv/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install --no-compile -e .
+	touch $@
+
+# torch is only the tests' oracle. The pin keeps the oracle fixed.
+.venv/.dev-installed: .venv/.installed
+	.venv/bin/python -m pip install -q --no-compile -e ".[dev]" "torch==2.13.0"
+	touch $@
+
+.venv-tpu/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-tpu
+	.venv-tpu/bin/python -m pip install -q --no-compile -e ".[tpu]" pytest
+	touch $@
+
+.venv-cuda/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-cuda
+	.venv-cuda/bin/python -m pip install -q -e ".[cuda]" pytest
+	touch $@
+
+# llama.cpp is built for this CPU: ready-made builds may lack its vector instructions.
+.venv-peers/.installed:
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/python -m pip install --no-binary llama-cpp-python llama-cpp-python gguf ml_dtypes safetensors
+	touch $@
+
+.venv-3.12/.installed: pyproject.toml
+	$(PYTHON_312) -m venv .venv-3.12
+	.venv-3.12/bin/python -m pip install -q --no-compile --upgrade -e . jax flax hypothesis pytest pytest-xdist
+	touch $@

@@ -1,0 +1,179 @@
+import io
+import json
+import re
+import shutil
+import tomllib
+
+import pytest
+
+from eaglejax import SamplingParams
+from tests import oracle
+from tests.goldens import GOLDEN, golden, ids_of, text_of
+from tests.manual import ROOT
+
+CHAIN = {"model": str(GOLDEN / "eagle3-original/head"), "num_speculative_tokens": 3}
+GREEDY = ["--temperature", 0, "--max-tokens", 24]
+
+
+@pytest.fixture
+def model(chat_model):
+    """The same shapes for every command, so that the programs compile once."""
+    sizes = ["--max-num-seqs", 2, "--max-num-batched-tokens", 6, "--num-blocks", 16]
+    return ["--model", chat_model, "--speculative-config", json.dumps(CHAIN), *sizes]
+
+
+def answer(prompt, temperature=0, max_tokens=24, seed=0):
+    params = SamplingParams(temperature=temperature, max_tokens=max_tokens, seed=seed)
+    return text_of(oracle.decode(golden().target, ids_of(prompt), params))
+
+
+def test_generate_streams_with_or_without_the_chat_template(command, model):
+    assert command("generate", "Hi", *model, *GREEDY)[:2] == (0, answer("u:Hi\na:") + "\n")
+    assert command("generate", "--prompt", "Hi", "--raw", *model, *GREEDY)[1] == answer("Hi") + "\n"
+
+
+def test_compare_shows_the_answer_with_its_drafts_coloured_and_then_the_race(command, model):
+    status, out, _ = command(
+        "generate", "Hi", "--compare", "--color", *model, "--max-tokens", 24, "--seed", 3
+    )
+    assert status == 0
+    assert "\x1b[32m" in out
+    assert re.sub(r"\x1b\[\d+m", "", out).startswith(answer("u:Hi\na:", 1, seed=3))
+    assert float(re.search(r"Tokens a round +([\d.]+)", out)[1]) > 1.2
+    assert re.search(r"Speed-up +[\d.]+x", out)
+    assert re.search(r"Same tokens +yes", out)
+
+
+def test_generate_answers_a_json_lines_file_in_order(command, model, tmp_path):
+    records = [
+        {"id": 7, "Prompt": "Hi", "text": "kept"},
+        {"messages": [{"role": "system", "content": "Be"}], "max_tokens": 3},
+        {"prompt_token_ids": ids_of("abc"), "logprobs": 1},
+    ]
+    (tmp_path / "in.jsonl").write_text("\n\n".join(map(json.dumps, records)))
+    files = ["--prompts", tmp_path / "in.jsonl", "--output", tmp_path / "out.jsonl"]
+    assert command("generate", *files, *model, *GREEDY)[:2] == (0, "")
+    written = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
+    expected = [answer("u:Hi\na:"), answer("s:Be\na:", max_tokens=3), answer("abc")]
+    assert [record["text"] for record in written] == expected
+    assert (written[0]["id"], written[0]["input_text"], len(written[2]["logprobs"])) == (
+        7,
+        "kept",
+        24,
+    )
+
+
+def test_generate_answers_a_text_file_line_for_line(command, model, tmp_path):
+    (tmp_path / "in.txt").write_bytes("Hi\r\n\r\ncafé\r\n".encode("utf-8-sig"))
+    files = ["--prompts", tmp_path / "in.txt", "--output", tmp_path / "out.TXT"]
+    assert command("generate", *files, "--raw", *model, *GREEDY)[0] == 0
+    expected = [answer(text).replace("\\", "\\\\").replace("\n", "\\n") for text in ("Hi", "café")]
+    assert (tmp_path / "out.TXT").read_text().splitlines() == expected
+
+
+def test_a_bad_record_is_named_by_its_line_and_nothing_is_lost(command, model, tmp_path):
+    (tmp_path / "in.jsonl").write_text('"Hi"\n\n{"prompt": ""}\n')
+    (tmp_path / "out").write_text("earlier")
+    status, _, err = command(
+        "generate", "--prompts", tmp_path / "in.jsonl", "--output", tmp_path / "out", *model
+    )
+    assert (status, err) == (2, f"eaglejax: {tmp_path}/in.jsonl, line 3: the prompt is empty\n")
+    assert (tmp_path / "out").read_text() == "earlier"
+    same = ["--prompts", tmp_path / "out", "--output", tmp_path / "out"]
+    assert "would overwrite" in command("generate", *same, *model)[2]
+
+
+def test_chat_remembers_until_cleared_and_outlives_an_overlong_message(command, model, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO(f"Hi\n\n{'x' * 600}\nGo\n/clear\nHi\n"))
+    status, out, err = command("chat", *model, "--temperature", 0, "--max-tokens", 6)
+    first = answer("u:Hi\na:", max_tokens=6)
+    kept = first.replace("\ufffd", "")  # the tiny tokenizer has no bytes for it
+    second = answer(f"u:Hi\na:{kept}\nu:Go\na:", max_tokens=6)
+    assert (status, out) == (0, f"{first}\n{second}\n{first}\n")
+    assert "too long" in err
+
+
+def test_bench_reports_the_golden_acceptance(command, model, tmp_path):
+    prompts = [*golden().prompts, golden().prompts[0]]
+    lines = [json.dumps({"prompt_token_ids": prompt["prompt_token_ids"]}) for prompt in prompts]
+    (tmp_path / "p.jsonl").write_text("\n".join(line for line in lines for _ in range(2)))
+    flags = ["--prompts", tmp_path / "p.jsonl", "--every", 2, "--max-tokens", 45, *model]
+    status, out, _ = command("bench", *flags, "--concurrency", 1, "--concurrency", 2, "--json")
+    report = json.loads(out)
+    accepted = []
+    for prompt in prompts:
+        left = 44
+        for count in prompt["accepted"]:
+            accepted += [min(count, left)] if left > 0 else []
+            left -= count + 1
+    alone, paired = report["results"]
+    assert (status, report["equal"]) == (0, True)
+    assert [(row["concurrency"], row["pairs"]) for row in (alone, paired)] == [(1, 5), (2, 5)]
+    assert alone["acceptance"]["tokens_per_round"] == pytest.approx(5 * 44 / len(accepted))
+    shares = [sum(count > depth for count in accepted) / len(accepted) for depth in range(3)]
+    assert alone["acceptance"]["by_position"] == pytest.approx(shares)
+    speeds = [alone[kind]["tokens_per_second"] for kind in ("speculative", "plain")]
+    assert alone["speedup"] == pytest.approx(speeds[0] / speeds[1])
+    assert re.search(r"Same tokens +yes.*Peak memory", command("bench", *flags)[1], re.DOTALL)
+
+
+def test_bench_scaling_compares_each_large_case_with_its_small_one(command, model, monkeypatch):
+    monkeypatch.setattr("eaglejax.measure.scaling.QUEUES", (2, 6))
+    monkeypatch.setattr("eaglejax.measure.scaling.CONTEXTS", (5, 50))
+    queue, prompt, step = json.loads(command("bench", "--scaling", "--json", *model)[1])["scaling"]
+    assert (queue["work"], prompt["sizes"]) == (3, [5, 50])
+    assert 1 < step["work"] < 10 < prompt["work"]
+
+
+def test_check_says_how_the_head_was_read(command, model):
+    with_lookup = json.dumps({"model": CHAIN["model"], "prompt_lookup_max": 4})
+    status, out, _ = command("check", *model, "--speculative-config", with_lookup)
+    assert status == 0
+    for row in [
+        "Kind +EAGLE-3",
+        "Dialect +original",
+        r"Aux layers +\[2, 5, 7\]",
+        "Borrowed +embedding",
+    ]:
+        assert re.search(row, out)
+    assert re.search(r"Accepted +\d+% \d+% \d+% by position.*\nSame as plain +yes", out)
+
+
+def test_check_finds_the_reading_that_works(command, model, tmp_path):
+    """A list converted without its shift, as some public heads have."""
+    head = shutil.copytree(CHAIN["model"], tmp_path / "head", copy_function=shutil.copyfile)
+    config = json.loads((head / "config.json").read_text())
+    config["eagle_aux_hidden_state_layer_ids"] = [1, 4, 6]
+    (head / "config.json").write_text(json.dumps(config))
+    pair = ["--model", golden().target_folder, "--speculative-config", f'{{"model": "{head}"}}']
+    out = command("check", *model, *pair)[1]
+    assert 'Add this to --speculative-config: {"aux_layers": [2, 5, 7]}' in out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["generate"], "give one prompt"),
+        (["generate", ""], "the prompt is empty"),
+        (["generate", "x" * 600], "too long"),
+        (["generate", "Hi", "--model", "./nowhere"], "no folder"),
+        (["generate", "Hi", "--temperature", "nan"], "temperature"),
+        (["generate", "Hi", "--top-k", "x"], "--top-k"),
+        (["generate", "Hi", "--tempreature", "1"], "--tempreature"),
+        (["generate", "Hi", "--speculative-config", "{"], "must be JSON"),
+        (["generate", "Hi", "--config", "qwen-4b"], "did you mean 'qwen3-4b'"),
+        (["generate", "Hi", "--model", "qwen3-4b"], "give it as --config"),
+        (["generate", "--prompts", "no\x1b[2Jfile"], r"cannot read no\x1b[2Jfile"),
+        (["generate", "Hi", "--model", GOLDEN / "targets/qwen3"], "another target"),
+        (["check", "--speculative-config", "null"], "no head to check"),
+    ],
+)
+def test_a_mistake_is_one_line_and_status_2(command, model, arguments, message):
+    status, out, err = command(arguments[0], *model, *arguments[1:])
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert message in err
+
+
+def test_the_version_is_the_projects(command):
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert command("--version") == (0, f"eaglejax {version}\n", "")

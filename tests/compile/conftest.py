@@ -1,0 +1,9 @@
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    """Where this test's programs go. The native kernels stay in the suite's cache, built once."""
+    monkeypatch.delenv("EAGLEJAX_CACHE_LIMIT_GB", raising=False)
+    monkeypatch.setattr("eaglejax.compile.store.cache_dir", lambda: tmp_path / "cache")
+    return tmp_path / "cache" / "compiled"

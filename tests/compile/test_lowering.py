@@ -1,0 +1,53 @@
+"""The engine's steps, lowered from shapes alone."""
+
+import jax
+import numpy as np
+import pytest
+
+from eaglejax.compile import environment
+from eaglejax.compile.environment import COMPILER_OPTIONS, compiler_options
+from eaglejax.config import PLAIN
+from eaglejax.cores import allowed_cores
+from eaglejax.decode.state import Models, RoundSettings
+from eaglejax.draft.protocol import NoDrafter
+from eaglejax.engine.programs import lower
+from eaglejax.engine.rows import vacant_row
+from eaglejax.engine.steps import Room, blank, seat
+from eaglejax.kvcache.sizes import PoolSizes
+from tests.goldens import golden
+
+SETTINGS = RoundSettings(PLAIN, "auto", 16)
+ROOM = Room(2, PoolSizes(page_size=4, pages=3))
+
+
+def shapes(tree):
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
+
+
+@pytest.fixture
+def models():
+    return shapes(Models(golden().target, NoDrafter()))
+
+
+def test_steps_lower_with_no_weights_and_no_device(models):
+    row = shapes(vacant_row(8))
+    state, _ = shapes(lower(blank, models, SETTINGS, ROOM, row, platform="tpu").out_info)
+    assert state.sequences.tokens.shape == (2, 8)
+    lowered = lower(seat, models, SETTINGS, state.sequences, np.int32(0), row, platform="cuda")
+    assert "module @jit_seat" in lowered.as_text()
+
+
+def test_the_compiler_options_reach_xla(models, monkeypatch):
+    monkeypatch.setitem(COMPILER_OPTIONS, "cpu", {"xla_no_such_option": True})
+    with pytest.raises(jax.errors.JaxRuntimeError, match="xla_no_such_option"):
+        lower(blank, models, SETTINGS, ROOM, vacant_row(8), platform="cpu").compile()
+
+
+@pytest.mark.skipif(allowed_cores() == 1, reason="XLA splits no loop on one core")
+@pytest.mark.parametrize(("cores", "is_split"), [(2, False), (4, False), (5, True)])
+def test_loops_are_split_over_threads_only_with_many_cores(monkeypatch, cores, is_split):
+    """XLA ignores the name of a pass that it does not have, so look at what it compiled."""
+    monkeypatch.setattr(environment, "usable_cores", lambda: cores)
+    loop = jax.jit(jax.nn.silu, compiler_options=compiler_options("cpu"))
+    program = loop.lower(np.zeros((256, 1536), np.float32)).compile().as_text()
+    assert ("outer_dimension_partitions" in program) == is_split

@@ -1,0 +1,54 @@
+"""Settings for every test. They must be in place before JAX is imported."""
+
+import atexit
+import contextlib
+import glob
+import importlib.util
+import os
+import shutil
+import tempfile
+
+import pytest
+
+with contextlib.suppress(ImportError):
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    settings.load_profile("seeded")
+
+if not os.environ.get("EAGLEJAX_CACHE_DIR"):
+    # Never the user's own. Workers and subprocesses inherit it, and reuse each other's programs.
+    os.environ["EAGLEJAX_CACHE_DIR"] = tempfile.mkdtemp(prefix="eaglejax-tests-")
+    atexit.register(shutil.rmtree, os.environ["EAGLEJAX_CACHE_DIR"], ignore_errors=True)
+
+os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # or libtpu asks a cloud metadata server for its topology
+if importlib.util.find_spec("libtpu") is None:
+    # Tiny models spend their time compiling. This skips LLVM's passes only, not XLA's own.
+    flags = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+    os.environ.setdefault("XLA_FLAGS", flags)
+elif not glob.glob("/dev/accel*") + glob.glob("/dev/vfio/[0-9]*"):  # libtpu, but no TPU
+    os.environ.update(
+        TPU_ACCELERATOR_TYPE="v5litepod-4",
+        TPU_WORKER_HOSTNAMES="localhost",
+        TPU_LOG_DIR="disabled",
+        JAX_PLATFORMS="cpu",
+    )
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    """A list that grows whenever JAX compiles anything, or a program is sought in our cache."""
+    import jax
+
+    from eaglejax.compile.cache import CompileCache
+
+    seen, get = [], CompileCache.program
+    monkeypatch.setattr(CompileCache, "program", lambda *ask: (seen.append(ask), get(*ask))[1])
+
+    def listen(event, seconds, **details):
+        if event == "/jax/core/compile/backend_compile_duration":
+            seen.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)

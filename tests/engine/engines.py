@@ -1,0 +1,87 @@
+"""Engines over a golden pair. All have the same shapes, so the programs compile once."""
+
+from dataclasses import dataclass, replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from eaglejax import SamplingParams
+from eaglejax.config import SpeculativeConfig
+from eaglejax.decode.state import Models
+from eaglejax.draft.protocol import NoDrafter
+from eaglejax.draft.tree import ROOT, Guesses
+from eaglejax.engine.batch import Batch
+from eaglejax.engine.capacity import EngineOptions
+from eaglejax.engine.core import Engine
+from eaglejax.engine.pair import Pair
+from eaglejax.engine.prompts import Prompt
+from eaglejax.engine.scheduler import Scheduler
+from tests.goldens import golden
+
+LIMIT, PAGE, DEPTH = 64, 4, 5
+OPTIONS = EngineOptions(
+    max_model_len=LIMIT, max_num_seqs=4, max_num_batched_tokens=32, block_size=PAGE, num_blocks=96
+)
+TREE = SpeculativeConfig(num_speculative_tokens=DEPTH, eagle_topk=2, num_draft_tokens=8)
+GREEDY = SamplingParams(temperature=0, max_tokens=20)
+
+
+def make_engine(pair=None, prefix_caching=True, **smaller):
+    """`smaller` lowers the scheduler's `pages` or `step_tokens`. The pools start as NaN."""
+    engine = Engine(pair or Pair(golden().target, golden().head, TREE), OPTIONS)
+    capacity = replace(engine.scheduler.capacity, **smaller)
+    engine.scheduler = Scheduler(capacity, prefix_caching)
+    engine.rules = replace(engine.rules, pool_tokens=capacity.pool_tokens)
+    state = engine.runner.state
+    engine.runner.state = replace(state, cache=jax.tree.map(lambda p: p + np.nan, state.cache))
+    return engine
+
+
+def results(engine, prompts, params=GREEDY):
+    return list(Batch(engine, [Prompt(prompt) for prompt in prompts], params).results())
+
+
+def outputs(engine, prompts, params=GREEDY):
+    return [result.outputs[0] for result in results(engine, prompts, params)]
+
+
+def assert_all_pages_return(engine):
+    for _ in range(20_000):  # far more than any test needs, but a livelock must not hang
+        if engine.busy:
+            engine.step()
+    assert not engine.busy
+    assert not any(engine.scheduler.ledger.held)
+
+
+def random_prompt(length, seed=0):
+    return np.random.default_rng(seed).integers(0, 96, length).tolist()
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class ScriptedDrafter(NoDrafter):
+    """Drafts the script's token for each position, as a chain."""
+
+    script: jax.Array
+
+    def propose(self, target, brief, pages, pools):
+        steps = jnp.arange(brief.largest.size - 1)
+        tokens = self.script[brief.lengths[:, None] + steps]
+        parents = jnp.broadcast_to(ROOT + steps, tokens.shape)
+        return Guesses(tokens, parents, jnp.zeros(tokens.shape)), pools
+
+
+@dataclass(frozen=True)
+class ScriptedPair(Pair):
+    script: tuple = ()
+
+    @property
+    def models(self):
+        script = np.pad(np.int32(self.script), (0, LIMIT + DEPTH - len(self.script)))
+        return Models(self.target, ScriptedDrafter(jnp.asarray(script)))
+
+
+def scripted_engine(script, tokenizer=None):
+    config = SpeculativeConfig(num_speculative_tokens=DEPTH)
+    return make_engine(ScriptedPair(golden().target, None, config, tokenizer, script=tuple(script)))

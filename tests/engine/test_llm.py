@@ -1,0 +1,180 @@
+"""`LLM` as a user meets it."""
+
+import logging
+from dataclasses import asdict, replace
+from types import MappingProxyType
+
+import jax
+import pytest
+
+import eaglejax
+from eaglejax import LLM, EaglejaxError, SamplingParams
+from eaglejax.config import PLAIN
+from eaglejax.decode.defaults import ACCELERATOR, device_defaults
+from eaglejax.engine.capacity import EngineOptions, Hardware
+from eaglejax.engine.pair import Pair, load_pair
+from tests import oracle
+from tests.engine.engines import GREEDY, OPTIONS
+from tests.goldens import GOLDEN, golden, ids_of, text_of, write_chat_model
+from tests.tiny import tiny_head, tiny_target
+
+SMALL = asdict(replace(OPTIONS, max_num_batched_tokens=6))
+HEAD = str(GOLDEN / "eagle3-original/head")
+HI = [{"role": "user", "content": "Hi"}]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("chat") / "model"
+    return write_chat_model(path, temperature=0, max_new_tokens=9, eos_token_id=[95])
+
+
+@pytest.fixture(scope="module")
+def llm(folder):
+    """No shape is stated, so the engine chooses, and lookup joins the head."""
+    return LLM(folder, {"model": HEAD}, **SMALL)
+
+
+def plain(text, params=GREEDY):
+    return oracle.decode(golden().target, ids_of(text), replace(params, stop_token_ids=[95]), 64)
+
+
+def test_text_ids_and_chats_give_plain_decodings_text(llm):
+    prompt = "u:Hi\na:"
+    results = [
+        *llm.generate([prompt, {"prompt_token_ids": ids_of(prompt)}], GREEDY),
+        *llm.generate(prompt, [GREEDY]),
+        *llm.chat(HI, GREEDY),
+        *llm.chat([HI, HI], GREEDY),
+    ]
+    assert len(results) == 6
+    for result in results:
+        assert result.prompt_token_ids == ids_of(prompt)
+        assert result.outputs[0].token_ids == plain(prompt)
+        assert result.outputs[0].text == text_of(t for t in plain(prompt) if t != 95)
+    assert llm.chat(HI, GREEDY, {"mark": "!"})[0].prompt == "u:Hi\na!"
+    assert llm.generate([]) == []
+
+
+def test_a_stream_adds_up_to_the_answer_and_a_character_is_never_split(llm):
+    first, second = ids_of("é")
+    params = replace(GREEDY, logit_bias={first: 100, second: 100}, frequency_penalty=2)
+    for own in (GREEDY, params):
+        deltas, (whole,) = list(llm.stream(HI, own)), llm.chat(HI, own)[0].outputs
+        assert [token for delta in deltas for token in delta.token_ids] == whole.token_ids
+        assert "".join(delta.text for delta in deltas) == whole.text
+        assert [delta.finish_reason for delta in deltas if delta.finish_reason] == [
+            whole.finish_reason
+        ]
+    assert "é" in whole.text
+
+
+def test_leaving_a_stream_cancels_it(llm):
+    for _ in llm.stream("Hi", SamplingParams(ignore_eos=True)):
+        break
+    llm._engine.step()
+    assert not llm._engine.busy
+
+
+def test_generation_config_gives_sampling_settings_only_without_params_and_eos_always(llm):
+    assert llm.generate("Hi")[0].outputs[0].token_ids == plain("Hi", replace(GREEDY, max_tokens=9))
+    hot = SamplingParams(seed=2)
+    assert llm.generate("Hi", hot)[0].outputs[0].token_ids == plain("Hi", hot)
+    (out,) = llm.generate("Hi", replace(GREEDY, logit_bias={95: 100}, min_tokens=3))[0].outputs
+    assert (len(out.token_ids), out.token_ids[-1], out.finish_reason) == (4, 95, "stop")
+
+
+def test_with_no_shape_stated_the_engine_tries_trees_and_none(llm, monkeypatch):
+    seen, schedule = set(), llm._engine.scheduler.schedule
+    monkeypatch.setattr(llm._engine, "policy", type(llm._engine.policy)(llm._engine.pair.trees))
+    monkeypatch.setattr(llm._engine.scheduler, "schedule", lambda t: (seen.add(t), schedule(t))[1])
+    params = SamplingParams(temperature=0.5, seed=1)
+    assert llm.generate("Hi", params)[0].outputs[0].token_ids == plain("Hi", params)
+    assert seen >= {PLAIN, device_defaults().trees[-1]}
+
+
+def test_update_weights_refuses_another_shape(llm):
+    with pytest.raises(EaglejaxError, match="config differs"):
+        llm.update_weights(head=golden("eagle3-narrow").head)
+    with pytest.raises(EaglejaxError, match="same dtype"):
+        llm.update_weights(head=jax.tree.map(lambda w: w.astype("float16"), golden().head))
+    assert llm.generate("Hi", GREEDY)[0].outputs[0].token_ids == plain("Hi")
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda llm: llm.generate(""), "the prompt is empty"),
+        (lambda llm: llm.stream("x" * 64), "too long"),
+        (lambda llm: llm.generate([[1, 2]]), "a prompt is a string"),
+        (lambda llm: llm.generate([{"role": "user", "content": "Hi"}]), "to `chat`"),
+        (lambda llm: llm.generate("\ud800"), "not valid Unicode"),
+        (lambda llm: llm.generate(["a", "b"], [GREEDY]), "2 prompts but 1"),
+        (lambda llm: llm.generate("a", {"temperature": 0}), "expected SamplingParams"),
+        (lambda llm: llm.chat(HI, None, "x"), "must be a dict"),
+        (lambda llm: llm.chat([]), "at least one message"),
+        (lambda llm: llm.chat([{"role": "user"}]), "message 0"),
+        (lambda llm: llm.stream("a", SamplingParams(prompt_logprobs=1)), "use generate"),
+    ],
+)
+def test_a_bad_call_is_named(llm, call, message):
+    with pytest.raises(EaglejaxError, match=message):
+        call(llm)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"tensor_parallel_size": 0}, "tensor_parallel_size must be"),
+        ({"tensor_parallel_size": 64}, "exceeds the .* that JAX sees; sizes that work: 1"),
+        ({"enforce_eager": "yes"}, "enforce_eager must be"),
+        ({"max_model_len": 513}, "limit of 512"),
+        ({"num_blocks": 10**9}, "do not fit"),
+        ({"gpu_memory_utilization": 1.5}, "at most 1"),
+        ({"speculative_config": "eagle"}, "'auto', None or a dict"),
+        ({"speculative_config": {"model": HEAD, "method": "eagle"}}, "the head is 'eagle3'"),
+        ({"speculative_config": {"method": "eagle3"}}, "no head is bundled"),
+        ({"speculative_config": {"aux_layers": [1, 2, 3]}}, "needs a head"),
+    ],
+)
+def test_a_bad_setting_is_named(folder, arguments, message):
+    with pytest.raises(EaglejaxError, match=message):
+        LLM(folder, **arguments)
+
+
+def test_a_saved_model_with_no_head_or_tokenizer_drafts_by_lookup(tmp_path, caplog):
+    target, prompt = tiny_target(vocab=8), [1, 2, 3]
+    eaglejax.save(target, tmp_path / "saved")
+    with caplog.at_level(logging.INFO, "eaglejax"):
+        llm = LLM(tmp_path / "saved", {"num_speculative_tokens": 3}, **SMALL)
+    assert "n-gram lookup" in caplog.text
+    params = replace(GREEDY, max_tokens=50, logprobs=10, logit_bias=MappingProxyType({1: 0.5}))
+    (out,) = llm.generate({"prompt_token_ids": prompt}, params)[0].outputs
+    assert (out.token_ids, out.text) == (oracle.decode(target, prompt, params), "")
+    assert sum(out.accepted) > 5
+    assert sorted(entry.rank for entry in out.logprobs[0].values()) == list(range(1, 9))
+    with pytest.raises(EaglejaxError, match="no tokenizer"):
+        llm.generate("text")
+
+
+def test_a_speculators_head_names_its_own_target():
+    pair, case = load_pair(GOLDEN / "eagle3-speculators/head"), golden("eagle3-speculators")
+    assert (pair.target.config, pair.head.config) == (case.target.config, case.head.config)
+
+
+def test_the_pool_is_what_the_allowed_memory_leaves_after_both_models():
+    hardware = Hardware(ACCELERATOR, [(40_000_000, 0)])
+    target = tiny_target(max_positions=4096)
+    drafted = Pair(target, tiny_head(target), eaglejax.config.SpeculativeConfig())
+
+    def pool_tokens(pair, share):
+        options = EngineOptions(gpu_memory_utilization=share)
+        return options.fit(pair.models, pair.trees, hardware=hardware).pool_tokens
+
+    layer_bytes = 2 * 2 * 8 * 4  # keys and values, 2 heads of 8, float32
+    for pair, layers in [(drafted.plain(), 2), (drafted, 3)]:
+        extra = (pool_tokens(pair, 0.9) - pool_tokens(pair, 0.5)) * layers * layer_bytes
+        assert extra == pytest.approx(0.4 * 40_000_000, rel=1e-3)
+    head_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(drafted.head))
+    given_up = (2 * pool_tokens(drafted.plain(), 0.9) - 3 * pool_tokens(drafted, 0.9)) * layer_bytes
+    assert given_up == pytest.approx(head_bytes, abs=16 * 3 * layer_bytes)

@@ -1,0 +1,137 @@
+"""Ragged batches for the attention tests, and the NumPy oracle that answers them."""
+
+from dataclasses import dataclass
+from itertools import chain
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from eaglejax.pallas.layout import Visibility, pack_bits
+
+GARBAGE_PAGES = (-7, 2**30)
+
+
+@dataclass(frozen=True)
+class Run:
+    """One sequence's queries: `count` prompt tokens or tree nodes, after `cached` slots."""
+
+    cached: int
+    count: int
+    is_tree: bool = False
+    drafted: int = 0  # nodes of the tree that an earlier pass wrote
+
+
+def prompt(count, cached=0):
+    return Run(cached, count)
+
+
+def decode(cached):
+    return Run(cached, 1)
+
+
+def tree(count, cached, drafted=0):
+    return Run(cached, count, is_tree=True, drafted=drafted)
+
+
+IDLE = Run(0, 0)
+
+
+@dataclass(frozen=True)
+class Case:
+    runs: tuple[Run, ...]
+    heads: int = 4
+    kv_heads: int = 2
+    head_size: int = 64
+    page_size: int = 16
+    dtype: str = "float32"
+    window: int | None = None
+    first_slot: int = 0
+    padding: int = 3
+
+    @property
+    def scale(self):
+        return self.head_size**-0.5
+
+    def build(self):
+        """Arguments for `paged_attention`, and its answer. Whatever no query sees is poisoned."""
+        rng = np.random.default_rng(0)
+        nodes = max(run.drafted + run.count if run.is_tree else 1 for run in self.runs)
+        queries = [list(self._queries(run, nodes, rng)) for run in self.runs]
+        lengths = [run.cached + run.drafted + run.count for run in self.runs]
+        width = max(lengths) // self.page_size + 3
+        table = rng.choice(GARBAGE_PAGES, (len(self.runs), width))
+        pool = np.full((table.size, self.kv_heads, self.page_size, 2 * self.head_size), np.nan)
+        page_ids = rng.permutation(table.size).reshape(table.shape)
+        starts = np.cumsum([0, *map(len, queries)])
+        q = self._random(rng, starts[-1] + self.padding, self.heads, self.head_size)
+
+        expected = np.zeros_like(q)
+        for b, length in enumerate(lengths):
+            kv = self._random(rng, length, self.kv_heads, 2 * self.head_size)
+            for token, query in enumerate(queries[b], starts[b]):
+                slots = seen_slots(*query)
+                pages, offsets = np.divmod(slots, self.page_size)
+                table[b, pages] = page_ids[b, pages]
+                pool[table[b, pages], :, offsets] = kv[slots]
+                expected[token] = oracle(q[token], kv[slots], self.scale)
+        q[starts[-1] :] = np.nan
+
+        padding = [(0, 5, np.ones(nodes, bool))] * self.padding
+        first, tree_start, ancestors = zip(*chain(*queries), *padding, strict=True)
+        integers = (jnp.asarray(x, jnp.int32) for x in (starts, table, lengths, first, tree_start))
+        seen = Visibility(*integers, pack_bits(np.array(ancestors)))
+        return (jnp.asarray(q, self.dtype), jnp.asarray(pool, self.dtype), seen), expected
+
+    def _queries(self, run, nodes, rng):
+        """Each query's first visible slot, tree start and ancestors."""
+        ancestors = np.eye(nodes, dtype=bool)
+        for node in range(run.drafted + run.count):
+            if run.is_tree and node:
+                ancestors[node] |= ancestors[rng.integers(node)]
+            start, own = (run.cached, node) if run.is_tree else (run.cached + node, 0)
+            position = start + ancestors[own].sum() - 1
+            oldest = position - self.window + 1 if self.window else 0
+            if node >= run.drafted:
+                yield min(max(oldest, self.first_slot), start), start, ancestors[own]
+
+    def _random(self, rng, *shape):
+        return rng.standard_normal(shape).astype(jnp.dtype(self.dtype)).astype(np.float64)
+
+
+def seen_slots(first_visible, tree_start, ancestors):
+    return np.r_[first_visible:tree_start, tree_start + np.flatnonzero(ancestors)]
+
+
+def oracle(q, kv, scale):
+    """One token's attention over the rows that it sees, in float64."""
+    keys, values = np.split(kv.repeat(len(q) // kv.shape[1], axis=1), 2, axis=-1)
+    scores = np.einsum("hd,shd->hs", q, keys) * scale
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    return np.einsum("hs,shd->hd", weights / weights.sum(-1, keepdims=True), values)
+
+
+def abstract_arguments(
+    tokens=64,
+    heads=32,
+    kv_heads=8,
+    head_size=128,
+    dtype="bfloat16",
+    page_size=16,
+    max_pages=8192,
+    words=2,
+):
+    """Shapes for `paged_attention`; by default, Llama-3.1-8B checking a tree in a full engine."""
+    sequences, pages = 256, 2**17 // page_size
+    shapes = (sequences + 1,), (sequences, max_pages), (sequences,), (tokens,), (tokens,)
+    integers = (jax.ShapeDtypeStruct(shape, jnp.int32) for shape in shapes)
+    return (
+        jax.ShapeDtypeStruct((tokens, heads, head_size), dtype),
+        jax.ShapeDtypeStruct((pages, kv_heads, page_size, 2 * head_size), dtype),
+        Visibility(*integers, jax.ShapeDtypeStruct((tokens, words), jnp.uint32)),
+    )
+
+
+def assert_close(out, expected):
+    tolerance = 2e-2 if out.dtype == jnp.bfloat16 else 1e-5
+    np.testing.assert_allclose(np.asarray(out, np.float64), expected, atol=tolerance, rtol=0)

@@ -1,0 +1,71 @@
+"""One suite for every back end. On a CPU, `auto` is native and the Pallas kernels interpreted."""
+
+from functools import cache, partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from eaglejax.pallas.attention import BACKENDS, paged_attention
+from tests.pallas.cases import IDLE, Case, assert_close, decode, prompt, tree
+
+MIXED = IDLE, prompt(21), decode(37), IDLE, IDLE, tree(13, 30), prompt(9, cached=16), IDLE
+TINY = Case((prompt(6), IDLE, tree(5, 7)), head_size=8, page_size=4)
+
+CASES = {
+    "mixed, group of 3": Case(MIXED, heads=9, kv_heads=3),
+    "mixed, bfloat16": Case(MIXED, heads=8, head_size=128, dtype="bfloat16"),
+    "long contexts": Case((decode(1100), tree(64, 500), decode(0)), kv_heads=1),
+    "window": Case((prompt(70), decode(700), tree(40, 90)), heads=2, window=24),
+    "drafting": Case((tree(8, 45, drafted=100), prompt(4, cached=1)), first_slot=1),
+    "head size 256": Case((tree(20, 40), decode(3)), head_size=256, page_size=32),
+    "head size 512": Case((prompt(18, 30), tree(7, 5)), head_size=512, dtype="bfloat16"),
+    "one token, many idle": Case((*[IDLE] * 40, decode(50), *[IDLE] * 23), padding=0),
+    "only padding": Case((IDLE, IDLE)),
+}
+
+build = cache(Case.build)
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    return request.param
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_matches_the_oracle(backend, case):
+    (q, pool, seen), expected = build(case)
+    out = paged_attention(q, pool, seen, scale=case.scale, backend=backend)
+    assert out.dtype == q.dtype
+    assert_close(out, expected)
+    np.testing.assert_array_equal(out[seen.query_starts[-1] :], 0)
+
+
+def test_a_nan_stays_in_its_own_sequence(backend):
+    case = CASES["mixed, group of 3"]
+    (q, pool, seen), expected = build(case)
+    pool = pool.at[seen.page_table[1, 0]].set(jnp.nan)
+    out = paged_attention(q, pool, seen, scale=case.scale, backend=backend)
+    others = slice(seen.query_starts[2], None)
+    assert_close(out[others], expected[others])
+
+
+def test_tiny_shapes_work_inside_loops(backend):
+    if backend == jax.default_backend():
+        pytest.skip("only the interpreter takes such small heads")
+    (q, pool, seen), expected = build(TINY)
+    attend = partial(paged_attention, pool=pool, visibility=seen, scale=TINY.scale, backend=backend)
+
+    def attend_once(trips, q):
+        loop = jax.lax.while_loop(lambda s: s[0] > 0, lambda s: (s[0] - 1, attend(s[1])), (1, q))
+        return trips + 1, loop[1]
+
+    _, outs = jax.jit(partial(jax.lax.scan, attend_once))(0, jnp.stack([q, q]))
+    assert_close(outs, np.stack([expected, expected]))
+
+
+def test_works_with_jit_disabled():
+    arguments, expected = build(TINY)
+    with jax.disable_jit():
+        assert_close(paged_attention(*arguments, scale=TINY.scale), expected)

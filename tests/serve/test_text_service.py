@@ -1,0 +1,166 @@
+"""`eaglejax.v1`, its client, and `bench --server`."""
+
+import json
+from pathlib import Path
+
+import pytest
+from google.protobuf.descriptor_pb2 import FileDescriptorSet
+from google.protobuf.descriptor_pool import DescriptorPool
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
+    ProtoReflectionDescriptorDatabase,
+)
+from grpc_tools import protoc
+
+from eaglejax import EaglejaxError, SamplingParams
+from eaglejax.cli.main import run
+from eaglejax.serve import v1
+from eaglejax.serve.bench import Answer, Latency, ServedSpeed
+from eaglejax.serve.client import Client
+from tests import oracle
+from tests.goldens import golden, ids_of, text_of
+from tests.manual import examples, run_example
+from tests.serve.servers import status, until
+
+ROOT = Path(__file__).parents[2]
+CASE = golden().prompts[1]
+PROMPT = {"prompt_token_ids": CASE["prompt_token_ids"]}
+
+
+@pytest.fixture
+def client(server):
+    with Client(server.address) as client:
+        yield client
+
+
+def joined(responses, field):
+    return [item for response in responses for item in getattr(response, field)]
+
+
+def test_the_stored_descriptors_are_those_of_the_proto(tmp_path):
+    source, fresh = ROOT / "eaglejax/serve/v1.proto", tmp_path / "v1.binpb"
+    assert protoc.main(["protoc", f"-I{ROOT}", f"-o{fresh}", str(source)]) == 0
+    stored = FileDescriptorSet.FromString(source.with_suffix(".binpb").read_bytes())
+    assert stored == FileDescriptorSet.FromString(fresh.read_bytes()), "see the top of v1.proto"
+
+
+def test_reflection_describes_both_services(server):
+    database = ProtoReflectionDescriptorDatabase(server.channel)
+    pool = DescriptorPool(database)
+    methods = {
+        name: {method.name for method in pool.FindServiceByName(name).methods}
+        for name in database.get_services()
+    }
+    assert methods["eaglejax.v1.Generator"] == {"Generate", "Describe"}
+    assert "Abort" in methods["vllm.grpc.engine.VllmEngine"]
+    assert "Check" in methods["grpc.health.v1.Health"]
+
+
+def test_the_stream_has_text_and_each_rounds_acceptance(client):
+    rounds = CASE["accepted"][:6]
+    tokens = CASE["token_ids"][: 1 + len(rounds) + sum(rounds)]
+    responses = list(client.stream(PROMPT, SamplingParams(temperature=0, max_tokens=len(tokens))))
+    assert "".join(joined(responses, "text")) == text_of(tokens)
+    assert joined(responses, "accepted") == rounds
+    assert [r.finish_reason for r in responses] == [""] * (len(responses) - 1) + ["length"]
+    assert responses[-1].prompt_tokens == 16
+
+
+@pytest.mark.parametrize(
+    ("prompt", "text"), [("Hi", "Hi"), ([{"role": "user", "content": "Hi"}], "u:Hi\na:")]
+)
+def test_text_and_messages_are_tokenised(client, prompt, text):
+    params = SamplingParams(temperature=1.5, seed=3, max_tokens=12, logit_bias={5: 1.5})
+    expected = oracle.decode(golden().target, ids_of(text), params)
+    assert joined(client.stream(prompt, params), "token_ids") == expected
+
+
+def test_the_example_in_the_docs(server, capsys):
+    run_example(examples("docs/server.md")[0], {"127.0.0.1:50051": server.address})
+    params = SamplingParams(temperature=0, max_tokens=32)
+    expected = oracle.decode(golden().target, ids_of("u:Name three rivers.\na:"), params)
+    assert capsys.readouterr().out == text_of(expected)
+
+
+def test_the_thinking_switch_reaches_the_template(client, engine, monkeypatch):
+    monkeypatch.setattr(engine.pair.tokenizer.backend, "chat_template", "{{ enable_thinking }}")
+    messages, params = [{"role": "user", "content": "Hi"}], SamplingParams(max_tokens=1)
+    for switch in (True, False):
+        (response,) = client.stream(messages, params, enable_thinking=switch)
+        assert response.prompt_tokens == len(str(switch))
+
+
+def test_a_long_text_of_few_tokens_is_not_refused(client):
+    (response,) = client.stream("~" * 50_000 + "Hi", SamplingParams(max_tokens=1))  # ~ has no token
+    assert response.prompt_tokens == 2
+
+
+def test_a_stop_string_is_named_and_left_out(client):
+    stop = text_of(CASE["token_ids"][3:5])
+    responses = list(client.stream(PROMPT, SamplingParams(temperature=0, stop=stop)))
+    assert "".join(joined(responses, "text")) == text_of(CASE["token_ids"][:3])
+    assert responses[-1].stop_string == stop
+
+
+def test_with_no_settings_the_models_own_apply_and_leaving_cancels(client, server, engine):
+    engine.hold()
+    engine.allowed = 24  # enough even if the engine finds that drafts do not pay
+    tokens = []
+    for response in client.stream(PROMPT):  # its generation_config.json says top_k 1
+        if len(tokens := tokens + list(response.token_ids)) >= 16:
+            assert server.load().num_total_reqs == 1
+            break
+    assert tokens[:16] == CASE["token_ids"][:16]
+    until(lambda: server.load().num_total_reqs == 0)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "problem"),
+    [
+        ("", {}, "exactly one of"),
+        ({"prompt": "a", "prompt_token_ids": [1]}, {}, "exactly one of"),
+        ("a", {"enable_thinking": False}, "needs messages"),
+        ([{"role": "user", "content": ""}] * 4097, {}, "at most 4096 messages"),
+        ("a" * 9000, {}, "far exceeds"),
+        ([{"role": "user", "content": "a" * 9000}], {}, "far exceeds"),
+        ([{"role": "user", "content": "a", "tools": "x"}], {}, "cannot be sent"),
+        ([{"role": "user"}], {}, "must have text"),
+        ("a", {"sampling_params": {"max_tokens": 2}}, "expected SamplingParams"),
+        ("a", {"sampling_params": SamplingParams(logprobs=1)}, "VllmEngine"),
+    ],
+    ids=range(10),
+)
+def test_a_wrong_request_is_one_line(client, prompt, options, problem):
+    with pytest.raises(EaglejaxError, match=problem):
+        list(client.stream(prompt, **options))
+
+
+def test_an_unknown_field_of_a_chat_message_is_not_ignored(server):
+    request = v1.GenerateRequest(messages=[{"role": "user", "content": "Hi"}])
+    request.messages[0].MergeFromString(b"\xf8\x07\x01")
+    with status("UNIMPLEMENTED", "is not supported"):
+        list(v1.method(server.channel, "Generate")(request))
+
+
+def test_bench_times_a_server(server, tmp_path, capsys):
+    (prompts := tmp_path / "prompts.jsonl").write_text(f'"Hi"\n{json.dumps(PROMPT)}\n')
+    bench = ["bench", "--server", server.address, "--prompts", str(prompts), "--max-tokens", "6"]
+    assert run([*bench, "--concurrency", "1", "--concurrency", "2", "--json"]) == 0
+    results = json.loads(capsys.readouterr().out)["results"]
+    assert [(r["concurrency"], r["requests"], r["tokens"]) for r in results] == [
+        (1, 4, 24),
+        (2, 8, 48),
+    ]
+    assert run(bench) == 0
+    assert "First token, median / p99" in capsys.readouterr().out
+    assert run([*bench, "--dtype", "float32"]) == 2
+    assert "leave out model flags" in capsys.readouterr().err
+    prompts.write_text('{"prompt_token_ids": [96]}')
+    assert run(bench) == 2
+    assert "outside the vocabulary" in capsys.readouterr().err
+
+
+def test_benchs_figures():
+    answers = [Answer([0, 0], float(i), [i / 10], 1, 10, 4) for i in range(101)]
+    assert ServedSpeed.of(answers, 2, 8) == ServedSpeed(
+        8, 101, 202, 101, Latency(50, 99), Latency(5, 9.9), 0.4
+    )

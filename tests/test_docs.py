@@ -1,0 +1,35 @@
+"""The docs name every setting and command, and their links lead somewhere."""
+
+import inspect
+import re
+from dataclasses import fields
+
+import pytest
+
+import eaglejax
+from eaglejax.cli.flags import ModelFlags
+from eaglejax.config import SpeculativeConfig
+from eaglejax.presets import preset_names
+from tests.manual import PAGES, ROOT
+
+
+def test_every_setting_is_documented_and_every_llm_argument_is_a_flag():
+    arguments = list(inspect.signature(eaglejax.LLM).parameters)
+    assert {field.name for field in fields(ModelFlags)} == {*arguments, "config"}
+    keys = [field.name for field in fields(SpeculativeConfig) + fields(eaglejax.SamplingParams)]
+    page = (ROOT / "docs/settings.md").read_text()
+    assert [name for name in arguments + keys + preset_names() if f"`{name}`" not in page] == []
+
+
+def anchors(path):
+    headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    page = ROOT / page
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / file if file else page
+        assert path.exists()
+        assert not anchor or anchor in anchors(path)

@@ -1,0 +1,44 @@
+import math
+
+import jax
+import pytest
+
+from eaglejax.measure.shapes import shaped_engine
+from eaglejax.presets import preset_for, preset_names, read_config
+
+# The published sizes, in billions; of a multimodal model, its text model's.
+PARAMETERS = {
+    "gemma-3-4b": 3.88,
+    "gemma-4-26b-a4b": 25.23,
+    "gemma-4-e4b": 7.46,
+    "glm-4.5-air": 106.85,
+    "llama-3.1-8b": 8.03,
+    "llama-3.3-70b": 70.55,
+    "mistral-7b": 7.24,
+    "qwen3-1.7b": 1.72,
+    "qwen3-30b-a3b": 30.53,
+    "qwen3-4b": 4.02,
+    "qwen3-8b": 8.19,
+    "smollm2-135m": 0.13,
+}
+METHODS = {"gemma-4-e4b": "mtp", "glm-4.5-air": "mtp"} | dict.fromkeys(
+    ("gemma-3-4b", "gemma-4-26b-a4b", "mistral-7b")
+)
+
+
+def test_the_presets_are_found_by_name_and_by_target():
+    assert preset_names() == list(PARAMETERS)
+    assert (preset_for("qwen/qwen3-4B"), preset_for("some/other")) == ("qwen3-4b", None)
+    assert preset_for("mistralai/Mistral-7B-Instruct-v0.1") is None  # it has no head to offer
+
+
+@pytest.mark.parametrize("name", PARAMETERS)
+def test_a_presets_shapes_build_its_pair_without_weights(name):
+    pair, _, _ = shaped_engine(name.upper(), read_config(name).arguments)
+    weights = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(pair.target))
+    assert round(weights / 1e9, 2) == PARAMETERS[name]
+    assert (pair.head and pair.head.config.method) == METHODS.get(name, "eagle3")
+    if name not in METHODS:
+        head, narrow = pair.head.config, name == "llama-3.3-70b"
+        assert head.own_embedding == narrow
+        assert head.hidden_size == (6144 if narrow else pair.target.config.hidden_size)

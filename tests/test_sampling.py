@@ -1,0 +1,87 @@
+import jax
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import stats
+
+from eaglejax.sampling import Sampler, gumbel, largest
+from tests import oracle
+
+sample = jax.jit(Sampler.sample)
+
+
+def sampler(seeds, temperature, top_k=0, top_p=1.0, min_p=0.0):
+    def each(value, dtype):
+        return np.broadcast_to(np.asarray(value, dtype), len(seeds))
+
+    keys = np.uint32([[0, seed] for seed in seeds])
+    return Sampler(
+        keys, each(temperature, "f4"), each(top_k, "i4"), each(top_p, "f4"), each(min_p, "f4")
+    )
+
+
+def test_noise_is_gumbel_and_independent_across_seeds_positions_and_tokens():
+    seeds, positions = np.divmod(np.arange(64 * 64), 64)
+    keys = np.stack([0 * seeds, seeds], -1).astype(np.uint32)
+    noise = np.asarray(gumbel(keys, np.int32(positions), np.arange(64))).reshape(64, 64, 64)
+    assert stats.kstest(noise.ravel(), "gumbel_r").pvalue > 0.001
+    for axis in range(3):
+        assert abs(np.corrcoef(noise.ravel(), np.roll(noise, 1, axis).ravel())[0, 1]) < 0.008
+
+
+def test_noise_follows_the_token_id_not_its_place():
+    key, position, some = np.uint32([[1, 2]]), np.int32([5]), np.int32([3, 70, 11])
+    whole = gumbel(key, position, np.arange(96))
+    np.testing.assert_array_equal(gumbel(key, position, some), whole[:, some])
+
+
+@pytest.mark.parametrize("limits", [{}, {"top_k": 3}, {"top_p": 0.7}, {"min_p": 0.3}])
+def test_draws_follow_the_truncated_softmax(limits):
+    logits, draws = np.float32([0.3, 1.2, -0.5, 0.9, 0.0, -2.0, 1.0, 0.1]), 20_000
+    tokens = sample(
+        sampler(range(draws), 0.7, **limits), np.tile(logits, (draws, 1)), np.zeros(draws, "i4")
+    )
+    probs = np.exp(oracle.log_softmax(oracle.truncated(logits.astype(float), 0.7, **limits)))
+    counts = np.bincount(tokens, minlength=8)
+    assert not counts[probs == 0].any()
+    assert stats.chisquare(counts[probs > 0], draws * probs[probs > 0]).pvalue > 0.001
+
+
+@settings(max_examples=150)
+@given(
+    seed=st.integers(0, 2**31),
+    spread=st.sampled_from([0.01, 1, 30]),
+    banned=st.integers(0, 49),
+    temperature=st.sampled_from([1e-6, 0.3, 1, 50]),
+    top_k=st.integers(-1, 52),
+    top_p=st.sampled_from([1e-6, 0.31, 0.9, 1]),
+    min_p=st.sampled_from([0, 0.05, 1]),
+)
+def test_each_draw_equals_the_sorted_oracle(seed, spread, banned, temperature, top_k, top_p, min_p):
+    """The second row is greedy, whatever its neighbour does."""
+    logits = np.float32(spread * np.random.default_rng(seed).normal(size=(2, 50)))
+    logits[:, :banned] = -np.inf
+    rows = sampler([seed, seed], [temperature, 0], top_k, top_p, min_p)
+    scores = oracle.truncated(logits[0].astype(float), temperature, top_k, top_p, min_p)
+    expected = (scores - scores.max() + oracle.noise((0, seed), 7, 50)).argmax(), logits[1].argmax()
+    assert tuple(sample(rows, logits, np.int32([7, 7])).tolist()) == expected
+
+
+def test_top_k_keeps_ties():
+    logits = np.tile(np.float32([2, 0, 2, 2, 1, 0, 0, 0]), (300, 1))
+    tokens = sample(sampler(range(300), 1.0, top_k=2), logits, np.zeros(300, "i4"))
+    assert set(tokens.tolist()) == {0, 2, 3}
+
+
+def test_nan_logits_end_the_searches():
+    tokens = sample(sampler([0], 1.0, 3, 0.5), np.full((1, 8), np.nan, "f4"), np.int32([0]))
+    assert 0 <= tokens[0] < 8
+
+
+def test_largest_is_a_stable_sort():
+    scores = np.float32(np.random.default_rng(0).integers(0, 9, (5, 30)))
+    values, ids = largest(scores, 8, 6)
+    order = np.argsort(-scores, kind="stable")[:, :6]
+    np.testing.assert_array_equal(ids[:, :6], order)
+    np.testing.assert_array_equal(values[:, :6], np.take_along_axis(scores, order, 1))

@@ -1,0 +1,46 @@
+"""Real models' steps through the real compiler. `make compile-presets` has the longer list."""
+
+import json
+
+import pytest
+import yaml
+
+from eaglejax.cli.main import run
+from eaglejax.presets import PRESETS
+
+pytestmark = [
+    pytest.mark.parametrize("mesh", ["v6e"], indirect=True),
+    pytest.mark.usefixtures("mesh"),  # it skips where there is no libtpu
+]
+
+
+def compile_clean(capsys, config, *flags):
+    assert run(["compile", "--config", str(config), "--device", "v6e", "--json", *flags]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert [step["step"] for step in report["steps"]] == ["propose", "verify"]
+    for step in report["steps"]:
+        assert step["pools_in_place"]
+        assert step["copies"] == step["vocabulary_sorts"] == step["vocabulary_gathers"] == []
+    return report
+
+
+def test_llama_8b_wastes_nothing_at_batch_1(capsys):
+    report = compile_clean(capsys, "llama-3.1-8b")
+    propose, verify = report["steps"]
+    assert report["tree"]["size"] == 32
+    assert verify["attention_kernels"] == 32
+    assert propose["attention_kernels"] > 0
+    assert report["weight_bytes"] > 2 * 8.03e9
+    assert max(propose["temporary_bytes"], verify["temporary_bytes"]) < 0.05 * 2 * 8.03e9
+    assert propose["collectives"] == verify["collectives"] == {}
+
+
+def test_two_layers_of_llama_70b_compile_on_8_chips_at_batch_16_with_7_drafts(capsys, tmp_path):
+    """With 128k tokens, gathering whole rows of logits would overflow VMEM."""
+    preset = yaml.safe_load((PRESETS / "llama-3.3-70b.yaml").read_text())
+    preset["shapes"]["target"]["num_hidden_layers"] = 2
+    preset["speculative_config"] |= {"num_speculative_tokens": 7, "aux_layers": [0, 1, 2]}
+    (config := tmp_path / "short.yaml").write_text(yaml.dump(preset))
+    flags = "--batch", "16", "--tensor-parallel-size", "8", "--max-model-len", "4096"
+    _, verify = compile_clean(capsys, config, *flags)["steps"]
+    assert verify["collectives"]["all-to-all"] == 1

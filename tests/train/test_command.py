@@ -1,0 +1,206 @@
+"""`eaglejax train` on a tiny model: its flags, and what it refuses."""
+
+import ctypes
+import json
+import shutil
+from contextlib import suppress
+from functools import partial
+from itertools import count, islice, repeat
+from pathlib import Path
+from random import Random
+
+import jax
+import numpy as np
+import pytest
+from safetensors import safe_open
+
+from eaglejax.cli import main
+from eaglejax.cli.train import train
+from eaglejax.draft.load import load_head
+from eaglejax.models.load import load_target
+from eaglejax.models.tokenizer import load_tokenizer
+from eaglejax.train import evaluate, loop, run
+from eaglejax.train.blueprint import choose_aux_layers
+from eaglejax.train.checkpoints import Checkpoints
+from eaglejax.train.corpus import Corpus
+from eaglejax.train.output import Output, claim_output
+from eaglejax.train.recorder import Recorder
+from eaglejax.train.scripts import Playwright
+from eaglejax.train.writing import ROWS, Part, conversations
+from tests.models.folders import refused
+from tests.train.chat_model import CONTEXT, END, TEMPLATE, write_chat_model
+
+BUDGETS = {"corpus_tokens": 1, "train_steps": 1}
+ANSWER = list(range(10, 20)) * 7
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return str(write_chat_model(tmp_path_factory.mktemp("model")))
+
+
+@pytest.fixture(scope="module")
+def narrow(model, tmp_path_factory):
+    """The folder of a narrow head, trained on given answers against the clock."""
+    folder = tmp_path_factory.mktemp("narrow")
+    answer = {"from": "gpt", "value": " ".join(f"w{token}" for token in ANSWER)}
+    records = [{"conversations": [{"from": "human", "value": "w7"}, answer]}] * 3
+    (folder / "data.json").write_text(json.dumps([*records, "w8 " * CONTEXT, "w9"]))
+    command = f"train --model {model} --output {folder} --data {folder}/data.json"
+    assert main.run([*command.split(), "--head-width", "12", "--train-minutes", "0.01"]) == 0
+    return folder
+
+
+def test_a_head_of_another_width_trains_on_the_given_answers(model, narrow):
+    assert load_head(narrow, load_target(model)).config.hidden_size == 12
+    assert (narrow / "training.png").read_bytes().startswith(b"\x89PNG")
+    assert str(narrow) not in (narrow / "README.md").read_text()
+    with safe_open(narrow / "work/corpus/0000001.safetensors", "numpy") as file:
+        source = json.loads(file.metadata()["eaglejax"])["source"]
+    given, *_, too_long, bare = Corpus(narrow / "work/corpus", source).entries
+    assert given.answer().tolist() == ANSWER
+    assert too_long.length == 0
+    assert bare.read().tokens[:4].tolist() == [2, 9, 1, 3]
+
+
+def test_training_goes_on_from_a_head_and_replaces_it(model, narrow, tmp_path, monkeypatch):
+    monkeypatch.setattr(evaluate, "tokens_a_round", lambda *_: 0.0)  # slow, and done above
+    folder, target = shutil.copytree(narrow, tmp_path / "head"), load_target(model)
+    flags = {"from_head": str(folder), "layout": "eaglejax", "overwrite": True}
+    train(folder, model, data=narrow / "data.json", train_steps=2, **flags)
+    assert not (folder / "model.safetensors").exists()
+    before, after = (np.asarray(load_head(f, target).fc.weight[...]) for f in (narrow, folder))
+    assert 0 < np.linalg.norm(after - before) < 0.02 * np.linalg.norm(before)
+
+
+def test_a_smaller_budget_ends_a_run_that_stopped_before_any_evaluation(
+    model, narrow, tmp_path, monkeypatch
+):
+    save = Checkpoints.save
+
+    def save_and_stop(*arguments):
+        save(*arguments)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Checkpoints, "save", save_and_stop)
+    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(loop, "learn", lambda learner, *_: (learner, 1.0))  # slow to compile
+    monkeypatch.setattr(evaluate, "tokens_a_round", lambda *_: 0.0)
+    shutil.copytree(narrow / "work", tmp_path / "work")
+    command = partial(train, tmp_path, model, data=narrow / "data.json", head_width=12)
+    with pytest.raises(KeyboardInterrupt):
+        command(train_steps=1000)
+    command(train_steps=1)
+    assert "| Steps | 1," in (tmp_path / "README.md").read_text()
+
+
+def test_recorded_states_are_those_of_the_final_text(model):
+    """Rows are reused and prompts rewritten, so a stale state would be easy to keep."""
+    target = load_target(model)
+    layers = choose_aux_layers(target.config)
+    playwright = Playwright(load_tokenizer(Path(model)), CONTEXT)
+    parts = map(Part, count(), repeat(playwright.improvise))
+    stream = conversations(Recorder(target, layers, ROWS, CONTEXT), playwright.tokenizer, parts)
+    written = list(islice(stream, 2 * ROWS))
+
+    tokens = np.stack([np.pad(each.tokens, (0, CONTEXT - len(each.tokens))) for each in written])
+    states = jax.jit(lambda target: target.states(tokens).features(layers))(target)
+    for each, true in zip(written, np.asarray(states), strict=True):
+        np.testing.assert_allclose(np.float32(each.features), true[: len(each.tokens)], 0.01, 1e-3)
+
+
+def test_a_second_turn_holds_the_first_and_is_trained_on_from_its_answer(model):
+    playwright, seconds = Playwright(load_tokenizer(Path(model)), 512), 0
+    for number in range(60):
+        script = playwright.improvise(Random(number))
+        cues = [next(script)]
+        with suppress(StopIteration):
+            while True:
+                cues.append(script.send(" w7"))
+        if (start := cues[-1].first_answer) is not None:
+            seconds += 1
+            assert cues[-1].prompt[start - 1 : start + 3] == [3, 7, END, 2]  # as in TEMPLATE
+            assert len(cues[-1].prompt) + cues[-1].max_tokens == start + 320
+    assert 0 < seconds < 20
+
+
+def test_a_model_with_no_chat_template_gets_a_plain_one(tmp_path):
+    playwright = Playwright(load_tokenizer(write_chat_model(tmp_path, None)), CONTEXT)
+    assert playwright.opening() == "User: "
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin", "eaglejax.json"])
+def test_a_head_is_not_overwritten_unasked(model, tmp_path, name):
+    (tmp_path / name).write_text("precious")
+    with refused(f"already holds {name}", "--overwrite"):
+        train(tmp_path, model, **BUDGETS)
+    assert (tmp_path / name).read_text() == "precious"
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_no_target_is_ever_overwritten(model, tmp_path, overwrite):
+    for target in (str(write_chat_model(tmp_path)), model):
+        with refused("holds a model that is not a head"):
+            train(tmp_path, target, **BUDGETS, overwrite=overwrite)
+
+
+def test_a_record_that_the_template_refuses_is_named_before_any_work(tmp_path):
+    strict = "{% if messages[0].role == 'system' %}{{ raise_exception('No system') }}{% endif %}"
+    model, data = write_chat_model(tmp_path / "model", strict + TEMPLATE), tmp_path / "data.jsonl"
+    data.write_text('"w7"\n' * 200 + '{"messages": [{"role": "system", "content": "w8"}]}')
+    with refused("line 201", "No system"):
+        train(tmp_path / "head", str(model), data=data, train_steps=1)
+    assert not (tmp_path / "head/work/corpus").exists()
+
+
+def test_a_template_that_leaves_no_room_for_prompts_is_refused(tmp_path):
+    model = write_chat_model(tmp_path / "model", "w7 " * 19 + TEMPLATE)
+    with refused("opens with 20 tokens", "--max-length below 34"):
+        train(tmp_path / "head", str(model), max_length=33, **BUDGETS)
+
+
+def test_a_config_file_names_the_target(model, tmp_path, monkeypatch, capsys):
+    plans = []
+    monkeypatch.setattr(run, "_make_head", lambda job, plan, output: plans.append(plan))
+    monkeypatch.setattr(Output, "publish", lambda output: None)
+    config = tmp_path / "config.yaml"
+    config.write_text(f"model: {model}\ndtype: float32\nmax-num-seqs: 4\n")
+    train(tmp_path / "head", config=str(config), dtype="bfloat16")
+    assert plans[0].target.config.dtype == "bfloat16"
+    assert "for decoding, not training: max_num_seqs" in capsys.readouterr().err
+
+
+def test_two_runs_cannot_share_a_folder(model, tmp_path):
+    with claim_output(tmp_path, overwrite=False), refused("another run"):
+        train(tmp_path, model, **BUDGETS)
+
+
+def test_a_library_that_fails_to_load_is_not_blamed_on_the_folder(tmp_path):
+    with pytest.raises(OSError, match="absent"), claim_output(tmp_path, overwrite=False):
+        ctypes.CDLL(tmp_path / "absent.so")
+
+
+def test_the_output_must_be_a_folder(model, tmp_path):
+    (tmp_path / "file").touch()
+    with refused("cannot write to"):
+        train(tmp_path / "file", model, **BUDGETS)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ({"train_minutes": float("nan")}, "--train-minutes"),
+        ({"corpus_minutes": 0}, "--corpus-minutes"),
+        ({"train_steps": -1}, "--train-steps"),
+        ({"max_length": 3}, "--max-length"),
+        ({"dtype": "int8"}, "dtype"),
+        ({"regenerate": True}, "needs --data"),
+        ({"from_head": "a", "head_width": 8}, "leave out --head-width"),
+        ({"layout": "specforg"}, "did you mean 'specforge'"),
+        ({"layout": "specforge"}, "cannot hold a head with aux layers"),
+        ({"tensor_parallel_size": 1000}, "but JAX sees"),
+    ],
+)
+def test_flags_that_cannot_be_honoured_are_refused(model, tmp_path, flags, cause):
+    with refused(cause):
+        train(tmp_path, model, **flags)

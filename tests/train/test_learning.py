@@ -1,0 +1,57 @@
+"""What makes a short training run count: the primed attention, and the fast products."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from eaglejax.draft.head import Head
+from eaglejax.models.config import LayerConfig, TargetConfig
+from eaglejax.models.rope import Rope
+from eaglejax.train.blueprint import head_config
+from eaglejax.train.priming import prime
+from eaglejax.train.products import with_bfloat16_products
+
+
+def test_primed_heads_seek_their_own_row_and_the_earlier_token():
+    layer = LayerConfig(96, 8, heads=3, kv_heads=1, head_size=64, norm_eps=1e-6, rope=Rope(1e5))
+    config = head_config(TargetConfig((layer,), 200, 256, tied_embeddings=True), "float32")
+    head, random = Head(config, nnx.Rngs(0)), np.random.default_rng(0)
+    table = random.normal(size=(200, 96))
+    prime(head, table, np.eye(96))
+
+    text = np.tile(np.arange(20), 2)
+    features = np.hstack([table[text[:-1]], random.normal(size=(39, 2 * 96))])
+
+    @jax.jit
+    def scores(head):
+        def attend(spec, memory, q, k, v):
+            return q, jnp.einsum("rhd,td->hrt", q, k[:, 0])
+
+        state = head.read_target(jnp.asarray(features))
+        return head.run(jnp.asarray(table[text[1:]]), state, jnp.arange(39), attend, [None])[1][0]
+
+    own, copying, _ = np.where(np.tri(39), scores(head), -np.inf).argmax(-1)
+    rows = np.arange(39)
+    assert (own == rows).mean() > 0.9
+    assert (copying == rows - 19)[19:].mean() > 0.9
+
+
+def test_bfloat16_products_give_nearly_the_same_gradients():
+    def loss(x, y):
+        return jax.jit(lambda x, y: jnp.einsum("ibj,kjb->bik", x, y))(x, y).var()
+
+    random = np.random.default_rng(0)
+    operands = np.float32(random.normal(size=(4, 2, 5))), np.float32(random.normal(size=(3, 5, 2)))
+    gradients = jax.grad(loss, argnums=(0, 1))
+    exact, rounded = (
+        jax.jit(gradients)(*operands),
+        jax.jit(with_bfloat16_products(gradients))(*operands),
+    )
+    for one, other in zip(exact, rounded, strict=True):
+        np.testing.assert_allclose(other, one, atol=0.02)
+    traced = jax.jit(with_bfloat16_products(gradients)).trace(*operands)
+    program = traced.lower(lowering_platforms=("tpu",)).as_text()
+    products = [line for line in program.splitlines() if "stablehlo.dot_general" in line]
+    assert products
+    assert all(line.count("xbf16>") == 2 for line in products)

@@ -1,0 +1,91 @@
+"""`--data` files."""
+
+import json
+import tracemalloc
+
+import pytest
+
+from eaglejax.train.data import read_examples, survey
+from tests.models.folders import refused
+
+USER, ANSWER = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Olá"}
+SHAREGPT = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Olá"}]
+RECORDS = [
+    {"id": 1, "conversations": SHAREGPT * 2},
+    {"Messages": [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]},
+    {"prompt": "Why?", "messages": None},
+    "How?",
+]
+EXAMPLES = [
+    ([USER], "Olá"),
+    ([USER, ANSWER, USER], "Olá"),
+    ([USER], None),
+    ("Why?", None),
+    ("How?", None),
+]
+LINES = "\n".join(json.dumps(record, ensure_ascii=False) for record in RECORDS)
+
+
+def read(path, text, regenerate=False, encoding="utf-8"):
+    path.write_text(text, encoding, newline="\r\n")
+    return [example[:2] for example in read_examples(path, regenerate)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.jsonl", LINES),
+        ("a.json", LINES),
+        ("a", LINES),
+        ("a.json", json.dumps(RECORDS)),
+        ("a.jsonl", json.dumps(RECORDS, indent=2)),
+    ],
+    ids=["lines", "lines as json", "lines unnamed", "array", "array misnamed"],
+)
+def test_every_form_gives_the_same_examples(tmp_path, name, text, encoding):
+    assert read(tmp_path / name, text, encoding=encoding) == EXAMPLES
+
+
+def test_text_is_a_prompt_a_line(tmp_path):
+    assert read(tmp_path / "a.txt", "[1] Why?\n\n{How}\n") == [("[1] Why?", None), ("{How}", None)]
+
+
+def test_regenerating_drops_the_answers(tmp_path):
+    assert read(tmp_path / "a.jsonl", LINES, True) == [(prompt, None) for prompt, _ in EXAMPLES]
+
+
+def test_a_blank_answer_is_left_to_the_target_unless_it_calls_a_tool(tmp_path):
+    turns = [{"content": ""}, {"content": " \n"}, {"content": None, "tool_calls": [{}]}]
+    records = [{"messages": [USER, ANSWER | turn]} for turn in turns]
+    assert read(tmp_path / "a.json", json.dumps(records)) == [([USER], None)] * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("a.json", '[\n"a",\n{\n"question": "b"\n}]', "line 3: a record needs one of"),
+        ("a.json", '[\n"a",\n"b"\n"c"]', "line 4: not valid JSON"),
+        ("a.json", '[\n"a",\n"b"', "line 3: not valid JSON"),
+        ("a.jsonl", '"a"\n\n{"messages": [{"role": "cat"}]}', "line 3: message 1 needs a 'role'"),
+        ("a.jsonl", '{"messages": [{"role": "user", "content": 1}]}', "line 1: message 1 must"),
+        ("a.jsonl", '{"conversations": []}', "line 1: 'conversations' must hold a list"),
+        ("a.jsonl", '"a"\n"\\ud800"', "line 2: the text is not valid Unicode"),
+        ("a.txt", "one", "at least two"),
+    ],
+)
+def test_a_bad_record_is_named_by_its_line(tmp_path, name, text, cause):
+    (tmp_path / name).write_text(text)
+    with refused(cause):
+        survey(tmp_path / name, False, render=str)
+
+
+def test_a_huge_array_on_one_line_is_never_held_whole(tmp_path):
+    path = tmp_path / "a.json"
+    path.write_text(json.dumps([{"prompt": "word " * 1000}] * 4000))
+    tracemalloc.start()
+    try:
+        assert survey(path, False, render=str)[0] == 4000
+        assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 10
+    finally:
+        tracemalloc.stop()
