@@ -17,13 +17,14 @@ NEWEST_JAX_TESTS = tests/test_sampling.py tests/test_package.py tests/cpu/test_p
 	tests/engine/test_engine.py tests/train/test_unroll.py tests/decode/test_back_ends.py \
 	tests/compile/test_lowering.py
 
-.PHONY: demo test test-exhaustive lint test-tpu-compile test-newest-jax compile-presets accelerator-check
+.PHONY: demo test test-exhaustive lint test-newest-jax
+.PHONY: test-tpu-compile test-gpu-compile compile-presets accelerator-check
 
 demo: .venv/.installed
 	.venv/bin/eaglejax generate --compare --color --temperature 0 --max-tokens 200 "$(DEMO_PROMPT)"
 
 test: .venv/.dev-installed
-	.venv/bin/python -m pytest $(PYTEST_FLAGS) --ignore tests/tpu --ignore tests/sharding
+	.venv/bin/python -m pytest $(PYTEST_FLAGS) --ignore tests/sharding
 	.venv/bin/python -m pytest -q tests/sharding
 
 # Every family in every way of decoding, of which `test` has only a few.
@@ -37,21 +38,19 @@ lint: .venv/.dev-installed
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
-# libtpu has an environment of its own, because every JAX process would pick it up.
-# Only one process may load it at a time.
-test-tpu-compile:
-ifeq ($(shell uname -sm),Linux x86_64)
-	$(MAKE) .venv-tpu/.installed
-	.venv-tpu/bin/python -m pytest -q tests/tpu --ignore tests/tpu/test_training.py
-else
-	@echo "Skipped the TPU compile check: libtpu has no build for $(shell uname -sm)."
-endif
-
 test-newest-jax: .venv-3.12/.installed
 	.venv-3.12/bin/python -m pytest $(PYTEST_FLAGS) $(NEWEST_JAX_TESTS)
 
-# Real models through the real compilers, with no device. The CUDA environment takes 6 GB.
-compile-presets: .venv-tpu/.installed .venv-cuda/.installed
+# The next three run the real compilers, with no device. CI runs none of them.
+# Only one process may load libtpu at a time.
+test-tpu-compile: .venv-tpu/.installed
+	.venv-tpu/bin/python -m pytest -q tests/tpu --ignore tests/tpu/test_training.py
+
+test-gpu-compile: .venv-cuda/.installed
+	.venv-cuda/$(COMPILE) --config llama-3.1-8b --device a100
+	.venv-cuda/$(COMPILE) --config llama-3.1-8b --device h100
+
+compile-presets: .venv-tpu/.installed test-gpu-compile
 	.venv-tpu/$(COMPILE) --config qwen3-4b --device v5e
 	.venv-tpu/$(COMPILE) --config llama-3.1-8b --device v6e
 	.venv-tpu/$(COMPILE) --config llama-3.3-70b --device v6e --tensor-parallel-size 8
@@ -62,8 +61,6 @@ compile-presets: .venv-tpu/.installed .venv-cuda/.installed
 	.venv-tpu/$(COMPILE) --config qwen3-30b-a3b --device v6e --tensor-parallel-size 4
 	.venv-tpu/$(COMPILE) --config glm-4.5-air --device v6e --tensor-parallel-size 8
 	.venv-tpu/bin/python -m pytest -q tests/tpu/test_training.py
-	.venv-cuda/$(COMPILE) --config llama-3.1-8b --device a100
-	.venv-cuda/$(COMPILE) --config llama-3.1-8b --device h100
 
 # For a machine with a TPU or GPU. To use an environment of your own, set DEVICE_PYTHON.
 accelerator-check: export TPU_SKIP_MDS_QUERY = 1
@@ -85,14 +82,12 @@ accelerator-check:
 	.venv/bin/python -m pip install -q --no-compile -e ".[dev]" "torch==2.13.0"
 	touch $@
 
-.venv-tpu/.installed: pyproject.toml
-	$(PYTHON) -m venv .venv-tpu
-	.venv-tpu/bin/python -m pip install -q --no-compile -e ".[tpu]" pytest
-	touch $@
-
-.venv-cuda/.installed: pyproject.toml
-	$(PYTHON) -m venv .venv-cuda
-	.venv-cuda/bin/python -m pip install -q -e ".[cuda]" pytest
+# Each compiler has an environment of its own, because every JAX process would pick it up.
+.venv-tpu/.installed .venv-cuda/.installed: .venv-%/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/python -m pip install -q --no-compile -e ".[$*]" pytest || { \
+		echo "Cannot check: the $* extra, which holds the compiler, did not install. pip's reason is above." >&2; \
+		exit 1; }
 	touch $@
 
 # llama.cpp is built for this CPU: ready-made builds may lack its vector instructions.

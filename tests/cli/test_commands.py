@@ -2,6 +2,8 @@ import io
 import json
 import re
 import shutil
+import subprocess
+import sys
 import tomllib
 
 import pytest
@@ -172,6 +174,21 @@ def test_a_mistake_is_one_line_and_status_2(command, model, arguments, message):
     status, out, err = command(arguments[0], *model, *arguments[1:])
     assert (status, out, err.count("\n")) == (2, "", 1)
     assert message in err
+
+
+@pytest.mark.parametrize(
+    ("device", "compiler", "extra"), [("v6e", "libtpu", "tpu"), ("h100", "jax_plugins", "cuda")]
+)
+def test_compile_names_the_extra_that_holds_a_missing_compiler(device, compiler, extra):
+    """In a process of its own, since `compile` changes JAX's settings."""
+    hide = f"import sys; sys.modules[{compiler!r}] = None"
+    program = f"{hide}; from eaglejax.cli.main import main; main()"
+    arguments = ["compile", "--config", "smollm2-135m", "--device", device]
+    done = subprocess.run(
+        [sys.executable, "-c", program, *arguments], capture_output=True, text=True
+    )
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
+    assert f"`{extra}` extra" in done.stderr
 
 
 def test_the_version_is_the_projects(command):

@@ -12,7 +12,7 @@ import pytest
 @pytest.fixture(scope="module", params=["v5e", "v6e"])
 def mesh(request):
     if importlib.util.find_spec("libtpu") is None:
-        pytest.skip("libtpu is not installed here: run `make test-tpu-compile`")
+        pytest.fail("libtpu is not installed here: run `make test-tpu-compile`", pytrace=False)
     import jax
     from jax.experimental import topologies
 

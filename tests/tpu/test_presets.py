@@ -10,7 +10,7 @@ from eaglejax.presets import PRESETS
 
 pytestmark = [
     pytest.mark.parametrize("mesh", ["v6e"], indirect=True),
-    pytest.mark.usefixtures("mesh"),  # it skips where there is no libtpu
+    pytest.mark.usefixtures("mesh"),  # it fails where there is no libtpu
 ]
 
 
