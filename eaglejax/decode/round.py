@@ -13,10 +13,19 @@ from jaxtyping import Array, Int32
 from eaglejax.decode.accept import Path, accept
 from eaglejax.decode.choose import Choices, choose
 from eaglejax.decode.nodes import Nodes
-from eaglejax.decode.state import DraftPlan, Models, RoundSettings, Sequences, State, VerifyPlan
-from eaglejax.draft.protocol import Brief, Committed
+from eaglejax.decode.state import (
+    DraftPlan,
+    Models,
+    RoundSettings,
+    Sequences,
+    State,
+    Texts,
+    VerifyPlan,
+)
+from eaglejax.draft.protocol import Brief, Carry, Committed
 from eaglejax.draft.tree import Tree
 from eaglejax.kvcache.paged import PageTables
+from eaglejax.kvcache.pools import KVCache
 from eaglejax.kvcache.ragged import Ragged
 
 
@@ -36,27 +45,41 @@ def propose(
     models: Models, state: State, tables: PageTables, plan: DraftPlan, settings: RoundSettings
 ) -> tuple[State, Tree]:
     """Grow a tree for each sequence of the plan. The others get a bare root."""
-    sequences, specs = state.sequences, models.drafter.kv_specs
+    texts = state.sequences.texts
+    cache, tree = draft(models, state.cache, texts, state.carry, tables, plan, settings)
+    return replace(state, cache=cache), tree
+
+
+def draft(
+    models: Models,
+    cache: KVCache,
+    texts: Texts,
+    carry: Carry,
+    tables: PageTables,
+    plan: DraftPlan,
+    settings: RoundSettings,
+) -> tuple[KVCache, Tree]:
+    """`propose`, given no more than it reads. The cache may be just its `draft_part`."""
     brief = Brief(
-        texts=sequences.tokens,
+        texts=texts.tokens,
         rows=plan.rows,
-        lengths=sequences.lengths[plan.rows],
-        sampler=sequences.sampler.take(plan.rows),
-        carry=state.carry[plan.rows],
-        sizes=jnp.where(sequences.finished[plan.rows], 1, plan.sizes),
+        lengths=texts.lengths[plan.rows],
+        sampler=texts.sampler.take(plan.rows),
+        carry=carry[plan.rows],
+        sizes=jnp.where(texts.finished[plan.rows], 1, plan.sizes),
         depth=plan.depth,
         floor=plan.floor,
         largest=settings.largest,
-        borrowed=state.cache.lent_pools(),
+        borrowed=cache.lent_pools(),
     )
-    pages = settings.pages(tables[:, plan.rows], state.cache)
-    guesses, pools = models.drafter.propose(models.target, brief, pages, state.cache.pools(specs))
+    specs, pages = models.drafter.kv_specs, settings.pages(tables[:, plan.rows], cache)
+    guesses, pools = models.drafter.propose(models.target, brief, pages, cache.pools(specs))
     tree = jax.tree.map(
         lambda bare, grown: bare.at[plan.rows].set(grown, mode="drop"),
-        Tree.roots(len(sequences.lengths), settings.largest.size),
+        Tree.roots(len(texts.lengths), settings.largest.size),
         guesses.best(settings.largest.size, brief.sizes, plan.floor),
     )
-    return replace(state, cache=state.cache.with_pools(specs, pools)), tree
+    return cache.with_pools(specs, pools), tree
 
 
 def verify(

@@ -1,6 +1,7 @@
 """Everything that stays on the device from one round to the next, and what a step is told."""
 
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -52,6 +53,15 @@ class Models:
         return replace(cache, lent_windows=self.drafter.borrowed_windows)
 
 
+class Texts(NamedTuple):
+    """The part of `Sequences` that a drafter reads."""
+
+    tokens: Int32[Array, "sequences capacity"]
+    lengths: Int32[Array, "sequences"]
+    finished: Bool[Array, "sequences"]
+    sampler: Sampler
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Sequences:
@@ -66,6 +76,10 @@ class Sequences:
     stop_ids: Int32[Array, "sequences stops"]  # padded with NO_TOKEN
     sampler: Sampler
     penalties: Penalties | None = None
+
+    @property
+    def texts(self) -> Texts:
+        return Texts(self.tokens, self.lengths, self.finished, self.sampler)
 
     @classmethod
     def of_prompts(

@@ -34,12 +34,13 @@ class Runner:
         eager: Eager,
         logprobs_mode: str = RAW,
     ) -> None:
-        self._capacity, self._inputs = capacity, StepInputs(capacity, largest)
+        mesh = mesh_of(models)
+        everywhere = None if mesh is None else jax.NamedSharding(mesh, jax.P())
+        self._send = partial(jax.device_put, device=everywhere)
+        self._capacity, self._inputs = capacity, StepInputs(capacity, largest, self._send)
         self.settings = RoundSettings(
             largest, attention_backend, device_defaults().logit_rows, MAX_LOGPROBS, logprobs_mode
         )
-        mesh = mesh_of(models)
-        self._everywhere = None if mesh is None else jax.NamedSharding(mesh, jax.P())
         self.programs = Programs(models, self.settings, eager)
         self.reset()
 
@@ -64,6 +65,7 @@ class Runner:
     def close(self) -> None:
         self.free_pools()
         delete_arrays((self.state, self._roots, self.tables))
+        self._inputs.forget_plans()
         self.programs.close()
 
     def dispatch(self, schedule: Schedule) -> Report:
@@ -81,7 +83,8 @@ class Runner:
             size = bucket(len(drafting), inputs.drafting_buckets)
             arguments = inputs.draft(self.state, self.tables, drafting, schedule.shape, size)
             drafted, tree = run(draft, size, *arguments)
-            self.state = replace(self.state, cache=self.state.cache.with_part(drafted))
+            state = self.state
+            self.state = State(state.sequences, state.cache.with_part(drafted), state.carry)
         size = bucket(sum(work.tokens for work in schedule.work), inputs.token_buckets)
         arguments = inputs.check(self.state, self.tables, schedule.work, tree, size)
         self.state, report = run(check, size, *arguments)
@@ -111,4 +114,4 @@ class Runner:
 
     def _send_tables(self) -> None:
         # A copy, since a CPU device would go on reading the array that we edit.
-        self.tables = jax.device_put(self._host_tables.copy(), self._everywhere)
+        self.tables = self._send(self._host_tables.copy())

@@ -13,12 +13,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int32
 
 from eaglejax.decode import round as rounds
-from eaglejax.decode.round import extend
-from eaglejax.decode.state import DraftPlan, Models, RoundSettings, Sequences, State, VerifyPlan
-from eaglejax.draft.protocol import Carry, Committed
+from eaglejax.decode.round import draft, extend
+from eaglejax.decode.state import Models, RoundSettings, Sequences, State, VerifyPlan
+from eaglejax.draft.protocol import Committed
 from eaglejax.draft.tree import Tree
 from eaglejax.kvcache.paged import PageTables
-from eaglejax.kvcache.pools import KVCache
 from eaglejax.kvcache.sizes import PoolSizes
 
 Step = Callable[..., Any]
@@ -56,19 +55,6 @@ def seat(
     models: None, sequences: Sequences, row: Any, one: Sequences, settings: RoundSettings
 ) -> Sequences:
     return jax.tree.map(lambda rows, value: rows.at[row].set(value), sequences, one)
-
-
-def draft(
-    models: Models,
-    cache: KVCache,
-    sequences: Sequences,
-    carry: Carry,
-    tables: PageTables,
-    plan: DraftPlan,
-    settings: RoundSettings,
-) -> tuple[KVCache, Tree]:
-    state, tree = rounds.propose(models, State(sequences, cache, carry), tables, plan, settings)
-    return state.cache, tree
 
 
 def verify(

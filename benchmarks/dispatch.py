@@ -1,0 +1,78 @@
+"""What it costs the host to queue a round, against two calls that take its arrays and do nothing.
+
+    python -m benchmarks.dispatch
+
+A CPU sweeps its caches with the weights in every round, so each timing follows such a sweep. Times
+are the calling thread's own, since the device's threads start work before it is done.
+"""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+from unittest.mock import patch
+
+import jax
+import numpy as np
+
+from benchmarks.device.rig import STEPS, Decoder
+from eaglejax.engine.pair import load_pair
+from eaglejax.engine.schedule import Schedule
+from eaglejax.engine.steps import REGIONS, Step, models_for
+from eaglejax.presets import DEFAULT_MODEL
+from eaglejax.progress import progress_bar
+
+SWEEP_BYTES = 128 * 2**20
+CONTEXT, SEQUENCES = 256, 15
+
+
+def arrays_by_region(decoder: Decoder, schedule: Schedule) -> dict[str, tuple[jax.Array, ...]]:
+    """Each region's weights and copies of its other inputs, all on the device already."""
+    programs, found = decoder.runner.programs, {}
+    run = programs.run
+
+    def watched(step: Step, size: int, *inputs: Any) -> Any:
+        weights = jax.tree.leaves(models_for(step, decoder.models))
+        found[REGIONS[step]] = (*weights, *map(jax.numpy.array, jax.tree.leaves(inputs)))
+        return run(step, size, *inputs)
+
+    with patch.object(programs, "run", watched):
+        jax.block_until_ready(decoder.runner.dispatch(schedule))
+    return found
+
+
+def cold_seconds(call: Callable[[], object], sweep: np.ndarray) -> float:
+    sweep += 1
+    start = time.thread_time()
+    result = call()
+    seconds = time.thread_time() - start
+    jax.block_until_ready(result)
+    return seconds
+
+
+def main() -> None:
+    pair = load_pair(DEFAULT_MODEL)
+    tree, sweep = pair.trees[-1], np.zeros(SWEEP_BYTES // 8, np.int64)
+    decoder = Decoder(pair, tree, CONTEXT)
+    regions = arrays_by_region(decoder, decoder.start(1, tree))
+    empty = jax.jit(lambda arrays: 0, keep_unused=True)
+
+    def call_empties() -> object:
+        return [empty(arrays) for arrays in regions.values()]
+
+    call_empties()
+    ours, empties = [], []
+    with progress_bar() as bar:
+        for _ in bar.track(range(SEQUENCES), description="Timing"):
+            step = decoder.start(1, tree)
+            for _ in range(STEPS):
+                ours.append(cold_seconds(lambda step=step: decoder.runner.dispatch(step), sweep))
+                empties.append(cold_seconds(call_empties, sweep))
+    dispatch, floor = statistics.median(ours), statistics.median(empties)
+    print(", ".join(f"{name} takes {len(arrays)} arrays" for name, arrays in regions.items()))
+    print(f"Medians of {len(ours)}: a round's dispatch {dispatch * 1e3:.3f} ms, ", end="")
+    print(f"two empty calls {floor * 1e3:.3f} ms, ratio {dispatch / floor:.2f}")
+
+
+if __name__ == "__main__":
+    main()
