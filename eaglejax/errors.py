@@ -1,8 +1,9 @@
-"""The one exception that stands for a user's mistake."""
+"""The exception that stands for a user's mistake, and how it is worded."""
 
 import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 
 class EaglejaxError(ValueError):
@@ -31,3 +32,15 @@ def about(source: str | None) -> Iterator[None]:
         if source is None:
             raise
         raise EaglejaxError(f"{source}: {error}") from error
+
+
+class NonFiniteError(EaglejaxError):
+    """The target's logits were not finite, so no token could be drawn."""
+
+    results: Sequence[Any] = ()  # from `LLM.generate` and `chat`: every prompt's, failed or not
+
+    @classmethod
+    def in_dtype(cls, dtype: str, whose: str) -> "NonFiniteError":
+        overflows = "it overflows float16: use dtype 'float32', or 'bfloat16' if the device has it"
+        cause = overflows if dtype == "float16" else "its weights may be damaged, or have diverged"
+        return cls(f"the model's logits for {whose} are not finite; {cause}")

@@ -131,6 +131,11 @@ def largest(
     return values[:, 1:], ids[:, 1:]
 
 
+def all_finite(scores: Scores) -> Bool[Array, "rows"]:
+    """As a sum, which a CPU vectorises. Only what is not finite, times zero, is not zero."""
+    return (scores * 0).sum(-1) == 0
+
+
 def pick(scores: Scores, ids: Int32[Array, "rows"]) -> Float[Array, "rows"]:
     return jnp.take_along_axis(scores, ids[:, None], axis=-1, mode="clip")[:, 0]
 

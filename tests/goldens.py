@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+import jax
 import tokenizers
 
 import eaglejax
@@ -67,3 +68,11 @@ def write_chat_model(folder, **generation_config):
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE}))
     (folder / "generation_config.json").write_text(json.dumps(generation_config))
     return folder
+
+
+def overflowing_at(token, target):
+    """The same target, but for a token whose states are not finite."""
+    broken = jax.tree.map(lambda weight: weight, target)
+    table = target.embed_tokens.weight[...]
+    broken.embed_tokens.weight.set_value(table.at[token].set(float("inf")))
+    return broken

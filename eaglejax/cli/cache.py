@@ -51,7 +51,7 @@ def _row(entry: dict[str, Any]) -> list[str]:
     return [
         entry["region"],
         entry["hash"][:12],
-        key.get("size", "damaged"),
+        key.get("size", "" if key else "damaged"),
         _model(key, "target"),
         _model(key, "drafter"),
         key.get("device_kind", ""),

@@ -34,7 +34,7 @@ def compile_steps(
     from eaglejax.measure.shapes import shaped_engine
 
     notes.listen()
-    pair, options, count = shaped_engine(model_flags.config, arguments)
+    pair, options, count = shaped_engine(model_flags.config, arguments, kind.dtype)
     engine = AbsentEngine(pair, options, kind, absent_devices(kind, count))
     with progress_bar() as bar:
         calls = bar.track(engine.calls(sorted(set(batch or [1])), context), description="Compiling")

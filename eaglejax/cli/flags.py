@@ -25,7 +25,7 @@ Model = Annotated[str | None, Option(help=f"A Hub name or a folder.  [default: {
 Config = Annotated[
     str | None, Option(metavar="FILE", help="A YAML or JSON file, or a preset. Flags win.")
 ]
-Dtype = Annotated[str | None, Option(help="auto, float32 or bfloat16.")]
+Dtype = Annotated[str | None, Option(help="auto, float32, bfloat16 or float16.")]
 Revision = Annotated[str | None, Option(help="The model's branch, tag or commit on the Hub.")]
 
 OF_THE_PAIR = {

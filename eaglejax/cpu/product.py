@@ -38,12 +38,14 @@ def project(x: Rows, *weights: Weight, out_dtype: DTypeLike | None = None) -> Pr
 
 def stock_product(x: Rows, *weights: Weight, dtype: DTypeLike = jnp.float32) -> Products:
     """XLA's own product. Asking it for `dtype` spares a GPU a pass to round the sums."""
+    # Asked for float16, it might sum in float16 too.
+    sums = jnp.float32 if x.dtype == jnp.float16 else jnp.promote_types(x.dtype, dtype)
     # JAX's default precision would round float32 operands on a TPU or a GPU.
     dot = partial(
         jnp.einsum,
         "...i,oi->...o",
         precision=lax.Precision.HIGHEST if x.dtype == jnp.float32 else None,
-        preferred_element_type=jnp.promote_types(x.dtype, dtype),
+        preferred_element_type=sums,
     )
     return tuple(dot(x, w.astype(x.dtype)).astype(dtype) for w in weights)
 

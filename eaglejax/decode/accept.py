@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32
 
 from eaglejax.decode.nodes import Nodes
-from eaglejax.decode.state import Sequences
+from eaglejax.decode.state import NO_TOKEN, Sequences
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def accept(nodes: Nodes, chosen: Int32[Array, "tokens"], sequences: Sequences) -
     matched = depths[each, last]
 
     tokens = chosen[each[:, None], path]
-    stops = (tokens[:, :, None] == sequences.stop_ids[:, None, :]).any(-1)
+    stops = (tokens[:, :, None] == sequences.stop_ids[:, None, :]).any(-1) | (tokens == NO_TOKEN)
     stops |= sequences.lengths[:, None] + index + 1 >= sequences.max_lengths[:, None]
     stops &= index <= matched[:, None]
     final_step = jnp.where(stops, index, matched[:, None]).min(-1)

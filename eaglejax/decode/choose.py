@@ -13,7 +13,7 @@ from eaglejax.decode.state import NO_TOKEN, PROCESSED, UNRATED, RoundSettings, S
 from eaglejax.kvcache.ragged import Ragged
 from eaglejax.models.logits import map_logits
 from eaglejax.models.target import Target
-from eaglejax.sampling import Scores, largest, pick
+from eaglejax.sampling import Scores, all_finite, largest, pick
 
 
 @jax.tree_util.register_dataclass
@@ -21,7 +21,7 @@ from eaglejax.sampling import Scores, largest, pick
 class Choices:
     """The token after each row, and how the logits rate it."""
 
-    tokens: Int32[Array, "tokens"]
+    tokens: Int32[Array, "tokens"]  # NO_TOKEN where the logits were not finite
     logprobs: Float[Array, "tokens"]
     ranks: Int32[Array, "tokens"]  # from 1
     top_ids: Int32[Array, "tokens alternatives"]  # -1 past those asked for, or those possible
@@ -86,7 +86,8 @@ def _choose_rows(
         sampler = sequences.sampler.take(nodes.rows.sequence[rows])
         penalised = _penalised(logits, rows, nodes, sequences)
         drawn = sampler.sample(penalised, nodes.positions[rows] + 1)
-        tokens = jnp.where(nodes.in_tree[rows], drawn, known_next[rows])
+        sound = jnp.where(all_finite(logits), drawn, NO_TOKEN)
+        tokens = jnp.where(nodes.in_tree[rows], sound, known_next[rows])
 
         def rate() -> Choices:
             rated = logits

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float, Int32, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int32, PRNGKeyArray
 
 from eaglejax.checks import check_integer
 from eaglejax.config import TreeShape
@@ -20,10 +20,13 @@ from eaglejax.decode.arguments import (
     checked_pad_id,
     checked_prompts,
     checked_stop_ids,
+    known_value,
 )
+from eaglejax.decode.backend import trusted_backend
 from eaglejax.decode.defaults import device_defaults
 from eaglejax.decode.round import propose, verify_and_extend
 from eaglejax.decode.state import (
+    NO_TOKEN,
     RAW,
     DraftPlan,
     Models,
@@ -35,6 +38,7 @@ from eaglejax.decode.state import (
 )
 from eaglejax.draft.kinds import AnyHead
 from eaglejax.draft.tree import Tree
+from eaglejax.errors import NonFiniteError
 from eaglejax.gpu_options import compiler_options
 from eaglejax.kvcache.mesh import (
     DATA,
@@ -60,6 +64,7 @@ class Generation:
     logprobs: Float[Array, "batch new"]  # as `logprobs_mode` says; 0 in the padding
     lengths: Int32[Array, "batch"]  # new tokens, EOS included
     rounds: Int32[Array, "batch"]  # after the prompt's pass
+    failed: Bool[Array, "batch"]  # its logits were not finite: it has no tokens, and NaN logprobs
 
 
 def generate(
@@ -85,6 +90,7 @@ def generate(
     The sampling settings may be traced, and may be one value or one for each row. The tokens are
     those of plain decoding (`head=None`), whatever the head and the tree. With
     `logprobs_mode="processed_logprobs"`, each is rated by the distribution that it was drawn from.
+    Logits that are not finite raise an error; under a trace, which cannot, they set `failed`.
     """
     models, shape = checked_models("generate", target, head, speculative_config)
     check_backend(attention_backend)
@@ -96,16 +102,20 @@ def generate(
     stop_ids = checked_stop_ids(eos_token_ids, target.config)
     sampler = batch_sampler(len(lengths), key, temperature, top_k, top_p, min_p)
     sequences = Sequences.of_prompts(tokens, lengths, max_new_tokens, stop_ids, sampler)
+    backend = trusted_backend(attention_backend, models, defaults.page_size, shape)
     # Under any transformation that compiles, even constant prompts are traced by now.
     is_outermost = not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(sequences))
-    return _jitted(is_outermost)(
+    out = _jitted(is_outermost)(
         models,
         sequences,
         checked_pad_id(pad_token_id),
-        RoundSettings(shape, attention_backend, defaults.logit_rows, logprobs_mode=logprobs_mode),
+        RoundSettings(shape, backend, defaults.logit_rows, logprobs_mode=logprobs_mode),
         max_new_tokens,
         defaults.page_size,
     )
+    if (failed := known_value(out.failed)) is not None and failed.any():
+        raise NonFiniteError.in_dtype(target.config.dtype, f"prompt {failed.argmax()}")
+    return out
 
 
 @cache
@@ -192,13 +202,27 @@ def _decode(
         lambda loop: ~loop[0].sequences.finished.all(), next_round, (state, logprobs, 0 * ones)
     )
 
-    places = prompts.lengths[:, None] + jnp.arange(new_tokens)
-    live, each = places < state.sequences.lengths[:, None], jnp.arange(batch)[:, None]
+    return _results(state.sequences, prompts.lengths, logprobs, rounds, pad_token_id, new_tokens)
+
+
+def _results(
+    done: Sequences,
+    starts: Int32[Array, "batch"],
+    logprobs: Float[Array, "batch capacity"],
+    rounds: Int32[Array, "batch"],
+    pad_token_id: Int32[Array, ""],
+    new_tokens: int,
+) -> Generation:
+    places, each = starts[:, None] + jnp.arange(new_tokens), jnp.arange(len(starts))[:, None]
+    tokens, written = done.tokens[each, places], places < done.lengths[:, None]
+    failed = (written & (tokens == NO_TOKEN)).any(-1)
+    logprobs = jnp.where(written, logprobs[each, places - 1], 0)
     return Generation(
-        tokens=jnp.where(live, state.sequences.tokens[each, places], pad_token_id),
-        logprobs=jnp.where(live, logprobs[each, places - 1], 0),
-        lengths=state.sequences.lengths - prompts.lengths,
+        tokens=jnp.where(written & ~failed[:, None], tokens, pad_token_id),
+        logprobs=jnp.where(failed[:, None], jnp.nan, logprobs),
+        lengths=jnp.where(failed, 0, done.lengths - starts),
         rounds=rounds,
+        failed=failed,
     )
 
 

@@ -18,7 +18,7 @@ from eaglejax.kvcache.sizes import PoolSizes
 from eaglejax.models.target import Target
 from eaglejax.sampling import Sampler
 
-NO_TOKEN = -1
+NO_TOKEN = -1  # at the end of a text: the logits were not finite, and the sequence has failed
 UNRATED = -1  # as `alternatives`: nobody wants log-probabilities
 
 RAW, PROCESSED = LOGPROBS_MODES = "raw_logprobs", "processed_logprobs"

@@ -16,6 +16,7 @@ from eaglejax.kvcache.paged import Attend
 from eaglejax.kvcache.pools import KVSpec
 from eaglejax.models.config import FINAL_STATE, LayerConfig
 from eaglejax.models.decoder import Block, DecoderLayer, rotations
+from eaglejax.models.dtypes import saturated
 from eaglejax.models.layers import Buffer, Hidden, Linear, RMSNorm, token_table
 from eaglejax.models.sharding import over_pools
 from eaglejax.models.target import Target
@@ -123,7 +124,9 @@ class Head(nnx.Module):
         if self.fc_norm:
             parts = zip(self.fc_norm, jnp.split(features, len(self.fc_norm), -1), strict=True)
             features = jnp.concatenate([norm(part) for norm, part in parts], axis=-1)
-        return _optional(self.fc, _optional(self.input_norm, features))
+        normed = _optional(self.input_norm, features)
+        # One infinite row of KV would spoil every later draft.
+        return normed if self.fc is None else saturated(self.fc(normed, jnp.float32), normed.dtype)
 
     @over_pools
     def run(

@@ -178,4 +178,5 @@ def _weight_dtype(target: Target, stored: np.dtype) -> np.dtype:
     """Beside float32 weights a head's are float32, fit to train. Otherwise bfloat16 stays small."""
     if target.embed_tokens.weight.dtype == np.float32:
         return np.dtype(np.float32)
-    return stored if stored == jnp.bfloat16 else jnp.dtype(target.config.dtype)
+    arithmetic = jnp.dtype(target.config.dtype)
+    return stored if stored == jnp.bfloat16 and arithmetic != jnp.float16 else arithmetic

@@ -3,14 +3,15 @@
 from collections import deque
 from collections.abc import Generator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 from eaglejax.engine.core import Engine
-from eaglejax.engine.outputs import CompletionOutput, RequestOutput
+from eaglejax.engine.outputs import FAILED, CompletionOutput, RequestOutput
 from eaglejax.engine.params import SamplingParams
 from eaglejax.engine.prompts import Prompt
 from eaglejax.engine.request import Request
-from eaglejax.errors import EaglejaxError, about
+from eaglejax.errors import EaglejaxError, NonFiniteError, about
 from eaglejax.progress import progress_bar
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -32,7 +33,36 @@ class Batch:
         self.requests = [request for samples in self._samples for request in samples]
 
     def rounds(self) -> Generator[CompletionOutput, None, None]:
-        """What each round adds to each request. Leaving early cancels them all."""
+        """What each round adds to each request. Leaving early, or a failure, cancels them all."""
+        with closing(self._deltas()) as deltas:
+            for delta in deltas:
+                if delta.finish_reason != FAILED:
+                    yield delta
+                    continue
+                if delta.token_ids:  # plain decoding would have given these too
+                    yield replace(delta, finish_reason=None)
+                self._raise_any_failure()
+
+    def results(self, show_progress: bool = False) -> Generator[RequestOutput, None, None]:
+        """Each prompt's result, in order, as soon as it is whole. A failure is raised last."""
+        bar = progress_bar(show_progress and len(self.requests) > 1)
+        task = bar.add_task("Generating", total=len(self.requests))
+        with bar, closing(self._deltas()) as deltas:
+            for prompt, samples in zip(self._prompts, self._samples, strict=True):
+                for request in samples:
+                    while not request.finished:
+                        if next(deltas).finish_reason:
+                            bar.advance(task)
+                yield RequestOutput(
+                    prompt=prompt.text,
+                    prompt_token_ids=samples[0].token_ids[: samples[0].prompt_length],
+                    outputs=[_answer(request) for request in samples],
+                    num_cached_tokens=samples[0].cached_tokens or 0,
+                    prompt_logprobs=samples[0].prompt_logprobs,
+                )
+        self._raise_any_failure()
+
+    def _deltas(self) -> Generator[CompletionOutput, None, None]:
         unread: deque[CompletionOutput] = deque()
         for request in self.requests:
             request.on_round = unread.append
@@ -48,20 +78,19 @@ class Batch:
             for request in self.requests:
                 request.cancel()
 
-    def results(self, show_progress: bool = False) -> Generator[RequestOutput, None, None]:
-        """Each prompt's result, in order, as soon as it is whole."""
-        bar = progress_bar(show_progress and len(self.requests) > 1)
-        task = bar.add_task("Generating", total=len(self.requests))
-        with bar, closing(self.rounds()) as rounds:
-            for prompt, samples in zip(self._prompts, self._samples, strict=True):
-                for request in samples:
-                    while not request.finished:
-                        if next(rounds).finish_reason:
-                            bar.advance(task)
-                yield RequestOutput(
-                    prompt=prompt.text,
-                    prompt_token_ids=samples[0].token_ids[: samples[0].prompt_length],
-                    outputs=[request.output for request in samples],
-                    num_cached_tokens=samples[0].cached_tokens or 0,
-                    prompt_logprobs=samples[0].prompt_logprobs,
-                )
+    def _raise_any_failure(self) -> None:
+        failed = [
+            self._prompts[index].source or f"prompt {index}"
+            for index, samples in enumerate(self._samples)
+            if any(request.output.finish_reason == FAILED for request in samples)
+        ]
+        if failed:
+            whose = failed[0] + (f" and {len(failed) - 1} more" if failed[1:] else "")
+            raise NonFiniteError.in_dtype(self._engine.pair.target.config.dtype, whose)
+
+
+def _answer(request: Request) -> CompletionOutput:
+    """Of a request that failed there is none: its text would pass for a whole one."""
+    if request.output.finish_reason != FAILED:
+        return request.output
+    return replace(request.blank_output(request.output.index), finish_reason=FAILED)

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+FAILED = "error"  # the logits were not finite
+
 
 @dataclass(frozen=True)
 class Logprob:
@@ -19,7 +21,7 @@ class CompletionOutput:
     token_ids: list[int] = field(default_factory=list)
     accepted: list[int] = field(default_factory=list)  # drafts emitted by each round
     logprobs: list[dict[int, Logprob]] | None = None
-    finish_reason: str | None = None  # "stop" or "length"
+    finish_reason: str | None = None  # "stop", "length", or FAILED
     stop_reason: int | str | None = None  # the stop string or stop token id; None for EOS
 
     @property

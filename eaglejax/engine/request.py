@@ -1,13 +1,15 @@
 """One sample of one prompt, from its arrival to its last token."""
 
+import math
 import random
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from eaglejax.checks import UNSEEDED, check_token_ids
+from eaglejax.decode.state import NO_TOKEN
 from eaglejax.engine.detokenizer import Detokenizer
-from eaglejax.engine.outputs import CompletionOutput, Logprob, extend
+from eaglejax.engine.outputs import FAILED, CompletionOutput, Logprob, extend
 from eaglejax.engine.params import SamplingParams, checked_copy, stop_strings
 from eaglejax.engine.text import TextStream
 from eaglejax.errors import EaglejaxError
@@ -133,7 +135,9 @@ class Request:
 
     def add_prompt_logprobs(self, position: int, choices: Sequence[Choice]) -> None:
         """The choices are for `position` onward. After a preemption, some come a second time."""
-        if self.prompt_logprobs is not None:
+        if not all(math.isfinite(choice.logprob) for choice in choices):
+            self.add_round([Choice(NO_TOKEN, math.nan, 0, ())], accepted=0, drafted=0)
+        elif self.prompt_logprobs is not None:
             new = choices[len(self.prompt_logprobs) - position :]
             self.prompt_logprobs += [self._rated(c, self.params.prompt_logprobs) for c in new]
 
@@ -141,6 +145,9 @@ class Request:
         """Take a round's tokens one at a time, as plain decoding would, up to the first stop."""
         delta, output = self.blank_output(self.output.index), self.output
         for choice in choices:
+            if choice.token == NO_TOKEN:
+                delta.finish_reason = FAILED
+                break
             self.token_ids.append(choice.token)
             delta.token_ids.append(choice.token)
             if delta.logprobs is not None:

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from eaglejax.config import PLAIN, Eager, TreeShape
+from eaglejax.decode.backend import trusted_backend
 from eaglejax.decode.defaults import device_defaults
 from eaglejax.decode.state import RAW, Models, RoundSettings, State
 from eaglejax.engine.capacity import Capacity
@@ -38,8 +39,9 @@ class Runner:
         everywhere = None if mesh is None else jax.NamedSharding(mesh, jax.P())
         self._send = partial(jax.device_put, device=everywhere)
         self._capacity, self._inputs = capacity, StepInputs(capacity, largest, self._send)
+        backend = trusted_backend(attention_backend, models, capacity.page_size, largest)
         self.settings = RoundSettings(
-            largest, attention_backend, device_defaults().logit_rows, MAX_LOGPROBS, logprobs_mode
+            largest, backend, device_defaults().logit_rows, MAX_LOGPROBS, logprobs_mode
         )
         self.programs = Programs(models, self.settings, eager)
         self.reset()

@@ -83,7 +83,7 @@ class Scheduler:
             seat.tokens_in_flight -= work.tree_size
             if work.prefill_from is not None and request.scores_prompt:
                 request.add_prompt_logprobs(work.prefill_from + 1, result.known)
-            if result.emitted:
+            if result.emitted and not request.finished:
                 request.add_round(result.emitted, result.accepted, result.drafted)
                 self._publish(seat, len(request.token_ids) - 1)
         self.release_finished()

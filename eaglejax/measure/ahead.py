@@ -69,6 +69,7 @@ class AbsentEngine:
         self, pair: Pair, options: EngineOptions, kind: Accelerator, devices: Sequence[Any]
     ) -> None:
         self._kind, self._mesh = kind, Mesh(np.array(devices), (MODEL,))
+        self.abstract_mesh = self._mesh.abstract_mesh  # from which kernels learn the device's kind
         self._whole: jax.sharding.Sharding = SingleDeviceSharding(devices[0])
         target, head = pair.target, pair.head
         if len(devices) > 1:
@@ -110,32 +111,32 @@ class AbsentEngine:
         steps: tuple[Step, ...] = (draft, check) if tree.size > 1 else (check,)
         return [(step, batch) for batch in batches for step in steps]
 
-    def compile(self, step: Step, batch: int, context: int) -> StepReport:
+    def lower(self, step: Step, batch: int) -> jax.stages.Lowered:
         inputs, tree = self._inputs, self._inputs.largest
         known: tuple[Any, Any, list] = self._state, inputs.blank_tables(), []
         if step is draft:
             arguments = inputs.draft(*known, tree, bucket(batch, inputs.drafting_buckets))
-            bound = self._workload(batch, context).propose
         else:
             size = bucket(batch * tree.size, inputs.token_buckets)
             arguments = inputs.check(*known, self._roots, size)
-            bound = self._workload(batch, context).verify
-        with jax.sharding.use_abstract_mesh(self._mesh.abstract_mesh):  # names the device's kind
-            lowered = lower(
-                step,
-                self._models,
-                self._settings,
-                *self._placed(arguments),
-                platform=self._kind.platform,
-            )
+        with jax.sharding.use_abstract_mesh(self.abstract_mesh):
+            placed, platform = self._placed(arguments), self._kind.platform
+            return lower(step, self._models, self._settings, *placed, platform=platform)
+
+    def pools(self, step: Step) -> list[tuple[int, ...]]:
+        """The shapes, on one device, of those that the step is given."""
+        return shard_shapes(self._state.cache.draft_part() if step is draft else self._state.cache)
+
+    def compile(self, step: Step, batch: int, context: int) -> StepReport:
+        lowered, work = self.lower(step, batch), self._workload(batch, context)
+        bound, tree = work.propose if step is draft else work.verify, self._inputs.largest
         try:
             compiled: Any = lowered.compile()
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
             raise EaglejaxError(f"{REGIONS[step]} does not fit: {one_line(error)[:300]}") from error
-        cache = self._state.cache.draft_part() if step is draft else self._state.cache
-        program, pools = Program(compiled.as_text()), shard_shapes(cache)
+        program, pools = Program(compiled.as_text()), self.pools(step)
         matrices = [shape for shape in shard_shapes(self._models) if len(shape) >= 2]
         return StepReport(
             REGIONS[step],
@@ -145,8 +146,8 @@ class AbsentEngine:
             attention_kernels=program.kernels(),
             pools_in_place=sum(shape in pools for shape in program.aliased()) == len(pools),
             copies=program.copies({*pools, *matrices}),
-            vocabulary_sorts=program.spanning(["sort"], self._vocabularies),
-            vocabulary_gathers=program.spanning(["gather", "all-gather"], self._vocabularies),
+            vocabulary_sorts=program.spanning(["sort"], self.vocabularies),
+            vocabulary_gathers=program.spanning(["gather", "all-gather"], self.vocabularies),
             collectives=program.collectives(),
         )
 
@@ -177,7 +178,7 @@ class AbsentEngine:
         return {window: pages * capacity.page_size for window, pages in capacity.sliding}
 
     @property
-    def _vocabularies(self) -> set[int]:
+    def vocabularies(self) -> set[int]:
         """Target's and head's, whole and as one device holds them."""
         target, head = self._pair.target, self._pair.head
         outputs = target.output_layer, head and head.output_layer(target)

@@ -8,8 +8,7 @@ from typing import Any
 from eaglejax.errors import EaglejaxError, unknown_name
 
 GIB = 2**30
-GPU_MEMORY = 79 * GIB
-JAX_SHARE = GPU_MEMORY * 3 // 4  # what JAX takes of a GPU, by default
+JAX_SHARE = 0.75  # what JAX takes of a GPU, by default
 
 # Without the first, libtpu asks a cloud metadata server what it is running on.
 NO_DEVICE_ENVIRONMENT = {
@@ -29,27 +28,58 @@ class Accelerator:
     platform: str
     memory: int  # that programs may use
     bytes_per_second: float
-    flops_per_second: float  # in bfloat16
+    flops_per_second: float  # in `dtype`
     topologies: dict[int, str]  # by the number of devices
     description: str | None = None  # what XLA would otherwise ask a GPU about itself
+    dtype: str = "bfloat16"  # the one that "auto" means, if the model allows
 
 
-def _gpu(name: str, generation: int, cores: int, lanes: int, shared_kib: int, ghz: float) -> str:
-    return f"""
-        gpu_device_info {{
-          threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048
-          shared_memory_per_block: 49152 shared_memory_per_block_optin: {shared_kib * 1024}
-          shared_memory_per_core: {(shared_kib + 1) * 1024}
-          core_count: {cores} fpus_per_core: {lanes} clock_rate_ghz: {ghz}
-          block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
-          memory_bandwidth: 2039000000000 l2_cache_size: {40 * 2**20}
-          device_memory_size: {GPU_MEMORY}
-          registers_per_core_limit: 65536 registers_per_block_limit: 65536
-          cuda_compute_capability {{ major: {generation} }}
-        }}
-        platform_name: "CUDA" dnn_version_info {{ major: 9 minor: 4 }}
-        device_description_str: "{name}"
-    """
+@dataclass(frozen=True)
+class Card:
+    """An NVIDIA GPU, as its maker describes it."""
+
+    name: str
+    capability: tuple[int, int]
+    gib: float
+    bytes_per_second: float
+    flops_per_second: float
+    cores: int
+    ghz: float
+    lanes: int  # of a core, like the next two
+    threads: int
+    shared_kib: int
+    cache_mib: int
+
+    def accelerator(self) -> Accelerator:
+        return Accelerator(
+            "cuda",
+            int(self.gib * GIB * JAX_SHARE),
+            self.bytes_per_second,
+            self.flops_per_second,
+            topologies={count: f"1x1x{count}" for count in (1, 2, 4, 8)},
+            description=self._description(),
+            dtype="bfloat16" if self.capability >= (8, 0) else "float16",
+        )
+
+    def _description(self) -> str:
+        major, minor = self.capability
+        reserved_kib = 1 if major >= 8 else 0
+        return f"""
+            gpu_device_info {{
+              threads_per_block_limit: 1024 threads_per_warp: 32
+              threads_per_core_limit: {self.threads} shared_memory_per_block: 49152
+              shared_memory_per_block_optin: {(self.shared_kib - reserved_kib) * 1024}
+              shared_memory_per_core: {self.shared_kib * 1024}
+              core_count: {self.cores} fpus_per_core: {self.lanes} clock_rate_ghz: {self.ghz}
+              block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+              memory_bandwidth: {self.bytes_per_second:.0f} l2_cache_size: {self.cache_mib * 2**20}
+              device_memory_size: {self.gib * GIB:.0f}
+              registers_per_core_limit: 65536 registers_per_block_limit: 65536
+              cuda_compute_capability {{ major: {major} minor: {minor} }}
+            }}
+            platform_name: "CUDA" dnn_version_info {{ major: 9 minor: 4 }}
+            device_description_str: "{self.name}"
+        """
 
 
 def _slices(name: str, *shapes: str, smallest: int = 4) -> dict[int, str]:
@@ -57,9 +87,14 @@ def _slices(name: str, *shapes: str, smallest: int = 4) -> dict[int, str]:
 
 
 _FLAT, _CUBIC = ("2x2", "2x4", "4x4", "4x8"), ("2x2x1", "2x2x2", "2x2x4", "2x4x4")
-_ONE_HOST = {count: f"1x1x{count}" for count in (1, 2, 4, 8)}
-_A100 = _gpu("NVIDIA A100-SXM4-80GB", 8, cores=108, lanes=64, shared_kib=163, ghz=1.41)
-_H100 = _gpu("NVIDIA H100 80GB HBM3", 9, cores=132, lanes=128, shared_kib=227, ghz=1.98)
+_CARDS = {
+    "t4": Card("Tesla T4", (7, 5), 14.7, 320e9, 65e12, 40, 1.59, 64, 1024, 64, 4),
+    "l4": Card("NVIDIA L4", (8, 9), 22, 300e9, 121e12, 58, 2.04, 128, 1536, 100, 48),
+    "a100": Card("NVIDIA A100-SXM4-80GB", (8, 0), 79, 2039e9, 312e12, 108, 1.41, 64, 2048, 164, 40),
+    "h100": Card(
+        "NVIDIA H100 80GB HBM3", (9, 0), 79, 3350e9, 989e12, 132, 1.98, 128, 2048, 228, 50
+    ),
+}
 
 ACCELERATORS = {
     "v5e": Accelerator("tpu", 63 * GIB // 4, 819e9, 197e12, _slices("v5e", *_FLAT)),
@@ -67,8 +102,7 @@ ACCELERATORS = {
     "v6e": Accelerator("tpu", 125 * GIB // 4, 1640e9, 918e12, _slices("v6e", *_FLAT)),
     # A chip is two devices.
     "tpu7x": Accelerator("tpu", 94 * GIB, 3690e9, 1153e12, _slices("tpu7x", *_CUBIC, smallest=8)),
-    "a100": Accelerator("cuda", JAX_SHARE, 2039e9, 312e12, _ONE_HOST, _A100),
-    "h100": Accelerator("cuda", JAX_SHARE, 3350e9, 989e12, _ONE_HOST, _H100),
+    **{name: card.accelerator() for name, card in _CARDS.items()},
 }
 
 

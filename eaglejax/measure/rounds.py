@@ -17,11 +17,21 @@ from eaglejax.decode.arguments import (
     checked_prompts,
     checked_stop_ids,
 )
+from eaglejax.decode.backend import trusted_backend
 from eaglejax.decode.defaults import device_defaults
 from eaglejax.decode.round import propose, verify_and_extend
-from eaglejax.decode.state import DraftPlan, Models, RoundSettings, Sequences, State, VerifyPlan
+from eaglejax.decode.state import (
+    NO_TOKEN,
+    DraftPlan,
+    Models,
+    RoundSettings,
+    Sequences,
+    State,
+    VerifyPlan,
+)
 from eaglejax.draft.kinds import AnyHead
 from eaglejax.draft.tree import Tree
+from eaglejax.errors import NonFiniteError
 from eaglejax.kvcache.paged import PageTables, ring_tables
 from eaglejax.kvcache.sizes import PoolSizes
 from eaglejax.models.target import Target
@@ -61,22 +71,30 @@ def watch_rounds(
     pages = -(-(sequences.tokens.size + shape.lookahead) // defaults.page_size)
     cache = models.empty_cache(PoolSizes(defaults.page_size, pages))
     state = State(sequences, cache, models.drafter.empty_carry(1))
+    backend = trusted_backend("auto", models, defaults.page_size, shape)
     advance = partial(
         _advance,
         tables=ring_tables(cache.sizes, 1),
-        settings=RoundSettings(shape, "auto", defaults.logit_rows),
+        settings=RoundSettings(shape, backend, defaults.logit_rows),
         room=max(len(prompt_ids), shape.size),
     )
 
     state, _ = advance(models, state, known=len(prompt_ids), size=1)
-    now = jax.device_get(state.sequences)
+    now = _read(state.sequences, target)
     while not now.finished[0]:
         start = now.lengths[0]
         state, tree = advance(models, state, known=1, size=shape.size)
-        now, tree = jax.device_get((state.sequences, tree))
+        now, tree = _read(state.sequences, target), jax.device_get(tree)
         root, *emitted = now.tokens[0, start - 1 : now.lengths[0]].tolist()
         drafts, parents = tree.tokens[0, 1 : tree.sizes[0]], tree.parents[0, : tree.sizes[0]]
         yield Round([root, *drafts.tolist()], parents.tolist(), emitted)
+
+
+def _read(sequences: Sequences, target: Target) -> Sequences:
+    now = jax.device_get(sequences)
+    if now.tokens[0, now.lengths[0] - 1] == NO_TOKEN:
+        raise NonFiniteError.in_dtype(target.config.dtype, "the prompt")
+    return now
 
 
 def _one_sequence(target: Target, prompt_ids: Sequence[int], new_tokens: int) -> Sequences:

@@ -19,6 +19,7 @@ from eaglejax.engine.capacity import EngineOptions
 from eaglejax.engine.pair import Pair, parse_speculation
 from eaglejax.errors import EaglejaxError
 from eaglejax.models.config import TargetConfig
+from eaglejax.models.dtypes import arithmetic_dtype
 from eaglejax.models.families import target_config
 from eaglejax.models.settings import Settings
 from eaglejax.models.sharding import check_divides, unsplit
@@ -35,19 +36,24 @@ def own_speculation(preset: str) -> SpeculativeConfig | None:
     return parse_speculation(read_config(preset).arguments.get("speculative_config", "auto"))
 
 
-def shaped_pair(preset: str, speculation: SpeculativeConfig | None, dtype: str) -> Pair:
-    """Each array is only a shape and a dtype."""
+def shaped_pair(
+    preset: str, speculation: SpeculativeConfig | None, dtype: str, native: str | None = None
+) -> Pair:
+    """Each array is only a shape and a dtype. `native` is that of a device that is not here."""
     shapes = read_config(preset).shapes
     if not isinstance(shapes, dict) or not isinstance(shapes.get("target"), dict):
         raise EaglejaxError(f"{preset} has no `shapes` with a `target`, as the presets do")
     config = target_config(shapes["target"], dtype)
-    pair = Pair(_stored_as(config.dtype, abstract(partial(Target, config))), None, speculation)
+    config = replace(config, dtype=arithmetic_dtype(dtype, config, native))
+    # "auto" leaves weights as they are stored, which for the presets is bfloat16.
+    held = "bfloat16" if (dtype, config.dtype) == ("auto", "float32") else config.dtype
+    pair = Pair(_stored_as(held, abstract(partial(Target, config))), None, speculation)
     if speculation is None or speculation.method == "ngram":
         return pair
     head = _head(preset, shapes, speculation, config)
     if head is None:
         return pair
-    return replace(pair, head=_stored_as(config.dtype, abstract(partial(build_head, head))))
+    return replace(pair, head=_stored_as(held, abstract(partial(build_head, head))))
 
 
 def _head(
@@ -70,7 +76,9 @@ def _head(
     return mtp_config(Settings(shapes["target"]), target) if kind == "mtp" else None
 
 
-def shaped_engine(preset: str, arguments: Mapping[str, Any]) -> tuple[Pair, EngineOptions, int]:
+def shaped_engine(
+    preset: str, arguments: Mapping[str, Any], native: str = "bfloat16"
+) -> tuple[Pair, EngineOptions, int]:
     """`LLM`'s arguments as an accelerator would take them; the last result counts its devices."""
     options = {name: value for name, value in arguments.items() if name not in _ABOUT_FILES}
     speculation = parse_speculation(options.pop("speculative_config", "auto"))
@@ -79,7 +87,7 @@ def shaped_engine(preset: str, arguments: Mapping[str, Any]) -> tuple[Pair, Engi
     check_draft_size(speculation, devices)
     if Eager.of(options.get("enforce_eager", False), speculation) != COMPILED:
         raise EaglejaxError("enforce_eager leaves nothing to compile")
-    pair = shaped_pair(preset, speculation, "bfloat16" if dtype == "auto" else dtype)
+    pair = shaped_pair(preset, speculation, dtype, native)
     check_divides(pair.target.config.layers, devices, "the target")
     if pair.head is not None and speculation is not None:
         check_borrower(pair.head.config, speculation, devices)

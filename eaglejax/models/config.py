@@ -65,6 +65,11 @@ class TargetConfig:
         return self.layers[0].hidden_size
 
     @property
+    def overflows_float16(self) -> bool:
+        """Where a norm follows each branch, as in Gemma, nothing keeps the branches small."""
+        return any(layer.sandwich for layer in self.layers)
+
+    @property
     def kv_layers(self) -> tuple[LayerConfig, ...]:
         """Those that keep KV, and so have a pool."""
         return tuple(layer for layer in self.layers if not layer.shares_kv)

@@ -26,5 +26,8 @@ def attend_causally(
         memory = k, v
     assert memory is not None
     mask = causal_mask(q.shape[1], spec.window)
+    # For float16, JAX asks for a product that only a GPU has.
+    operands = (x.astype(jnp.float32) if x.dtype == jnp.float16 else x for x in (q, *memory))
     with jax.default_matmul_precision("highest" if q.dtype == jnp.float32 else "default"):
-        return jax.nn.dot_product_attention(q, *memory, mask=mask[None, None]), memory
+        attended = jax.nn.dot_product_attention(*operands, mask=mask[None, None])
+    return attended.astype(q.dtype), memory

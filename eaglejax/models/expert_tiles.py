@@ -16,6 +16,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
 from eaglejax.cpu.product import project
+from eaglejax.models.dtypes import branch_dtype
 from eaglejax.models.layers import ACTIVATIONS
 
 Carry = TypeVar("Carry")
@@ -70,7 +71,7 @@ def run_experts(
 def _mlp(activation: str, x: Rows, matrices: list[Array]) -> Rows:
     gate_up, down = matrices
     gate, up = jnp.split(project(x, gate_up)[0], 2, axis=-1)
-    return project(ACTIVATIONS[activation](gate) * up, down)[0]
+    return project(ACTIVATIONS[activation](gate) * up, down, out_dtype=branch_dtype(x.dtype))[0]
 
 
 def _for_each_tile(
@@ -91,7 +92,7 @@ def _run_sorted(activation: str, size: int, rows: Rows, owners: Owners, stacks: 
     def run(tile: Tile, results: Rows) -> Rows:
         return tile.write(results, _mlp(activation, tile.read(rows), tile.matrices(stacks)))
 
-    return _for_each_tile(run, jnp.zeros_like(rows), size, owners)
+    return _for_each_tile(run, jnp.zeros_like(rows, branch_dtype(rows.dtype)), size, owners)
 
 
 def _forward(activation: str, size: int, *inputs: Array) -> tuple[Rows, tuple]:

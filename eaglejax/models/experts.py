@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 
 from eaglejax.kvcache.mesh import MODEL
 from eaglejax.models.config import ExpertsConfig, LayerConfig
+from eaglejax.models.dtypes import branch_dtype
 from eaglejax.models.expert_tiles import run_experts
 from eaglejax.models.layers import MLP, Hidden
 from eaglejax.models.routers import Router, Routes
@@ -44,7 +45,7 @@ class Experts(Splittable):
         )
         mixed = (results.reshape(*experts.shape, -1) * routes.weights[..., None]).sum(-2)
         if own < self.count:
-            mixed = jax.lax.psum(mixed.astype(x.dtype), MODEL)
+            mixed = jax.lax.psum(mixed.astype(branch_dtype(x.dtype)), MODEL)
         return mixed.astype(dtype or x.dtype)
 
 

@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Int32
 from eaglejax.cpu.product import project
 from eaglejax.kvcache.mesh import MODEL
 from eaglejax.models.config import LayerConfig
+from eaglejax.models.dtypes import branch_dtype
 from eaglejax.models.sharding import INPUTS, OUTPUTS, Split, Splittable, row_wise
 
 Hidden = Float[Array, "*tokens hidden"]
@@ -46,7 +47,8 @@ class Linear(Splittable):
         self, x: Float[Array, "*tokens in"], dtype: DTypeLike | None = None
     ) -> Float[Array, "*tokens out"]:
         """As `dtype`, or as `x` is. A sum over devices stays narrow, to spare their links."""
-        (product,) = project(x, self.weight[...], out_dtype=None if self.is_partial else dtype)
+        summed = branch_dtype(x.dtype) if self.is_partial else dtype
+        (product,) = project(x, self.weight[...], out_dtype=summed)
         return self.finish(product).astype(dtype or x.dtype)
 
     @property
@@ -92,7 +94,12 @@ def token_table(hidden: int, vocab: int, rngs: nnx.Rngs, logit_cap: float | None
 
 
 def soft_cap(logits: Array, cap: float | None) -> Array:
-    return logits if cap is None else cap * jnp.tanh(logits / cap)
+    """An overflow stays in sight."""
+    return (
+        logits
+        if cap is None
+        else jnp.where(jnp.isinf(logits), logits, cap * jnp.tanh(logits / cap))
+    )
 
 
 def project_all(x: Float[Array, "*tokens in"], *layers: Linear) -> list[Array]:

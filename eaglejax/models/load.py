@@ -10,7 +10,7 @@ from eaglejax.errors import EaglejaxError
 from eaglejax.kvcache.mesh import MODEL, axis_size
 from eaglejax.models.checkpoint import open_checkpoint
 from eaglejax.models.config import TargetConfig
-from eaglejax.models.dtypes import arithmetic_dtype, held_dtype, weight_dtype
+from eaglejax.models.dtypes import arithmetic_dtype, weight_dtype, with_param_dtype
 from eaglejax.models.families import target_config
 from eaglejax.models.hub import ModelName
 from eaglejax.models.kinds import is_head
@@ -36,14 +36,17 @@ def load_target(
     """A model of a supported family, or a LoRA adapter merged into one, by Hub name or folder.
 
     "auto" keeps the checkpoint's weights unrounded, and computes in bfloat16 where the device
-    has it. "float32" and "bfloat16" set both weights and arithmetic. `param_dtype` sets the
-    weights alone: to train them, make it "float32". The weights are split over the "model" axis
-    of `mesh`, and repeated over its other axes. `revision` is a branch, tag or commit on the Hub.
+    has it; on an older GPU it is "float16", if the model allows. "float32", "bfloat16" and
+    "float16" set both weights and arithmetic. `param_dtype` sets the weights alone: to train
+    them, make it "float32". The weights are split over the "model" axis of `mesh`, and repeated
+    over its other axes. `revision` is a branch, tag or commit on the Hub.
     """
     check_mesh(mesh)
-    held, source = held_dtype(dtype, param_dtype), find_source(model, revision)
+    source = find_source(model, revision)
     # The config comes first, so that a model that cannot work costs no long download.
     config, saved = read_target_config(source, dtype)
+    arithmetic, held = with_param_dtype(dtype, config.dtype, param_dtype)
+    config = replace(config, dtype=arithmetic)
     check_divides(config.layers, axis_size(mesh, MODEL), "the target")
     stored = saved.tensors() if saved else open_checkpoint(source.base.with_weights())
     tensors = used_tensors(stored, config)
@@ -63,7 +66,8 @@ def read_target_config(model: ModelName | Source, dtype: str) -> tuple[TargetCon
     if is_head(source.folder):
         raise EaglejaxError(f"{source} is a draft head, not a target: load it beside its target")
     if saved := Saved.find(source.folder):
-        config = replace(saved.config(TargetConfig), dtype=arithmetic_dtype(dtype))
+        config = saved.config(TargetConfig)
+        config = replace(config, dtype=arithmetic_dtype(dtype, config))
     else:
         config = target_config(Settings.read(source.folder / "config.json"), dtype)
     return _with_eos(config, source), saved

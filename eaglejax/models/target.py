@@ -13,6 +13,7 @@ from eaglejax.kvcache.pools import KVSpec
 from eaglejax.models.config import FINAL_STATE, TargetConfig
 from eaglejax.models.decoder import decoder_layer, rotations
 from eaglejax.models.dense import attend_causally
+from eaglejax.models.dtypes import saturated
 from eaglejax.models.layers import Hidden, Linear, RMSNorm, token_table
 from eaglejax.models.sharding import over_pools, row_wise
 
@@ -98,7 +99,7 @@ class Target(nnx.Module):
             source = self.config.kv_source(layer.config) if layer.config.shares_kv else None
             memory = next(unused) if source is None else updated[source]
             x, memory = layer(x, rotate, attend, memory, own)
-            entering.append(x.astype(embedded.dtype))
+            entering.append(saturated(x, embedded.dtype))
             if source is None:
                 updated.append(memory)
         return States(entering, self.norm(x, embedded.dtype)), updated

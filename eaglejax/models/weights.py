@@ -13,6 +13,7 @@ from jax.sharding import Mesh, Sharding
 
 from eaglejax.errors import EaglejaxError
 from eaglejax.kvcache.mesh import ignoring_set_mesh
+from eaglejax.models.dtypes import converted
 from eaglejax.models.sharding import place
 from eaglejax.models.tensors import Tensor, Tensors
 
@@ -65,7 +66,7 @@ def load_weights(
         is_weight = isinstance(variables[name], nnx.Param)
         dtype = float_dtype(tensor.dtype) if is_weight else wanted[name].dtype
         sharding = None if mesh is None else wanted[name].sharding
-        array = _put(np.asarray(tensor.read(), dtype, order="C"), sharding)
+        array = _put(converted(tensor.read(), dtype, name), sharding)
         # Waiting frees the host's copy before the next one is read.
         variables[name].set_value(array.block_until_ready())
     return model

@@ -2,7 +2,7 @@
 
 import importlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 from types import ModuleType
 
@@ -26,9 +26,14 @@ PLATFORM_KERNELS = {
     "cuda": ("gpu", "mosaic"),
     "rocm": ("gpu",),
 }
-KERNEL_DTYPES = ("bfloat16", "float32")
+KERNEL_DTYPES = {
+    "cpu": ("bfloat16", "float32"),
+    "tpu": ("bfloat16", "float32"),
+    "gpu": ("bfloat16", "float16", "float32"),
+}
 TRITON_CAPABILITY = 8.0
 HOPPER_CAPABILITY = 9.0  # later cards lack its matrix instruction
+CAPABILITIES = {"V100": 7.0, "T4": 7.5, "H100": 9.0, "H200": 9.0, "H800": 9.0}
 MOSAIC_INTERPRETER_JAX = (0, 12, 1)
 
 
@@ -39,29 +44,38 @@ def check_backend(name: str) -> None:
 
 def choose(backend: str, platform: str, pool: Pool, seen: Visibility) -> Attend:
     """The function that serves `backend` on `platform`. Only the arguments' shapes matter."""
-    if backend == "xla":
-        return xla.attend
-    if backend == "auto":
-        return _fastest(platform, pool, seen)
-    if obstacle := _obstacle(backend, platform, pool, seen):
-        raise EaglejaxError(f"attention backend {backend!r} cannot run: {obstacle}; use 'auto'")
-    if backend in PLATFORM_KERNELS.get(platform, ()):
-        return _import_kernel(backend).attend
-    return partial(_import_kernel(backend).attend, interpret=True)
-
-
-def _fastest(platform: str, pool: Pool, seen: Visibility) -> Attend:
-    if platform == "cpu":
-        return (
-            _attend_natively if pool.dtype in KERNEL_DTYPES and native.available() else xla.attend
-        )
-    causes = []
-    for kernel in PLATFORM_KERNELS[platform]:
-        if not (obstacle := _obstacle(kernel, platform, pool, seen)):
-            return _import_kernel(kernel).attend
-        causes.append(f"the {kernel!r} kernel: {obstacle}")
-    _warn_once(f"attention runs in plain XLA, not {'; nor '.join(causes)}")
+    if kernel := kernel_on(platform, backend, pool, seen):
+        return kernel_attend(kernel)
+    if backend not in ("auto", "xla"):
+        return partial(_import_kernel(backend).attend, interpret=True)
+    if backend == "auto" and platform == "cpu" and pool.dtype in KERNEL_DTYPES["cpu"]:
+        return _attend_natively if native.available() else xla.attend
     return xla.attend
+
+
+def kernel_on(platform: str, backend: str, pool: Pool, seen: Visibility) -> str | None:
+    """Which Pallas kernel the device itself would run, if any. A named one that cannot raises."""
+    own = PLATFORM_KERNELS.get(platform, ())
+    if backend == "auto":
+        return _first_able(own, platform, pool, seen)
+    if backend != "xla" and (obstacle := _obstacle(backend, platform, pool, seen)):
+        raise EaglejaxError(f"attention backend {backend!r} cannot run: {obstacle}; use 'auto'")
+    return backend if backend in own else None
+
+
+def kernel_attend(kernel: str) -> Attend:
+    return _import_kernel(kernel).attend
+
+
+def _first_able(kernels: Iterable[str], platform: str, pool: Pool, seen: Visibility) -> str | None:
+    causes = []
+    for kernel in kernels:
+        if not (obstacle := _obstacle(kernel, platform, pool, seen)):
+            return kernel
+        causes.append(f"the {kernel!r} kernel: {obstacle}")
+    if causes:
+        _warn_once(f"attention runs in plain XLA, not {'; nor '.join(causes)}")
+    return None
 
 
 def _attend_natively(q: Array, pool: Pool, seen: Visibility, scale: float) -> Array:
@@ -77,8 +91,8 @@ def _obstacle(kernel: str, platform: str, pool: Pool, seen: Visibility) -> str |
         return _mosaic_obstacle(platform) or module.obstacle(pool, seen)
     if kernel not in PLATFORM_KERNELS.get(platform, ()):
         return None  # the interpreter takes any shape
-    if pool.dtype not in KERNEL_DTYPES:
-        return f"the cache is {pool.dtype}, not bfloat16 or float32"
+    if pool.dtype not in KERNEL_DTYPES[kernel]:
+        return f"the cache is {pool.dtype}, not {' or '.join(KERNEL_DTYPES[kernel])}"
     if platform == "cuda":
         card, capability = _card()
         if capability < TRITON_CAPABILITY:
@@ -107,8 +121,8 @@ def _card() -> tuple[str, float]:
     except RuntimeError:  # ahead of time, on a machine without one: only a mesh can name it
         target = jax.sharding.get_abstract_mesh().abstract_device
         name = target.device_kind if target else "unnamed GPU"
-        is_hopper = any(model in name for model in ("H100", "H200", "H800"))
-        return name, HOPPER_CAPABILITY if is_hopper else TRITON_CAPABILITY
+        known = (capability for model, capability in CAPABILITIES.items() if model in name)
+        return name, next(known, TRITON_CAPABILITY)
     return card.device_kind, float(card.compute_capability)
 
 

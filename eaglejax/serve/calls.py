@@ -11,9 +11,10 @@ from functools import partial
 from grpc import StatusCode
 
 from eaglejax.engine.core import Engine
-from eaglejax.engine.outputs import CompletionOutput
+from eaglejax.engine.outputs import FAILED, CompletionOutput
 from eaglejax.engine.params import SamplingParams
 from eaglejax.engine.request import Request
+from eaglejax.errors import NonFiniteError
 from eaglejax.serve.call import Call
 from eaglejax.serve.metrics import Metrics
 from eaglejax.serve.options import MAX_OPEN_BYTES, ServerOptions, check_limits
@@ -147,6 +148,9 @@ class Calls:
         self.metrics.count(sample, delta, call.arrived_at, now)
         sample.last_round_at = now
         call.add(delta)
+        if delta.finish_reason == FAILED:
+            error = NonFiniteError.in_dtype(self.engine.pair.target.config.dtype, "this request")
+            call.fail(Refusal(StatusCode.INTERNAL, str(error)))
 
 
 def _cancel(engine: Engine, requests: Sequence[Request]) -> None:

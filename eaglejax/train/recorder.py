@@ -12,11 +12,21 @@ from jaxtyping import Array, Int32
 
 from eaglejax.config import PLAIN
 from eaglejax.decode.arguments import batch_sampler
+from eaglejax.decode.backend import trusted_backend
 from eaglejax.decode.defaults import device_defaults
 from eaglejax.decode.round import verify
-from eaglejax.decode.state import UNRATED, Models, RoundSettings, Sequences, State, VerifyPlan
+from eaglejax.decode.state import (
+    NO_TOKEN,
+    UNRATED,
+    Models,
+    RoundSettings,
+    Sequences,
+    State,
+    VerifyPlan,
+)
 from eaglejax.draft.protocol import Committed, NoDrafter
 from eaglejax.draft.tree import Tree
+from eaglejax.errors import NonFiniteError
 from eaglejax.kvcache.paged import ring_tables
 from eaglejax.kvcache.pools import KVCache
 from eaglejax.kvcache.sizes import PoolSizes
@@ -52,7 +62,8 @@ class Recorder:
         defaults = device_defaults()
         pages_each = -(-capacity // defaults.page_size)
         self.models = Models(target, Listener(aux_layers))
-        self.settings = RoundSettings(PLAIN, "auto", defaults.logit_rows)
+        backend = trusted_backend("auto", self.models, defaults.page_size, PLAIN)
+        self.settings = RoundSettings(PLAIN, backend, defaults.logit_rows)
         # No window gives pages back, since a row may go back to any part of its old text.
         self.cache = self.models.empty_cache(PoolSizes(defaults.page_size, rows * pages_each))
         self.sequences = _on_host(_idle_sequences(rows, capacity, target.config.eos_token_ids))
@@ -88,6 +99,8 @@ class Recorder:
         self.cache, *results = _step(self.models, self.cache, self.sequences, chunks, self.settings)
         self.sequences, committed = _on_host(results)
         live = committed.rows.live
+        if (committed.next_tokens[live] == NO_TOKEN).any():
+            raise NonFiniteError.in_dtype(self.models.target.config.dtype, "the corpus")
         places = committed.rows.sequence[live], committed.positions[live]
         self.features[places] = committed.features[live]
 

@@ -2,9 +2,11 @@
 
 import hashlib
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jax.sharding import Mesh
 
@@ -84,7 +86,7 @@ def _plan(job: Job) -> Plan:
         existing = None
         config = head_config(target.config, "bfloat16", width=job.head_width, layout=job.layout)
     else:
-        existing = trainable(load_head(job.from_head, target))
+        existing = trainable(load_head(job.from_head, _without_float16(target)))
         config = existing.config
     layout = choose_layout(job.layout, config, target.config)
     layers = needed_layers(config, target.config)
@@ -103,6 +105,15 @@ def _plan(job: Job) -> Plan:
         source,
         _verifier(job.model, model),
     )
+
+
+def _without_float16(target: Target) -> Target:
+    """A head computes as its target does, but in float16 its gradients would underflow."""
+    if target.config.dtype != "float16":
+        return target
+    shell = jax.tree.map(lambda weight: weight, target)
+    shell.config = replace(target.config, dtype="bfloat16")
+    return shell
 
 
 def _make_head(job: Job, plan: Plan, output: Output) -> None:

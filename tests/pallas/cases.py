@@ -139,5 +139,5 @@ def abstract_arguments(
 
 
 def assert_close(out, expected):
-    tolerance = 2e-2 if out.dtype == jnp.bfloat16 else 1e-5
+    tolerance = {"bfloat16": 2e-2, "float16": 3e-3, "float32": 1e-5}[out.dtype.name]
     np.testing.assert_allclose(np.asarray(out, np.float64), expected, atol=tolerance, rtol=0)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from eaglejax.pallas.attention import BACKENDS, paged_attention
+from eaglejax.pallas.rows import write_rows
 from tests.pallas.cases import IDLE, MOSAIC_RUNS, ON_GPU, Case, assert_close, decode, prompt, tree
 
 MIXED = IDLE, prompt(21), decode(37), IDLE, IDLE, tree(13, 30), prompt(9, cached=16), IDLE
@@ -17,6 +18,7 @@ TINY = Case((prompt(6), IDLE, tree(5, 7)), head_size=8, page_size=4)
 CASES = {
     "mixed, group of 3": Case(MIXED, heads=9, kv_heads=3),
     "mixed, bfloat16": Case(MIXED, heads=8, head_size=128, dtype="bfloat16"),
+    "float16": Case((prompt(9), decode(70), tree(13, 30)), dtype="float16"),
     "long contexts": Case((decode(1100), tree(64, 500), decode(0)), kv_heads=1),
     "window": Case((prompt(70), decode(700), tree(40, 90)), heads=2, window=24),
     "drafting": Case((tree(8, 45, drafted=100), prompt(4, cached=1)), first_slot=1),
@@ -28,7 +30,7 @@ CASES = {
 
 # The Mosaic GPU kernel takes only bfloat16, and has edges of its own at blocks of 64 slots.
 MOSAIC_CASES = {
-    **{name: case for name, case in CASES.items() if case.head_size <= 256},
+    **{name: case for name, case in CASES.items() if case.head_size <= 256 and name != "float16"},
     "long contexts": replace(CASES["long contexts"], page_size=64),
     "wide window": Case((prompt(40, 250), tree(9, 300)), kv_heads=1, window=200, page_size=1024),
     # Whole pages between the text and these nodes are unseen, so their entries are garbage.
@@ -64,6 +66,8 @@ def suited(case, backend):
     ],
 )
 def test_matches_the_oracle(backend, case):
+    if case.dtype == "float16" and backend == jax.default_backend() == "tpu":
+        pytest.skip("a TPU has no float16")
     (q, pool, seen), expected = build(case)
     out = paged_attention(q, pool, seen, scale=case.scale, backend=backend)
     assert out.dtype == q.dtype
@@ -78,6 +82,25 @@ def test_a_nan_stays_in_its_own_sequence(backend):
     out = paged_attention(q, pool, seen, scale=case.scale, backend=backend)
     others = slice(seen.query_starts[2], None)
     assert_close(out[others], expected[others])
+
+
+def test_an_overflow_spoils_only_the_queries_that_see_it(backend):
+    """Or a wrong draft could end its request, and one prompt spoil the prefix of others."""
+    case = suited(CASES["mixed, group of 3"], backend)
+    (q, pool, seen), expected = build(case)
+    sequence, node = 5, 2
+    first, end = seen.query_starts[sequence : sequence + 2]
+    entry, offset = divmod(seen.tree_start[first] + node, case.page_size)
+    ones = jnp.ones((1, case.kv_heads, case.head_size))
+    place = seen.page_table[sequence, entry][None], offset[None]
+    pool = write_rows(pool, *place, ones, ones.at[..., 3].set(jnp.inf))
+    out = np.asarray(paged_attention(q, pool, seen, scale=case.scale, backend=backend))
+
+    spoilt = np.zeros(len(q), bool)
+    spoilt[first:end] = seen.ancestors[first:end, 0] >> node & 1
+    assert 0 < spoilt.sum() < end - first - 1
+    assert np.isnan(out[spoilt]).all()
+    assert_close(out[~spoilt], expected[~spoilt])
 
 
 def test_tiny_shapes_work_inside_loops(backend):

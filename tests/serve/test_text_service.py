@@ -18,7 +18,7 @@ from eaglejax.serve import v1
 from eaglejax.serve.bench import Answer, Latency, ServedSpeed
 from eaglejax.serve.client import Client
 from tests import oracle
-from tests.goldens import golden, ids_of, text_of
+from tests.goldens import golden, ids_of, overflowing_at, text_of
 from tests.manual import examples, run_example
 from tests.serve.servers import answer, status, until
 
@@ -230,3 +230,20 @@ def test_benchs_figures():
     assert ServedSpeed.of(answers, 2, 8) == ServedSpeed(
         8, 101, 202, 101, Latency(50, 99), Latency(5, 9.9), 0.4
     )
+
+
+def test_logits_that_are_not_finite_fail_that_call_alone(server, engine, client):
+    sound = engine.pair.target
+    engine.replace_weights(overflowing_at(54, sound))
+    try:
+        for stream in (False, True):
+            with status("INTERNAL", "logits for this request are not finite"):
+                list(server.generate(golden().prompts[0]["prompt_token_ids"], stream=stream))
+        with status("INTERNAL", "not finite"):
+            list(client.stream({"prompt_token_ids": [54]}))
+        assert (
+            list(answer(server.generate(PROMPT["prompt_token_ids"])).output_ids)
+            == CASE["token_ids"][:16]
+        )
+    finally:
+        engine.replace_weights(sound)

@@ -26,6 +26,7 @@ from eaglejax.train import evaluate, loop, run
 from eaglejax.train.blueprint import choose_aux_layers
 from eaglejax.train.checkpoints import Checkpoints
 from eaglejax.train.corpus import Corpus
+from eaglejax.train.job import Job
 from eaglejax.train.output import Output, claim_output
 from eaglejax.train.recorder import Recorder
 from eaglejax.train.scripts import Playwright
@@ -293,3 +294,10 @@ def test_the_output_must_be_a_folder(model, tmp_path):
 def test_flags_that_cannot_be_honoured_are_refused(model, tmp_path, flags, cause):
     with refused(cause):
         train(tmp_path, model, **flags)
+
+
+def test_beside_a_float16_target_a_head_learns_in_bfloat16(model, narrow, tmp_path):
+    job = Job(model=model, output=tmp_path, from_head=str(narrow), dtype="float16")
+    plan = run._plan(job)
+    assert (plan.target.config.dtype, plan.config.dtype) == ("float16", "bfloat16")
+    assert plan.existing.fc.weight.dtype == "bfloat16"

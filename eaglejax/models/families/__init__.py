@@ -52,7 +52,7 @@ def target_config(hf_config: Mapping[str, Any] | Settings, dtype: str = "auto") 
     family, text = _text_model(config)
     target = family.read(text)
     check_shared_kv(target, text)
-    return replace(target, dtype=arithmetic_dtype(dtype))
+    return replace(target, dtype=arithmetic_dtype(dtype, target))
 
 
 def _text_model(config: Settings) -> tuple[Family, Settings]:

@@ -1,0 +1,38 @@
+"""The attention back end that a pair of models may trust, on the device where they are."""
+
+from collections.abc import Iterator
+from operator import attrgetter
+from typing import Any
+
+import jax
+
+from eaglejax.config import TreeShape
+from eaglejax.decode.state import Models
+from eaglejax.models.attention import Attention
+from eaglejax.models.sharding import model_devices
+from eaglejax.pallas.trial import proven_backend
+from eaglejax.pallas.trial_cases import AttentionShape
+
+
+def trusted_backend(backend: str, models: Models, page_size: int, largest: TreeShape) -> str:
+    return proven_backend(backend, _shapes(models, page_size, largest.size), _device(models))
+
+
+def _shapes(models: Models, page_size: int, tree_size: int) -> Iterator[AttentionShape]:
+    """One device's part of each layer."""
+    devices = model_devices(models)
+    for node in jax.tree.leaves(models, is_leaf=lambda node: isinstance(node, Attention)):
+        if isinstance(node, Attention):
+            spec, own = node.kv_spec, node.kv_spec.share(devices)
+            heads = node.config.heads // (1 if spec.parts % devices else devices)
+            yield AttentionShape(
+                heads, own.kv_heads, own.head_size, own.dtype, page_size, tree_size
+            )
+
+
+def _device(models: Models) -> Any:
+    """Traced weights are on no device yet: the default one stands for theirs."""
+    weight = models.target.embed_tokens.weight.get_value()
+    if isinstance(weight, jax.Array) and not isinstance(weight, jax.core.Tracer):
+        return min(weight.sharding.addressable_devices, key=attrgetter("id"))
+    return jax.local_devices()[0]

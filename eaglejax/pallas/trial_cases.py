@@ -1,0 +1,78 @@
+"""Small batches that reach each part of a kernel: prompts, trees, windows and long contexts."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from eaglejax.pallas.layout import WORD_BITS, Visibility
+
+LONG = 1100  # slots: several blocks of every kernel, and several splits
+SHARPNESS = 8  # of the queries: a few slots then decide each result, so a wrong one shows
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    """What a kernel is given on one device, apart from the batch."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    dtype: str
+    page_size: int
+    tree_size: int
+
+
+class Query(NamedTuple):
+    first_visible: int
+    tree_start: int
+    ancestors: int  # a bit for each node
+
+    @property
+    def end(self) -> int:
+        return self.tree_start + self.ancestors.bit_length()
+
+
+def trial_cases(shape: AttentionShape) -> Iterator[tuple[Any, Any, Visibility]]:
+    """Arguments of `paged_attention`, on the host. Kernels cut a lone query differently."""
+    rng = np.random.default_rng(0)
+    decoding = [Query(0, LONG, 1)]
+    prompt = [Query(max(slot - 100, 0), slot, 1) for slot in range(150)]  # with a window
+    trees = [_tree(shape.tree_size, cached, rng) for cached in (5, 300)]
+    yield _batch(shape, [[], trees[0], prompt, decoding, trees[1]], 3, rng)
+    yield _batch(shape, [decoding, []], 0, rng)
+
+
+def _tree(size: int, cached: int, rng: np.random.Generator) -> list[Query]:
+    paths = [1]
+    for node in range(1, size):
+        paths.append(paths[rng.integers(node)] | 1 << node)
+    return [Query(1, cached, path) for path in paths]
+
+
+def _batch(
+    shape: AttentionShape, runs: Sequence[list[Query]], padding: int, rng: np.random.Generator
+) -> tuple[Any, Any, Visibility]:
+    """Pages lie in no order, and slots past a sequence's end hold NaN."""
+    size, dtype = shape.page_size, jnp.dtype(shape.dtype)
+    lengths = [run[-1].end if run else 0 for run in runs]
+    counts = [-(-length // size) for length in lengths]
+    pool = np.full((sum(counts) + 1, shape.kv_heads, size, 2 * shape.head_size), np.nan, dtype)
+    table = np.zeros((len(runs), max(counts)), np.int32)
+    pages = np.split(1 + rng.permutation(sum(counts)), np.cumsum(counts))
+    for row, length in enumerate(lengths):
+        table[row, : counts[row]] = pages[row]
+        entries, offsets = np.divmod(np.arange(length), size)
+        kv = rng.uniform(-1, 1, (length, shape.kv_heads, pool.shape[-1]))
+        pool[table[row, entries], :, offsets] = kv
+
+    queries = [query for run in runs for query in run] + [Query(0, 0, 1)] * padding
+    first_visible, tree_start, paths = zip(*queries, strict=True)
+    shifts = range(0, shape.tree_size, WORD_BITS)
+    words: Any = np.array([[p >> s & 2**WORD_BITS - 1 for s in shifts] for p in paths], np.uint32)
+    fields = np.cumsum([0, *map(len, runs)]), table, lengths, first_visible, tree_start
+    integers: Any = [np.array(field, np.int32) for field in fields]
+    q = SHARPNESS * rng.standard_normal((len(queries), shape.heads, shape.head_size))
+    return q.astype(dtype), pool, Visibility(*[*integers, words])
