@@ -50,6 +50,7 @@ test-newest-jax: .venv-3.12/.installed
 # Only one process may load libtpu at a time.
 test-tpu-compile: .venv-tpu/.installed
 	.venv-tpu/bin/python -m pytest -q tests/tpu --ignore tests/tpu/test_training.py
+	.venv-tpu/bin/python -m tests.tpu.fingerprint --record
 
 test-gpu-compile: .venv-cuda/.installed
 	.venv-cuda/bin/python -m pytest -q tests/gpu

@@ -38,6 +38,10 @@ def project(x: Rows, *weights: Weight, out_dtype: DTypeLike | None = None) -> Pr
 
 def stock_product(x: Rows, *weights: Weight, dtype: DTypeLike = jnp.float32) -> Products:
     """XLA's own product. Asking it for `dtype` spares a GPU a pass to round the sums."""
+    if x.dtype == jnp.float16 and math.prod(x.shape[:-1]) == 1:
+        # For a single row, XLA would make a float32 copy of the weights on a T4.
+        two_rows = jnp.stack([x, jnp.zeros_like(x)])
+        return tuple(y[0] for y in stock_product(two_rows, *weights, dtype=dtype))
     # Asked for float16, it might sum in float16 too.
     sums = jnp.float32 if x.dtype == jnp.float16 else jnp.promote_types(x.dtype, dtype)
     # JAX's default precision would round float32 operands on a TPU or a GPU.

@@ -104,6 +104,13 @@ def test_sums_are_float32():
     assert "-> tensor<2x2xf32>" in jax.jit(project).lower(ones, ones).as_text()
 
 
+def test_one_row_is_multiplied_as_two():
+    """tests/gpu shows why, with the real compiler."""
+    x, weight = jnp.arange(3, dtype=jnp.float16)[None], jnp.ones((5, 3), jnp.float16)
+    assert project(x, weight)[0].tolist() == [[3] * 5]
+    assert "-> tensor<2x1x5xf32>" in jax.jit(project).lower(x, weight).as_text()
+
+
 def test_an_overflow_is_an_error_that_names_the_way_out(tmp_path):
     config, tensors = llama()
     for name in ("gate_proj", "up_proj"):

@@ -1,42 +1,58 @@
 """Each kernel under its device's lowering rules, which the interpreters do not apply."""
 
-from functools import partial
-
-import jax
 import pytest
 
-from eaglejax.pallas.attention import paged_attention
-from tests.pallas.cases import abstract_arguments
+from eaglejax.pallas import tpu
+from tests.pallas.lowered import H100, TPUS, assert_fits, buffer_bytes, lower_attention, tpu_kernels
 
-H100 = jax.sharding.AbstractDevice("NVIDIA H100", num_cores=None, platform="gpu")
-V6E = jax.sharding.AbstractDevice("TPU v6 lite", num_cores=1, platform="tpu")
-
-
-def lower(device, platform, backend, **shapes):
-    mesh = jax.sharding.AbstractMesh((1,), ("model",), abstract_device=device)
-    attend = jax.jit(partial(paged_attention, scale=0.1, backend=backend))
-    with jax.sharding.use_abstract_mesh(mesh):
-        traced = attend.trace(*abstract_arguments(**shapes))
-        return traced.lower(lowering_platforms=(platform,)).as_text()
+SHAPES = [
+    {},
+    {"tokens": 1, "heads": 9, "kv_heads": 3, "head_size": 64, "dtype": "float32"},
+    {"tokens": 100, "head_size": 512, "page_size": 24, "words": 3},
+]
+# Between them, each of the kernel's buffers is as large as `tpu.obstacle` lets it be.
+LARGEST = [
+    {"tokens": 2048, "words": 4, "kv_heads": 32, "page_size": 128, "max_pages": 2**15},
+    {"tokens": 2048, "words": 4, "head_size": 64, "kv_heads": 16, "dtype": "float32"},
+    {"tokens": 2048, "words": 4, "head_size": 512, "kv_heads": 4, "dtype": "float32"},
+    {"tokens": 2048, "words": 4, "head_size": 128, "kv_heads": 16, "page_size": 8},
+]
 
 
 @pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
+@pytest.mark.parametrize("shapes", [*SHAPES, {"dtype": "float16"}], ids=str)
+def test_the_triton_kernel_lowers(shapes):
+    assert "triton" in lower_attention(H100, **shapes)
+
+
 @pytest.mark.parametrize(
-    ("device", "platform", "call"),
-    [(H100, "cuda", "triton"), (V6E, "tpu", "tpu_custom_call")],
-    ids=["gpu", "tpu"],
-)
-@pytest.mark.parametrize(
-    "shapes",
+    ("chip", "shapes"),
     [
-        {},
-        {"tokens": 1, "heads": 9, "kv_heads": 3, "head_size": 64, "dtype": "float32"},
-        {"tokens": 100, "head_size": 512, "page_size": 24, "words": 3},
+        *((chip, LARGEST[0]) for chip in TPUS),
+        *(("v5e", shapes) for shapes in SHAPES),
+        *(("v6e", shapes) for shapes in LARGEST[1:]),
     ],
     ids=str,
 )
-def test_the_kernel_lowers(device, platform, call, shapes):
-    assert call in lower(device, platform, "auto", **shapes)
+def test_the_tpu_kernel_lowers_and_its_buffers_fit(chip, shapes):
+    ((module, _),) = tpu_kernels(lower_attention(TPUS[chip], **shapes))
+    assert_fits(chip, module)
+
+
+def test_the_buffers_are_counted_as_by_hand():
+    """At Llama-3.1-8B's shapes: 8 KV heads, blocks of 128 rows, and buffers of 512 slots."""
+    ((module, _),) = tpu_kernels(lower_attention(TPUS["v5e"]))
+    block = 8 * 128 * 128
+    queries_and_results, sights = 2 * 2 * block * 2, 2 * 128 * 128 * 4
+    softmax, pages = 3 * block * 4, 2 * 512 * 8 * 256 * 2
+    assert buffer_bytes(module)["vmem"] == queries_and_results + sights + softmax + pages
+
+
+def test_buffers_that_are_too_large_are_noticed(monkeypatch):
+    monkeypatch.setattr(tpu, "SLOT_BLOCK_BYTES", 2**23)
+    ((module, _),) = tpu_kernels(lower_attention(TPUS["v5e"], tokens=63, kv_heads=32))
+    with pytest.raises(AssertionError):
+        assert_fits("v5e", module)
 
 
 @pytest.mark.parametrize(
@@ -49,4 +65,4 @@ def test_the_kernel_lowers(device, platform, call, shapes):
     ids=str,
 )
 def test_the_mosaic_gpu_kernel_lowers(shapes):
-    assert "mosaic_gpu" in lower(H100, "cuda", "mosaic", **shapes)
+    assert "mosaic_gpu" in lower_attention(H100, "mosaic", **shapes)

@@ -3,10 +3,9 @@
 import json
 
 import pytest
-import yaml
 
 from eaglejax.cli.main import run
-from eaglejax.presets import PRESETS
+from tests.short_presets import short_preset
 
 pytestmark = [
     pytest.mark.parametrize("mesh", ["v6e"], indirect=True),
@@ -37,10 +36,7 @@ def test_llama_8b_wastes_nothing_at_batch_1(capsys):
 
 def test_two_layers_of_llama_70b_compile_on_8_chips_at_batch_16_with_7_drafts(capsys, tmp_path):
     """With 128k tokens, gathering whole rows of logits would overflow VMEM."""
-    preset = yaml.safe_load((PRESETS / "llama-3.3-70b.yaml").read_text())
-    preset["shapes"]["target"]["num_hidden_layers"] = 2
-    preset["speculative_config"] |= {"num_speculative_tokens": 7, "aux_layers": [0, 1, 2]}
-    (config := tmp_path / "short.yaml").write_text(yaml.dump(preset))
+    config = short_preset("llama-3.3-70b", tmp_path, num_speculative_tokens=7)
     flags = "--batch", "16", "--tensor-parallel-size", "8", "--max-model-len", "4096"
     _, verify = compile_clean(capsys, config, *flags)["steps"]
     assert verify["collectives"]["all-to-all"] == 1

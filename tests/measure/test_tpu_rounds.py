@@ -1,0 +1,77 @@
+"""Each family's round, lowered for a TPU. That needs no libtpu, and shows no copy or peak."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from eaglejax.engine.steps import draft
+from eaglejax.measure.ahead import AbsentEngine
+from eaglejax.measure.devices import accelerator
+from eaglejax.measure.shapes import shaped_engine
+from eaglejax.presets import PRESETS, read_config
+from tests.pallas.lowered import TPUS, assert_fits, mesh_of_one, tpu_kernels
+from tests.short_presets import short_preset
+
+# One of each architecture. Gemma 4 has two, since they differ in their layers and drafters.
+FAMILIES = (
+    "llama-3.1-8b",
+    "mistral-7b",
+    "qwen3-4b",
+    "qwen3-30b-a3b",
+    "glm-4.5-air",
+    "gemma-3-4b",
+    "gemma-4-e4b",
+    "gemma-4-26b-a4b",
+)
+
+
+def aliased(text):
+    """The shapes of the arguments that become results. A mere donor says `jax.buffer_donor`."""
+    main = next(line for line in text.splitlines() if "@main(" in line)
+    found = re.findall(r"%arg\d+: tensor<([\dx]+)x\w+> \{[^%]*tf\.aliasing_output", main)
+    return [tuple(map(int, sizes.split("x"))) for sizes in found]
+
+
+def sorted_widths(text):
+    """The sizes of the axes of all that is sorted. A TPU may sort for `top_k` too."""
+    sorts = re.findall(r'"stablehlo\.sort".*?\}\) : (\(.*?\))', text, re.DOTALL)
+    types = " ".join(sorts + re.findall(r"chlo\.top_k.*", text))
+    return {int(size) for size in re.findall(r"(\d+)x", types)}
+
+
+@pytest.mark.parametrize("chip", ["v5e", "v6e"])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_round_lowers_with_its_kernel_in_place_and_unsorted(name, chip, tmp_path):
+    preset = short_preset(name, tmp_path)
+    pair, options, _ = shaped_engine(preset, read_config(preset).arguments)
+    engine = AbsentEngine(pair, options, accelerator(chip), jax.devices()[:1])
+    engine.abstract_mesh = mesh_of_one(TPUS[chip])
+    for step, batch in engine.calls([1], context=1024):
+        text = engine.lower(step, batch).as_text()
+        kernels, pools = list(tpu_kernels(text)), engine.pools(step)
+        assert bool(kernels) == bool(pools) == (step is not draft or pair.head is not None)
+        for module, _ in kernels:
+            assert_fits(chip, module)
+        assert sorted(shape for shape in aliased(text) if shape in pools) == sorted(pools)
+        assert not [w for w in sorted_widths(text) for v in engine.vocabularies if w % v == 0]
+
+
+def test_every_presets_architecture_is_among_them():
+    def architectures(names):
+        return {read_config(name).shapes["target"]["model_type"] for name in names}
+
+    assert architectures(FAMILIES) == architectures(path.stem for path in PRESETS.glob("*.yaml"))
+
+
+@pytest.mark.filterwarnings("ignore:Some donated buffers were not usable")
+def test_the_readers_see_a_pool_that_is_not_aliased_and_each_kind_of_sort():
+    def step(kept, lost, a, b):
+        return kept + 1, lost.sum(), jnp.argsort(a), jax.lax.top_k(b, 2)
+
+    shapes = (jnp.ones(shape) for shape in ((3, 5), (5, 9), (4, 700), (6, 800)))
+    traced = jax.jit(step, donate_argnums=(0, 1)).trace(*shapes)
+    text = traced.lower(lowering_platforms=("tpu",)).as_text()
+    assert aliased(text) == [(3, 5)]
+    assert sorted_widths(text) >= {700, 800}

@@ -1,0 +1,22 @@
+"""Presets at their real widths, with just enough layers to have one of each kind."""
+
+import yaml
+
+from eaglejax.presets import PRESETS
+
+SLIDING, FULL = "sliding_attention", "full_attention"
+
+
+def short_preset(name, folder, **speculation):
+    preset = yaml.safe_load((PRESETS / f"{name}.yaml").read_text())
+    target = preset["shapes"]["target"]
+    text = target.get("text_config", target)
+    text["num_hidden_layers"] = 2
+    if name.startswith("gemma"):
+        text["layer_types"] = [SLIDING, FULL]
+    if text.get("num_kv_shared_layers"):
+        text.update(num_hidden_layers=4, num_kv_shared_layers=2, layer_types=[SLIDING, FULL] * 2)
+    if (preset.get("speculative_config") or {}).get("method") == "eagle3":
+        preset["speculative_config"] |= {"aux_layers": [0, 1, 2], **speculation}
+    (path := folder / f"{name}.yaml").write_text(yaml.dump(preset))
+    return str(path)
