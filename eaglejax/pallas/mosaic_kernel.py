@@ -56,7 +56,7 @@ def do_jobs(
         # The two scopes take the same shared memory, one after the other.
         running = pl.run_scoped(
             partial(_attend, inputs, job, sizes, scale, *landed),
-            operand((BLOCK_ROWS, sizes.key_size)),
+            operand((1, BLOCK_ROWS, sizes.key_size)),
             operand((sizes.stages, sizes.block_slots, width)),
         )
         pl.run_scoped(
@@ -78,7 +78,8 @@ def _attend(
 ) -> Running:
     """Each step below `job.steps` is fetched once and awaited once, and no other step is."""
     fetch = partial(_fetch, inputs, job, sizes, stages, landed)
-    plgpu.copy_gmem_to_smem(inputs.q.at[job.head, pl.ds(job.block_start, BLOCK_ROWS)], q, q_landed)
+    own_rows = inputs.q.at[job.head, pl.ds(job.block_start, BLOCK_ROWS)]
+    plgpu.copy_gmem_to_smem(own_rows, q.at[0], q_landed)
     pl.loop(0, sizes.stages - 1)(fetch)
     plgpu.barrier_wait(q_landed)
 
@@ -91,7 +92,10 @@ def _attend(
             _zero_unseen(inputs, job, first_slot, values)
 
         def score(product: Ref) -> Array:
-            plgpu.wgmma(product, q, keys.transpose((1, 0)))
+            # The index is 0. Were that plain, the compiler would keep the address of each part of
+            # the queries in registers throughout, and at head size 256 there are none to spare.
+            queries = q.at[lax.shift_right_logical(first_slot, 31)]
+            plgpu.wgmma(product, queries, keys.transpose((1, 0)))
             fetch(step + sizes.stages - 1)  # meanwhile, into the stage that the last step read
             return product[...]
 
