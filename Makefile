@@ -54,6 +54,8 @@ test-tpu-compile: .venv-tpu/.installed
 
 test-gpu-compile: .venv-cuda/.installed
 	.venv-cuda/bin/python -m pytest -q tests/gpu
+	.venv-cuda/$(COMPILE) --config qwen3-1.7b --device t4
+	.venv-cuda/$(COMPILE) --config qwen3-4b --device l4
 	.venv-cuda/$(COMPILE) --config llama-3.1-8b --device a100
 	.venv-cuda/$(COMPILE) --config llama-3.1-8b --device h100
 
