@@ -14,7 +14,7 @@ from eaglejax.config import PLAIN
 from eaglejax.decode.round import propose, verify_and_extend
 from eaglejax.decode.state import Models, State
 from eaglejax.draft.tree import Tree
-from eaglejax.engine.inputs import bucket
+from eaglejax.engine.inputs import summarise
 
 
 def measure(sizes: Sizes) -> Iterator[Row]:
@@ -53,10 +53,8 @@ def _seconds_to_dispatch(decoder: Decoder) -> float:
 def _loop_on_device(decoder: Decoder) -> Callable[[], float]:
     """The same rounds, on the same arrays, in one call."""
     runner, inputs, shape = decoder.runner, decoder.inputs, decoder.largest
-    known = runner.state, runner.tables, decoder.start(1, shape).work
+    planned = inputs.plans(*summarise(decoder.start(1, shape)))
     roots = Tree.roots(decoder.capacity.sequences, shape.size)
-    draft_plan = inputs.draft(*known, shape, 1)[-1]
-    verify_plan = inputs.check(*known, roots, bucket(shape.size, inputs.token_buckets))[-1]
 
     def rounds(models: Models, state: State, tables: jax.Array, plans: tuple) -> State:
         def one_round(_: jax.Array, state: State) -> State:
@@ -67,7 +65,7 @@ def _loop_on_device(decoder: Decoder) -> Callable[[], float]:
 
         return jax.lax.fori_loop(0, STEPS, one_round, state)
 
-    plans = jax.device_put((draft_plan, verify_plan))
+    plans = jax.device_put((planned.draft, planned.verify))
     jitted = jax.jit(rounds, donate_argnums=1, compiler_options=compiler_options())
     program = jitted.lower(decoder.models, runner.state, runner.tables, plans).compile()
 

@@ -1,27 +1,32 @@
-"""The sizes that the engine's steps come in, and the arguments of each."""
+"""The sizes that the engine's steps come in, and the plan of each."""
 
-from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from eaglejax.config import TreeShape
-from eaglejax.decode.state import UNRATED, DraftPlan, State, VerifyPlan
-from eaglejax.draft.tree import Tree
+from eaglejax.config import PLAIN, TreeShape
+from eaglejax.decode.state import UNRATED, DraftPlan, VerifyPlan
 from eaglejax.engine.capacity import Capacity
-from eaglejax.engine.schedule import Work
+from eaglejax.engine.schedule import Schedule
 
 SMALL_STEP = 8  # tokens: about as many as a CPU scores in the time that it reads the weights
 TOKEN_BUCKETS = tuple(2**power for power in range(4, 20))
 DRAFTING_BUCKETS = tuple(4**power for power in range(10))
-PLANS_KEPT = 32
+
+Part = tuple[int, int, int, bool]  # a row, its known tokens, its tree's size; whether it is scored
 
 
-def bucket(needed: int, buckets: Sequence[int]) -> int:
-    return buckets[bisect_left(buckets, needed)]
+class Plans(NamedTuple):
+    drafting: int  # the size of the draft step, if there is one
+    draft: DraftPlan | None
+    verify: VerifyPlan
+
+
+def bucket(needed: int, buckets: Iterable[int]) -> int:
+    return next(size for size in buckets if size >= needed)
 
 
 @dataclass(frozen=True)
@@ -44,52 +49,43 @@ class StepInputs:
         pages = sizes.pages_for(self.capacity.longest + self.largest.lookahead)
         return np.zeros((len(sizes.tables), self.capacity.sequences, pages), np.int32)
 
-    def draft(
-        self, state: State, tables: Any, drafting: Sequence[Work], shape: TreeShape, size: int
-    ) -> tuple:
-        trees = [(work.seat.row, work.tree_size) for work in drafting]
-        trees += [(self.capacity.sequences, 1)] * (size - len(drafting))
-        plan = self._plan(_draft_plan, tuple(trees), shape.depth, shape.floor)
-        return state.cache.draft_part(), state.sequences.texts, state.carry, tables, plan
+    def plans(self, parts: Sequence[Part], alternatives: int, shape: TreeShape) -> Plans:
+        trees = [(row, size) for row, _, size, _ in parts if size > 1]
+        drafting = bucket(len(trees), self.drafting_buckets) if trees else 0
+        needed = sum(known + max(size - 1, 0) for _, known, size, _ in parts)
+        verify = self.verify_plan(bucket(needed, self.token_buckets), parts, alternatives)
+        return Plans(drafting, self.draft_plan(drafting, trees, shape) if trees else None, verify)
 
-    def check(
-        self, state: State, tables: Any, work: Sequence[Work], tree: Tree, size: int
-    ) -> tuple:
-        chunks, asked = [], [UNRATED]
-        for item in work:
-            request = item.seat.request
-            chunks.append((item.seat.row, item.known, request.scores_prompt))
-            for_prompt = request.params.prompt_logprobs if request.scores_prompt else None
-            asked += [each for each in (request.params.logprobs, for_prompt) if each is not None]
-        plan = self._plan(_verify_plan, tuple(chunks), self.capacity.sequences, max(asked), size)
-        return state, tables, tree, plan
+    def draft_plan(
+        self, size: int, trees: Sequence[tuple[int, int]] = (), shape: TreeShape = PLAIN
+    ) -> DraftPlan:
+        """`trees` holds each one's row and size."""
+        padded = [*trees, *[(self.capacity.sequences, 1)] * (size - len(trees))]
+        host: Any = *np.array(padded, np.int32).T, np.int32(shape.depth), np.float32(shape.floor)
+        return self.send(DraftPlan(*host))
 
-    def forget_plans(self) -> None:
-        self._plan.cache_clear()
-
-    @cached_property
-    def _plan(self) -> Any:
-        """While the same sequences decode, the same few plans recur: each is sent only once."""
-        send = self.send
-        return lru_cache(PLANS_KEPT)(lambda make, *arguments: send(make(*arguments)))
+    def verify_plan(
+        self, size: int, parts: Sequence[Part] = (), alternatives: int = UNRATED
+    ) -> VerifyPlan:
+        chunks: Any = np.zeros(self.capacity.sequences, np.int32)
+        score_prompt: Any = np.zeros(self.capacity.sequences, bool)
+        for row, known, _, is_scored in parts:
+            chunks[row], score_prompt[row] = known, is_scored
+        count: Any = np.int32(alternatives)
+        return self.send(VerifyPlan(chunks, score_prompt, count, size))
 
 
-def _draft_plan(trees: Sequence[tuple[int, int]], depth: int, floor: float) -> DraftPlan:
-    """From each tree's row and size."""
-    host: Any = *np.array(trees, np.int32).T, np.int32(depth), np.float32(floor)
-    return DraftPlan(*host)
-
-
-def _verify_plan(
-    chunks: Sequence[tuple[int, int, bool]], sequences: int, alternatives: int, size: int
-) -> VerifyPlan:
-    """From each chunk's row, length, and whether it is scored."""
-    lengths: Any = np.zeros(sequences, np.int32)
-    score_prompt: Any = np.zeros(sequences, bool)
-    for row, length, is_scored in chunks:
-        lengths[row], score_prompt[row] = length, is_scored
-    count: Any = np.int32(alternatives)
-    return VerifyPlan(lengths, score_prompt, count, size)
+def summarise(schedule: Schedule) -> tuple[tuple[Part, ...], int, TreeShape]:
+    """All that `StepInputs.plans` needs to know, in a form that can be a key."""
+    parts, alternatives = [], UNRATED
+    for work in schedule.work:
+        request = work.seat.request
+        is_scored, params = request.scores_prompt, request.params
+        parts.append((work.seat.row, work.known, work.tree_size, is_scored))
+        for asked in (params.logprobs, params.prompt_logprobs if is_scored else None):
+            if asked is not None and asked > alternatives:
+                alternatives = asked
+    return tuple(parts), alternatives, schedule.shape
 
 
 def _up_to(most: int, steps: Iterable[int]) -> tuple[int, ...]:

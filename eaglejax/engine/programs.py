@@ -11,6 +11,7 @@ from eaglejax.compile.key import describe
 from eaglejax.compile.store import Key
 from eaglejax.config import COMPILED, Eager
 from eaglejax.decode.state import Models, RoundSettings
+from eaglejax.engine.flat import Flat, call_flat, whole
 from eaglejax.engine.steps import (
     REGIONS,
     Step,
@@ -35,7 +36,7 @@ def lower(
     weights, structure = jax.tree.flatten(models_for(step, models))
 
     def region(weights: list, donated: Any, *others: Any) -> Any:
-        return step(jax.tree.unflatten(structure, weights), donated, *others, settings)
+        return call_flat(step, jax.tree.unflatten(structure, weights), donated, *others, settings)
 
     region.__name__ = REGIONS[step]
     jitted = jax.jit(
@@ -51,7 +52,7 @@ def lower(
 def key_of(step: Step, size: int, models: Models, settings: RoundSettings, inputs: tuple) -> Key:
     """All that `lower` reads. Both models are in it whole: neither determines the other."""
     used = {} if step is seat else vars(models)
-    return describe(size=size, **used, settings=settings, inputs=inputs)
+    return describe(size=size, **used, settings=settings, inputs=tuple(map(whole, inputs)))
 
 
 class Programs:
@@ -82,11 +83,12 @@ class Programs:
     def run(self, step: Step, size: int, *inputs: Any) -> Any:
         """Returns at once, with results that are still being computed."""
         if step is check and self._eager:  # its two halves, each in its own way
-            state, report, committed = self.run(verify, size, *inputs)
-            return self.run(extend, size, state, inputs[1], committed), report
+            leaves, report, committed = self.run(verify, size, *inputs)
+            state = whole(Flat(leaves, inputs[0].structure))
+            return jax.tree.leaves(self.run(extend, size, state, inputs[1], committed)), report
         if step in self._eager:
             with jax.disable_jit():
-                return step(self._models, *jax.device_put(inputs), self._settings)
+                return call_flat(step, self._models, *jax.device_put(inputs), self._settings)
         return self._program(step, size, inputs)(self._weights[step], *inputs)
 
     def prepare(self, step: Step, size: int, *inputs: Any) -> jax.stages.Compiled | None:

@@ -3,29 +3,30 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 
 import jax
 import numpy as np
 
-from eaglejax.config import PLAIN, Eager, TreeShape
+from eaglejax.config import Eager, TreeShape
 from eaglejax.decode.backend import trusted_backend
 from eaglejax.decode.defaults import device_defaults
 from eaglejax.decode.state import RAW, Models, RoundSettings, State
 from eaglejax.engine.capacity import Capacity
-from eaglejax.engine.inputs import StepInputs, bucket
+from eaglejax.engine.flat import FlatState, whole
+from eaglejax.engine.inputs import StepInputs, summarise
 from eaglejax.engine.params import MAX_LOGPROBS
 from eaglejax.engine.programs import Programs
 from eaglejax.engine.rows import sequence_row, vacant_row
-from eaglejax.engine.schedule import Schedule, Work
+from eaglejax.engine.schedule import Schedule, Seat, Work
 from eaglejax.engine.steps import Report, Room, blank, check, draft, seat
 from eaglejax.engine.weights import delete_arrays
 from eaglejax.kvcache.mesh import mesh_of
 
+PLANS_KEPT = 32
+
 
 class Runner:
-    state: State
-
     def __init__(
         self,
         models: Models,
@@ -44,13 +45,23 @@ class Runner:
             largest, backend, device_defaults().logit_rows, MAX_LOGPROBS, logprobs_mode
         )
         self.programs = Programs(models, self.settings, eager)
+        # While the same sequences decode, the same few plans recur. Each is sent only once.
+        self._plans = lru_cache(PLANS_KEPT)(self._inputs.plans)
         self.reset()
+
+    @property
+    def state(self) -> State:
+        return whole(self._flat.all)
+
+    @state.setter
+    def state(self, state: State) -> None:
+        self._flat = FlatState(state)
 
     def reset(self) -> None:
         """Start afresh, whatever became of the donated state."""
         capacity = self._capacity
         # The device has no room for two pools, and a traceback may be keeping the old ones alive.
-        if hasattr(self, "state"):
+        if hasattr(self, "_flat"):
             delete_arrays(self.state.cache)
         room = Room(capacity.sequences, capacity.sizes)
         self.state, self._roots = self.programs.run(blank, 1, room, vacant_row(capacity.longest))
@@ -67,41 +78,44 @@ class Runner:
     def close(self) -> None:
         self.free_pools()
         delete_arrays((self.state, self._roots, self.tables))
-        self._inputs.forget_plans()
+        self._plans.cache_clear()
         self.programs.close()
 
     def dispatch(self, schedule: Schedule) -> Report:
         """Queue one round on the device, without waiting for this one or the last."""
-        run, inputs = self.programs.run, self._inputs
-        for seated in schedule.admitted:
-            row = sequence_row(seated.request, seated.start, seated.shared, self._capacity.longest)
-            sequences = run(seat, 1, self.state.sequences, np.int32(seated.row), row)
-            self.state = replace(self.state, sequences=sequences)
-            self._mapped_pages[seated.row] = 0
+        if schedule.admitted:
+            self._seat(schedule.admitted)
         self._map_new_pages(schedule.work)
 
-        tree = self._roots
-        if drafting := [work for work in schedule.work if work.tree_size > 1]:
-            size = bucket(len(drafting), inputs.drafting_buckets)
-            arguments = inputs.draft(self.state, self.tables, drafting, schedule.shape, size)
-            drafted, tree = run(draft, size, *arguments)
-            state = self.state
-            self.state = State(state.sequences, state.cache.with_part(drafted), state.carry)
-        size = bucket(sum(work.tokens for work in schedule.work), inputs.token_buckets)
-        arguments = inputs.check(self.state, self.tables, schedule.work, tree, size)
-        self.state, report = run(check, size, *arguments)
+        run, flat = self.programs.run, self._flat
+        plans, tree = self._plans(*summarise(schedule)), self._roots
+        if plans.draft is not None:
+            pools, tree = run(draft, plans.drafting, *flat.for_drafting(), self.tables, plans.draft)
+            flat.keep_drafted(pools)
+        size = plans.verify.tokens
+        flat.all.leaves, report = run(check, size, flat.all, self.tables, tree, plans.verify)
         return report
 
     def compile_jobs(self) -> list[Callable[[], object]]:
         """Between them, these compile every program that `dispatch` can ask for."""
         inputs = self._inputs
-        known: tuple[State, jax.Array, list[Work]] = (self.state, self.tables, [])
+        checking = self._flat.all, self.tables, self._roots
+        drafting = *self._flat.for_drafting(), self.tables
         calls: list[tuple] = [
-            *((check, n, *inputs.check(*known, self._roots, n)) for n in inputs.token_buckets),
-            *((draft, n, *inputs.draft(*known, PLAIN, n)) for n in inputs.drafting_buckets),
+            *((check, n, *checking, inputs.verify_plan(n)) for n in inputs.token_buckets),
+            *((draft, n, *drafting, inputs.draft_plan(n)) for n in inputs.drafting_buckets),
             (seat, 1, self.state.sequences, np.int32(0), vacant_row(self._capacity.longest)),
         ]
         return [partial(self.programs.prepare, *call) for call in calls]
+
+    def _seat(self, admitted: Sequence[Seat]) -> None:
+        state = self.state
+        for seated in admitted:
+            row = sequence_row(seated.request, seated.start, seated.shared, self._capacity.longest)
+            sequences = self.programs.run(seat, 1, state.sequences, np.int32(seated.row), row)
+            state = replace(state, sequences=sequences)
+            self._mapped_pages[seated.row] = 0
+        self.state = state
 
     def _map_new_pages(self, work: Sequence[Work]) -> None:
         """Entries of pages that were given back stay as they are: no query sees their slots."""

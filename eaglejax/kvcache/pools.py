@@ -99,7 +99,7 @@ class KVCache:
             tuple(pool for layer, pool in zip(layers, pools, strict=True) if layer == spec) or group
             for spec, group in zip(self.group_specs, self.groups, strict=True)
         )
-        return self._with_groups(groups)
+        return replace(self, groups=groups)
 
     def lent_pools(self) -> dict[int | None, Pool]:
         """The target's last pool of each window that the drafter reads."""
@@ -108,20 +108,11 @@ class KVCache:
 
     def draft_part(self) -> "KVCache":
         """The drafter's groups, and of the target's only the pools that it lends."""
-        groups = [
+        groups = tuple(
             group if spec.is_draft else group[-1:] if self._lends(spec) else ()
             for spec, group in zip(self.group_specs, self.groups, strict=True)
-        ]
-        return self._with_groups(groups)
-
-    def with_part(self, part: "KVCache") -> "KVCache":
-        """The inverse of `draft_part`."""
-        groups = zip(self.groups, part.groups, strict=True)
-        return self._with_groups([old[: len(old) - len(new)] + new for old, new in groups])
-
-    def _with_groups(self, groups: Sequence[tuple[Pool, ...]]) -> "KVCache":
-        """The host calls this in every round, and `replace` is slow."""
-        return KVCache(tuple(groups), self.group_specs, self.sizes, self.lent_windows)
+        )
+        return replace(self, groups=groups)
 
     def _lends(self, spec: KVSpec) -> bool:
         return not spec.is_draft and spec.window in self.lent_windows

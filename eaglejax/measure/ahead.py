@@ -13,6 +13,7 @@ from eaglejax.config import TreeShape
 from eaglejax.decode.defaults import ACCELERATOR
 from eaglejax.decode.state import RoundSettings
 from eaglejax.engine.capacity import EngineOptions, Hardware
+from eaglejax.engine.flat import FlatState
 from eaglejax.engine.inputs import StepInputs, bucket
 from eaglejax.engine.pair import Pair
 from eaglejax.engine.params import MAX_LOGPROBS
@@ -112,13 +113,14 @@ class AbsentEngine:
         return [(step, batch) for batch in batches for step in steps]
 
     def lower(self, step: Step, batch: int) -> jax.stages.Lowered:
-        inputs, tree = self._inputs, self._inputs.largest
-        known: tuple[Any, Any, list] = self._state, inputs.blank_tables(), []
+        inputs, flat, tables = self._inputs, FlatState(self._state), self._inputs.blank_tables()
+        arguments: tuple
         if step is draft:
-            arguments = inputs.draft(*known, tree, bucket(batch, inputs.drafting_buckets))
+            size = bucket(batch, inputs.drafting_buckets)
+            arguments = *flat.for_drafting(), tables, inputs.draft_plan(size)
         else:
-            size = bucket(batch * tree.size, inputs.token_buckets)
-            arguments = inputs.check(*known, self._roots, size)
+            size = bucket(batch * inputs.largest.size, inputs.token_buckets)
+            arguments = flat.all, tables, self._roots, inputs.verify_plan(size)
         with jax.sharding.use_abstract_mesh(self.abstract_mesh):
             placed, platform = self._placed(arguments), self._kind.platform
             return lower(step, self._models, self._settings, *placed, platform=platform)

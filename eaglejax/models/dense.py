@@ -27,7 +27,8 @@ def attend_causally(
     assert memory is not None
     mask = causal_mask(q.shape[1], spec.window)
     # For float16, JAX asks for a product that only a GPU has.
-    operands = (x.astype(jnp.float32) if x.dtype == jnp.float16 else x for x in (q, *memory))
+    dtype = jnp.float32 if q.dtype == jnp.float16 else q.dtype
+    queries, keys, values = (x.astype(dtype) for x in (q, *memory))
     with jax.default_matmul_precision("highest" if q.dtype == jnp.float32 else "default"):
-        attended = jax.nn.dot_product_attention(*operands, mask=mask[None, None])
+        attended = jax.nn.dot_product_attention(queries, keys, values, mask=mask[None, None])
     return attended.astype(q.dtype), memory
