@@ -80,7 +80,8 @@ def step(state, seed, head_rate):
         descend(head, head_moments, head_loss, head_rate),
     )
     # The first new token comes from the prompt's pass, which is not a round.
-    return state, rewards.mean(), (out.lengths - 1).sum() / jnp.maximum(out.rounds.sum(), 1)
+    tokens_a_round = (out.lengths - 1).sum() / jnp.maximum(out.rounds.sum(), 1)
+    return state, out.failed.any(), rewards.mean(), tokens_a_round
 
 
 def start(model, head_path):
@@ -94,7 +95,9 @@ def train(state, steps, head_rate):
     """Each step's reward, and its tokens a round."""
     history = []
     for seed in range(steps):
-        state, *figures = step(state, seed, head_rate)
+        state, failed, *figures = step(state, seed, head_rate)
+        if failed:  # inside `jax.jit`, nothing could raise
+            raise FloatingPointError(f"the policy's logits were not finite at step {seed}")
         history.append(figures)
     return np.array(jax.device_get(history)).T
 

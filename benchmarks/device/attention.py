@@ -4,6 +4,7 @@ JAX's paged attention takes one query a sequence, so it only decodes.
 """
 
 import importlib
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,9 +16,10 @@ import numpy as np
 from benchmarks.device.report import Row
 from benchmarks.device.rig import medians, seconds_a_call, side_by_side
 from benchmarks.device.sizes import Sizes
-from eaglejax import EaglejaxError, compiler_options
+from eaglejax import compiler_options
 from eaglejax.config import PLAIN
 from eaglejax.engine.capacity import EngineOptions
+from eaglejax.errors import one_line
 from eaglejax.measure.shapes import randomised, shaped_pair
 from eaglejax.pallas.attention import paged_attention
 from eaglejax.pallas.layout import Visibility, pack_bits, page_bytes
@@ -85,7 +87,8 @@ class Bench:
         attend = partial(paged_attention, backend=backend)
         try:
             program = _compiled(attend, layers, self.arguments(work, work.queries))
-        except EaglejaxError:
+        except Exception as error:  # one kernel's failure must not lose the others' times
+            print(f"{backend} cannot run: {one_line(error)[:300]}", file=sys.stderr)
             return None
         return lambda context: _timer(program, layers, self.arguments(work, context))
 

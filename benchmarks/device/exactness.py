@@ -10,7 +10,7 @@ from benchmarks.device.sizes import Sizes
 
 # On a device, `auto` is its kernel. The others would only be interpreted.
 CHECKS = {
-    "tests/pallas/test_attention.py": "Attention against NumPy, in both dtypes",
+    "tests/pallas/test_attention.py": "Attention against NumPy, in each dtype",
     "tests/decode/test_golden.py": "Drafts and acceptance against upstream's",
     "tests/decode/test_generate.py": "Speculative tokens against plain ones, in float32",
 }

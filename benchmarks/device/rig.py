@@ -86,6 +86,8 @@ class Decoder:
         self.inputs = StepInputs(self.capacity, largest)
         self._rules = RequestRules(pair.target.config.vocab_size, (), longest, longest, None)
         self.runner = Runner(self.models, self.capacity, largest, backend, COMPILED)
+        if self.runner.settings.attention_backend != backend:
+            raise SystemExit("The kernel failed its trial, so these times would be plain XLA's.")
         state = self.runner.state
         for pool in jax.tree.leaves(state.cache):
             pool.delete()  # or the old and the new would both count towards the peak

@@ -10,7 +10,7 @@ from typer import Option
 
 from eaglejax.cli.flags import Colour, ModelFlags, SamplingFlags, with_flag_groups
 from eaglejax.cli.terminal import inert, notes, show_round
-from eaglejax.errors import EaglejaxError
+from eaglejax.errors import EaglejaxError, NonFiniteError
 
 
 @with_flag_groups
@@ -47,6 +47,9 @@ def chat(
                     show_round(delta, pair.tokenizer if color else None)
         except KeyboardInterrupt:
             print()
+        except NonFiniteError as error:  # the turn is dropped, but not the talk
+            print(f"\n{error}", file=sys.stderr)
+            continue
         messages = [*asked, {"role": "assistant", "content": batch.requests[0].output.text}]
 
 

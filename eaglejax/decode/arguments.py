@@ -29,12 +29,18 @@ BOUNDS: dict[str, Callable[[Any], Any]] = {
 }
 
 
+def check_32_bits() -> None:
+    if jax.config.values["jax_enable_x64"]:
+        raise EaglejaxError("decoding needs JAX's 32-bit defaults: turn jax_enable_x64 off")
+
+
 def checked_models(
     caller: str, target: Target, head: AnyHead | None, speculative_config: Mapping[str, Any] | None
 ) -> tuple[Models, TreeShape]:
     """The target with its drafter, and the tree to draft."""
     if not isinstance(target, Target) or not isinstance(head, AnyHead | None):
         raise EaglejaxError(f"{caller} takes what load_target and load_head return")
+    check_32_bits()
     config = None
     if head is not None or speculative_config is not None:
         config = SpeculativeConfig.parse({} if speculative_config is None else speculative_config)

@@ -79,8 +79,9 @@ class Batch:
                 request.cancel()
 
     def _raise_any_failure(self) -> None:
+        is_many = len(self._prompts) > 1
         failed = [
-            self._prompts[index].source or f"prompt {index}"
+            self._prompts[index].source or (f"prompt {index}" if is_many else "the prompt")
             for index, samples in enumerate(self._samples)
             if any(request.output.finish_reason == FAILED for request in samples)
         ]

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from eaglejax.config import Eager
 from eaglejax.cores import usable_cores
+from eaglejax.decode.arguments import check_32_bits
 from eaglejax.draft.kinds import AnyHead
 from eaglejax.engine.capacity import EngineOptions
 from eaglejax.engine.interrupts import uninterrupted
@@ -39,6 +40,7 @@ class InFlight:
 class Engine:
     @ignoring_set_mesh
     def __init__(self, pair: Pair, options: EngineOptions) -> None:
+        check_32_bits()
         models, trees, config = pair.models, pair.trees, pair.target.config
         eager = Eager.of(options.enforce_eager, pair.config)
         capacity = options.fit(models, trees, eager)

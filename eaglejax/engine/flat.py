@@ -43,6 +43,7 @@ def call_flat(step: Callable[..., Any], models: Any, donated: Any, *others: Any)
 class FlatState:
     def __init__(self, state: State) -> None:
         self.all = Flat.of(state)
+        # A `State` that holds, in place of each array, its index in the list.
         places = whole(Flat(list(range(len(self.all.leaves))), self.all.structure))
         drafting = places.cache.draft_part(), places.sequences.texts, places.carry
         self._drafting = list(map(Flat.of, drafting))

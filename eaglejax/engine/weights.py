@@ -37,6 +37,12 @@ def check_replaces(old: Any, new: Any, name: str) -> None:
             raise EaglejaxError(
                 f"the new {name}'s {path} has shape {theirs.get(path)}, not {ours.get(path)}"
             )
+    for held, (where, weight) in zip(
+        jax.tree.leaves(old), jax.tree.leaves_with_path(new), strict=True
+    ):
+        if held.dtype == jnp.float16 and jnp.isinf(jnp.asarray(weight, held.dtype)).any():
+            path = jax.tree_util.keystr(where)
+            raise EaglejaxError(f"the new {name}'s {path} is too large for float16")
 
 
 def copied_like(old: Model, new: Any, arithmetic: str) -> Model:

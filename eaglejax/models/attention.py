@@ -20,6 +20,15 @@ from eaglejax.models.sharding import INPUTS, OUTPUTS, Split
 Heads = Float[Array, "*tokens _heads head_size"]
 
 
+def contained(keys: Heads, values: Heads) -> tuple[Heads, Heads]:
+    """An overflow becomes a NaN key, which spoils just the queries that see it.
+
+    As a value it would spoil their neighbours too, since a weight of zero does not hide it.
+    """
+    is_sound = jnp.isfinite(keys) & jnp.isfinite(values)
+    return jnp.where(is_sound, keys, jnp.nan), jnp.where(is_sound, values, 0)
+
+
 class Attention(nnx.Module):
     def __init__(
         self, config: LayerConfig, inputs: int, dtype: str, is_draft: bool, rngs: nnx.Rngs
@@ -62,8 +71,10 @@ class Attention(nnx.Module):
             for product in project_all(x, *present)
         )
         # Where one projection makes both, the first and the last are the same.
-        k, v = (self._keys(kv[0], rotate), self._values(kv[-1])) if kv else (None, None)
-        attended, memory = attend(self.kv_spec, memory, self._queries(q, rotate), k, v)
+        k, v = contained(self._keys(kv[0], rotate), self._values(kv[-1])) if kv else (None, None)
+        q = self._queries(q, rotate)
+        q = jnp.where(jnp.isinf(q), jnp.nan, q)  # scores of minus infinity would hide an overflow
+        attended, memory = attend(self.kv_spec, memory, q, k, v)
         return self.o_proj(attended.reshape(*x.shape[:-1], -1), dtype), memory
 
     def _queries(self, q: Heads, rotate: Rotation) -> Heads:

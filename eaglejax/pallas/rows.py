@@ -15,14 +15,8 @@ def write_rows(
     keys: Float[Array, "tokens kv_heads head_size"],
     values: Float[Array, "tokens kv_heads head_size"],
 ) -> Pool:
-    """Store each token's key and value. A page past the pool's end drops that write.
-
-    An overflow is stored as a NaN key, which spoils just the queries that see it. As a value it
-    would spoil their neighbours too, since a weight of zero does not hide it.
-    """
-    is_sound = jnp.isfinite(keys) & jnp.isfinite(values)
-    halves = jnp.where(is_sound, keys, jnp.nan), jnp.where(is_sound, values, 0)
-    rows = jnp.concatenate(halves, axis=-1).astype(pool.dtype)
+    """Store each token's key and value. A page past the pool's end drops that write."""
+    rows = jnp.concatenate([keys, values], axis=-1).astype(pool.dtype)
     return pool.at[_row_index(pool, pages, offsets)].set(rows, mode="drop")
 
 

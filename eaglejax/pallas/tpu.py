@@ -5,6 +5,7 @@ buffers in turn: while one is attended to, the other fills, across the ends of t
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -27,7 +28,8 @@ SUBLANES = 8
 ROW_MULTIPLE = 16  # a register holds 16 rows of bfloat16
 MAX_BLOCK_ROWS = 128
 MAX_BLOCK_SLOTS = 512
-MAX_TABLE_WIDTH = 2**15  # four rows of the page table take half of the 1 MiB of scalar memory
+SCALAR_BYTES = 2**20
+MAX_TABLE_WIDTH = 2**15  # four rows of the page table take half of the scalar memory
 # With double buffering and the softmax's state, these stay within 16 MiB of vector memory.
 ROW_BLOCK_BYTES = 2**20
 SLOT_BLOCK_BYTES = MAX_PAGE_BYTES
@@ -36,6 +38,9 @@ SLOT_BLOCK_BYTES = MAX_PAGE_BYTES
 def obstacle(pool: Pool, seen: Visibility) -> str | None:
     """Why a real TPU cannot run the kernel on these shapes, if it cannot."""
     _, _, page_size, width = pool.shape
+    with suppress(ValueError):  # it is being lowered for no chip in particular
+        if pltpu.get_tpu_info().smem_capacity_bytes < SCALAR_BYTES:
+            return "a TPU before v4 has too little scalar memory"
     if width % LANES:
         return f"head size {width // 2} is not a multiple of {LANES // 2}"
     if page_size % SUBLANES:

@@ -10,6 +10,7 @@ import numpy as np
 from eaglejax.pallas.layout import WORD_BITS, Visibility
 
 LONG = 1100  # slots: several blocks of every kernel, and several splits
+CROWD = 300  # sequences times KV heads: more than a GPU has programs, so that some take two
 SHARPNESS = 8  # of the queries: a few slots then decide each result, so a wrong one shows
 
 
@@ -43,6 +44,8 @@ def trial_cases(shape: AttentionShape) -> Iterator[tuple[Any, Any, Visibility]]:
     trees = [_tree(shape.tree_size, cached, rng) for cached in (5, 300)]
     yield _batch(shape, [[], trees[0], prompt, decoding, trees[1]], 3, rng)
     yield _batch(shape, [decoding, []], 0, rng)
+    crowd = range(CROWD // shape.kv_heads + 1)
+    yield _batch(shape, [[Query(0, sequence % 16, 1)] for sequence in crowd], 0, rng)
 
 
 def _tree(size: int, cached: int, rng: np.random.Generator) -> list[Query]:
@@ -71,8 +74,18 @@ def _batch(
     queries = [query for run in runs for query in run] + [Query(0, 0, 1)] * padding
     first_visible, tree_start, paths = zip(*queries, strict=True)
     shifts = range(0, shape.tree_size, WORD_BITS)
-    words: Any = np.array([[p >> s & 2**WORD_BITS - 1 for s in shifts] for p in paths], np.uint32)
-    fields = np.cumsum([0, *map(len, runs)]), table, lengths, first_visible, tree_start
-    integers: Any = [np.array(field, np.int32) for field in fields]
+    words = [[(path >> shift) % 2**WORD_BITS for shift in shifts] for path in paths]
+    seen = Visibility(
+        query_starts=_host(np.cumsum([0, *map(len, runs)])),
+        page_table=_host(table),
+        kv_lengths=_host(lengths),
+        first_visible=_host(first_visible),
+        tree_start=_host(tree_start),
+        ancestors=_host(words, np.uint32),
+    )
     q = SHARPNESS * rng.standard_normal((len(queries), shape.heads, shape.head_size))
-    return q.astype(dtype), pool, Visibility(*[*integers, words])
+    return q.astype(dtype), pool, seen
+
+
+def _host(values: Any, dtype: type = np.int32) -> Any:
+    return np.array(values, dtype)

@@ -5,12 +5,14 @@ import shutil
 import subprocess
 import sys
 import tomllib
+from functools import partial
 
 import pytest
 
-from eaglejax import SamplingParams
+from eaglejax import SamplingParams, load_target
+from eaglejax.engine import pair
 from tests import oracle
-from tests.goldens import GOLDEN, golden, ids_of, text_of
+from tests.goldens import GOLDEN, golden, ids_of, overflowing_at, text_of
 from tests.manual import ROOT
 
 CHAIN = {"model": str(GOLDEN / "eagle3-original/head"), "num_speculative_tokens": 3}
@@ -115,6 +117,16 @@ def test_chat_remembers_until_cleared_and_outlives_an_overlong_message(command, 
     second = answer(f"u:Hi\na:{kept}\nu:Go\na:", max_tokens=6)
     assert (status, out) == (0, f"{first}\n{second}\n{first}\n")
     assert "too long" in err
+
+
+def test_chat_outlives_logits_that_are_not_finite(command, model, monkeypatch):
+    broken = partial(overflowing_at, *ids_of("#"))
+    monkeypatch.setattr(pair, "load_target", lambda *given: broken(load_target(*given)))
+    monkeypatch.setattr("sys.stdin", io.StringIO("#\nHi\n"))
+    status, out, err = command("chat", *model, "--temperature", 0, "--max-tokens", 6)
+    assert (status, out) == (0, answer("u:Hi\na:", max_tokens=6) + "\n")
+    assert "logits for the prompt are not finite" in err
+    assert command("generate", "#", *model, *GREEDY)[:2] == (2, "")
 
 
 def test_bench_reports_the_golden_acceptance(command, model, tmp_path):

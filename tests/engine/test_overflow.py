@@ -103,6 +103,13 @@ def test_generate_raises_or_under_a_trace_marks_the_row(target):
     assert np.isnan(out.logprobs).all(-1).tolist() == [True, False]
 
 
+def test_score_is_nan_only_after_the_overflow(target):
+    text = [[*PROMPTS[0], BAD, 1, 2]]
+    found, sound = (eaglejax.score(each, text, [8])[0] for each in (target, golden().target))
+    np.testing.assert_allclose(found, [*sound[:6], np.nan, np.nan], atol=1e-5)
+
+
+@pytest.mark.exhaustive
 def test_watching_rounds_raises(target):
     with pytest.raises(NonFiniteError):
         list(eaglejax.watch_rounds(target, golden().head, PROMPTS[0], {}, 8))

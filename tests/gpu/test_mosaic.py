@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from eaglejax.measure.devices import absent_devices, accelerator
+from eaglejax.measure.hlo import Program
 
 MULTIPROCESSOR_SHARED_BYTES = 228 * 1024
 RESERVED_SHARED_BYTES = 1024  # for each program
@@ -62,3 +63,23 @@ def test_two_programs_fit_on_a_multiprocessor(compile_kernel, monkeypatch, tmp_p
     dumps = "".join(path.read_text(errors="replace") for path in tmp_path.iterdir())
     shared = max(map(int, re.findall(r"memref<(\d+)xi8", dumps)))
     assert 2**16 < shared < MULTIPROCESSOR_SHARED_BYTES // 2 - RESERVED_SHARED_BYTES
+
+
+@pytest.mark.parametrize("kernel", ["gpu", "mosaic"])
+def test_each_kernels_trial_compiles(kernel):
+    """With the engine's options. Otherwise every start on a real card would fall back."""
+    (card,) = absent_devices(accelerator("h100"), 1)
+    import jax
+
+    from eaglejax.gpu_options import GPU_OPTIONS
+    from eaglejax.pallas import trial, xla
+    from eaglejax.pallas.backends import kernel_attend
+    from eaglejax.pallas.trial_cases import AttentionShape, trial_cases
+
+    placed = partial(jax.ShapeDtypeStruct, sharding=jax.sharding.SingleDeviceSharding(card))
+    for case in trial_cases(AttentionShape(32, 8, 128, "bfloat16", 128, 32)):
+        arguments = jax.tree.map(lambda x: placed(x.shape, x.dtype), (np.int32(2), *case))
+        assert not Program(trial._compiled(xla.attend, arguments, {}).as_text()).kernels()
+        program = trial._compiled(kernel_attend(kernel), arguments, GPU_OPTIONS).as_text()
+        assert Program(program).kernels() == 1
+        assert not Program("\n" + program[program.index("ENTRY") :]).kernels()  # it is in the loop

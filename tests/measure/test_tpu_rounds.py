@@ -10,6 +10,7 @@ from eaglejax.engine.steps import draft
 from eaglejax.measure.ahead import AbsentEngine
 from eaglejax.measure.devices import accelerator
 from eaglejax.measure.shapes import shaped_engine
+from eaglejax.pallas import xla
 from eaglejax.presets import PRESETS, read_config
 from tests.pallas.lowered import TPUS, assert_fits, mesh_of_one, tpu_kernels
 from tests.short_presets import short_preset
@@ -43,7 +44,8 @@ def sorted_widths(text):
 
 @pytest.mark.parametrize("chip", ["v5e", "v6e"])
 @pytest.mark.parametrize("name", FAMILIES)
-def test_a_round_lowers_with_its_kernel_in_place_and_unsorted(name, chip, tmp_path):
+def test_a_round_lowers_with_its_kernel_in_place_and_unsorted(name, chip, tmp_path, monkeypatch):
+    monkeypatch.setattr(xla, "attend", lambda *_: pytest.fail("a layer fell back to plain XLA"))
     preset = short_preset(name, tmp_path)
     pair, options, _ = shaped_engine(preset, read_config(preset).arguments)
     engine = AbsentEngine(pair, options, accelerator(chip), jax.devices()[:1])

@@ -9,6 +9,7 @@ import pytest
 
 import eaglejax
 from eaglejax.cpu.product import project
+from eaglejax.engine.weights import check_replaces
 from eaglejax.measure.shapes import shaped_engine
 from eaglejax.models import dtypes
 from eaglejax.models.layers import soft_cap
@@ -131,3 +132,18 @@ def test_a_weight_too_large_for_it_is_refused(tmp_path, stored):
     write_folder(tmp_path, config, {name: each.astype(stored) for name, each in tensors.items()})
     with refused("norm.weight' is too large for float16"):
         eaglejax.load_target(tmp_path, "float16")
+
+
+def test_so_is_a_new_weight():
+    old = eaglejax.load_target(golden().target_folder, "float16")
+    check_replaces(old, golden().target, "target")
+    with refused("too large for float16"):
+        check_replaces(old, jax.tree.map(lambda w: w * 1e5, golden().target), "target")
+
+
+def test_a_query_that_overflows_is_not_hidden_by_scores_of_minus_infinity():
+    attention = jax.tree.map(jnp.float16, golden().target.layers[0].self_attn)
+    attention.q_proj.weight[...] = jnp.full_like(attention.q_proj.weight[...], -6e4)
+    x = jnp.ones((1, attention.config.hidden_size), jnp.float16)
+    out, _ = attention(x, lambda q: q, lambda spec, memory, q, k, v: (jnp.exp(q), None), None)
+    assert np.isnan(out).all()

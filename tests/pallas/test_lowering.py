@@ -1,7 +1,9 @@
 """Each kernel under its device's lowering rules, which the interpreters do not apply."""
 
+import jax
 import pytest
 
+from eaglejax.errors import EaglejaxError
 from eaglejax.pallas import tpu
 from tests.pallas.lowered import H100, TPUS, assert_fits, buffer_bytes, lower_attention, tpu_kernels
 
@@ -45,7 +47,16 @@ def test_the_buffers_are_counted_as_by_hand():
     block = 8 * 128 * 128
     queries_and_results, sights = 2 * 2 * block * 2, 2 * 128 * 128 * 4
     softmax, pages = 3 * block * 4, 2 * 512 * 8 * 256 * 2
-    assert buffer_bytes(module)["vmem"] == queries_and_results + sights + softmax + pages
+    tables, lists = 2 * 2 * 8192 * 4, 8 * 128 * 4
+    vmem = queries_and_results + sights + softmax + pages
+    assert buffer_bytes(module) == {"vmem": vmem, "smem": tables + lists}
+
+
+def test_a_tpu_with_little_scalar_memory_gets_plain_xla():
+    v3 = jax.sharding.AbstractDevice("TPU v3", num_cores=1, platform="tpu")
+    assert "tpu_custom_call" not in lower_attention(v3)
+    with pytest.raises(EaglejaxError, match="before v4"):
+        lower_attention(v3, "tpu")
 
 
 def test_buffers_that_are_too_large_are_noticed(monkeypatch):

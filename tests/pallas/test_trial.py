@@ -65,6 +65,7 @@ WRONG = {
     "reads one word of ancestors": misreading(ancestors=lambda bits: bits.at[:, 1:].set(0)),
     "reads past the end": misreading(kv_lengths=lambda n: n + 1, ancestors=lambda bits: bits | 2),
     "stops at 1,024 slots": misreading(kv_lengths=partial(jnp.minimum, 1024)),
+    "stops after 264 jobs": misreading(kv_lengths=lambda n: n.at[264 // SHAPE.kv_heads :].set(0)),
     "fails a lone query": lambda q, *rest: xla.attend(q, *rest) * (len(q) > 1),
 }
 
@@ -84,8 +85,8 @@ def test_the_cases_mean_what_the_reference_takes_them_to():
 @pytest.mark.parametrize(("kernel", "dtype"), [(gpu, "bfloat16"), (tpu, "float32")])
 def test_our_kernels_pass_and_are_tried_once(install, caplog, kernel, dtype):
     calls, shape = install(partial(kernel.attend, interpret=True)), replace(SHAPE, dtype=dtype)
-    assert (prove("auto", shape), len(calls)) == ("auto", 2)
-    assert (prove("gpu", shape), len(calls)) == ("gpu", 2)
+    assert (prove("auto", shape), len(calls)) == ("auto", 3)
+    assert (prove("gpu", shape), len(calls)) == ("gpu", 3)
     assert not caplog.messages
 
 
@@ -115,8 +116,13 @@ def test_a_failure_is_one_line_at_each_start_until_the_cache_is_cleared(install,
     assert (prove(), len(calls)) == ("xla", 3)
 
 
-def test_a_failure_to_run_is_not_remembered(install):
-    calls = install(lambda q, *_: jax.pure_callback(refusing, jax.typeof(q), q))
+def full(*arguments):
+    raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: out of memory")
+
+
+@pytest.mark.parametrize("kernel", [full, lambda q, *_: jax.pure_callback(full, jax.typeof(q), q)])
+def test_what_a_full_device_may_cause_is_not_remembered(install, kernel):
+    calls = install(kernel)
     assert (prove(), prove(), len(calls)) == ("xla", "xla", 2)
 
 
