@@ -9,6 +9,7 @@ import pytest
 import eaglejax
 from eaglejax import LLM, SamplingParams
 from eaglejax.config import TreeShape
+from eaglejax.engine.flat import whole
 from eaglejax.engine.steps import draft
 from tests.drafting import eagle2, paths_of
 from tests.models.references import TOKENS, VOCAB
@@ -28,7 +29,7 @@ def watch_trees(llm, monkeypatch):
     def watched(step, size, *inputs):
         results = run(step, size, *inputs)
         if step is draft:
-            sequences, tree = jax.device_get((inputs[1], results[1]))
+            sequences, tree = jax.device_get((whole(inputs[1]), results[1]))
             for row in np.flatnonzero(tree.sizes > 1):
                 text = sequences.tokens[row, : sequences.lengths[row]].tolist()
                 seen.append((text, paths_of(tree, row)))

@@ -81,8 +81,8 @@ def test_small_steps_add_up_with_16_bit_arithmetic(tmp_path):
 def test_an_unknown_dtype_is_refused():
     with refused("param_dtype 'int8'"):
         load_target(GOLDEN / "targets/llama3", param_dtype=np.dtype("int8"))
-    with refused("dtype 'float16'"):
-        target_config(CONFIG, "float16")
+    with refused("dtype 'float64'"):
+        target_config(CONFIG, "float64")
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,10 @@ def prove(backend="auto", shape=SHAPE):
     return trial.proven_backend(backend, [shape], jax.devices()[0])
 
 
+def warnings(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
+
+
 def misreading(**changes):
     def attend(q, pool, seen, scale):
         fields = {name: change(getattr(seen, name)) for name, change in changes.items()}
@@ -87,7 +91,7 @@ def test_our_kernels_pass_and_are_tried_once(install, caplog, kernel, dtype):
     calls, shape = install(partial(kernel.attend, interpret=True)), replace(SHAPE, dtype=dtype)
     assert (prove("auto", shape), len(calls)) == ("auto", 3)
     assert (prove("gpu", shape), len(calls)) == ("gpu", 3)
-    assert not caplog.messages
+    assert not warnings(caplog)
 
 
 @pytest.mark.parametrize("fault", WRONG)
@@ -104,7 +108,7 @@ def test_float32_that_was_rounded_is_found(install):
 def test_a_failure_is_one_line_at_each_start_until_the_cache_is_cleared(install, caplog, capsys):
     calls = install(refusing)
     assert (prove(), prove(), len(calls)) == ("xla", "xla", 1)
-    first, second = caplog.messages
+    first, second = warnings(caplog)
     assert first == second
     assert "'gpu' kernel does not compile (NotImplementedError: no lowering for this" in first
     with pytest.raises(eaglejax.EaglejaxError, match="does not compile"):
@@ -141,7 +145,7 @@ def test_llm_gives_the_right_tokens_in_spite_of_a_wrong_kernel(install, caplog):
     params = eaglejax.SamplingParams(temperature=0, max_tokens=48)
     (result,) = make().generate({"prompt_token_ids": CASE["prompt_token_ids"]}, params)
     assert result.outputs[0].token_ids == CASE["token_ids"]
-    (line,) = caplog.messages
+    (line,) = warnings(caplog)
     assert "differs from the reference" in line
     with pytest.raises(eaglejax.EaglejaxError, match="differs from the reference"):
         make(attention_backend="gpu")
@@ -152,6 +156,6 @@ def test_so_does_generate_under_a_trace(install, caplog):
     generate = partial(eaglejax.generate, max_new_tokens=48, temperature=0)
     arguments = golden().target, None, np.int32([CASE["prompt_token_ids"]]), np.int32([5])
     assert jax.jit(generate)(*arguments).tokens[0].tolist() == CASE["token_ids"]
-    assert len(caplog.messages) == 1
+    assert len(warnings(caplog)) == 1
     with pytest.raises(eaglejax.EaglejaxError, match="differs from the reference"):
         jax.jit(partial(generate, attention_backend="gpu"))(*arguments)
