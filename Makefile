@@ -5,6 +5,9 @@ PYTEST_FLAGS = -q -n 2 --dist loadfile --max-worker-restart 0
 DEMO_PROMPT = Write a Python function that checks whether a number is prime, and explain it.
 COMPILE = bin/eaglejax compile --batch 1 --batch 16
 
+# pip compiles nothing here. Without bytecode, each process that a test starts takes twice as long.
+unexport PYTHONDONTWRITEBYTECODE
+
 DEVICE = $(if $(shell command -v nvidia-smi),cuda,$(if $(wildcard /dev/accel* /dev/vfio/[0-9]*),tpu))
 DEVICE_PYTHON ?= .venv-$(DEVICE)/bin/python
 COMMIT ?= $(shell git describe --always --dirty)
@@ -17,14 +20,18 @@ NEWEST_JAX_TESTS = tests/test_sampling.py tests/test_package.py tests/cpu/test_p
 	tests/compile/test_lowering.py tests/compile/test_cache.py \
 	tests/pallas/test_mosaic.py tests/pallas/test_attention.py -k "mosaic or not test_attention.py"
 
-.PHONY: demo test test-exhaustive test-peft lint test-newest-jax
+.PHONY: demo test test-one-device test-sharding test-exhaustive test-peft lint test-newest-jax
 .PHONY: test-tpu-compile test-gpu-compile compile-presets accelerator-check
 
 demo: .venv/.installed
 	.venv/bin/eaglejax generate --compare --color --temperature 0 --max-tokens 200 "$(DEMO_PROMPT)"
 
-test: .venv/.dev-installed
+test: test-one-device test-sharding
+
+test-one-device: .venv/.dev-installed
 	.venv/bin/python -m pytest $(PYTEST_FLAGS) --ignore tests/sharding
+
+test-sharding: .venv/.dev-installed
 	.venv/bin/python -m pytest -q tests/sharding
 
 # The slow checks of which `test` has only a few, such as every family in every way of decoding.

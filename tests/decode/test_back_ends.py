@@ -14,7 +14,9 @@ from tests.pallas.cases import MOSAIC_RUNS
 from tests.tiny import tiny_head, tiny_layer
 
 
-@pytest.mark.parametrize("backend", ["xla", "tpu", "gpu"])
+@pytest.mark.parametrize(
+    "backend", [pytest.param("xla", marks=pytest.mark.exhaustive), "tpu", "gpu"]
+)
 def test_each_attention_back_end_decodes_trees_through_a_window_shorter_than_they_are(backend):
     (target, head), key = models(window=3), jax.random.key(1)
     out = eaglejax.generate(

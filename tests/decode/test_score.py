@@ -102,7 +102,10 @@ def test_a_traced_temperature_of_0_gives_raw_scores(target):
     jax.tree.map(np.testing.assert_array_equal, greedy, raw)
 
 
-@pytest.mark.parametrize("backend", ["xla", "tpu", "gpu"])
+@pytest.mark.parametrize(
+    "backend",
+    ["xla", *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("tpu", "gpu"))],
+)
 def test_trained_weights_roll_out_unconverted_on_each_back_end(trained, backend):
     """The rollout is inside the differentiated function, and must add nothing to the gradient."""
     prompts, lengths, new = TOKENS[:, :5], np.int32([5, 2, 1, 4]), 6

@@ -10,7 +10,10 @@ from benchmarks.device.rig import STEPS, TREES, Decoder, random_pair
 from benchmarks.device.sizes import Sizes, tiny_preset
 
 
-@pytest.mark.parametrize(("name", "method"), [("mistral-7b", None), ("glm-4.5-air", "mtp")])
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [pytest.param("mistral-7b", None, marks=pytest.mark.exhaustive), ("glm-4.5-air", "mtp")],
+)
 def test_every_timed_round_emits_with_the_presets_own_drafter(tmp_path, name, method):
     pair = random_pair(tiny_preset(name, tmp_path))
     assert (pair.head and pair.head.config.method) == method

@@ -72,7 +72,8 @@ def test_half_gives_the_golden_tokens_and_accepts_drafts():
     target = eaglejax.load_target(golden().target_folder, "half")
     head, prompt = eaglejax.load_head(golden().folder / "head", target), case["prompt_token_ids"]
     assert {target.config.dtype} == held((target, head)) == {"float16"}
-    out = eaglejax.generate(target, head, [prompt], [len(prompt)], max_new_tokens=48, temperature=0)
+    options = {"max_new_tokens": 48, "speculative_config": {"num_speculative_tokens": 3}}
+    out = eaglejax.generate(target, head, [prompt], [len(prompt)], temperature=0, **options)
     assert out.tokens[0].tolist() == case["token_ids"]
     assert out.rounds[0] < 24
 

@@ -31,11 +31,7 @@ def test_a_record_holds_until_the_kernel_changes(records, monkeypatch):
         patch.setattr(jax, "__version__", "0.0.1")
         assert status(records) is None
     monkeypatch.setattr(tpu, "MAX_BLOCK_SLOTS", 256)
-    jax.clear_caches()
-    try:
-        assert status(records) == CHANGED
-    finally:
-        jax.clear_caches()
+    assert status(records) == CHANGED
 
 
 def test_a_kernel_that_was_refused_is_not_recorded(records):
