@@ -1,4 +1,4 @@
-"""The matrix product behind every linear layer.
+"""The product by ordinary weights.
 
 XLA's stock CPU product makes four rows cost twice as much as one, which leaves speculation
 nothing to gain. Both forms here read each weight once, as stored, for all the rows.
@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from eaglejax.cpu import native
+from eaglejax.packed import Packed
 
 Rows = Float[Array, "*batch in"]
 Weight = Float[Array, "out in"]
@@ -28,15 +29,11 @@ FEW_ROWS = 64
 MIN_DEPTH = 32
 
 
-def project(x: Rows, *weights: Weight, out_dtype: DTypeLike | None = None) -> Products:
-    """`x @ w.T` for each weight, summed in float32 and returned as `out_dtype` (default: x's)."""
-    if any(w.shape[1:] != x.shape[-1:] for w in weights):
-        raise ValueError(f"cannot project {x.shape} by weights {[w.shape for w in weights]}")
-    dtype = jnp.dtype(out_dtype or x.dtype)
+def dense_product(dtype: DTypeLike, x: Rows, *weights: Weight) -> Products:
     return (_tuned if _is_tunable(x, weights) else _stock)(dtype, x, *weights)
 
 
-def stock_product(x: Rows, *weights: Weight, dtype: DTypeLike = jnp.float32) -> Products:
+def stock_product(x: Rows, *weights: Weight | Packed, dtype: DTypeLike = jnp.float32) -> Products:
     """XLA's own product. Asking it for `dtype` spares a GPU a pass to round the sums."""
     if x.dtype == jnp.float16 and math.prod(x.shape[:-1]) == 1:
         # For a single row, XLA would make a float32 copy of the weights on a T4.
@@ -124,7 +121,7 @@ def _stock(dtype: DTypeLike, x: Rows, *weights: Weight) -> Products:
     return stock_product(x, *weights, dtype=dtype)
 
 
-def _product_jvp(
+def product_jvp(
     dtype: DTypeLike, primals: tuple[Array, ...], tangents: tuple[Array, ...]
 ) -> tuple[Products, Products]:
     """Tangents pass through x's dtype, or a wide result would widen the gradient's products."""
@@ -132,5 +129,5 @@ def _product_jvp(
     return stock_product(*primals, dtype=dtype), tuple(y.astype(dtype) for y in narrow)
 
 
-_tuned.defjvp(_product_jvp)
-_stock.defjvp(_product_jvp)
+_tuned.defjvp(product_jvp)
+_stock.defjvp(product_jvp)

@@ -32,7 +32,7 @@ def _shapes(models: Models, page_size: int, tree_size: int) -> Iterator[Attentio
 
 def _device(models: Models) -> Any:
     """Traced weights are on no device yet: the default one stands for theirs."""
-    weight = models.target.embed_tokens.weight.get_value()
+    weight = models.target.norm.weight.get_value()
     if isinstance(weight, jax.Array) and not isinstance(weight, jax.core.Tracer):
         return min(weight.sharding.addressable_devices, key=attrgetter("id"))
     return jax.local_devices()[0]

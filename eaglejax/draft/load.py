@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, cast
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -176,7 +177,7 @@ def _fill(found: Found, target: Target, whole: bool, folder: Path) -> AnyHead:
 
 def _weight_dtype(target: Target, stored: np.dtype) -> np.dtype:
     """Beside float32 weights a head's are float32, fit to train. Otherwise bfloat16 stays small."""
-    if target.embed_tokens.weight.dtype == np.float32:
+    if jax.tree.leaves(target.embed_tokens)[0].dtype == np.float32:
         return np.dtype(np.float32)
     arithmetic = jnp.dtype(target.config.dtype)
     return stored if stored == jnp.bfloat16 and arithmetic != jnp.float16 else arithmetic

@@ -15,9 +15,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
-from eaglejax.cpu.product import project
 from eaglejax.models.dtypes import branch_dtype
 from eaglejax.models.layers import ACTIVATIONS
+from eaglejax.models.product import project
 
 Carry = TypeVar("Carry")
 Rows = Float[Array, "rows hidden"]
@@ -43,7 +43,8 @@ class Tile(NamedTuple):
     def matrices(self, stacks: Stacks) -> list[Array]:
         # On a CPU, XLA would otherwise widen every expert to float32 before the loop.
         stacks, expert = lax.optimization_barrier((stacks, self.expert))
-        return [lax.dynamic_index_in_dim(stack, expert, keepdims=False) for stack in stacks]
+        take = partial(lax.dynamic_index_in_dim, index=expert, keepdims=False)
+        return jax.tree.map(take, list(stacks))
 
 
 @partial(jax.jit, static_argnums=(3, 4))

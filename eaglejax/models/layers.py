@@ -12,10 +12,10 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int32
 
-from eaglejax.cpu.product import project
 from eaglejax.kvcache.mesh import MODEL
 from eaglejax.models.config import LayerConfig
 from eaglejax.models.dtypes import branch_dtype
+from eaglejax.models.product import project
 from eaglejax.models.sharding import INPUTS, OUTPUTS, Split, Splittable, row_wise
 
 Hidden = Float[Array, "*tokens hidden"]

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from eaglejax.errors import EaglejaxError
+from eaglejax.packed import Packed
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,20 @@ class Tensor:
 
     def equals(self, other: "Tensor") -> bool:
         return self is other or np.array_equal(self.read(), other.read())
+
+
+@dataclass(frozen=True)
+class PackedTensor(Tensor):
+    """A quantised matrix, or a stack of them. `read` unpacks it, to float32."""
+
+    read_packed: Callable[[], Packed]
+
+    @classmethod
+    def of(cls, shape: tuple[int, ...], read_packed: Callable[[], Packed]) -> "PackedTensor":
+        def read() -> np.ndarray:
+            return np.asarray(read_packed().astype(np.float32))
+
+        return cls(shape, np.dtype(np.float32), read, read_packed)
 
 
 Tensors = dict[str, Tensor]

@@ -15,7 +15,7 @@ from eaglejax.errors import EaglejaxError
 from eaglejax.kvcache.mesh import ignoring_set_mesh
 from eaglejax.models.dtypes import converted
 from eaglejax.models.sharding import place
-from eaglejax.models.tensors import Tensor, Tensors
+from eaglejax.models.tensors import PackedTensor, Tensor, Tensors
 
 Model = TypeVar("Model", bound=nnx.Module)
 
@@ -63,6 +63,9 @@ def load_weights(
     # Largest first: a tensor is held twice while it moves, and memory is emptiest at the start.
     for name in sorted(wanted, key=lambda name: -wanted[name].size):
         tensor = tensors[name]
+        if isinstance(tensor, PackedTensor):
+            variables[name].set_value(jax.block_until_ready(jax.device_put(tensor.read_packed())))
+            continue
         is_weight = isinstance(variables[name], nnx.Param)
         dtype = float_dtype(tensor.dtype) if is_weight else wanted[name].dtype
         sharding = None if mesh is None else wanted[name].sharding

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from eaglejax.cpu import build, native
-from eaglejax.cpu.product import project
+from eaglejax.models.product import project
 
 
 @pytest.fixture
@@ -117,7 +117,7 @@ def test_a_process_can_fork_and_exit_while_the_workers_run():
     run_python("""
         import os
         import jax.numpy as jnp
-        from eaglejax.cpu.product import project
+        from eaglejax.models.product import project
 
         x, w = jnp.ones((4, 576)), jnp.ones((1536, 576))
         project(x, w)[0].block_until_ready()

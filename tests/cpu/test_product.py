@@ -8,7 +8,8 @@ from jax import lax
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from eaglejax.cpu import native
-from eaglejax.cpu.product import fused_product, project, stock_product
+from eaglejax.cpu.product import fused_product, stock_product
+from eaglejax.models.product import project
 
 
 def normal(*shape, dtype=jnp.float32):

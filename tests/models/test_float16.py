@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import eaglejax
-from eaglejax.cpu.product import project
 from eaglejax.engine.weights import check_replaces
 from eaglejax.measure.shapes import shaped_engine
 from eaglejax.models import dtypes
 from eaglejax.models.layers import soft_cap
+from eaglejax.models.product import project
 from tests.goldens import golden
 from tests.models.folders import llama, refused, write_folder
 from tests.models.references import TOKENS, random_model, reference_logits
