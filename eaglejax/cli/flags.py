@@ -26,6 +26,9 @@ Config = Annotated[
     str | None, Option(metavar="FILE", help="A YAML or JSON file, or a preset. Flags win.")
 ]
 Dtype = Annotated[str | None, Option(help="auto, float32, bfloat16 or float16.")]
+Quantization = Annotated[
+    str | None, Option(help="int8 rounds the weights while loading, which changes answers.")
+]
 Revision = Annotated[str | None, Option(help="The model's branch, tag or commit on the Hub.")]
 
 OF_THE_PAIR = {
@@ -34,6 +37,7 @@ OF_THE_PAIR = {
     "trust_remote_code",
     "speculative_config",
     "dtype",
+    "quantization",
     "tensor_parallel_size",
 }
 
@@ -62,6 +66,7 @@ class ModelFlags:
     logprobs_mode: Annotated[
         str | None, Option(help="raw_logprobs (the default) or processed_logprobs.")
     ] = None
+    quantization: Quantization = None
 
     def arguments(self) -> dict[str, Any]:
         """Those of `LLM`: the config file's, then the flags'."""

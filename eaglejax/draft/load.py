@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, cast
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -19,7 +18,7 @@ from eaglejax.draft.aux_layers import is_ambiguous, overridden
 from eaglejax.draft.dialects import dialect_of
 from eaglejax.draft.head_config import head_config, read_head_config
 from eaglejax.draft.kinds import KINDS, AnyConfig, AnyHead, build_head
-from eaglejax.draft.locate import bundled_folder
+from eaglejax.draft.locate import BUNDLED, bundled_folder
 from eaglejax.draft.mtp_checkpoint import is_mtp, mtp_config, mtp_spelling, mtp_tensors
 from eaglejax.draft.pairing import check_pair
 from eaglejax.draft.reading import HeadReading, describe
@@ -30,12 +29,14 @@ from eaglejax.kvcache.mesh import mesh_of
 from eaglejax.models.checkpoint import open_checkpoint
 from eaglejax.models.config import TargetConfig
 from eaglejax.models.hub import ModelName, Repository, find_repository, model_folder
+from eaglejax.models.rounding import check_quantization, held_tensors
 from eaglejax.models.saved import Saved
 from eaglejax.models.settings import Settings
 from eaglejax.models.sharding import unsplit
 from eaglejax.models.target import Target
 from eaglejax.models.tensors import Tensors
-from eaglejax.models.weights import load_weights
+from eaglejax.models.weights import load_weights, named_variables
+from eaglejax.packed import Packed
 
 log = logging.getLogger(__name__)
 
@@ -57,17 +58,21 @@ def load_head(
     *,
     aux_layers: Sequence[int] | None = None,
     revision: str | None = None,
+    quantization: str | None = None,
 ) -> AnyHead:
     """A head, by Hub name or folder; with None, the one bundled for this target.
 
     For MTP layers that are stored in the target's own checkpoint, name that checkpoint.
     `aux_layers` replaces the checkpoint's own list, and numbers states as layer *inputs*.
-    The head is laid out on the target's mesh.
+    The head is laid out on the target's mesh. It is quantised only if its checkpoint is, or with
+    `quantization="int8"`, so a quantised target's head can be trained.
     """
     if path is None and revision is not None:
         raise EaglejaxError(f"the bundled head has no revision {revision!r}")
     repository = None if path is None else find_repository(path, revision)
-    return read_head(repository, target, aux_layers=aux_layers)[0]
+    folder = BUNDLED if repository is None else repository.folder
+    check_quantization(quantization, folder, repository or "the bundled head")
+    return read_head(repository, target, aux_layers=aux_layers, quantization=quantization)[0]
 
 
 def read_head(
@@ -76,16 +81,19 @@ def read_head(
     *,
     aux_layers: Sequence[int] | None = None,
     whole: bool = False,
+    quantization: str | None = None,
 ) -> tuple[AnyHead, HeadReading]:
     """`load_head`, with an account of how the folder was understood.
 
-    `whole` gives every device of the target's mesh all of the head.
+    `whole` gives every device of the target's mesh all of the head. "int8" rounds whichever
+    matrices are not quantised already.
     """
     if not isinstance(target, Target):
         raise EaglejaxError(f"target must come from load_target, not be a {type(target).__name__}")
     folder = bundled_folder(target.config) if path is None else model_folder(path)
     found = _find(folder, target, aux_layers)
-    head = _fill(found, target, whole, folder)
+    tensors = held_tensors(found.tensors, quantization, _rounds_inputs(target))
+    head = _fill(found._replace(tensors=tensors), target, whole, folder)
     reading = describe(
         head,
         target,
@@ -177,7 +185,20 @@ def _fill(found: Found, target: Target, whole: bool, folder: Path) -> AnyHead:
 
 def _weight_dtype(target: Target, stored: np.dtype) -> np.dtype:
     """Beside float32 weights a head's are float32, fit to train. Otherwise bfloat16 stays small."""
-    if jax.tree.leaves(target.embed_tokens)[0].dtype == np.float32:
+    if _holds_float32(target):
         return np.dtype(np.float32)
     arithmetic = jnp.dtype(target.config.dtype)
     return stored if stored == jnp.bfloat16 and arithmetic != jnp.float16 else arithmetic
+
+
+def _holds_float32(target: Target) -> bool:
+    """A packed table has no dtype, so then a norm speaks for the weights that are not packed."""
+    table = target.embed_tokens.weight.get_value()
+    return (target.norm.weight if isinstance(table, Packed) else table).dtype == np.float32
+
+
+def _rounds_inputs(target: Target) -> bool:
+    """A head follows its target, so that dtype "float32" holds for both."""
+    weights = (variable.get_value() for variable in named_variables(target).values())
+    packed = (weight.rounds_inputs for weight in weights if isinstance(weight, Packed))
+    return next(packed, not _holds_float32(target))

@@ -46,6 +46,7 @@ class LLM:
         revision: str | None = None,
         trust_remote_code: bool = False,
         logprobs_mode: str = RAW,
+        quantization: str | None = None,
     ) -> None:
         options = EngineOptions(
             max_model_len,
@@ -61,7 +62,13 @@ class LLM:
             logprobs_mode,
         )
         pair = load_pair(
-            model, speculative_config, dtype, tensor_parallel_size, revision, trust_remote_code
+            model,
+            speculative_config,
+            dtype,
+            tensor_parallel_size,
+            revision,
+            trust_remote_code,
+            quantization,
         )
         with deleted_on_failure((pair.target, pair.head)):
             self._engine = Engine(pair, options)

@@ -29,6 +29,7 @@ from eaglejax.kvcache.mesh import MODEL, ignoring_set_mesh
 from eaglejax.models.config import TargetConfig
 from eaglejax.models.hub import ModelName, Repository, find_repository
 from eaglejax.models.load import load_target, read_target_config
+from eaglejax.models.rounding import INT8, check_quantization_name
 from eaglejax.models.settings import Settings
 from eaglejax.models.sharding import check_divides
 from eaglejax.models.source import Source, find_source
@@ -89,16 +90,18 @@ def load_pair(
     tensor_parallel_size: int = 1,
     revision: str | None = None,
     trust_remote_code: bool = False,
+    quantization: str | None = None,
 ) -> Pair:
     """`model` is a target, or a head that names its own. `revision` is that of `model`."""
     config = parse_speculation(speculative_config)
     check_integer("tensor_parallel_size", tensor_parallel_size, 1)
     check_draft_size(config, tensor_parallel_size)
     check_flag("trust_remote_code", trust_remote_code)  # either way, no model's code is run
+    check_quantization_name(quantization)
     with reported(f"loading {model}"), ExitStack() as loaded:
         source, named = _find_models(find_source(model, revision), config)
         mesh = _mesh(source, named, dtype, config, tensor_parallel_size)
-        target = load_target(source, dtype, mesh)
+        target = load_target(source, dtype, mesh, quantization=quantization)
         loaded.enter_context(deleted_on_failure(target))
         tokenizer = load_tokenizer(source.tokenizer_folder)
         pair = Pair(target, None, config, tokenizer, None, _sampling_defaults(source))
@@ -106,8 +109,13 @@ def load_pair(
             return pair
         if (found := named or _own_head(source, target.config, config)) is None:
             return pair
-        whole = config.draft_tensor_parallel_size == 1
-        head, reading = read_head(found, target, aux_layers=config.aux_layers, whole=whole)
+        head, reading = read_head(
+            found,
+            target,
+            aux_layers=config.aux_layers,
+            whole=config.draft_tensor_parallel_size == 1,
+            quantization=INT8 if quantization == INT8 else None,  # other names are the target's
+        )
         loaded.enter_context(deleted_on_failure(head))
         check_borrower(head.config, config, tensor_parallel_size)
     config = replace(config, model=config.model or (model if named else None))

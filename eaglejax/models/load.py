@@ -16,6 +16,7 @@ from eaglejax.models.hub import ModelName
 from eaglejax.models.kinds import is_head
 from eaglejax.models.lora import merge_adapter
 from eaglejax.models.naming import EMBEDDING, OUTPUT, stack_experts, used_tensors
+from eaglejax.models.rounding import INT8, check_quantization, held_tensors
 from eaglejax.models.saved import Saved
 from eaglejax.models.settings import Settings
 from eaglejax.models.sharding import check_divides, check_mesh
@@ -32,6 +33,7 @@ def load_target(
     mesh: Mesh | None = None,
     param_dtype: DTypeLike | None = None,
     revision: str | None = None,
+    quantization: str | None = None,
 ) -> Target:
     """A model of a supported family, or a LoRA adapter merged into one, by Hub name or folder.
 
@@ -40,11 +42,17 @@ def load_target(
     "float16" set both weights and arithmetic. `param_dtype` sets the weights alone: to train
     them, make it "float32". The weights are split over the "model" axis of `mesh`, and repeated
     over its other axes. `revision` is a branch, tag or commit on the Hub.
+
+    `quantization="int8"` rounds each matrix as it is read. Quantised matrices stay packed whatever
+    `dtype` is; "float32" then keeps their inputs in float32 too.
     """
     check_mesh(mesh)
     source = find_source(model, revision)
     # The config comes first, so that a model that cannot work costs no long download.
     config, saved = read_target_config(source, dtype)
+    check_quantization(quantization, source.folder, source)
+    if quantization == INT8 and param_dtype is not None:
+        raise EaglejaxError("quantization='int8' and param_dtype both set the weights: give one")
     arithmetic, held = with_param_dtype(dtype, config.dtype, param_dtype)
     config = replace(config, dtype=arithmetic)
     check_divides(config.layers, axis_size(mesh, MODEL), "the target")
@@ -56,6 +64,7 @@ def load_target(
         # The sums were never stored. Round them no more than the arithmetic would.
         held = config.dtype if held == "auto" else held
     config, tensors = _settle_tying(config, stack_experts(tensors, source))
+    tensors = held_tensors(tensors, quantization, rounds_inputs=dtype != "float32")
     float_dtype = partial(weight_dtype, dtype=held)
     return load_weights(partial(Target, config), tensors, float_dtype, source, mesh=mesh)
 
