@@ -7,7 +7,8 @@ from eaglejax.draft.pairing import check_pair
 from eaglejax.errors import EaglejaxError
 from eaglejax.models.config import TargetConfig
 from eaglejax.models.families import FAMILIES
-from eaglejax.models.families.refusals import refuse_attention, refuse_quantised
+from eaglejax.models.families.refusals import refuse_attention
+from eaglejax.models.quantised.config import read_scheme
 from eaglejax.models.settings import Settings
 from eaglejax.models.tensors import Tensors
 from eaglejax.models.weights import check_tensors
@@ -28,7 +29,7 @@ def assistant_config(config: Settings, target: TargetConfig) -> AssistantConfig:
         known = ", ".join(_TEXT_MODELS)
         raise config.error(f"assistants of type {model_type!r} are not supported (only {known})")
     text = config.section("text_config")
-    refuse_quantised(config)
+    read_scheme(config)  # which refuses a format that cannot be loaded
     refuse_attention(text)
     implied = {"num_kv_shared_layers": text.count("num_hidden_layers")}
     model = FAMILIES[_TEXT_MODELS[model_type]].read(text | Settings(implied))

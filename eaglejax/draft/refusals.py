@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from eaglejax.draft.dialects import architectures_of, dialect_of, flatten
 from eaglejax.draft.stored import StoredHead
-from eaglejax.models.families.refusals import refuse_quantised
+from eaglejax.models.quantised.config import read_scheme
 from eaglejax.models.settings import Settings
 
 
@@ -22,7 +22,6 @@ _UNSUPPORTED = (
     Unsupported(
         "heads with latent attention (MLA)", ("deepseek",), ("kv_lora_rank",), ("*kv_a_*",)
     ),
-    Unsupported("quantised heads", tensors=("*_scale", "*_scale_inv", "*.qweight", "*_packed")),
     Unsupported("DFlash drafters", ("dflash",), ("dflash_config",)),
     Unsupported("Medusa heads", ("medusa",), ("medusa_num_heads",)),
     Unsupported("heads with 'use_mtp_layernorm'", keys=("use_mtp_layernorm",)),
@@ -43,7 +42,7 @@ def refuse_unsupported(config: Settings, stored: StoredHead) -> None:
             or any(stored.has(pattern) for pattern in kind.tensors)
         ):
             raise config.error(f"{kind.what} are not supported")
-    refuse_quantised(flat)
+    read_scheme(flat)  # which refuses a format that cannot be loaded
     if flat.index("parallel_draft_step", 1) > 1:
         raise config.error("parallel drafting (P-EAGLE, 'parallel_draft_step') is not supported")
     if algorithm not in ("", "eagle", "eagle3"):

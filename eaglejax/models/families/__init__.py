@@ -12,12 +12,8 @@ from eaglejax.models.config import TargetConfig
 from eaglejax.models.dtypes import arithmetic_dtype
 from eaglejax.models.families import gemma, glm, llama, qwen
 from eaglejax.models.families.reading import Family
-from eaglejax.models.families.refusals import (
-    QUANTISATION_KEYS,
-    check_shared_kv,
-    own_code,
-    refuse_attention,
-)
+from eaglejax.models.families.refusals import check_shared_kv, own_code, refuse_attention
+from eaglejax.models.quantised.config import read_scheme
 from eaglejax.models.settings import Settings
 
 FAMILIES = {
@@ -38,7 +34,7 @@ MULTIMODAL = {
     "gemma4_unified": "Gemma4UnifiedForConditionalGeneration",
 }
 # What a multimodal config decides for its text model.
-_OUTER_KEYS = ("eos_token_id", "tie_word_embeddings", *QUANTISATION_KEYS)
+_OUTER_KEYS = ("eos_token_id", "tie_word_embeddings")
 _MAKES_TEXT = re.compile(
     r"ForCausalLM|ForConditionalGeneration|^(Llama|Mistral|Qwen\d|Glm4)(Moe)?Model$"
 )
@@ -50,6 +46,7 @@ def target_config(hf_config: Mapping[str, Any] | Settings, dtype: str = "auto") 
     if "configuration_files" in config:
         raise config.error("'configuration_files' is not supported: make the newest config.json")
     family, text = _text_model(config)
+    read_scheme(config)  # which refuses a format that cannot be loaded
     target = family.read(text)
     check_shared_kv(target, text)
     return replace(target, dtype=arithmetic_dtype(dtype, target))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from eaglejax.models.config import ExpertsConfig, LayerConfig, TargetConfig
-from eaglejax.models.families.refusals import refuse_quantised, refuse_two_ropes
+from eaglejax.models.families.refusals import refuse_two_ropes
 from eaglejax.models.rope_config import read_rope, scaled_positions
 from eaglejax.models.settings import Settings
 
@@ -24,7 +24,6 @@ def read_layer(
     config: Settings, index: int, window: Window, *, partial_rope: bool = False
 ) -> LayerConfig:
     """A Llama layer, from which each family says how it differs."""
-    refuse_quantised(config)
     if (activation := config.text("hidden_act", "silu")) not in _ACTIVATIONS:
         known = ", ".join(_ACTIVATIONS)
         raise config.error(f"activation {activation!r} is not supported (only {known})")

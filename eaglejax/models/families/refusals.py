@@ -4,7 +4,6 @@ from eaglejax.models.config import TargetConfig
 from eaglejax.models.rope_config import read_rope
 from eaglejax.models.settings import Settings
 
-QUANTISATION_KEYS = ("quantization_config", "quantization", "compression_config")
 _ATTENTION_KEYS = {
     "latent attention (MLA)": ("kv_lora_rank",),
     "linear attention": (
@@ -17,13 +16,6 @@ _ATTENTION_KEYS = {
     "a soft cap on attention scores": ("attn_logit_softcapping",),
     "chunked attention": ("attention_chunk_size",),
 }
-
-
-def refuse_quantised(config: Settings) -> None:
-    for key in QUANTISATION_KEYS:
-        if (scheme := config.section(key)).values:
-            name = scheme.values.get("quant_method") or scheme.values.get("quant_algo") or key
-            raise config.error(f"quantised weights ({name!r}) are not supported")
 
 
 def refuse_attention(config: Settings) -> None:

@@ -1,0 +1,142 @@
+"""From a `config.json` to its `Scheme`. No tensor is needed, so a refusal costs no download."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from eaglejax.models.quantised.compressed import read_compressed
+from eaglejax.models.quantised.keys import (
+    block_size,
+    choice,
+    group_size,
+    pattern,
+    refuse_others,
+    unsupported,
+)
+from eaglejax.models.quantised.scheme import (
+    OUTPUT_LAYER,
+    PROJECTIONS,
+    Layout,
+    Rule,
+    Scheme,
+    within,
+)
+from eaglejax.models.settings import Settings
+
+_SECTIONS = ("quantization_config", "compression_config", "quantization")
+_LEFT_OUT = ("modules_to_not_convert", "ignored_layers")
+# Beside the keys that are read, these say how the weights were found, or which kernel to run.
+_FP8_KEYS = """
+    quant_method activation_scheme fmt scale_fmt expert_dtype weight_block_size modules_to_convert
+    dequantize is_checkpoint_fp8_serialized kv_cache_scheme act_per_tensor weight_per_tensor
+""".split()  # noqa: SIM905
+_INTEGER_KEYS = """
+    quant_method method bits group_size sym desc_act format checkpoint_format pack_dtype lm_head
+    dynamic modules_in_block_to_quantize block_name_to_quantize module_name_preceding_first_block
+    meta damp_percent damp_auto_increment true_sequential static_groups act_group_aware hyb_act mse
+    dataset tokenizer batch_size pad_token_id model_seqlen max_input_length cache_block_outputs
+    model_name_or_path model_file_base_name backend use_cuda_fp16 use_exllama disable_exllama
+    exllama_config autoround_version provider data_type iters lr minmax_lr seqlen nsamples amp
+    enable_quanted_input enable_minmax_tuning enable_norm_bias_tuning gradient_accumulate_steps
+    low_gpu_mem_usage scale_dtype train_bs to_quant_block_names quant_block_list
+""".split()  # noqa: SIM905
+_AWQ_KEYS = "version zero_point w_bit q_group_size do_fuse fuse_max_seq_len modules_to_fuse".split()  # noqa: SIM905
+
+
+def read_scheme(config: Settings) -> Scheme | None:
+    """None for an unquantised model. Every other format, and every unknown setting, is refused."""
+    holders = config, config.section("text_config")
+    sections = (holder.section(key) for holder in holders for key in _SECTIONS)
+    if (stated := next((section for section in sections if section.values), None)) is None:
+        return None
+    method = stated.text("quant_method", "").lower().replace("_", "-")
+    if method not in _READERS:
+        known = ", ".join(_READERS)
+        raise config.error(f"quantised weights ({_name(stated)}) are not supported (only {known})")
+    return _READERS[method](stated)
+
+
+def _name(stated: Settings) -> str:
+    names = [repr(stated.values[key]) for key in ("quant_method", "quant_algo") if key in stated]
+    return ", ".join(names) or f"with no 'quant_method', but {', '.join(map(repr, stated.values))}"
+
+
+def _fp8(stated: Settings) -> Scheme:
+    choice(stated, "fmt", "e4m3", "e4m3fn", "float8_e4m3fn")
+    choice(stated, "expert_dtype", "fp8")
+    choice(stated, "scale_fmt", "float", "ue8m0")  # the second only limits them to powers of two
+    choice(stated, "activation_scheme", "dynamic", "static", "none")
+    refuse_others(stated, (*_FP8_KEYS, *_LEFT_OUT))
+    by_tensor = Layout("plain", is_float=True, rows=None)
+    layouts = [by_tensor, replace(by_tensor, rows=1)]  # only the tensors tell these two apart
+    if "weight_block_size" in stated:
+        rows, columns = block_size(stated, "weight_block_size")
+        layouts = [replace(by_tensor, rows=rows, columns=columns)]
+    rules = (Rule(PROJECTIONS, layout) for layout in layouts)
+    return Scheme("fp8", (*_left_out(stated), *rules), quantises_activations=True)
+
+
+def _awq(stated: Settings) -> Scheme:
+    for key in ("version", "format", "checkpoint_format"):
+        choice(stated, key, "gemm")
+    for key in ("bits", "w_bit"):
+        choice(stated, key, 4)
+    choice(stated, "zero_point", True)
+    if stated.text("backend", "").lower() == "llm-awq":  # it packs in another order
+        raise unsupported(stated, "backend")
+    _check_integers(stated, *_AWQ_KEYS)
+
+    def layout(keys: Settings) -> Layout:
+        size = group_size(keys, "group_size" if "group_size" in keys else "q_group_size")
+        return Layout("awq", choice(keys, "bits", 4), columns=size, has_zeros=True)
+
+    return Scheme("awq", _integer_rules(stated, layout))
+
+
+def _gptq(stated: Settings) -> Scheme:
+    def layout(keys: Settings) -> Layout:
+        _check_integers(keys)
+        versions = [choice(keys, key, "gptq", "gptq_v2") for key in ("format", "checkpoint_format")]
+        size = group_size(keys)
+        return Layout(
+            "gptq_v2" if "gptq_v2" in versions else "gptq",
+            choice(keys, "bits", 4, 8),
+            columns=size,
+            has_zeros=not keys.flag("sym", True),
+            has_order=keys.flag("desc_act") and size is not None and not keys.flag("static_groups"),
+        )
+
+    return Scheme("gptq", _integer_rules(stated, layout))
+
+
+def _check_integers(stated: Settings, *own_keys: str) -> None:
+    choice(stated, "pack_dtype", "int32", "torch.int32")
+    choice(stated, "data_type", "int")
+    refuse_others(stated, (*_INTEGER_KEYS, *_LEFT_OUT, *own_keys))
+
+
+def _integer_rules(stated: Settings, layout: Callable[[Settings], Layout]) -> tuple[Rule, ...]:
+    """`dynamic` maps patterns to changed keys. One that begins with "-:" leaves modules out."""
+    usual, dynamic, rules = layout(stated), stated.section("dynamic"), _left_out(stated)
+    for text in dynamic.values:
+        if text.startswith("-:"):
+            rules.append(Rule(pattern(stated, text[2:]), None))
+            continue
+        changes = dynamic.section(text)
+        refuse_others(changes, _INTEGER_KEYS)
+        own = None if changes.values.get("bits") == 16 else layout(stated | changes)
+        rules.append(Rule(pattern(stated, text.removeprefix("+:")), own))
+    if stated.flag("lm_head"):
+        rules.append(Rule(OUTPUT_LAYER, usual))
+    return *rules, Rule(PROJECTIONS, usual)
+
+
+def _left_out(stated: Settings) -> list[Rule]:
+    return [Rule(within(name), None) for key in _LEFT_OUT for name in stated.texts(key)]
+
+
+_READERS: dict[str, Callable[[Settings], Scheme]] = {
+    "fp8": _fp8,
+    "compressed-tensors": read_compressed,
+    "awq": _awq,
+    "gptq": _gptq,
+}
