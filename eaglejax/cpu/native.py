@@ -13,6 +13,7 @@ from eaglejax.cpu.build import BuildError, load_library
 logger = logging.getLogger(__name__)
 
 PROJECT = "eaglejax_project"
+PROJECT_PACKED = "eaglejax_project_packed"
 ATTEND = "eaglejax_attend"
 
 # Memory bandwidth runs out well before this, and more threads only add to the cost of a call.
@@ -25,6 +26,11 @@ def available() -> bool:
     """Whether the native kernels can run. The first call on a machine compiles them."""
     with _loading:
         return _register()
+
+
+def serves() -> bool:
+    """Every platform's branch is traced, and a TPU's host should not compile a kernel for that."""
+    return jax.default_backend() == "cpu" and available()
 
 
 def thread_count() -> int:
@@ -43,6 +49,6 @@ def _register() -> bool:
         logger.warning("No native CPU kernels, so the slower XLA forms will run (%s)", error)
         return False
     library.eaglejax_use_threads(thread_count())
-    for name in (PROJECT, ATTEND):
+    for name in (PROJECT, PROJECT_PACKED, ATTEND):
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")
     return True

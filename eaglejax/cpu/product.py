@@ -5,7 +5,9 @@ nothing to gain. Both forms here read each weight once, as stored, for all the r
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -81,31 +83,35 @@ def native_product(x: Rows, *weights: Weight) -> Products:
     return tuple(y.reshape(*x.shape[:-1], y.shape[-1]) for y in products)
 
 
-@native_product.def_vmap
-def _native_product_vmap(
-    size: int, batched: list[bool], x: Rows, *weights: Weight
-) -> tuple[Products, tuple[bool, ...]]:
-    if any(batched[1:]):
-        in_axes = [0 if is_batched else None for is_batched in batched]
-        products = jax.vmap(stock_product, in_axes)(x, *weights)
-    else:
-        products = native_product(x, *weights)  # the new axis is just more rows
-    return products, (True,) * len(weights)
+def vmap_rule(kernel: Callable[..., Products]) -> Callable[..., tuple[Products, tuple[bool, ...]]]:
+    def rule(size: int, batched: list, x: Rows, *weights: Any) -> tuple[Products, tuple[bool, ...]]:
+        if any(jax.tree.leaves(batched[1:])):
+            in_axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, batched)
+            products = jax.vmap(stock_product, in_axes)(x, *weights)
+        else:
+            products = kernel(x, *weights)  # the new axis is just more rows
+        return products, (True,) * len(weights)
+
+    return rule
+
+
+native_product.def_vmap(vmap_rule(native_product))
+
+
+def is_on_one_device(*operands: Any) -> bool:
+    """XLA can partition its own product, but would gather the operands of a kernel."""
+    arrays = jax.tree.leaves(operands)
+    return all(array.size > 0 and jax.typeof(array).sharding.mesh.size <= 1 for array in arrays)
 
 
 def _is_tunable(x: Rows, weights: tuple[Weight, ...]) -> bool:
     stored = {w.dtype for w in weights}
     lossless = x.dtype in (jnp.float32, jnp.bfloat16) and stored in ({x.dtype}, {BFLOAT16})
-    # XLA can partition its own product, but would gather the operands of a kernel.
-    return lossless and all(
-        array.size > 0 and jax.typeof(array).sharding.mesh.size <= 1 for array in (x, *weights)
-    )
+    return lossless and is_on_one_device(x, *weights)
 
 
 def _cpu_product(x: Rows, *weights: Weight, dtype: DTypeLike) -> Products:
-    # Every platform's branch is traced, and a TPU's host should not compile a CPU kernel for that.
-    is_native = jax.default_backend() == "cpu" and native.available()
-    products = native_product(x, *weights) if is_native else fused_product(x, *weights)
+    products = native_product(x, *weights) if native.serves() else fused_product(x, *weights)
     return tuple(y.astype(dtype) for y in products)
 
 

@@ -7,6 +7,7 @@
 #include <memory>
 #include <vector>
 
+#include "rows.h"
 #include "simd.h"
 #include "threads.h"
 
@@ -28,13 +29,9 @@ class Product {
         live_rows_(count_live_rows(x, rows, depth)),
         depth_(depth),
         steps_(ceil_div(depth, kStep)),
-        // Tiles of equal height: eight rows run faster as 4 + 4 than as 6 + 2.
-        height_(live_rows_ ? ceil_div(live_rows_, ceil_div(live_rows_, kTileHeight)) : 1),
+        height_(even_height(live_rows_, kTileHeight)),
         packed_(new Floats[live_rows_ * steps_ * kParts]) {
-    thread_pool->run(ceil_div(live_rows_, kPackRows), [&](int64_t task) {
-      int64_t top = task * kPackRows, bottom = std::min(top + kPackRows, live_rows_);
-      for (int64_t row = top; row < bottom; ++row) pack(x, row);
-    });
+    for_each_row(live_rows_, [&](int64_t row) { pack(x, row); });
   }
 
   void run(const std::vector<Projection<Weight>>& projections) const {
@@ -69,14 +66,6 @@ class Product {
   static constexpr int64_t kStreams = 8, kFewRows = 8;
   static constexpr int64_t kStripBytes = 32 << 10, kBandBytes = 256 << 10;
   static constexpr int64_t kPrefetchBytes = 512;  // beyond the start of the next set
-  static constexpr int64_t kPackRows = 2 * kTileHeight;  // fewer are not worth a thread
-
-  // Callers pad with rows of zeros at the end, which need no arithmetic.
-  static int64_t count_live_rows(const float* x, int64_t rows, int64_t depth) {
-    auto is_zero = [](float value) { return value == 0; };
-    while (rows > 0 && std::all_of(x + (rows - 1) * depth, x + rows * depth, is_zero)) --rows;
-    return rows;
-  }
 
   // A shift widens the even bfloat16 values of a vector and a mask the odd ones, with no shuffle.
   static INLINE Floats widen(const Weight* weights, int part) {

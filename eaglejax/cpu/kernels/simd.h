@@ -12,7 +12,7 @@
 namespace eaglejax {
 
 // A tile of kTileHeight x kTileWidth vectors of sums, and its operands, just fills the registers.
-#if defined(__AVX512F__)
+#if defined(__AVX512BW__)
 constexpr int kLanes = 16, kTileHeight = 6, kTileWidth = 4;
 #elif defined(__AVX2__) && defined(__FMA__)
 constexpr int kLanes = 8, kTileHeight = 6, kTileWidth = 2;
@@ -26,6 +26,9 @@ constexpr int kCacheLine = 64;
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+using Bytes = int8_t __attribute__((vector_size(kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 using BFloat16 = uint16_t;  // the upper half of a float
 using LaneIndices = std::make_integer_sequence<uint32_t, kLanes>;
@@ -39,6 +42,12 @@ INLINE Vector load(const void* address) {
   return vector;
 }
 
+INLINE Floats widen(const float* elements) { return load<Floats>(elements); }
+
+INLINE Floats widen(const BFloat16* elements) {
+  return Floats(__builtin_convertvector(load<Halves>(elements), Words) << 16);
+}
+
 // Into the second-level cache, which can wait for more lines at once than the first. The address
 // is an integer because it may lie past the end of its array.
 INLINE void prefetch(uintptr_t address) {
@@ -46,7 +55,8 @@ INLINE void prefetch(uintptr_t address) {
 }
 
 // Stops an x86 compiler from loading a value again for every instruction that uses it.
-INLINE Floats in_register(Floats value) {
+template <typename Vector>
+INLINE Vector in_register(Vector value) {
 #ifdef __x86_64__
   asm("" : "+v"(value));
 #endif
@@ -56,18 +66,37 @@ INLINE Floats in_register(Floats value) {
 INLINE Floats splat(float value) { return value - Floats{}; }
 INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
 
-// Lanes kFirst, kFirst + 2, ... of `a` and then of `b`.
-template <uint32_t kFirst, uint32_t... kLane>
-INLINE Floats every_other(Floats a, Floats b, std::integer_sequence<uint32_t, kLane...>) {
+// Lane i of the result is lane kPick(i) of `a` followed by `b`.
+template <uint32_t (*kPick)(uint32_t), uint32_t... kLane>
+INLINE Floats shuffle(Floats a, Floats b, std::integer_sequence<uint32_t, kLane...>) {
 #ifdef __clang__
-  return __builtin_shufflevector(a, b, (kFirst + 2 * kLane)...);
+  return __builtin_shufflevector(a, b, kPick(kLane)...);
 #else
-  return __builtin_shuffle(a, b, Words{(kFirst + 2 * kLane)...});
+  return __builtin_shuffle(a, b, Words{kPick(kLane)...});
 #endif
 }
 
-INLINE Floats evens(Floats a, Floats b) { return every_other<0>(a, b, LaneIndices{}); }
-INLINE Floats odds(Floats a, Floats b) { return every_other<1>(a, b, LaneIndices{}); }
+// Every other run of kRun lanes, from run kFirst on.
+template <uint32_t kFirst, uint32_t kRun>
+constexpr uint32_t every_other(uint32_t lane) {
+  return (kFirst + lane / kRun * 2) * kRun + lane % kRun;
+}
+
+// Within each four lanes, one half of `a`'s and of `b`'s, in turns.
+template <uint32_t kHalf>
+constexpr uint32_t zipped(uint32_t lane) {
+  return lane % 2 * kLanes + lane / 4 * 4 + 2 * kHalf + lane % 4 / 2;
+}
+
+template <uint32_t kRun = 1>
+INLINE Floats evens(Floats a, Floats b) {
+  return shuffle<every_other<0, kRun>>(a, b, LaneIndices{});
+}
+
+template <uint32_t kRun = 1>
+INLINE Floats odds(Floats a, Floats b) {
+  return shuffle<every_other<1, kRun>>(a, b, LaneIndices{});
+}
 
 // Leaves the sum of vector i in float i of the array. Every sum adds its lanes in the same order.
 template <int kCount, int kTerms = kLanes>
@@ -86,13 +115,22 @@ INLINE float largest_lane(Floats v) {
   return v[0];
 }
 
-// Each round rotates the bits of an element's index by one, so half a turn swaps row and lane.
+// First each 4 x 4 block within itself, and then the blocks. Every shuffle is one instruction.
 INLINE void transpose(Floats (&square)[kLanes]) {
-  UNROLL for (int left = kLanes; left > 1; left /= 2) {
-    Floats next[kLanes];
+  Floats next[kLanes];
+  UNROLL for (int round = 0; round < 2; ++round) {
+    UNROLL for (int i = 0; i < kLanes; i += 2) {
+      Floats a = square[i / 4 * 4 + i % 4 / 2], b = square[i / 4 * 4 + i % 4 / 2 + 2];
+      next[i] = shuffle<zipped<0>>(a, b, LaneIndices{});
+      next[i + 1] = shuffle<zipped<1>>(a, b, LaneIndices{});
+    }
+    UNROLL for (int i = 0; i < kLanes; ++i) square[i] = next[i];
+  }
+  UNROLL for (int left = kLanes / 4; left > 1; left /= 2) {
     UNROLL for (int i = 0; i < kLanes / 2; ++i) {
-      next[i] = evens(square[2 * i], square[2 * i + 1]);
-      next[i + kLanes / 2] = odds(square[2 * i], square[2 * i + 1]);
+      Floats a = square[i / 4 * 8 + i % 4], b = square[i / 4 * 8 + i % 4 + 4];
+      next[i] = evens<4>(a, b);
+      next[i + kLanes / 2] = odds<4>(a, b);
     }
     UNROLL for (int i = 0; i < kLanes; ++i) square[i] = next[i];
   }
