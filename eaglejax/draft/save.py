@@ -15,6 +15,7 @@ from eaglejax.kvcache.mesh import ignoring_set_mesh
 from eaglejax.models.saved import write_saved
 from eaglejax.models.target import Target
 from eaglejax.models.weights import named_variables, on_host
+from eaglejax.packed import Packed
 
 
 def save(model: Target | AnyHead, folder: str | os.PathLike[str], overwrite: bool = False) -> None:
@@ -31,6 +32,11 @@ def save(model: Target | AnyHead, folder: str | os.PathLike[str], overwrite: boo
         raise EaglejaxError(f"overwrite must be True or False, not {overwrite!r}")
     arrays = {name: variable.get_value() for name, variable in named_variables(model).items()}
     kind = "head" if isinstance(model, AnyHead) else "target"
+    if packed := [name for name, array in arrays.items() if isinstance(array, Packed)]:
+        raise EaglejaxError(
+            f"save cannot write a quantised {kind}, and {packed[0]!r} is packed: "
+            "load it again from its checkpoint, with the same `quantization`"
+        )
     write = partial(write_saved, Path(folder).expanduser(), kind, model.config, overwrite=overwrite)
     if jax.process_count() == 1:
         write(arrays)

@@ -4,13 +4,16 @@ import ctypes
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from eaglejax.errors import EaglejaxError
+from eaglejax.models.weights import on_host
+from eaglejax.packed import Packed, rounded_to_int8
 
 Model = TypeVar("Model")
 
@@ -31,22 +34,17 @@ def check_replaces(old: Any, new: Any, name: str) -> None:
             raise EaglejaxError(
                 f"the new {name}'s weights were donated or deleted: pass those the step returned"
             )
-    ours, theirs = _shapes(old), _shapes(new)
+    ours, theirs = _weights(old), _weights(new)
     for path in ours | theirs:
-        if ours.get(path) != theirs.get(path):
-            raise EaglejaxError(
-                f"the new {name}'s {path} has shape {theirs.get(path)}, not {ours.get(path)}"
-            )
-    for held, (where, weight) in zip(
-        jax.tree.leaves(old), jax.tree.leaves_with_path(new), strict=True
-    ):
-        if held.dtype == jnp.float16 and jnp.isinf(jnp.asarray(weight, held.dtype)).any():
-            path = jax.tree_util.keystr(where)
-            raise EaglejaxError(f"the new {name}'s {path} is too large for float16")
+        if problem := _misfit(ours.get(path), theirs.get(path)):
+            raise EaglejaxError(f"the new {name}'s {path} {problem}")
 
 
 def copied_like(old: Model, new: Any, arithmetic: str) -> Model:
-    """Copies, so that the trainer may go on to change or donate its own."""
+    """Copies, so that the trainer may go on to change or donate its own.
+
+    Where `old` is packed and `new` is not, the weight is rounded as loading would round it.
+    """
 
     def copy(held: jax.Array, weight: Any) -> jax.Array:
         dtype = held.dtype
@@ -57,9 +55,15 @@ def copied_like(old: Model, new: Any, arithmetic: str) -> Model:
         own = weight if isinstance(weight, jax.Array) else weight.copy()
         return jax.device_put(own, held.sharding, may_alias=False)
 
-    weights, structure = jax.tree.flatten(old)
-    copies = [copy(*both) for both in zip(weights, jax.tree.leaves(new), strict=True)]
-    return jax.tree.unflatten(structure, copies)
+    def copy_whole(held: jax.Array | Packed, weight: Any) -> jax.Array | Packed:
+        if not isinstance(held, Packed):
+            return copy(held, weight)
+        packed = weight if isinstance(weight, Packed) else rounded_to_int8(on_host(weight))
+        return jax.tree.map(copy, held, replace(packed, rounds_inputs=held.rounds_inputs))
+
+    weights, structure = jax.tree.flatten(old, _is_packed)
+    pairs = zip(weights, jax.tree.leaves(new, _is_packed), strict=True)
+    return jax.tree.unflatten(structure, [copy_whole(*both) for both in pairs])
 
 
 def delete_arrays(tree: Any) -> None:
@@ -89,5 +93,38 @@ def return_freed_memory() -> None:
         trim(0)
 
 
-def _shapes(model: Any) -> dict[str, tuple[int, ...]]:
-    return {jax.tree_util.keystr(path): w.shape for path, w in jax.tree.leaves_with_path(model)}
+def _is_packed(node: Any) -> bool:
+    return isinstance(node, Packed)
+
+
+def _weights(model: Any) -> dict[str, Any]:
+    found = jax.tree.leaves_with_path(model, _is_packed)
+    return {jax.tree_util.keystr(path): weight for path, weight in found}
+
+
+def _misfit(held: Any, weight: Any) -> str | None:
+    """Why `weight` cannot take the place of `held`. Either may be None."""
+    wanted, found = (getattr(each, "shape", None) for each in (held, weight))
+    if found != wanted:
+        return f"has shape {found}, not {wanted}"
+    if not isinstance(held, Packed) and not isinstance(weight, Packed):
+        overflows = held.dtype == jnp.float16 and jnp.isinf(jnp.asarray(weight, held.dtype)).any()
+        return "is too large for float16" if overflows else None
+    if _format(weight) == _format(held) or (not _is_packed(weight) and _is_rounded(held)):
+        return None
+    return f"is {_format(weight)}, but the one in use is {_format(held)}"
+
+
+def _format(weight: Any) -> str:
+    if not isinstance(weight, Packed):
+        return "not quantised"
+    codes = "int4" if weight.bits == 4 else weight.codes.dtype
+    parts = {"zero points": weight.zeros, "sorted columns": weight.order}
+    extras = "".join(f" and {name}" for name, part in parts.items() if part is not None)
+    return f"{codes} in groups of {weight.group_size}, with {weight.scales.dtype} scales{extras}"
+
+
+def _is_rounded(held: Packed) -> bool:
+    """Whether it has the format that `quantization="int8"` gives."""
+    row = np.zeros((1, held.shape[-1]), np.float32)
+    return _format(held) == _format(rounded_to_int8(row))

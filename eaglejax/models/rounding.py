@@ -8,6 +8,7 @@ from pathlib import Path
 import jax.numpy as jnp
 
 from eaglejax.errors import EaglejaxError, unknown_name
+from eaglejax.models.quantised.config import read_scheme
 from eaglejax.models.settings import Settings
 from eaglejax.models.tensors import PackedTensor, Tensor, Tensors
 from eaglejax.packed import Packed, rounded_to_int8
@@ -30,7 +31,8 @@ def check_quantization(quantization: str | None, folder: Path, source: object) -
     check_quantization_name(quantization)
     if quantization is None:
         return
-    own = stored_method(folder)
+    scheme = read_scheme(Settings.read_optional(folder / "config.json"))
+    own = scheme.method if scheme else None
     if own is None and quantization != INT8:
         raise EaglejaxError(
             f"{source} is not quantised, and quantization={quantization!r} only names a "
@@ -40,12 +42,6 @@ def check_quantization(quantization: str | None, folder: Path, source: object) -
         raise EaglejaxError(
             f"{source} is quantised already, with {own!r}: leave out quantization={quantization!r}"
         )
-
-
-def stored_method(folder: Path) -> str | None:
-    """How the checkpoint in `folder` is quantised, if it is."""
-    config = Settings.read_optional(folder / "config.json")
-    return config.section("quantization_config").text("quant_method", "").lower() or None
 
 
 def held_tensors(tensors: Tensors, quantization: str | None, rounds_inputs: bool) -> Tensors:
