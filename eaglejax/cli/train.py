@@ -5,12 +5,12 @@ from typing import Annotated
 
 from typer import Option
 
-from eaglejax.cli.flags import Config, Dtype, Model, ModelFlags, Revision
+from eaglejax.cli.flags import Config, Dtype, Model, ModelFlags, Quantization, Revision
 from eaglejax.errors import EaglejaxError
 
 Count = int | None
 Minutes = float | None
-OF_THE_TARGET = ("model", "revision", "dtype", "tensor_parallel_size")
+OF_THE_TARGET = ("model", "revision", "dtype", "quantization", "tensor_parallel_size")
 
 
 def train(
@@ -19,6 +19,7 @@ def train(
     revision: Revision = None,
     config: Config = None,
     dtype: Dtype = None,
+    quantization: Quantization = None,
     data: Annotated[
         Path | None, Option(help="Conversations or prompts, as JSON, JSON Lines, CSV or text.")
     ] = None,

@@ -14,6 +14,7 @@ from eaglejax.models.rope import Rope
 from eaglejax.models.target import Target
 from eaglejax.train.loss import target_rows
 from eaglejax.train.priming import prime
+from eaglejax.train.unpack import unpacked
 
 DRAFT_VOCAB_SIZE = 10_240
 
@@ -90,7 +91,7 @@ def new_head(
         head.norm.weight.set_value(jnp.array(scales))
         head.lm_head.weight.set_value(jnp.array(rows, config.dtype))
     else:
-        table = np.asarray(target.embed_tokens.weight[...], np.float32)
+        table = np.asarray(unpacked(target.embed_tokens.weight[...], np.float32), np.float32)
         basis = _principal_axes(table[vocabulary], config.hidden_size)
         head.embed_tokens.weight.set_value(jnp.array(table @ basis, config.dtype))
         scaled = rows * scales

@@ -15,6 +15,7 @@ from eaglejax.models.config import TargetConfig
 from eaglejax.models.target import Target
 from eaglejax.models.weights import named_variables
 from eaglejax.train.files import write_atomically
+from eaglejax.train.unpack import unpacked
 
 _AUX_KEY = "eagle_aux_hidden_state_layer_ids"
 _DRAFTS = 3  # the chain that vLLM drafts if it is told nothing
@@ -33,9 +34,8 @@ def export_head(
         config = _speculators_keys(verifier) | shared | {"transformer_layer_config": layer}
         # vLLM would borrow it, but the speculators package leaves a missing embedding at zero.
         if head.embed_tokens is None:
-            tensors["embed_tokens.weight"] = np.asarray(
-                target.embed_tokens.weight[...], jnp.bfloat16
-            )
+            table = unpacked(target.embed_tokens.weight[...], jnp.bfloat16)
+            tensors["embed_tokens.weight"] = np.asarray(table, jnp.bfloat16)
     else:
         config = _specforge_keys(head.config) | shared | layer
         tensors = {name.replace("layers.0.", "midlayer."): each for name, each in tensors.items()}

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from eaglejax.checks import check_integer, check_number
 from eaglejax.errors import EaglejaxError, unknown_name
+from eaglejax.models.rounding import check_quantization_name
 from eaglejax.train.layouts import LAYOUTS
 
 CORPUS_MINUTES = 60
@@ -39,6 +40,7 @@ class Job:
     output: Path
     revision: str | None = None
     dtype: str = "auto"
+    quantization: str | None = None
     data: Path | None = None
     regenerate: bool = False
     corpus_minutes: float | None = None
@@ -60,6 +62,7 @@ class Job:
             if (count := getattr(self, name)) is not None:
                 check_integer(_flag(name), count, 1)
         check_integer("--max-length", self.max_length, SHORTEST_LENGTH)
+        check_quantization_name(self.quantization)
         if self.layout not in ("auto", *LAYOUTS):
             raise unknown_name("layout", self.layout, ("auto", *LAYOUTS))
         if self.regenerate and self.data is None:

@@ -10,6 +10,7 @@ from eaglejax.models.target import Target
 from eaglejax.sampling import argmax
 from eaglejax.train.batches import Batch
 from eaglejax.train.cross_entropy import Lesson, cross_entropy, in_blocks
+from eaglejax.train.unpack import unpacked
 from eaglejax.train.unroll import at_rows, unroll
 
 STEP_DECAY = 0.8  # each step of a chain counts this much less than the one before
@@ -40,7 +41,8 @@ def draft_loss(
     # Where the target says something that the head cannot, the labels are mere leftovers.
     sayable = jnp.zeros(head.config.vocab_size, bool).at[head.target_ids].set(True)
     labelled = _flat(sayable[at_rows(batch.tokens, batch.rows + 2)])
-    matrix, caps = output.weight[...], (output.logit_cap, target.config.logit_cap)
+    matrix = unpacked(output.weight[...], head.config.dtype)  # it may be the target's
+    caps = output.logit_cap, target.config.logit_cap
     teacher = matrix if anchored else target_rows(head, target)
     loss = cross_entropy(drafts, matrix, Lesson(final, teacher, weights * labelled[:, None]), caps)
     if anchored:
@@ -51,7 +53,7 @@ def draft_loss(
 def target_rows(head: Head, target: Target) -> Float[Array, "draft_vocab target_hidden"]:
     """The target's output layer, for the tokens that the head can draft."""
     if head.d2t is None:
-        return target.output_layer.weight[...]
+        return unpacked(target.output_layer.weight[...], head.config.dtype)
     return target.output_layer.rows(head.target_ids, head.config.dtype)
 
 

@@ -39,6 +39,7 @@ from eaglejax.train.progress import say, share_bar
 from eaglejax.train.scripts import Playwright
 from eaglejax.train.step import Learner
 from eaglejax.train.survey import Survey, survey
+from eaglejax.train.unpack import unpacked
 from eaglejax.train.vocabulary import choose_vocabulary
 from eaglejax.train.writing import fill_corpus
 
@@ -81,13 +82,14 @@ def _plan(job: Job) -> Plan:
         playwright.check_room_to_improvise()
         data, text = None, "its own"
     mesh = choose_mesh(shape, job.tensor_parallel_size)
-    target = load_target(model, job.dtype, mesh)
+    target = load_target(model, job.dtype, mesh, quantization=job.quantization)
     if job.from_head is None:
         existing = None
         config = head_config(target.config, "bfloat16", width=job.head_width, layout=job.layout)
     else:
         existing = trainable(load_head(job.from_head, _without_float16(target)))
         config = existing.config
+        existing = unpacked(existing, config.dtype)
     layout = choose_layout(job.layout, config, target.config)
     layers = needed_layers(config, target.config)
     source = (
