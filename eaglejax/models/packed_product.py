@@ -1,27 +1,60 @@
-"""Products by packed weights: each platform's kernel, or else XLA on an unpacked copy."""
+"""Products by packed weights, in the form that suits the platform being lowered for."""
 
+from collections.abc import Callable
 from functools import partial
 
 import jax
 from jax import lax
 from jax.typing import DTypeLike
+from jaxtyping import Array
 
 from eaglejax.cpu import packed as cpu
-from eaglejax.cpu.product import Products, Rows, product_jvp, stock_product
+from eaglejax.cpu.product import Products, Rows
+from eaglejax.kvcache.mesh import mesh_of
 from eaglejax.packed import Packed
+from eaglejax.pallas.packed_choice import GPUS, gpu_product
+from eaglejax.pallas.packed_xla import Product, fused, unpacked, unpacked_on_cpu
+
+Form = Callable[[Rows, Packed, DTypeLike], Product]
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 @partial(jax.jit, static_argnums=0)
 def packed_product(dtype: DTypeLike, x: Rows, *weights: Packed) -> Products:
-    on_cpu, unpacked = partial(_on_cpu, dtype=dtype), partial(stock_product, dtype=dtype)
-    return lax.platform_dependent(x, *weights, cpu=on_cpu, default=unpacked)
+    on_gpus = dict.fromkeys(GPUS, partial(_each, _on_gpu, dtype))
+    on_cpu, default = partial(_on_cpu, dtype), partial(_each, _in_xla, dtype)
+    return lax.platform_dependent(x, *weights, cpu=on_cpu, **on_gpus, default=default)
 
 
-packed_product.defjvp(product_jvp)
+@packed_product.defjvp
+def _packed_jvp(
+    dtype: DTypeLike, primals: tuple[Array, ...], tangents: tuple[Array, ...]
+) -> tuple[Products, Products]:
+    """The backward pass unpacks again, so that it need not keep every layer's copy.
+
+    Tangents pass through x's dtype, or a wide result would widen the gradient's products.
+    """
+    narrow = jax.checkpoint(partial(_each, unpacked, primals[0].dtype))
+    changes = jax.jvp(narrow, primals, tangents)[1]
+    return packed_product(dtype, *primals), tuple(y.astype(dtype) for y in changes)
 
 
-def _on_cpu(x: Rows, *weights: Packed, dtype: DTypeLike) -> Products:
+def _each(form: Form, dtype: DTypeLike, x: Rows, *weights: Packed) -> Products:
+    return tuple(form(x, weight, dtype) for weight in weights)
+
+
+def _on_cpu(dtype: DTypeLike, x: Rows, *weights: Packed) -> Products:
     if not cpu.can_multiply(x, weights):
-        return stock_product(x, *weights, dtype=dtype)
+        return _each(unpacked_on_cpu, dtype, x, *weights)
     return tuple(y.astype(dtype) for y in cpu.native_product(x, *weights))
+
+
+def _on_gpu(x: Rows, weight: Packed, dtype: DTypeLike) -> Product:
+    # XLA can partition its own product, but would gather the operands of a kernel.
+    mesh = mesh_of((x, weight))
+    is_whole = mesh is None or (mesh.size == 1 and not mesh.explicit_axes)
+    return (gpu_product if is_whole and x.size else _in_xla)(x, weight, dtype)
+
+
+def _in_xla(x: Rows, weight: Packed, dtype: DTypeLike) -> Product:
+    return (fused if weight.scales.shape[-1] == 1 else unpacked)(x, weight, dtype)

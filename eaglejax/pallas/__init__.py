@@ -1,1 +1,1 @@
-"""Paged tree attention: one entry point, several back ends."""
+"""Paged tree attention, and products by packed weights: for each, several back ends."""

@@ -74,7 +74,7 @@ def _first_able(kernels: Iterable[str], platform: str, pool: Pool, seen: Visibil
             return kernel
         causes.append(f"the {kernel!r} kernel: {obstacle}")
     if causes:
-        _warn_once(f"attention runs in plain XLA, not {'; nor '.join(causes)}")
+        warn_once(f"attention runs in plain XLA, not {'; nor '.join(causes)}")
     return None
 
 
@@ -94,7 +94,7 @@ def _obstacle(kernel: str, platform: str, pool: Pool, seen: Visibility) -> str |
     if pool.dtype not in KERNEL_DTYPES[kernel]:
         return f"the cache is {pool.dtype}, not {' or '.join(KERNEL_DTYPES[kernel])}"
     if platform == "cuda":
-        card, capability = _card()
+        card, capability = gpu_card()
         if capability < TRITON_CAPABILITY:
             return f"the {card} is below compute capability {TRITON_CAPABILITY}"
     return module.obstacle(pool, seen)
@@ -102,7 +102,7 @@ def _obstacle(kernel: str, platform: str, pool: Pool, seen: Visibility) -> str |
 
 def _mosaic_obstacle(platform: str) -> str | None:
     if platform == "cuda":
-        card, capability = _card()
+        card, capability = gpu_card()
         return None if capability == HOPPER_CAPABILITY else f"the {card} is not a Hopper GPU"
     if platform != "cpu" or jax.__version_info__ < MOSAIC_INTERPRETER_JAX:
         version = ".".join(map(str, MOSAIC_INTERPRETER_JAX))
@@ -114,7 +114,7 @@ def _import_kernel(name: str) -> ModuleType:
     return importlib.import_module(f"eaglejax.pallas.{name}")
 
 
-def _card() -> tuple[str, float]:
+def gpu_card() -> tuple[str, float]:
     """The name and compute capability of the GPU that is being lowered for."""
     try:
         card = jax.local_devices(backend="cuda")[0]
@@ -127,5 +127,5 @@ def _card() -> tuple[str, float]:
 
 
 @cache
-def _warn_once(message: str) -> None:
+def warn_once(message: str) -> None:
     logger.warning(message)

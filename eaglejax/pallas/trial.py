@@ -5,7 +5,7 @@ text with no other sign.
 """
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any, NamedTuple
@@ -22,7 +22,6 @@ from eaglejax.compile.store import Store
 from eaglejax.errors import EaglejaxError, one_line
 from eaglejax.pallas import xla
 from eaglejax.pallas.backends import PLATFORM_KERNELS, Attend, kernel_attend, kernel_on
-from eaglejax.pallas.layout import Pool, Visibility
 from eaglejax.pallas.trial_cases import AttentionShape, trial_cases
 from eaglejax.progress import reported
 
@@ -50,9 +49,7 @@ def proven_backend(backend: str, shapes: Iterable[AttentionShape], device: Any) 
 @cache
 def _proven(backend: str, shapes: tuple[AttentionShape, ...], device: Any) -> str:
     for shape in shapes:
-        # A new thread is outside whatever trace or mesh the caller is in.
-        with ThreadPoolExecutor(1) as thread:
-            failure = thread.submit(_failure, backend, shape, device).result()
+        failure = apart(_failure, backend, shape, device)
         if failure and backend != "auto":
             raise EaglejaxError(f"{failure}; use attention_backend 'auto' ({RETRY})")
         if failure:
@@ -61,54 +58,81 @@ def _proven(backend: str, shapes: tuple[AttentionShape, ...], device: Any) -> st
     return backend
 
 
+def apart(trial: Callable[..., str | None], *arguments: Any) -> str | None:
+    """In a new thread, which is outside whatever trace or mesh the caller is in."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(trial, *arguments).result()
+
+
 def _failure(backend: str, shape: AttentionShape, device: Any) -> str | None:
     """Why the kernel that `backend` means cannot be trusted, if it cannot."""
     _, pool, seen = next(trial_cases(shape))
     if (kernel := kernel_on(_platform(device), backend, pool, seen)) is None:
         return None
+
+    def attempt() -> Fault | None:
+        attend, reference = _scaled(kernel_attend(kernel)), _scaled(xla.attend)
+        faults = (compare(attend, reference, case, device) for case in trial_cases(shape))
+        return next(filter(None, faults), None)
+
+    return verdict(f"the {kernel!r} kernel", shape, attempt, device)
+
+
+def _scaled(attend: Attend) -> Callable[..., Array]:
+    return lambda q, pool, seen: attend(q, pool, seen, q.shape[-1] ** -0.5)
+
+
+def verdict(
+    kernel: str, shape: Any, attempt: Callable[[], Fault | None], device: Any, at_once: bool = True
+) -> str | None:
+    """What `attempt` finds wrong, or found in an earlier process."""
     store, key = Store(), describe(kernel=kernel, shape=shape) | environment(device)
     is_kept = store.open(REGION)
     if is_kept and (stored := store.read(REGION, key)) is not None:
         return stored.decode() or None
 
-    with reported(f"checking the {kernel!r} attention kernel"):
-        fault = _try(kernel_attend(kernel), shape, device)
-    failure = f"on the {device.device_kind}, the {kernel!r} kernel {fault.cause}" if fault else ""
+    with reported(f"checking {kernel}", at_once):
+        fault = attempt()
+    failure = f"on the {device.device_kind}, {kernel} {fault.cause}" if fault else ""
     if is_kept and (fault is None or fault.is_lasting):
         store.write(REGION, key, failure.encode())
     return failure or None
 
 
-def _try(attend: Attend, shape: AttentionShape, device: Any) -> Fault | None:
-    allowed = max(FINEST_TOLERANCE, TOLERANCE_EPSILONS * float(jnp.finfo(shape.dtype).eps))
-    for case in trial_cases(shape):
-        arguments = jax.device_put((np.int32(2), *case), device)
-        expected = np.asarray(_compiled(xla.attend, arguments, {})(*arguments), np.float32)
-        try:
-            program = _compiled(attend, arguments, step_options(device.platform))
-        except Exception as error:  # each stage of a kernel's compiler has its own
-            is_lasting = "RESOURCE_EXHAUSTED" not in str(error)
-            return Fault(f"does not compile ({_brief(error)})", is_lasting)
-        try:
-            gap = np.abs(np.asarray(program(*arguments), np.float32) - expected).max()
-        except jax.errors.JaxRuntimeError as error:
-            return Fault(f"does not run ({_brief(error)})", is_lasting=False)
-        if np.isnan(gap) or gap > allowed:
-            return Fault(
-                f"differs from the reference by {gap:.2g}; rounding explains {allowed:.2g}"
-            )
+def compare(
+    kernel: Callable[..., Array], reference: Callable[..., Array], case: tuple, device: Any
+) -> Fault | None:
+    """The first of the arguments sets the tolerance, by its dtype."""
+    allowed = max(FINEST_TOLERANCE, TOLERANCE_EPSILONS * float(jnp.finfo(case[0].dtype).eps))
+    arguments = jax.device_put((np.int32(2), *case), device)
+    expected = np.asarray(_compiled(reference, arguments, {})(*arguments), np.float32)
+    try:
+        program = _compiled(kernel, arguments, step_options(device.platform))
+    except Exception as error:  # each stage of a kernel's compiler has its own
+        return Fault(f"does not compile ({_brief(error)})", "RESOURCE_EXHAUSTED" not in str(error))
+    try:
+        gap = np.abs(np.asarray(program(*arguments), np.float32) - expected).max()
+    except jax.errors.JaxRuntimeError as error:
+        return Fault(f"does not run ({_brief(error)})", is_lasting=False)
+    if np.isnan(gap) or gap > allowed:
+        return Fault(f"differs from the reference by {gap:.2g}; rounding explains {allowed:.2g}")
     return None
 
 
-def _compiled(attend: Attend, arguments: tuple, options: dict[str, Any]) -> jax.stages.Compiled:
+def _compiled(
+    function: Callable[..., Array], arguments: tuple, options: dict[str, Any]
+) -> jax.stages.Compiled:
     """In a loop, as it will serve: there a GPU replays it from a CUDA graph."""
 
-    def repeat(times: Array, q: Array, pool: Pool, seen: Visibility) -> Array:
-        def once(_: Array, out: Array) -> Array:
-            tied, _ = jax.lax.optimization_barrier((q, out))  # or it would move out of the loop
-            return attend(tied, pool, seen, q.shape[-1] ** -0.5)
+    def repeat(times: Array, first: Array, *others: Any) -> Array:
+        traced = jax.jit(lambda *given: function(*given))  # once, for its shape and for the loop
+        result = traced.eval_shape(first, *others)
 
-        return jax.lax.fori_loop(0, times, once, jnp.zeros_like(q))
+        def once(_: Array, out: Array) -> Array:
+            tied, _ = jax.lax.optimization_barrier((first, out))  # or it would leave the loop
+            return traced(tied, *others)
+
+        return jax.lax.fori_loop(0, times, once, jnp.zeros(result.shape, result.dtype))
 
     with jax.disable_jit(False):
         return jax.jit(repeat, compiler_options=options).lower(*arguments).compile()

@@ -77,9 +77,10 @@ def test_each_kernels_trial_compiles(kernel):
     from eaglejax.pallas.trial_cases import AttentionShape, trial_cases
 
     placed = partial(jax.ShapeDtypeStruct, sharding=jax.sharding.SingleDeviceSharding(card))
+    reference, attend = trial._scaled(xla.attend), trial._scaled(kernel_attend(kernel))
     for case in trial_cases(AttentionShape(32, 8, 128, "bfloat16", 128, 32)):
         arguments = jax.tree.map(lambda x: placed(x.shape, x.dtype), (np.int32(2), *case))
-        assert not Program(trial._compiled(xla.attend, arguments, {}).as_text()).kernels()
-        program = trial._compiled(kernel_attend(kernel), arguments, GPU_OPTIONS).as_text()
+        assert not Program(trial._compiled(reference, arguments, {}).as_text()).kernels()
+        program = trial._compiled(attend, arguments, GPU_OPTIONS).as_text()
         assert Program(program).kernels() == 1
         assert not Program("\n" + program[program.index("ENTRY") :]).kernels()  # it is in the loop

@@ -17,7 +17,7 @@ from tests.pallas.cases import abstract_arguments
 
 @pytest.fixture(autouse=True)
 def forget_warnings():
-    backends._warn_once.cache_clear()
+    backends.warn_once.cache_clear()
 
 
 @pytest.fixture
