@@ -1,12 +1,14 @@
 """A checkpoint's draft vocabulary: `d2t` holds offsets to target ids, and `t2d` a mask of them."""
 
+import jax
 import numpy as np
 
 from eaglejax.draft.head import HeadConfig
 from eaglejax.errors import EaglejaxError
 from eaglejax.models.layers import Linear
-from eaglejax.models.tensors import Tensor, Tensors
+from eaglejax.models.tensors import PackedTensor, Tensor, Tensors
 from eaglejax.models.weights import check_tensors, on_host
+from eaglejax.packed import Packed
 
 
 def checked_vocabulary(tensors: Tensors, config: HeadConfig, source: object) -> Tensors:
@@ -27,6 +29,8 @@ def output_rows(output_layer: Linear, d2t: Tensor) -> Tensor:
     """A copy of the target's output layer, cut down to the draft vocabulary."""
     weight = output_layer.weight[...]
     shape = (*d2t.shape, weight.shape[1])
+    if isinstance(weight, Packed):
+        return PackedTensor.of(shape, lambda: jax.tree.map(on_host, weight)[_target_ids(d2t)])
     return Tensor(shape, weight.dtype, lambda: on_host(weight)[_target_ids(d2t)])
 
 

@@ -1,9 +1,13 @@
 """The tensors of a Hugging Face folder, whether in one file or in shards."""
 
+import json
+import math
 import re
-from collections.abc import Collection
-from functools import partial
+import struct
+from collections.abc import Callable, Collection
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -31,7 +35,15 @@ _SAFETENSORS_DTYPES = {
     "BF16": "bfloat16",
     "I64": "int64",
     "I32": "int32",
+    "I16": "int16",
+    "I8": "int8",
+    "U32": "uint32",
+    "U16": "uint16",
     "U8": "uint8",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E8M0": "float8_e8m0fnu",
     "BOOL": "bool",
 }
 
@@ -116,15 +128,37 @@ def _open_safetensors(path: Path) -> Tensors:
         file = safe_open(path, framework="numpy", backend="pread")
     except (SafetensorError, OSError) as error:
         raise damaged(path, error) from error
-    tensors = {}
+    tensors, contents = {}, cache(partial(_contents, path))
     for name in file.keys():  # noqa: SIM118 (not a dict)
         header = file.get_slice(name)
         dtype = _numpy_dtype(header.get_dtype(), name, path)
-        tensors[name] = Tensor(tuple(header.get_shape()), dtype, partial(file.get_tensor, name))
+        read = partial(file.get_tensor, name)
+        if header.get_dtype().startswith("F8"):  # which safetensors cannot give to NumPy
+            read = partial(_read_bytes, path, contents, name, dtype)
+        tensors[name] = Tensor(tuple(header.get_shape()), dtype, read)
     return tensors
+
+
+def _contents(path: Path) -> tuple[int, dict[str, Any]]:
+    """Where the data begins, and the header, which `safe_open` has checked."""
+    with path.open("rb") as file:
+        (length,) = struct.unpack("<Q", file.read(8))
+        return 8 + length, json.loads(file.read(length))
+
+
+def _read_bytes(
+    path: Path, contents: Callable[[], tuple[int, dict[str, Any]]], name: str, dtype: np.dtype
+) -> np.ndarray:
+    try:
+        start, header = contents()
+        shape, offset = header[name]["shape"], start + header[name]["data_offsets"][0]
+        data = np.fromfile(path, np.uint8, math.prod(shape), offset=offset)
+        return data.view(dtype).reshape(shape)
+    except (OSError, ValueError) as error:
+        raise damaged(path, error) from error
 
 
 def _numpy_dtype(code: str, name: str, path: Path) -> np.dtype:
     if code not in _SAFETENSORS_DTYPES:
-        raise EaglejaxError(f"{path}: {name!r} is {code}; quantised weights are not supported")
+        raise EaglejaxError(f"{path}: {name!r} is {code}, a quantised type that is not supported")
     return jnp.dtype(_SAFETENSORS_DTYPES[code])

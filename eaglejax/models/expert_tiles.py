@@ -18,11 +18,14 @@ from jaxtyping import Array, Bool, Float, Int32
 from eaglejax.models.dtypes import branch_dtype
 from eaglejax.models.layers import ACTIVATIONS
 from eaglejax.models.product import project
+from eaglejax.packed import Packed
 
 Carry = TypeVar("Carry")
 Rows = Float[Array, "rows hidden"]
 Owners = Int32[Array, "rows"]
-Stacks = tuple[Float[Array, "experts two_inner hidden"], Float[Array, "experts hidden inner"]]
+Stacks = tuple[
+    Float[Array, "experts two_inner hidden"] | Packed, Float[Array, "experts hidden inner"] | Packed
+]
 
 FEWEST_ROWS, MOST_ROWS = 16, 256  # of a tile
 
@@ -40,7 +43,7 @@ class Tile(NamedTuple):
         """The rows that are not its own get zeros, which the later tiles overwrite."""
         return lax.dynamic_update_slice_in_dim(rows, values, self.start, 0)
 
-    def matrices(self, stacks: Stacks) -> list[Array]:
+    def matrices(self, stacks: Stacks) -> list[Array | Packed]:
         # On a CPU, XLA would otherwise widen every expert to float32 before the loop.
         stacks, expert = lax.optimization_barrier((stacks, self.expert))
         take = partial(lax.dynamic_index_in_dim, index=expert, keepdims=False)
@@ -69,7 +72,7 @@ def run_experts(
     return results[jnp.argsort(order)].reshape(tokens, chosen, -1)
 
 
-def _mlp(activation: str, x: Rows, matrices: list[Array]) -> Rows:
+def _mlp(activation: str, x: Rows, matrices: list[Array | Packed]) -> Rows:
     gate_up, down = matrices
     gate, up = jnp.split(project(x, gate_up)[0], 2, axis=-1)
     return project(ACTIVATIONS[activation](gate) * up, down, out_dtype=branch_dtype(x.dtype))[0]
@@ -103,18 +106,19 @@ def _forward(activation: str, size: int, *inputs: Array) -> tuple[Rows, tuple]:
 def _backward(activation: str, size: int, inputs: tuple, by_results: Rows) -> tuple:
     """JAX cannot reverse a loop of unknown length, but the gradient has the same tiles."""
     rows, owners, stacks = inputs
+    trained = tuple(None if isinstance(stack, Packed) else stack for stack in stacks)
 
-    def add(tile: Tile, gradients: tuple[Rows, Stacks]) -> tuple[Rows, Stacks]:
+    def add(tile: Tile, gradients: tuple[Rows, tuple]) -> tuple[Rows, tuple]:
         by_rows, by_stacks = gradients
         pull_back = jax.vjp(partial(_mlp, activation), tile.read(rows), tile.matrices(stacks))[1]
         by_tile, by_matrices = pull_back(tile.read(by_results))
-        gate_up, down = (
-            total.at[tile.expert].add(part)
+        totals = tuple(
+            None if total is None else total.at[tile.expert].add(part)
             for total, part in zip(by_stacks, by_matrices, strict=True)
         )
-        return tile.write(by_rows, by_tile), (gate_up, down)
+        return tile.write(by_rows, by_tile), totals
 
-    zeros = jax.tree.map(jnp.zeros_like, (rows, stacks))
+    zeros = jax.tree.map(jnp.zeros_like, (rows, trained))
     by_rows, by_stacks = _for_each_tile(add, zeros, size, owners)
     return by_rows, None, by_stacks
 

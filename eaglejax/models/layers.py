@@ -5,6 +5,7 @@ On a mesh, each device runs this same code on its slices of the weights (see `sh
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from eaglejax.models.config import LayerConfig
 from eaglejax.models.dtypes import branch_dtype
 from eaglejax.models.product import project
 from eaglejax.models.sharding import INPUTS, OUTPUTS, Split, Splittable, row_wise
+from eaglejax.packed import Packed
 
 Hidden = Float[Array, "*tokens hidden"]
 
@@ -48,8 +50,20 @@ class Linear(Splittable):
     ) -> Float[Array, "*tokens out"]:
         """As `dtype`, or as `x` is. A sum over devices stays narrow, to spare their links."""
         summed = branch_dtype(x.dtype) if self.is_partial else dtype
-        (product,) = project(x, self.weight[...], out_dtype=summed)
+        (product,) = project(*self._operands(x), out_dtype=summed)
         return self.finish(product).astype(dtype or x.dtype)
+
+    def _operands(self, x: Float[Array, "*tokens in"]) -> tuple[Array, Array | Packed]:
+        """A device's part of a packed matrix may need inputs that other devices made."""
+        weight = self.weight[...]
+        if not isinstance(weight, Packed) or self.split is None or self.split.axis != INPUTS:
+            return x, weight
+        if self.is_partial and weight.order is not None:
+            whole = jax.lax.all_gather(x, MODEL, axis=-1, tiled=True)
+            return whole[..., weight.order], replace(weight, order=None)
+        if x.shape[-1] < weight.shape[INPUTS]:  # it could not be cut where the inputs are
+            return jax.lax.all_gather(x, MODEL, axis=-1, tiled=True), weight
+        return x, weight
 
     @property
     def is_partial(self) -> bool:
@@ -71,7 +85,7 @@ class Linear(Splittable):
             return table[token_ids].astype(dtype)
         owners, places = jnp.divmod(token_ids, len(table))
         is_own = owners[..., None] == jax.lax.axis_index(MODEL)
-        return jax.lax.psum(jnp.where(is_own, table[places], 0).astype(dtype), MODEL)
+        return jax.lax.psum(jnp.where(is_own, table[places].astype(dtype), 0), MODEL)
 
     @row_wise
     def logits(self, x: Hidden) -> Float[Array, "*tokens vocab"]:

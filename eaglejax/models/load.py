@@ -14,8 +14,9 @@ from eaglejax.models.dtypes import arithmetic_dtype, weight_dtype, with_param_dt
 from eaglejax.models.families import target_config
 from eaglejax.models.hub import ModelName
 from eaglejax.models.kinds import is_head
-from eaglejax.models.lora import merge_adapter
+from eaglejax.models.lora import merge_adapter, refuse_quantised_base
 from eaglejax.models.naming import EMBEDDING, OUTPUT, stack_experts, used_tensors
+from eaglejax.models.quantised.gather import gather_packed
 from eaglejax.models.rounding import INT8, check_quantization, held_tensors
 from eaglejax.models.saved import Saved
 from eaglejax.models.settings import Settings
@@ -58,6 +59,8 @@ def load_target(
     check_divides(config.layers, axis_size(mesh, MODEL), "the target")
     stored = saved.tensors() if saved else open_checkpoint(source.base.with_weights())
     tensors = used_tensors(stored, config)
+    if not saved:
+        tensors = gather_packed(tensors, Settings.read(source.folder / "config.json"), source)
     if source.adapter:
         config, tensors = merge_adapter(source.adapter, tensors, config)
         config = _with_eos(config, source)  # its EOS may be one of the tokens that it adds
@@ -78,7 +81,9 @@ def read_target_config(model: ModelName | Source, dtype: str) -> tuple[TargetCon
         config = saved.config(TargetConfig)
         config = replace(config, dtype=arithmetic_dtype(dtype, config))
     else:
-        config = target_config(Settings.read(source.folder / "config.json"), dtype)
+        settings = Settings.read(source.folder / "config.json")
+        config = target_config(settings, dtype)
+        refuse_quantised_base(source, settings)
     return _with_eos(config, source), saved
 
 

@@ -11,7 +11,9 @@ from eaglejax.models.checkpoint import ADAPTER_FILES, open_checkpoint
 from eaglejax.models.config import TargetConfig
 from eaglejax.models.lora_config import LoraConfig
 from eaglejax.models.naming import EMBEDDING, OUTPUT, used_tensors
-from eaglejax.models.source import Adapter
+from eaglejax.models.quantised.config import read_scheme
+from eaglejax.models.settings import Settings
+from eaglejax.models.source import Adapter, Source
 from eaglejax.models.tensors import Tensor, Tensors
 from eaglejax.models.weights import check_tensors
 
@@ -19,6 +21,15 @@ _PREFIX = "base_model.model."
 _FACTOR = re.compile(r"(.*?)\.(lora_.*)")
 _WRAPPER = re.compile(r"\.(?:base_layer|modules_to_save)\.")
 _FLOAT32 = np.dtype(np.float32)
+
+
+def refuse_quantised_base(source: Source, base_config: Settings) -> None:
+    """A sum with an adapter could not stay packed."""
+    if source.adapter and (scheme := read_scheme(base_config)):
+        raise EaglejaxError(
+            f"{source} is a LoRA adapter over a quantised base ({scheme.method!r}), which is not "
+            "supported: name the unquantised base in its 'base_model_name_or_path'"
+        )
 
 
 def merge_adapter(

@@ -8,8 +8,10 @@ from functools import partial
 import numpy as np
 
 from eaglejax.models.config import TargetConfig
-from eaglejax.models.tensors import Tensor, Tensors
+from eaglejax.models.quantised.joining import stacked as stack_packed
+from eaglejax.models.tensors import PackedTensor, Tensor, Tensors
 from eaglejax.models.weights import check_tensors
+from eaglejax.packed import Packed
 
 log = logging.getLogger(__name__)
 
@@ -90,10 +92,21 @@ def _stacks(prefix: str, parts: Tensors, source: object) -> Tensors:
         usual = Counter(each.shape for each in (found or parts).values()).most_common(1)[0][0]
         check_tensors(dict.fromkeys(names, (usual, np.dtype("float32"))), found, source)
         shape = len(experts), *(len(kinds) * rows for rows in usual[:1]), *usual[1:]
+        packed = [each for name in names if isinstance(each := found[name], PackedTensor)]
+        if len(packed) == len(names):
+            where = f"{source}: {prefix!r}"
+            return PackedTensor.of(shape, partial(_read_packed, packed, len(kinds), where))
+        if packed:
+            log.warning("only some of %r are quantised, so all are held unpacked", prefix)
         dtype = max((each.dtype for each in found.values()), key=lambda each: each.itemsize)
         return Tensor(shape, dtype, partial(_read_all, list(found.values()), shape, dtype))
 
     return {f"{prefix}.gate_up_proj": stack("gate", "up"), f"{prefix}.down_proj": stack("down")}
+
+
+def _read_packed(parts: list[PackedTensor], per_expert: int, where: str) -> Packed:
+    read = [part.read_packed() for part in parts]
+    return stack_packed([read[i : i + per_expert] for i in range(0, len(read), per_expert)], where)
 
 
 def _read_all(parts: list[Tensor], shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int32
 
 from eaglejax.models.config import ExpertsConfig, LayerConfig
 from eaglejax.models.layers import Buffer, Hidden, Linear, normalise
+from eaglejax.packed import Packed
 
 Scores = Float[Array, "*tokens experts"]
 
@@ -28,7 +29,9 @@ class Router(Linear):
     def route(self, x: Hidden) -> Routes:
         config = self.config
         # A near tie decides which experts run, so a weight wider than `x` is not rounded.
-        logits = self.own_logits(x.astype(jnp.promote_types(x.dtype, self.weight.dtype)))
+        weight = self.weight.get_value()
+        held = jnp.float32 if isinstance(weight, Packed) else weight.dtype
+        logits = self.own_logits(x.astype(jnp.promote_types(x.dtype, held)))
         scores = jax.nn.sigmoid(logits) if config.sigmoid else jax.nn.softmax(logits)
         ranks = scores + self.e_score_correction_bias[...] if config.sigmoid else scores
         if config.chosen_groups < config.groups:

@@ -3,12 +3,12 @@
 The layout is Megatron's. Attention is split by head and the MLP by its inner width: the first
 matrices by output, the last by input, so each ends in one all-reduce. Embeddings and output layers
 are split by token, and routed experts are dealt out whole. All else is on every device, as is
-whatever does not divide.
+whatever does not divide. The parts of a packed matrix are split as the matrix would be.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
@@ -32,6 +32,8 @@ from eaglejax.kvcache.mesh import (
 )
 from eaglejax.kvcache.paged import PagedAttend
 from eaglejax.models.config import LayerConfig
+from eaglejax.models.quantised.joining import regrouped
+from eaglejax.packed import Packed
 
 Tree = TypeVar("Tree")
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -47,7 +49,7 @@ class Split:
     parts: int
     part_size: int = 1
 
-    def spec(self, array: Array, mesh: AnyMesh | None) -> P:
+    def spec(self, array: Array | Packed, mesh: AnyMesh | None) -> P:
         """For the matrix or its bias, which has only the axis of outputs."""
         axis = split_if_even(mesh, MODEL, self.parts)
         return P(*[None] * self.axis, axis) if axis and self.axis < array.ndim else P()
@@ -60,11 +62,31 @@ class Splittable(nnx.Module):
 def weight_specs(models: Any, mesh: AnyMesh | None) -> Any:
     """A `PartitionSpec` in place of each weight, for a model or any tree of models."""
 
-    def specs(node: Any) -> Any:
-        split = node.split if isinstance(node, Splittable) else None
-        return jax.tree.map(lambda array: split.spec(array, mesh) if split else P(), node)
+    def specs(weight: Any, spec: P) -> Any:
+        return packed_specs(weight, spec, mesh) if isinstance(weight, Packed) else spec
 
-    return jax.tree.map(specs, models, is_leaf=lambda node: isinstance(node, Splittable))
+    return _map_weights(specs, models, mesh)
+
+
+def packed_specs(weight: Packed, spec: P, mesh: AnyMesh | None) -> Packed:
+    """A spec in place of each part, given that of the matrix."""
+    devices, groups = axis_size(mesh, MODEL), weight.scales.shape[-1]
+    by_input = _splits_inputs(spec)
+    if by_input and (weight.codes.shape[-1] % devices or (groups > 1 and groups % devices)):
+        spec, by_input = P(), False  # a cut would fall inside a byte or a group
+    # One scale for a whole row serves each device's part of it.
+    by_group = P() if by_input and groups == 1 else spec
+    order = P(MODEL) if by_input else spec if weight.ndim > 2 else P()
+    specs: dict[str, Any] = {"codes": spec, "scales": by_group, "zeros": by_group, "order": order}
+    return replace(weight, **{k: v for k, v in specs.items() if getattr(weight, k) is not None})
+
+
+def with_whole_groups(weight: Any, spec: P, mesh: AnyMesh) -> Any:
+    """A packed matrix in groups that no cut between devices crosses. Others are as they were."""
+    if not (isinstance(weight, Packed) and _splits_inputs(spec)) or weight.scales.shape[-1] == 1:
+        return weight
+    own_inputs = weight.shape[INPUTS] // axis_size(mesh, MODEL)
+    return regrouped(weight, math.gcd(weight.group_size, own_inputs))
 
 
 def place(models: Tree, mesh: Mesh) -> Tree:
@@ -76,6 +98,7 @@ def place(models: Tree, mesh: Mesh) -> Tree:
             return jax.ShapeDtypeStruct(weight.shape, weight.dtype, sharding=sharding)
         return jax.device_put(weight, sharding)
 
+    models = _map_weights(partial(with_whole_groups, mesh=mesh), models, mesh)
     return jax.tree.map(move, models, weight_specs(models, mesh))
 
 
@@ -175,6 +198,24 @@ def shard_shape(array: Any) -> tuple[int, ...]:
 
 def bytes_on_each_device(tree: Any) -> int:
     return sum(math.prod(shard_shape(x)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def _map_weights(function: Callable[[Any, P], Any], models: Any, mesh: AnyMesh | None) -> Any:
+    """`function(weight, spec)` for each array, or packed matrix."""
+
+    def in_module(node: Any) -> Any:
+        split = node.split if isinstance(node, Splittable) else None
+        return jax.tree.map(
+            lambda weight: function(weight, split.spec(weight, mesh) if split else P()),
+            node,
+            is_leaf=lambda weight: isinstance(weight, Packed),
+        )
+
+    return jax.tree.map(in_module, models, is_leaf=lambda x: isinstance(x, Splittable | Packed))
+
+
+def _splits_inputs(spec: P) -> bool:
+    return MODEL in spec[INPUTS:]
 
 
 def _batch_spec(rows: Array, mesh: AnyMesh | None) -> P:

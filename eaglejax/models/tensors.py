@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import jax
 import numpy as np
 
 from eaglejax.errors import EaglejaxError
@@ -17,7 +18,14 @@ class Tensor:
     read: Callable[[], np.ndarray]
 
     def equals(self, other: "Tensor") -> bool:
-        return self is other or np.array_equal(self.read(), other.read())
+        if self is other or type(self) is not type(other):
+            return self is other
+        return np.array_equal(self.read(), other.read())
+
+
+@dataclass(frozen=True)
+class Filler(Tensor):
+    """Zeros that a tool writes whether or not the model has a place for them."""
 
 
 @dataclass(frozen=True)
@@ -33,8 +41,22 @@ class PackedTensor(Tensor):
 
         return cls(shape, np.dtype(np.float32), read, read_packed)
 
+    def equals(self, other: Tensor) -> bool:
+        """Without unpacking either, which for a table of tokens would take gigabytes."""
+        if self is other or not isinstance(other, PackedTensor):
+            return self is other
+        (own, form), (others, other_form) = (
+            jax.tree.flatten(each.read_packed()) for each in (self, other)
+        )
+        return form == other_form and all(map(np.array_equal, own, others))  # type: ignore[operator]
+
 
 Tensors = dict[str, Tensor]
+
+
+def is_code(dtype: np.dtype) -> bool:
+    """Whether such numbers are too narrow to be weights without a scale."""
+    return dtype.itemsize == 1
 
 
 def damaged(path: Path, cause: Exception) -> EaglejaxError:

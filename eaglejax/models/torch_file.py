@@ -81,7 +81,9 @@ class _Archive:
         if name in _STORAGE_DTYPES:
             return jnp.dtype(_STORAGE_DTYPES[name])
         if name in _QUANTISED:
-            raise EaglejaxError(f"{self.path}: quantised weights are not supported")
+            raise EaglejaxError(
+                f"{self.path}: FP8 and torch's own quantised tensors are not read from a pickle"
+            )
         stand_ins = {
             "collections.OrderedDict": lambda: {},
             "torch._utils._rebuild_tensor_v2": self._tensor,

@@ -9,13 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.experimental import multihost_utils
-from jax.sharding import Mesh, Sharding
+from jax.sharding import Mesh, NamedSharding, Sharding
 
 from eaglejax.errors import EaglejaxError
 from eaglejax.kvcache.mesh import ignoring_set_mesh
 from eaglejax.models.dtypes import converted
-from eaglejax.models.sharding import place
-from eaglejax.models.tensors import PackedTensor, Tensor, Tensors
+from eaglejax.models.sharding import packed_specs, place, with_whole_groups
+from eaglejax.models.tensors import Filler, PackedTensor, Tensor, Tensors, is_code
+from eaglejax.packed import Packed
 
 Model = TypeVar("Model", bound=nnx.Module)
 
@@ -59,19 +60,19 @@ def load_weights(
     model = abstract(build) if mesh is None else place(abstract(build), mesh)
     variables = {spell(name): variable for name, variable in named_variables(model).items()}
     wanted = {name: variable.get_value() for name, variable in variables.items()}
+    tensors = {name: x for name, x in tensors.items() if name in wanted or type(x) is not Filler}
     check_tensors({name: (x.shape, x.dtype) for name, x in wanted.items()}, tensors, source)
     # Largest first: a tensor is held twice while it moves, and memory is emptiest at the start.
     for name in sorted(wanted, key=lambda name: -wanted[name].size):
-        tensor = tensors[name]
+        tensor, sharding = tensors[name], None if mesh is None else wanted[name].sharding
         if isinstance(tensor, PackedTensor):
-            variables[name].set_value(jax.block_until_ready(jax.device_put(tensor.read_packed())))
-            continue
-        is_weight = isinstance(variables[name], nnx.Param)
-        dtype = float_dtype(tensor.dtype) if is_weight else wanted[name].dtype
-        sharding = None if mesh is None else wanted[name].sharding
-        array = _put(converted(tensor.read(), dtype, name), sharding)
+            value: jax.Array | Packed = _put_packed(tensor.read_packed(), sharding)
+        else:
+            is_weight = isinstance(variables[name], nnx.Param)
+            dtype = float_dtype(tensor.dtype) if is_weight else wanted[name].dtype
+            value = _put(converted(tensor.read(), dtype, name), sharding)
         # Waiting frees the host's copy before the next one is read.
-        variables[name].set_value(array.block_until_ready())
+        variables[name].set_value(jax.block_until_ready(value))
     return model
 
 
@@ -103,14 +104,24 @@ def _put(values: np.ndarray, sharding: Sharding | None) -> jax.Array:
     return jax.make_array_from_callback(values.shape, sharding, values.__getitem__)
 
 
+def _put_packed(weight: Packed, sharding: NamedSharding | None) -> Packed:
+    """`sharding` is the one that the matrix would have if it were not packed."""
+    if sharding is None:
+        return jax.device_put(weight)
+    mesh = sharding.mesh
+    weight = with_whole_groups(weight, sharding.spec, mesh)
+    specs = packed_specs(weight, sharding.spec, mesh)
+    return jax.tree.map(lambda part, spec: _put(part, NamedSharding(mesh, spec)), weight, specs)
+
+
 def _problem(expected: Spec | None, found: Tensor | None) -> str | None:
     if expected is None:
         return f"of shape {list(found.shape)} is not part of this model" if found else None
     shape, dtype = expected
     if found is None:
         return f"is missing (expected shape {list(shape)})"
-    if _is_float(dtype) and not _is_float(found.dtype):
-        return f"is {found.dtype}, but quantised weights are not supported"
+    if _is_float(dtype) and (is_code(found.dtype) or not _is_float(found.dtype)):
+        return f"is {found.dtype}, but no 'quantization_config' says how it was quantised"
     if _is_float(found.dtype) and not _is_float(dtype):
         return f"is {found.dtype}, but must hold integers"
     if found.shape != shape:
