@@ -13,7 +13,7 @@ from eaglejax.cpu.product import Products, Rows
 from eaglejax.kvcache.mesh import mesh_of
 from eaglejax.packed import Packed
 from eaglejax.pallas.packed_choice import GPUS, gpu_product
-from eaglejax.pallas.packed_xla import Product, fused, unpacked, unpacked_on_cpu
+from eaglejax.pallas.packed_xla import Product, by_copy, fused, unpacked, unpacked_on_cpu
 
 Form = Callable[[Rows, Packed, DTypeLike], Product]
 
@@ -34,7 +34,7 @@ def _packed_jvp(
 
     Tangents pass through x's dtype, or a wide result would widen the gradient's products.
     """
-    narrow = jax.checkpoint(partial(_each, unpacked, primals[0].dtype))
+    narrow = jax.checkpoint(partial(_each, by_copy, primals[0].dtype))
     changes = jax.jvp(narrow, primals, tangents)[1]
     return packed_product(dtype, *primals), tuple(y.astype(dtype) for y in changes)
 

@@ -1,4 +1,4 @@
-"""The products by a packed weight in plain XLA. Both gather x by `order`, never the weights."""
+"""The products by a packed weight in plain XLA. All gather x by `order`, never the weights."""
 
 from dataclasses import replace
 
@@ -20,19 +20,22 @@ def sort_inputs(x: Rows, weight: Packed) -> tuple[Rows, Packed]:
     return x[..., weight.order], replace(weight, order=None)
 
 
-def unpacked(x: Rows, weight: Packed, dtype: DTypeLike) -> Product:
-    """By a wide copy of the matrix, which lives only as long as this product."""
-    # Or XLA would make every layer's copy before a loop, and keep them all.
-    x, weight = lax.optimization_barrier((x, weight))
+def by_copy(x: Rows, weight: Packed, dtype: DTypeLike) -> Product:
+    """By a wide copy of the matrix, which XLA may make as early as it likes."""
     return stock_product(*sort_inputs(x, weight), dtype=dtype)[0]
+
+
+def unpacked(x: Rows, weight: Packed, dtype: DTypeLike) -> Product:
+    """The copy waits for x. Or XLA would make every layer's before a loop, and keep them all."""
+    x, weight = lax.optimization_barrier((x, weight))
+    return by_copy(x, weight, dtype)
 
 
 def unpacked_on_cpu(x: Rows, weight: Packed, dtype: DTypeLike) -> Product:
     """A CPU drops barriers before it schedules. There the copy must really depend on x."""
     x, weight = lax.optimization_barrier((x, weight))
     never = jnp.isnan(x).sum() < 0
-    weight = replace(weight, scales=jnp.where(never, 0, weight.scales))
-    return stock_product(*sort_inputs(x, weight), dtype=dtype)[0]
+    return by_copy(x, replace(weight, scales=jnp.where(never, 0, weight.scales)), dtype)
 
 
 def fused(x: Rows, weight: Packed, dtype: DTypeLike) -> Product:
