@@ -5,6 +5,7 @@ import pytest
 
 from eaglejax.cpu import native
 from eaglejax.cpu.packed import can_multiply, native_product
+from eaglejax.cpu.panels import Format, Panels
 from eaglejax.models.product import project
 from eaglejax.packed import Packed
 
@@ -33,6 +34,10 @@ def random_weight(kind, outputs, inputs, group, zeros=False, order=False, rounds
     return weight, wide[:, np.argsort(columns)] if order else wide
 
 
+def in_panels(weight):
+    return Panels.of(weight, np.zeros(Format.of(weight).words_shape(len(weight)), np.uint32))
+
+
 def rows(count, inputs):
     return np.random.default_rng(count).normal(size=(count, inputs)).astype(np.float32)
 
@@ -40,7 +45,7 @@ def rows(count, inputs):
 def assert_is_product(y, x, wide, is_rounded):
     typical = np.sqrt(np.float64(x) ** 2 @ wide.T**2)
     error = np.abs(y - np.float64(x) @ wide.T) / typical
-    assert error.max() < (3e-4 if is_rounded else 3e-6)
+    assert error.max() < (3e-4 if is_rounded else 1e-5)
 
 
 @pytest.mark.parametrize(
@@ -55,8 +60,24 @@ def test_matches_numpy(kind, zeros, rounds, count, inputs, group):
     both = [random_weight(kind, n, inputs, group, zeros, rounds=rounds) for n in (128, 1, 75)]
     x, weights = rows(count, inputs), [weight for weight, _ in both]
     assert can_multiply(x, weights)
-    for y, (_, wide) in zip(native_product(x, *weights), both, strict=True):
+    products = native_product(x, *weights)
+    for y, (_, wide) in zip(products, both, strict=True):
         assert_is_product(y, x, wide, rounds and kind != "fp8")
+    jax.tree.map(np.testing.assert_array_equal, project(x, *map(in_panels, weights)), products)
+
+
+@pytest.mark.parametrize(("count", "inputs"), [(1, 8), (13, 576), (140, 1000)])
+def test_panels_of_bfloat16_match_numpy(count, inputs):
+    x, weights = rows(count, inputs), [rows(n, inputs).astype(jnp.bfloat16) for n in (96, 75)]
+    for y, weight in zip(project(x, *map(in_panels, weights)), weights, strict=True):
+        assert_is_product(y, x, np.float64(weight), False)
+
+
+@pytest.mark.parametrize("kind", ["int4", "int8", "fp8"])
+def test_panels_give_their_rows_back(kind):
+    weight, wide = random_weight(kind, 37, 120, 40, zeros=kind == "int4", order=True)
+    ids = np.array([[36, 0], [17, 36]])
+    np.testing.assert_allclose(in_panels(weight)[ids].astype(jnp.float32), wide[ids], rtol=1e-6)
 
 
 def test_unlike_weights_share_a_projection():

@@ -12,18 +12,16 @@
 
 #include <cmath>
 
+#include "format.h"
 #include "simd.h"
 
 namespace eaglejax::packed {
-
-enum class Code { kInt4, kInt8, kFloat8 };
-
-constexpr int bits_of(Code code) { return code == Code::kInt4 ? 4 : 8; }
 
 // Inputs as they are.
 struct FloatArithmetic {
   using Input = float;
   static constexpr int kDepth = 1;  // inputs that one operation takes
+  static constexpr bool kIsScaled = false;
 
   static INLINE float hold(const float* x, int64_t count, Code, Input* to) {
     std::copy_n(x, count, to);
@@ -31,11 +29,12 @@ struct FloatArithmetic {
   }
 
   template <Code kCode>
-  static INLINE Words unpack(Words word, int part, Ints zeros) {
+  static INLINE Words unpack(Words word, int part) {
     constexpr int kRest = 32 - bits_of(kCode);
     Words top = word << (kRest - part * bits_of(kCode));
+    if constexpr (kCode == Code::kBFloat16) return top & 0xffff0000;
     if constexpr (kCode == Code::kFloat8) return from_float8(top);
-    return Words(__builtin_convertvector((Ints(top) >> kRest) - zeros, Floats));
+    return Words(__builtin_convertvector(Ints(top) >> kRest, Floats));
   }
 
   // e4m3, from the top byte. No subnormal float is made: XLA's threads would read it as zero.
@@ -48,7 +47,8 @@ struct FloatArithmetic {
   }
 
   struct Sum {
-    Floats total = {};
+    Floats total;
+    INLINE void clear() { total = Floats{}; }
     INLINE void add(Words weights, Words inputs) { total += Floats(weights) * Floats(inputs); }
     INLINE Floats value() const { return total; }
   };
@@ -58,6 +58,7 @@ struct FloatArithmetic {
 struct IntegerArithmetic {
   using Input = int16_t;
   static constexpr int kDepth = 2;
+  static constexpr bool kIsScaled = true;
 
   // Returns the run's scale, which is not finite if an input is not. `count` is a multiple of 8.
   static INLINE float hold(const float* x, int64_t count, Code code, Input* to) {
@@ -84,15 +85,15 @@ struct IntegerArithmetic {
   }
 
   template <Code kCode>
-  static INLINE Words unpack(Words word, int part, Ints zeros) {
+  static INLINE Words unpack(Words word, int part) {
     constexpr int kRest = 16 - bits_of(kCode);
-    Shorts top = Shorts(word << (kRest - part * bits_of(kCode)));
-    return Words((top >> kRest) - Shorts((Words(zeros) & 0xffff) | Words(zeros) << 16));
+    return Words(Shorts(word << (kRest - part * bits_of(kCode))) >> kRest);
   }
 
 #ifdef __x86_64__
   struct Sum {
-    Ints total = {};
+    Ints total;
+    INLINE void clear() { total = Ints{}; }
     INLINE void add(Words weights, Words inputs) {
 #if defined(__AVX512BW__) && defined(__AVX512VNNI__)
       // Given the intrinsic, GCC 12 copies each sum to another register and back.
@@ -108,7 +109,8 @@ struct IntegerArithmetic {
 #else
   // NEON sums each half of a pair in a lane of its own.
   struct Sum {
-    int32x4_t low = {}, high = {};
+    int32x4_t low, high;
+    INLINE void clear() { low = high = int32x4_t{}; }
     INLINE void add(Words weights, Words inputs) {
       low = vmlal_s16(low, vget_low_s16(int16x8_t(weights)), vget_low_s16(int16x8_t(inputs)));
       high = vmlal_high_s16(high, int16x8_t(weights), int16x8_t(inputs));

@@ -32,30 +32,26 @@ ffi::Error project(Matrix x, ffi::RemainingArgs weights, ffi::RemainingRets outs
   return ffi::Error::Success();
 }
 
-// packed.py has checked the shapes, and that all the weights have one format. Each is three
-// arguments: codes, scales, and zeros, which may be empty.
-ffi::Error project_packed(Matrix x, ffi::RemainingArgs parts, bool rounds_inputs,
+// packed.py has checked the shapes, and that all the weights have one format. Each is either one
+// argument, its panels, or three: scales, zeros and codes.
+ffi::Error project_packed(Matrix x, ffi::RemainingArgs parts, int64_t code, int64_t groups,
+                          int64_t scale_bytes, int64_t zero_bytes, bool rounds_inputs,
                           ffi::RemainingRets outs) {
-  auto part = [&](size_t i) { return *parts.get<ffi::AnyBuffer>(i); };
-  std::vector<packed::Matrix> matrices;
+  auto part = [&](size_t i) { return parts.get<ffi::AnyBuffer>(i)->untyped_data(); };
+  auto bytes = [&](size_t i) { return static_cast<const uint8_t*>(part(i)); };
+  std::vector<packed::Matrix> matrices(outs.size());
   for (size_t i = 0; i < outs.size(); ++i) {
-    ffi::AnyBuffer codes = part(3 * i), scales = part(3 * i + 1), zeros = part(3 * i + 2);
-    matrices.push_back({
-        .codes = static_cast<const uint8_t*>(codes.untyped_data()),
-        .scales = scales.untyped_data(),
-        .zeros = zeros.element_count() ? static_cast<const int8_t*>(zeros.untyped_data()) : nullptr,
-        .has_narrow_scales = scales.element_type() == ffi::BF16,
-        .out = (*outs.get<Matrix>(i))->typed_data(),
-        .columns = codes.dimensions()[0],
-    });
+    packed::Matrix& m = matrices[i];
+    ffi::Result<Matrix> out = *outs.get<Matrix>(i);
+    m.out = out->typed_data(), m.columns = out->dimensions()[1];
+    if (parts.size() == outs.size()) {
+      m.panels = static_cast<const packed::Line*>(part(i));
+    } else {
+      m.scales = bytes(3 * i), m.zeros = bytes(3 * i + 1), m.codes = bytes(3 * i + 2);
+    }
   }
-  using packed::Code;
-  ffi::DataType type = part(0).element_type();
-  Code code = type == ffi::U8 ? Code::kInt4 : type == ffi::S8 ? Code::kInt8 : Code::kFloat8;
-  int64_t rows = x.dimensions()[0], depth = x.dimensions()[1];
-  auto project = rounds_inputs && code != Code::kFloat8 ? packed::project<packed::IntegerArithmetic>
-                                                        : packed::project<packed::FloatArithmetic>;
-  project(x.typed_data(), rows, {code, depth, depth / part(1).dimensions()[1]}, matrices);
+  packed::Format format{packed::Code(code), x.dimensions()[1], groups, scale_bytes, zero_bytes};
+  packed::project(x.typed_data(), x.dimensions()[0], format, rounds_inputs, matrices);
   return ffi::Error::Success();
 }
 
@@ -97,7 +93,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(eaglejax_project, project,
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     eaglejax_project_packed, project_packed,
-    ffi::Ffi::Bind().Arg<Matrix>().RemainingArgs().Attr<bool>("rounds_inputs").RemainingRets());
+    ffi::Ffi::Bind().Arg<Matrix>().RemainingArgs().Attr<int64_t>("code").Attr<int64_t>("groups").Attr<int64_t>("scale_bytes").Attr<int64_t>("zero_bytes").Attr<bool>("rounds_inputs").RemainingRets());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(eaglejax_attend, attend,
                               ffi::Ffi::Bind()

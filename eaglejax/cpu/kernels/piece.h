@@ -42,6 +42,12 @@ INLINE uint64_t bit_range(int64_t begin, int64_t end) {
   return below(end) & ~below(begin);
 }
 
+INLINE Floats widen(const float* elements) { return load<Floats>(elements); }
+
+INLINE Floats widen(const BFloat16* elements) {
+  return Floats(__builtin_convertvector(load<Halves>(elements), Words) << 16);
+}
+
 template <typename Element>
 __attribute__((noinline)) Floats widen_some(const Element* elements, int64_t first, int64_t end) {
   Element padded[kLanes] = {};

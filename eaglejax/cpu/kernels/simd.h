@@ -28,7 +28,6 @@ using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
-using Bytes = int8_t __attribute__((vector_size(kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 using BFloat16 = uint16_t;  // the upper half of a float
 using LaneIndices = std::make_integer_sequence<uint32_t, kLanes>;
@@ -42,10 +41,28 @@ INLINE Vector load(const void* address) {
   return vector;
 }
 
-INLINE Floats widen(const float* elements) { return load<Floats>(elements); }
+template <typename Vector>
+__attribute__((noinline, cold)) Vector load_some(const uint8_t* bytes, int64_t count) {
+  Vector vector = {};
+  if (count > 0) std::memcpy(&vector, bytes, count);
+  return vector;
+}
 
-INLINE Floats widen(const BFloat16* elements) {
-  return Floats(__builtin_convertvector(load<Halves>(elements), Words) << 16);
+// The bytes from `first` on, with zeros from `end` on.
+template <typename Vector>
+INLINE Vector load_before(const uint8_t* bytes, int64_t first, int64_t end) {
+  if (first + int64_t(sizeof(Vector)) <= end) return load<Vector>(bytes + first);
+  return load_some<Vector>(bytes + std::min(first, end), end - first);
+}
+
+__attribute__((noinline, cold)) inline void store_some(Floats vector, float* to, int64_t count) {
+  if (count > 0) std::memcpy(to, &vector, count * sizeof(float));
+}
+
+// Stores a vector from `first` on, but nothing from `end` on.
+INLINE void store_before(Floats vector, float* floats, int64_t first, int64_t end) {
+  if (first + kLanes > end) return store_some(vector, floats + std::min(first, end), end - first);
+  std::memcpy(floats + first, &vector, sizeof vector);
 }
 
 // Into the second-level cache, which can wait for more lines at once than the first. The address
