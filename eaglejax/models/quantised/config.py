@@ -95,10 +95,12 @@ def _awq(stated: Settings) -> Scheme:
 def _gptq(stated: Settings) -> Scheme:
     def layout(keys: Settings) -> Layout:
         _check_integers(keys)
-        versions = [choice(keys, key, "gptq", "gptq_v2") for key in ("format", "checkpoint_format")]
+        version = choice(keys, "format", "gptq", "gptq_v2")
+        if "checkpoint_format" in keys:  # which wins in Transformers
+            version = choice(keys, "checkpoint_format", "gptq", "gptq_v2")
         size = group_size(keys)
         return Layout(
-            "gptq_v2" if "gptq_v2" in versions else "gptq",
+            "gptq_v2" if version == "gptq_v2" else "gptq",
             choice(keys, "bits", 4, 8),
             columns=size,
             has_zeros=not keys.flag("sym", True),
