@@ -11,39 +11,55 @@ from eaglejax.cli.flags import AsJson, ModelFlags, with_flag_groups
 from eaglejax.cli.terminal import percentages, show_json, show_table
 
 if TYPE_CHECKING:
+    from eaglejax.measure.agreement import Agreement
     from eaglejax.measure.check import HeadCheck
     from eaglejax.measure.runs import Acceptance
 
 
 @with_flag_groups
 def check(model_flags: ModelFlags, as_json: AsJson = False) -> None:
-    """Show how a head was read, and measure how well it drafts."""
+    """Show how a head was read, and measure how well it drafts and what int8 costs."""
     pair, options = model_flags.load()
+    from eaglejax.measure.agreement import measure_agreement
     from eaglejax.measure.check import check_head
+    from eaglejax.models.rounding import INT8
 
-    report = check_head(pair, options)
+    is_rounded = model_flags.arguments().get("quantization") == INT8
+    report = None if is_rounded and pair.head is None else check_head(pair, options)
+    agreement = measure_agreement(pair, options, model_flags.load_unrounded) if is_rounded else None
     if as_json:
-        show_json(asdict(report) | {"equal": report.equality.equal})
+        of_head = asdict(report) | {"equal": report.equality.equal} if report else {}
+        show_json(of_head | ({"agreement": asdict(agreement)} if agreement else {}))
     else:
-        show_table(("", ""), _rows(report))
-        for advice in _advice(report):
+        rows = _rows(report) if report else []
+        show_table(("", ""), rows + (_agreement_rows(agreement) if agreement else []))
+        for advice in _advice(report) if report else ():
             print(f"\n{advice}")
-    if not report.equality.equal:
+    if report and not report.equality.equal:
         raise Exit(1)
 
 
 def _rows(report: "HeadCheck") -> list[tuple[str, str]]:
     head = report.head
     layers = f"{list(head.aux_layers)} (as layer inputs)" if head.aux_layers else "the final state"
+    rounded = f", rounded to {head.quantization}" if head.quantization else ""
     return [
         ("Kind", head.kind),
         ("Dialect", head.dialect),
         ("Aux layers", layers),
         ("Borrowed", ", ".join(head.borrowed) or "nothing"),
-        ("Size", f"{head.parameters:,} parameters, {head.bytes / 1e6:,.1f} MB"),
+        ("Size", f"{head.parameters:,} parameters, {head.bytes / 1e6:,.1f} MB{rounded}"),
         ("Accepted", _accepted(report.acceptance)),
         *((f"  with {list(t.aux_layers)}", _accepted(t.acceptance)) for t in report.other_readings),
         ("Same as plain", str(report.equality)),
+    ]
+
+
+def _agreement_rows(agreement: "Agreement") -> list[tuple[str, str]]:
+    same = f"{agreement.same_top_token:.1%} of {agreement.tokens:,} tokens"
+    return [
+        ("Same top token", f"{same}, against the unquantised model"),
+        ("Mean KL", f"{agreement.mean_kl:.2g}"),
     ]
 
 

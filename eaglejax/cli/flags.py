@@ -18,6 +18,7 @@ from eaglejax.presets import DEFAULT_MODEL, preset_names, read_config
 if TYPE_CHECKING:
     from eaglejax.engine.capacity import EngineOptions
     from eaglejax.engine.pair import Pair
+    from eaglejax.models.target import Target
 
 AsJson = Annotated[bool, Option("--json", help="Report as JSON.")]
 Colour = Annotated[bool, Option("--color", help="Show accepted drafts in green.")]
@@ -96,6 +97,15 @@ class ModelFlags:
         what = {name: arguments.pop(name) for name in arguments.keys() & OF_THE_PAIR}
         options = EngineOptions(**arguments)
         return load_pair(**what), options
+
+    def load_unrounded(self) -> "Target":
+        """The same target, as its checkpoint holds it."""
+        from eaglejax.engine.pair import load_pair
+
+        arguments = self.arguments() | {"speculative_config": None, "quantization": None}
+        return load_pair(
+            **{name: arguments[name] for name in arguments.keys() & OF_THE_PAIR}
+        ).target
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,10 @@ from jax.sharding import Mesh
 
 from eaglejax.draft.assistant_checkpoint import assistant_config, assistant_tensors, is_assistant
 from eaglejax.draft.aux_layers import is_ambiguous, overridden
-from eaglejax.draft.dialects import dialect_of
+from eaglejax.draft.dialects import dialect_of, flatten
 from eaglejax.draft.head_config import head_config, read_head_config
 from eaglejax.draft.kinds import KINDS, AnyConfig, AnyHead, build_head
-from eaglejax.draft.locate import BUNDLED, bundled_folder
+from eaglejax.draft.locate import bundled_folder
 from eaglejax.draft.mtp_checkpoint import is_mtp, mtp_config, mtp_spelling, mtp_tensors
 from eaglejax.draft.pairing import check_pair
 from eaglejax.draft.reading import HeadReading, describe
@@ -29,6 +29,7 @@ from eaglejax.kvcache.mesh import mesh_of
 from eaglejax.models.checkpoint import open_checkpoint
 from eaglejax.models.config import TargetConfig
 from eaglejax.models.hub import ModelName, Repository, find_repository, model_folder
+from eaglejax.models.quantised.gather import gather_packed
 from eaglejax.models.rounding import check_quantization, held_tensors
 from eaglejax.models.saved import Saved
 from eaglejax.models.settings import Settings
@@ -70,8 +71,11 @@ def load_head(
     if path is None and revision is not None:
         raise EaglejaxError(f"the bundled head has no revision {revision!r}")
     repository = None if path is None else find_repository(path, revision)
-    folder = BUNDLED if repository is None else repository.folder
-    check_quantization(quantization, folder, repository or "the bundled head")
+    if quantization is not None:
+        stated = Settings()
+        if repository is not None:
+            stated = Settings.read_optional(repository.folder / "config.json")
+        check_quantization(quantization, flatten(stated), repository or "the bundled head")
     return read_head(repository, target, aux_layers=aux_layers, quantization=quantization)[0]
 
 
@@ -101,6 +105,7 @@ def read_head(
         found.dialect,
         ambiguous=found.ambiguous,
         copied_output=found.copied_output,
+        quantization=quantization,
     )
     log.info("%s", reading)
     return head, reading
@@ -119,6 +124,7 @@ def _find(folder: Path, target: Target, aux_layers: Sequence[int] | None) -> Fou
     if saved := Saved.find(folder):
         return _saved(saved, target, aux_layers)
     settings, stored = Settings.read(folder / "config.json"), open_checkpoint(folder)
+    stored = gather_packed(stored, flatten(settings), folder)
     if is_assistant(settings, stored):
         found = _assistant(settings, stored, target, folder)
     elif is_mtp(settings, stored, folder):

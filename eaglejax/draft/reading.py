@@ -26,6 +26,7 @@ class HeadReading:
     borrowed: tuple[str, ...]  # what it takes from the target
     parameters: int
     bytes: int
+    quantization: str | None = None  # what it was rounded to while loading
 
     def __str__(self) -> str:
         layers = list(self.aux_layers)
@@ -44,6 +45,7 @@ def describe(
     *,
     ambiguous: bool = False,
     copied_output: bool = False,
+    quantization: str | None = None,
 ) -> HeadReading:
     config = head.config
     weights = [slot[...] for slot in named_variables(head).values() if isinstance(slot, nnx.Param)]
@@ -63,4 +65,5 @@ def describe(
         borrowed=tuple(part for part, is_borrowed in borrowed.items() if is_borrowed),
         parameters=sum(weight.size for weight in weights),
         bytes=sum(weight.nbytes for weight in weights),
+        quantization=quantization,
     )

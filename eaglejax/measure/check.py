@@ -57,8 +57,13 @@ def check_head(pair: Pair, options: EngineOptions) -> HeadCheck:
             return [timed_run(engine, [p], params) for p in bar.track(prompts, description=title)]
 
         def trial(layers: tuple[int, ...]) -> Trial:
-            whole = config.draft_tensor_parallel_size == 1
-            head, _ = read_head(reading.folder, pair.target, aux_layers=layers, whole=whole)
+            head, _ = read_head(
+                reading.folder,
+                pair.target,
+                aux_layers=layers,
+                whole=config.draft_tensor_parallel_size == 1,
+                quantization=reading.quantization,
+            )
             runs = run(Engine(replace(pair, head=head), options), f"Trying {list(layers)}")
             return Trial(layers, Acceptance.of(runs, depth))
 

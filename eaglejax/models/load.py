@@ -16,8 +16,9 @@ from eaglejax.models.hub import ModelName
 from eaglejax.models.kinds import is_head
 from eaglejax.models.lora import merge_adapter, refuse_quantised_base
 from eaglejax.models.naming import EMBEDDING, OUTPUT, stack_experts, used_tensors
+from eaglejax.models.quantised.config import read_scheme
 from eaglejax.models.quantised.gather import gather_packed
-from eaglejax.models.rounding import INT8, check_quantization, held_tensors
+from eaglejax.models.rounding import check_quantization, held_tensors
 from eaglejax.models.saved import Saved
 from eaglejax.models.settings import Settings
 from eaglejax.models.sharding import check_divides, check_mesh
@@ -51,16 +52,16 @@ def load_target(
     source = find_source(model, revision)
     # The config comes first, so that a model that cannot work costs no long download.
     config, saved = read_target_config(source, dtype)
-    check_quantization(quantization, source.folder, source)
-    if quantization == INT8 and param_dtype is not None:
-        raise EaglejaxError("quantization='int8' and param_dtype both set the weights: give one")
+    settings = Settings() if saved else Settings.read(source.folder / "config.json")
+    check_quantization(quantization, settings, source)
+    if param_dtype is not None and (quantization or read_scheme(settings)):
+        raise EaglejaxError("param_dtype cannot apply to quantised weights, which stay packed")
     arithmetic, held = with_param_dtype(dtype, config.dtype, param_dtype)
     config = replace(config, dtype=arithmetic)
     check_divides(config.layers, axis_size(mesh, MODEL), "the target")
     stored = saved.tensors() if saved else open_checkpoint(source.base.with_weights())
     tensors = used_tensors(stored, config)
-    if not saved:
-        tensors = gather_packed(tensors, Settings.read(source.folder / "config.json"), source)
+    tensors = gather_packed(tensors, settings, source)
     if source.adapter:
         config, tensors = merge_adapter(source.adapter, tensors, config)
         config = _with_eos(config, source)  # its EOS may be one of the tokens that it adds

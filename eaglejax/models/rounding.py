@@ -3,7 +3,6 @@
 import re
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import jax.numpy as jnp
 
@@ -26,12 +25,12 @@ def check_quantization_name(quantization: str | None) -> None:
         raise unknown_name("quantization", quantization, QUANTIZATIONS)
 
 
-def check_quantization(quantization: str | None, folder: Path, source: object) -> None:
-    """Whether the option suits the checkpoint in `folder`, from its config alone."""
+def check_quantization(quantization: str | None, config: Settings, source: object) -> None:
+    """Whether the option suits the checkpoint that has this config."""
     check_quantization_name(quantization)
     if quantization is None:
         return
-    scheme = read_scheme(Settings.read_optional(folder / "config.json"))
+    scheme = read_scheme(config)
     own = scheme.method if scheme else None
     if own is None and quantization != INT8:
         raise EaglejaxError(
