@@ -102,10 +102,9 @@ class ModelFlags:
         """The same target, as its checkpoint holds it."""
         from eaglejax.engine.pair import load_pair
 
-        arguments = self.arguments() | {"speculative_config": None, "quantization": None}
-        return load_pair(
-            **{name: arguments[name] for name in arguments.keys() & OF_THE_PAIR}
-        ).target
+        what = {name: value for name, value in self.arguments().items() if name in OF_THE_PAIR}
+        what.update(speculative_config=None, quantization=None)
+        return load_pair(**what).target
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from eaglejax.errors import EaglejaxError
+from eaglejax.models.quantised.joining import regrouped
 from eaglejax.models.weights import on_host
 from eaglejax.packed import Packed, rounded_to_int8
 
@@ -59,7 +60,8 @@ def copied_like(old: Model, new: Any, arithmetic: str) -> Model:
         if not isinstance(held, Packed):
             return copy(held, weight)
         packed = weight if isinstance(weight, Packed) else rounded_to_int8(on_host(weight))
-        return jax.tree.map(copy, held, replace(packed, rounds_inputs=held.rounds_inputs))
+        packed = replace(regrouped(packed, held.group_size), rounds_inputs=held.rounds_inputs)
+        return jax.tree.map(copy, held, packed)
 
     weights, structure = jax.tree.flatten(old, _is_packed)
     pairs = zip(weights, jax.tree.leaves(new, _is_packed), strict=True)
@@ -110,21 +112,20 @@ def _misfit(held: Any, weight: Any) -> str | None:
     if not isinstance(held, Packed) and not isinstance(weight, Packed):
         overflows = held.dtype == jnp.float16 and jnp.isinf(jnp.asarray(weight, held.dtype)).any()
         return "is too large for float16" if overflows else None
-    if _format(weight) == _format(held) or (not _is_packed(weight) and _is_rounded(held)):
-        return None
+    if isinstance(held, Packed):
+        # One row shows the format that rounding gives.
+        packed = weight if _is_packed(weight) else rounded_to_int8(np.zeros((1, held.shape[-1])))
+        divides = packed.group_size % held.group_size == 0  # a mesh may have cut the groups
+        if divides and _format(packed, held.group_size) == _format(held):
+            return None
     return f"is {_format(weight)}, but the one in use is {_format(held)}"
 
 
-def _format(weight: Any) -> str:
+def _format(weight: Any, group_size: int | None = None) -> str:
     if not isinstance(weight, Packed):
         return "not quantised"
     codes = "int4" if weight.bits == 4 else weight.codes.dtype
     parts = {"zero points": weight.zeros, "sorted columns": weight.order}
     extras = "".join(f" and {name}" for name, part in parts.items() if part is not None)
-    return f"{codes} in groups of {weight.group_size}, with {weight.scales.dtype} scales{extras}"
-
-
-def _is_rounded(held: Packed) -> bool:
-    """Whether it has the format that `quantization="int8"` gives."""
-    row = np.zeros((1, held.shape[-1]), np.float32)
-    return _format(held) == _format(rounded_to_int8(row))
+    size = group_size or weight.group_size
+    return f"{codes} in groups of {size}, with {weight.scales.dtype} scales{extras}"

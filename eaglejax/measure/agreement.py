@@ -22,7 +22,7 @@ from eaglejax.progress import progress_bar, reported
 
 ANSWER_TOKENS = 128
 
-Row = Int32[np.ndarray, "1 length"]
+Row = Int32[Array, "1 length"]
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def _answers(
     rows, is_answer = [], []
     for request in run.requests:
         text = np.array(request.token_ids, np.int32)
-        rows.append(np.pad(text, (0, len(following) - len(text)))[None])
+        rows.append(jnp.asarray(np.pad(text, (0, len(following) - len(text)))[None]))
         is_answer.append((following >= request.prompt_length) & (following < len(text)))
     return rows, np.stack(is_answer)
 
