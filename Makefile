@@ -109,9 +109,22 @@ endif
 	touch $@
 
 # llama.cpp is built for this CPU: ready-made builds may lack its vector instructions.
+# The sdist holds its source, its converter and Python bindings. Those two run in `.venv`, with
+# `extras` on the path. The ceiling keeps the build from taking our commit for llama.cpp's.
+.venv-peers/.installed: SDIST = llama_cpp_python-0.3.38
+.venv-peers/.installed: export GIT_CEILING_DIRECTORIES = $(CURDIR)
 .venv-peers/.installed:
 	$(PYTHON) -m venv .venv-peers
-	.venv-peers/bin/python -m pip install --no-binary llama-cpp-python llama-cpp-python gguf ml_dtypes safetensors
+	.venv-peers/bin/python -m pip install -q cmake ninja scikit-build-core
+	.venv-peers/bin/python -m pip install -q --no-deps --upgrade --target .venv-peers/extras diskcache sentencepiece
+	.venv-peers/bin/python -m pip download -q --no-deps --no-build-isolation -d .venv-peers \
+		--no-binary llama-cpp-python $(subst -,==,$(SDIST))
+	cd .venv-peers && tar xzf $(SDIST).tar.gz -C extras --strip-components 1 $(SDIST)/llama_cpp
+	cd .venv-peers && tar xzf $(SDIST).tar.gz --strip-components 2 --exclude .git $(SDIST)/vendor/llama.cpp
+	cd .venv-peers/llama.cpp && PATH="$(CURDIR)/.venv-peers/bin:$$PATH" \
+		cmake -B build -G Ninja -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON \
+		-DLLAMA_OPENSSL=OFF -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_APP=OFF
+	.venv-peers/bin/cmake --build .venv-peers/llama.cpp/build --target llama-server
 	touch $@
 
 .venv-3.12/.installed: pyproject.toml

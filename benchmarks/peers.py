@@ -4,99 +4,126 @@
     .venv/bin/python -m benchmarks.peers --prompts FILE --every 4 --chart docs/peers.png
 
 Greedy, at batch 1, up to 128 new tokens, after warm-up and with no prefix cache. The time includes
-processing the prompt. Prints a Markdown table.
+processing the prompt. Prints Markdown tables.
 """
 
-import random
-import statistics
-import time
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+import platform
+import re
+from contextlib import suppress
+from dataclasses import replace
+from enum import StrEnum
 from pathlib import Path
+from typing import Annotated
 
 import jax
-import numpy as np
 import typer
 
-from benchmarks.peers_decoders import MAX_TOKENS, LlamaCpp, Transformers, eaglejax_answer
-from benchmarks.peers_report import REFERENCE, Race, draw_chart, table
-from benchmarks.serving import load_prompts
+from benchmarks import peers_report as report
+from benchmarks.peers_agreement import Agreement, agreements
+from benchmarks.peers_decoders import Field
+from benchmarks.peers_gguf import BINARIES, Unsupported
+from benchmarks.peers_race import Entrant, Race, run_races
+from benchmarks.peers_report import BF16, DEFAULTS, F16, INT8, Q8_0, REFERENCE
+from benchmarks.peers_worker import Worker
 from eaglejax.cli.flags import ModelFlags, with_flag_groups
-from eaglejax.cpu.native import thread_count
-from eaglejax.measure.bench import Rivals, sized_for
-from eaglejax.models.hub import model_folder
+from eaglejax.errors import EaglejaxError
 from eaglejax.progress import progress_bar
 
-LLAMA_CPP_DRAFTS, TRANSFORMERS_DRAFTS = 3, 10
+Lookup = tuple[int, int] | None
 
 
-def our_decoders(pair, options, context):
-    rivals = Rivals(pair, sized_for(options, pair, [context]))
-    rivals.warm_up()
-    return {
-        "eaglejax, speculative": partial(eaglejax_answer, rivals.speculative),
-        "eaglejax, plain": partial(eaglejax_answer, rivals.plain),
-    }
+class Part(StrEnum):
+    DEFAULTS = "defaults"
+    INT8 = "int8"
+    Q8_0 = "q8_0"
+    F16 = "f16"
+    BF16 = "bf16"
+    TRANSFORMERS = "transformers"
+    KL = "kl"
 
 
-def peer_decoders(python, folder, threads, context, stop):
-    decoders = {}
-    for precision in ("F16", "BF16", "Q8_0"):
-        llama = LlamaCpp(python, folder, precision, threads, context)
-        decoders[f"llama.cpp {precision}"] = plain = partial(llama.answer, stop=stop)
-        if precision != "Q8_0":
-            decoders[f"llama.cpp {precision}, lookup"] = partial(plain, drafts=LLAMA_CPP_DRAFTS)
-    reference = Transformers(folder, threads)
-    decoders[REFERENCE] = plain = partial(reference.answer, stop=stop)
-    decoders[f"{REFERENCE}, lookup"] = partial(plain, drafts=TRANSFORMERS_DRAFTS)
-    print(f"{llama.build}; {reference.build}; JAX {jax.__version__}; {threads} threads")
-    return decoders
+def check_parts(parts: set[Part]) -> None:
+    if Part.KL in parts and not parts & {Part.DEFAULTS, Part.TRANSFORMERS}:
+        raise SystemExit("kl needs the unquantised answers: add `--only defaults`")
+    if Part.KL in parts and not parts & {Part.INT8, Part.Q8_0}:
+        raise SystemExit("kl needs a quantised model: add `--only int8` or `--only q8_0`")
+    if parts & {Part.Q8_0, Part.F16, Part.BF16} and not BINARIES.exists():
+        raise SystemExit("llama.cpp is not built: run `make -B .venv-peers/.installed`")
 
 
-def seconds_to_read(weights, threads):
-    """A rough floor for a plain step, which reads every weight: NumPy can be a little slower."""
-    shares = np.array_split(weights, threads)
-    with ThreadPoolExecutor(threads) as pool:
-        started = time.perf_counter()
-        list(pool.map(np.max, shares))
-        return time.perf_counter() - started
+def enter(field: Field, parts: set[Part], flags: ModelFlags, lookup: Lookup) -> list[str]:
+    """Returns what each engine says of its build."""
+    builds = {"ours": f"JAX {jax.__version__}"}
+    if Part.DEFAULTS in parts:
+        field.add_ours(DEFAULTS, flags)
+    if Part.INT8 in parts:
+        field.add_ours(INT8, replace(flags, quantization="int8"))
+    for part, group in {Part.Q8_0: Q8_0, Part.F16: F16, Part.BF16: BF16}.items():
+        if part in parts:
+            field.add_llama_cpp(group, lookup)
+            builds["llama.cpp"] = field.workers[Entrant(group)].build()
+    if Part.TRANSFORMERS in parts:
+        field.add_transformers()
+        builds["transformers"] = field.reference.build()
+    return list(builds.values())
+
+
+def measure_agreement(field: Field, races: list[Race]) -> dict[str, Agreement]:
+    author = REFERENCE if REFERENCE in field.decoders else Entrant(DEFAULTS)
+    texts = [(race.prompt, race.answers[author].tokens) for race in races]
+    quantised = [each for each in (Entrant(INT8), Entrant(Q8_0)) if each in field.workers]
+    models = {each.group: field.workers[each].logits for each in quantised}
+    with progress_bar() as bar:
+        return agreements(field.reference.logits, models, bar.track(texts, description="KL"))
+
+
+def cpu_name() -> str:
+    with suppress(OSError):
+        if found := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
+            return found[1]
+    return platform.processor() or platform.machine()
+
+
+def show(table: str) -> None:
+    if table:
+        print(f"\n{table}", flush=True)
 
 
 @with_flag_groups
 def main(
     model_flags: ModelFlags,
     prompts: list[Path] | None = None,
-    every: int = 1,
+    every: Annotated[int, typer.Option(min=1)] = 1,
+    only: Annotated[list[Part] | None, typer.Option(help="May be repeated. Default: all.")] = None,
     chart: Path | None = None,
-    llama_cpp_python: Path = Path(".venv-peers/bin/python"),
+    cpu: Annotated[str | None, typer.Option(help="Its name, which a VM may hide.")] = None,
+    lookup: Annotated[Lookup, typer.Option(help="llama.cpp's drafts and shortest match.")] = None,
 ):
-    if not llama_cpp_python.exists():
-        raise SystemExit(f"there is no {llama_cpp_python}: run `make .venv-peers/.installed`")
-    pair, options = model_flags.load(enable_prefix_caching=False)
-    sets = {path.stem: load_prompts(pair, [path], every) for path in prompts or ()}
-    sets = sets or {"built-in": load_prompts(pair, [], every)}
-    labelled = [(name, list(prompt.token_ids)) for name, each in sets.items() for prompt in each]
-    context, threads = max(len(ids) for _, ids in labelled) + MAX_TOKENS, thread_count()
-    folder, stop = model_folder(model_flags.arguments()["model"]), pair.target.config.eos_token_ids
-    decoders = our_decoders(pair, options, context)
-    decoders |= peer_decoders(llama_cpp_python, folder, threads, context, list(stop))
-    arrays = jax.tree.leaves(pair.target)
-    weights = np.concatenate([np.asarray(array).ravel().view(np.uint8) for array in arrays])
+    parts = set(only or Part)
+    check_parts(parts)
+    with Worker("benchmarks.peers_eaglejax.Surveyor", model_flags) as surveyor:
+        course = surveyor.course(prompts or [], every)
+    title = f"{model_flags.arguments()['model']}, {course.threads} threads of {cpu or cpu_name()}"
+    with Field(course) as field:
+        print("; ".join([title, *enter(field, parts, model_flags, lookup)]), flush=True)
+        races = run_races(field.decoders, course.prompts)
+        show(report.speed_table(races))
+        show(report.ratio_table(races))
+        # Before the KL, whose logits are no part of decoding.
+        ours = [each for each in field.workers if each.group in (DEFAULTS, INT8)]
+        show(report.memory_table({each: field.workers[each].peak_bytes() for each in ours}))
+        if chart:
+            from benchmarks.peers_chart import draw_chart  # every worker imports this module
 
-    races, readings, rng = [], [], random.Random(0)
-    with progress_bar() as bar:
-        for name, ids in bar.track([labelled[0], *labelled], description="Prompts"):
-            order = rng.sample(list(decoders), len(decoders))
-            answers = {decoder: decoders[decoder](ids) for decoder in order}
-            races.append(Race(name, len(ids), {decoder: answers[decoder] for decoder in decoders}))
-            readings.append(seconds_to_read(weights, threads))
-    _warm_up, *races = races
-    print(table(races))
-    reading = statistics.median(readings)
-    print(f"Reading the {weights.nbytes / 1e6:.0f} MB of weights once: {reading * 1e3:.1f} ms")
-    if chart:
-        draw_chart(races, reading, chart)
+            draw_chart(races, title).savefig(chart, dpi=120)
+        if Part.KL in parts:
+            show(report.agreement_table(measure_agreement(field, races)))
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    try:
+        typer.run(main)
+    except EaglejaxError as error:
+        raise SystemExit(str(error)) from None
+    except Unsupported as reason:
+        raise SystemExit(f"llama.cpp cannot run this model: {reason}") from None

@@ -1,84 +1,81 @@
-"""The decoders that `peers.py` times. Each is a function from a prompt's ids to an `Answer`."""
+"""Starting the decoders that `peers.py` times, each in a process of its own."""
 
-import json
-import subprocess
-import time
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 
-import torch
-import transformers
+from benchmarks.peers_eaglejax import Course
+from benchmarks.peers_gguf import Unsupported, convert, convert_head
+from benchmarks.peers_llama_server import LlamaServer
+from benchmarks.peers_race import Entrant
+from benchmarks.peers_report import REFERENCE, SPECULATIVE
+from benchmarks.peers_worker import Worker
+from eaglejax.cli.flags import ModelFlags
 
-from eaglejax.engine.core import Engine
-from eaglejax.engine.params import SamplingParams
-from eaglejax.engine.prompts import Prompt
-from eaglejax.measure.runs import timed_run
-
-MAX_TOKENS = 128
-GREEDY = SamplingParams(temperature=0, max_tokens=MAX_TOKENS)
-
-
-@dataclass(frozen=True)
-class Answer:
-    tokens: list[int]
-    seconds: float  # prompt processing included
-    first_token: float
+# Drafts a step, and the shortest match. The dearer a second row is, the surer a guess must be: on
+# one Zen 5 core, it adds 10% to a 135M model's step at BF16, 70% at F16, and 300% at Q8_0.
+LOOKUPS = {"BF16": (2, 2), "F16": (3, 4), "Q8_0": (7, 6)}
+HEAD_DEPTHS = (1, 3)  # 3 is llama.cpp's default; with a weak head, 1 is faster
 
 
-def eaglejax_answer(engine: Engine, prompt: list[int]) -> Answer:
-    run = timed_run(engine, [Prompt(prompt)], GREEDY)
-    return Answer(list(run.requests[0].output.token_ids), run.seconds, run.first_token_seconds)
+class Field(ExitStack):
+    """Leaving it ends every process."""
 
+    def __init__(self, course: Course):
+        super().__init__()
+        self.course, self.decoders = course, {}
+        self.workers: dict[Entrant, Worker] = {}
 
-class LlamaCpp:
-    """Its process sleeps between answers, and ends with this one."""
+    def add_ours(self, group: str, flags: ModelFlags) -> None:
+        ways = {SPECULATIVE: flags, "plain": replace(flags, speculative_config="null")}
+        for way, own in ways.items():
+            self._add(Entrant(group, way), "peers_eaglejax.Decoder", own, self.course.context)
 
-    def __init__(self, python: Path, folder: Path, precision: str, threads: int, context: int):
-        command = [python, "-m", "benchmarks.peers_llama_cpp", folder, precision, threads, context]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        self.process = subprocess.Popen(list(map(str, command)), text=True, **pipes)
-        self.build = self.reply()
+    def add_llama_cpp(self, group: str, lookup: tuple[int, int] | None) -> None:
+        course, precision = self.course, group.split()[-1]
+        model = convert(course.folder, precision)
+        settings = model, course.threads, course.context, course.stop
+        worker = self._add(Entrant(group), "peers_llama_cpp.LlamaCpp", *settings)
+        lookup = lookup or LOOKUPS[precision]
+        self.decoders[Entrant(group, "lookup")] = partial(worker.answer, lookup=lookup)
+        if self._head:
+            self._add_eagle(group, model)
 
-    def answer(self, prompt: list[int], stop: list[int], drafts: int = 0) -> Answer:
-        request = {"prompt": prompt, "max_tokens": MAX_TOKENS, "stop": stop, "drafts": drafts}
-        print(json.dumps(request), file=self.process.stdin, flush=True)
-        return Answer(**self.reply())
+    def add_transformers(self) -> None:
+        self.decoders[REFERENCE] = self.reference.answer
 
-    def reply(self):
-        if not (line := self.process.stdout.readline()):
-            raise SystemExit(f"llama.cpp's process ended with status {self.process.wait()}")
-        return json.loads(line)
+    @cached_property
+    def reference(self) -> Worker:
+        settings = self.course.folder, self.course.threads, self.course.stop
+        self.workers[REFERENCE] = self._start("peers_transformers.Transformers", *settings)
+        return self.workers[REFERENCE]
 
+    @cached_property
+    def _head(self) -> Path | None:
+        if self.course.head is None:
+            return None
+        try:
+            return convert_head(self.course.head, self.course.folder, self.course.layers)
+        except Unsupported as reason:
+            print(f"No EAGLE-3 row for llama.cpp: {reason}")
+            return None
 
-class Transformers:
-    def __init__(self, folder: Path, threads: int):
-        torch.set_num_threads(threads)
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-        self.build = f"transformers {transformers.__version__}, torch {torch.__version__}"
+    def _add_eagle(self, group: str, model: Path) -> None:
+        for depth in HEAD_DEPTHS:
+            flags = "-md", self._head, "--spec-type", "draft-eagle3", "--spec-draft-n-max", depth
+            room = self.course.context + depth + 1
+            try:
+                server = self.enter_context(LlamaServer(model, self.course.threads, room, *flags))
+            except Unsupported as reason:
+                print(f"No EAGLE-3 row for {group}: {reason}")
+                return
+            self.decoders[Entrant(group, f"EAGLE-3 at depth {depth}")] = server.answer
 
-    def answer(self, prompt: list[int], stop: list[int], drafts: int = 0) -> Answer:
-        clock, ids = Clock(), torch.tensor([prompt])
-        (tokens,) = self.model.generate(
-            ids,
-            attention_mask=torch.ones_like(ids),
-            do_sample=False,
-            max_new_tokens=MAX_TOKENS,
-            eos_token_id=stop,
-            prompt_lookup_num_tokens=drafts or None,
-            streamer=clock,
-        )
-        started, first_token, *_, ended = clock.times
-        new = tokens[len(prompt) :][:MAX_TOKENS].tolist()
-        return Answer(new, ended - started, first_token - started)
+    def _add(self, entrant: Entrant, kind: str, *arguments) -> Worker:
+        self.workers[entrant] = worker = self._start(kind, *arguments)
+        self.decoders[entrant] = worker.answer
+        return worker
 
-
-class Clock:
-    """A streamer, which `generate` gives the prompt and then each step's tokens."""
-
-    def __init__(self):
-        self.times = []
-
-    def put(self, tokens=None):
-        self.times.append(time.perf_counter())
-
-    end = put
+    def _start(self, kind: str, *arguments) -> Worker:
+        return self.enter_context(Worker(f"benchmarks.{kind}", *arguments))

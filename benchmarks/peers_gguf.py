@@ -1,55 +1,70 @@
-"""A Llama checkpoint as a GGUF file with no tokenizer, since the peers are all given token ids."""
+"""GGUF files, made by llama.cpp's own converter and kept beside its build."""
 
+import hashlib
 import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
 from pathlib import Path
 
-import gguf
-import ml_dtypes  # noqa: F401 (lets NumPy read bfloat16)
-import numpy as np
-from safetensors.numpy import load_file
+HOME = Path(__file__).parents[1] / ".venv-peers"  # the Makefile's rule fills it
+EXTRAS = HOME / "extras"  # what the converter and the bindings need beyond `.venv`
+BINARIES = HOME / "llama.cpp/build/bin"
+CONVERTER = HOME / "llama.cpp/convert_hf_to_gguf.py"
 
 
-def write_gguf(folder: Path, precision: str, path: Path) -> None:
+class Unsupported(Exception):
+    """llama.cpp cannot run this model as it is. The message is one line."""
+
+
+@dataclass(frozen=True)
+class Head:
+    """A head as eaglejax read it."""
+
+    folder: Path
+    kind: str
+    aux_layers: tuple[int, ...]
+    norm_output: bool
+
+
+def convert(folder: Path, precision: str, *flags: str | Path) -> Path:
     """`precision` is that of the matrices: F16, BF16 or Q8_0."""
-    config = json.loads((folder / "config.json").read_text())
-    if config["model_type"] != "llama" or config.get("rope_scaling") or "rope_theta" not in config:
-        raise SystemExit("only a Llama with a plain rope_theta can be converted for llama.cpp")
-    layers, heads = config["num_hidden_layers"], config["num_attention_heads"]
-    kv_heads = config.get("num_key_value_heads", heads)
-    head_size = config.get("head_dim") or config["hidden_size"] // heads
-
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_tokenizer_model("none")
-    writer.add_vocab_size(config["vocab_size"])
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_block_count(layers)
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(heads)
-    writer.add_head_count_kv(kv_heads)
-    writer.add_key_length(head_size)
-    writer.add_value_length(head_size)
-    writer.add_rope_dimension_count(head_size)
-    writer.add_rope_freq_base(config["rope_theta"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
-    for shard in sorted(folder.glob("*.safetensors")):
-        for name, stored in load_file(shard).items():
-            weight = stored.astype(np.float32)
-            if name.endswith(("q_proj.weight", "k_proj.weight")):
-                weight = _pair_neighbours(weight, head_size)
-            kind = gguf.GGMLQuantizationType[precision if weight.ndim == 2 else "F32"]
-            its_name = names.get_name(name, try_suffixes=[".weight"])
-            writer.add_tensor(its_name, gguf.quantize(weight, kind), raw_dtype=kind)
-
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    files = [CONVERTER, *sorted(folder.iterdir())]
+    stamps = [(file.resolve(), file.stat().st_mtime_ns) for file in files]
+    key = hashlib.sha256(repr((stamps, flags)).encode()).hexdigest()[:16]
+    path = HOME / "gguf" / f"{key}-{precision}.gguf"
+    if path.exists():
+        return path
+    path.parent.mkdir(exist_ok=True)
+    partial = path.with_suffix(".partial")  # an interrupted conversion must not pass for a file
+    output = ["--outtype", precision.lower(), "--outfile", partial]
+    done = subprocess.run(
+        [sys.executable, CONVERTER, folder, *output, *flags],
+        env=os.environ | {"PYTHONPATH": str(EXTRAS)},
+        capture_output=True,
+        text=True,
+    )
+    if done.returncode:
+        reason = done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}"
+        raise Unsupported(f"its converter fails ({reason})")
+    return partial.rename(path)
 
 
-def _pair_neighbours(weight: np.ndarray, head_size: int) -> np.ndarray:
-    """llama.cpp's RoPE turns neighbouring rows together; transformers' turns a head's halves."""
-    halves = weight.reshape(-1, 2, head_size // 2, weight.shape[1])
-    return halves.swapaxes(1, 2).reshape(weight.shape)
+def convert_head(head: Head, target: Path, target_layers: int) -> Path:
+    """Always to Q8_0, its fastest form, since drafts do not change the answer."""
+    if not head.kind.startswith("EAGLE-3"):
+        raise Unsupported(f"the head is of another kind, {head.kind}")
+    path = convert(head.folder, "Q8_0", "--target-model-dir", target)
+    if dropped := dropped_settings(head, target_layers):
+        raise Unsupported(f"its converter silently drops the head's {' and '.join(dropped)}")
+    return path
+
+
+def dropped_settings(head: Head, target_layers: int) -> list[str]:
+    """Without them the head would draft badly, and make llama.cpp look slower than it is."""
+    config = json.loads((head.folder / "config.json").read_text())
+    usual = [2, target_layers // 2, target_layers - 3]
+    its_layers = config.get("eagle_aux_hidden_state_layer_ids") or usual
+    dropped = {"norm_output": head.norm_output, "aux layers": its_layers != list(head.aux_layers)}
+    return [name for name, is_dropped in dropped.items() if is_dropped]
