@@ -137,7 +137,7 @@ def test_other_kinds_of_attention_are_refused_by_name(model_type, cause):
         ("gemma3_text", {"hidden_activation": "relu"}, "'relu'"),
         ("gemma3_text", {"rope_parameters": {"rope_theta": 5}}, "by layer type"),
         ("gemma3", {"text_config": {"model_type": "llama"}}, "text model of 'llama'"),
-        ("gemma3", {"quantization_config": {"quant_method": "awq"}}, "'awq'"),
+        ("gemma3", {"quantization_config": {"quant_method": "hqq"}}, "'hqq'"),
         ("gemma4_text", {"num_kv_shared_layers": 1}, "layer 1 shares KV"),
         ("gemma4_text", {"vocab_size_per_layer_input": 9}, "covers 9 of 64"),
         ("gemma4_text", {"per_layer_config": {"1": {"skip": ["mlp"]}}}, "'skip'"),

@@ -113,7 +113,7 @@ def test_eos_ids_prefer_the_generation_config(tmp_path, generation, expected):
         ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "each layer type"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "'low_freq_factor' is missing"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"quantization_config": {"quant_method": "awq"}}, "'awq'"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "'hqq'"),
         ({"hidden_size": None}, "'hidden_size' is missing"),
         ({"hidden_size": "32"}, "'hidden_size' must be a positive integer"),
         ({"hidden_size": 32.5}, "'hidden_size' must be a positive integer"),

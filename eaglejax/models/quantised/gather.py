@@ -72,6 +72,6 @@ def _stored(prefix: str, parts: Tensors, scheme: Scheme | None, source: object) 
         raise faults[0]
     name = prefix + min(parts, key=lambda part: (part == "weight", part))
     raise EaglejaxError(
-        f"{source}: tensor {name!r} is that of a quantised layer, but no 'quantization_config' "
-        "in config.json says how weights are stored"
+        f"{source}: tensor {name!r} is not part of an unquantised model, and no "
+        "'quantization_config' in config.json says how weights are stored"
     )
