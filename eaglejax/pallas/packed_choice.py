@@ -23,6 +23,8 @@ from eaglejax.pallas.backends import HOPPER_CAPABILITY, TRITON_CAPABILITY, gpu_c
 Matrix = Float[Array, "rows _columns"]
 
 GPUS = ("cuda", "rocm")
+# XLA pads other sizes, to split the sum evenly, and the padded copy is wide.
+FUSED_OUTPUTS, FUSED_INPUTS = 64, 512
 
 
 def gpu_product(x: Rows, weight: Packed, dtype: DTypeLike) -> packed_xla.Product:
@@ -46,6 +48,8 @@ def _multiply(platform: str, x: Matrix, *parts: Array, layout: Any, dtype: DType
 def _fuses(weight: Packed) -> bool:
     """Whether this card's compiler is known to make no copy for `packed_xla.fused`."""
     if weight.bits == 4 or weight.zeros is not None or weight.scales.shape[1] > 1:
+        return False
+    if len(weight) % FUSED_OUTPUTS or weight.shape[1] % FUSED_INPUTS:
         return False
     least = TRITON_CAPABILITY if weight.codes.dtype == jnp.int8 else HOPPER_CAPABILITY
     return gpu_card()[1] >= least
