@@ -1,8 +1,8 @@
 import math
 
-import jax
 import pytest
 
+from eaglejax.measure.bounds import whole_weights
 from eaglejax.measure.shapes import shaped_engine
 from eaglejax.presets import preset_for, preset_names, read_config
 
@@ -19,6 +19,7 @@ PARAMETERS = {
     "qwen3-30b-a3b": 30.53,
     "qwen3-4b": 4.02,
     "qwen3-8b": 8.19,
+    "qwen3-8b-awq": 8.19,
     "smollm2-135m": 0.13,
 }
 METHODS = {"gemma-4-e4b": "mtp", "glm-4.5-air": "mtp"} | dict.fromkeys(
@@ -35,7 +36,7 @@ def test_the_presets_are_found_by_name_and_by_target():
 @pytest.mark.parametrize("name", PARAMETERS)
 def test_a_presets_shapes_build_its_pair_without_weights(name):
     pair, _, _ = shaped_engine(name.upper(), read_config(name).arguments)
-    weights = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(pair.target))
+    weights = sum(math.prod(leaf.shape) for leaf in whole_weights(pair.target))
     assert round(weights / 1e9, 2) == PARAMETERS[name]
     assert (pair.head and pair.head.config.method) == METHODS.get(name, "eagle3")
     if name not in METHODS:

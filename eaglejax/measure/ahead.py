@@ -1,5 +1,6 @@
 """Compiling the engine's own steps for a device that is not here, and reading what comes out."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -22,10 +23,11 @@ from eaglejax.engine.rows import vacant_row
 from eaglejax.engine.steps import REGIONS, Room, Step, blank, check, draft
 from eaglejax.errors import EaglejaxError, one_line
 from eaglejax.kvcache.mesh import MODEL
-from eaglejax.measure.bounds import Bound, Workload, shard_shapes
+from eaglejax.measure.bounds import Bound, Workload, own_shape, shard_shapes, whole_weights
 from eaglejax.measure.devices import Accelerator
 from eaglejax.measure.hlo import Program
 from eaglejax.models.sharding import bytes_on_each_device, place
+from eaglejax.packed import Packed
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class StepReport:
     bound: Bound
     temporary_bytes: int
     attention_kernels: int  # calls of the Pallas kernel
+    product_kernels: int  # calls of the one for packed weights
     pools_in_place: bool
     copies: list[str]  # of a pool or a weight matrix; these three name instructions
     vocabulary_sorts: list[str]
@@ -139,15 +142,16 @@ class AbsentEngine:
                 raise
             raise EaglejaxError(f"{REGIONS[step]} does not fit: {one_line(error)[:300]}") from error
         program, pools = Program(compiled.as_text()), self.pools(step)
-        matrices = [shape for shape in shard_shapes(self._models) if len(shape) >= 2]
+        products = program.kernels(named="packed_product")
         return StepReport(
             REGIONS[step],
             batch,
             bound(self._pair.target, self._pair.head, tree),
             temporary_bytes=compiled.memory_analysis().temp_size_in_bytes,
-            attention_kernels=program.kernels(),
+            attention_kernels=program.kernels() - products,
+            product_kernels=products,
             pools_in_place=sum(shape in pools for shape in program.aliased()) == len(pools),
-            copies=program.copies({*pools, *matrices}),
+            copies=self._copies(program, pools),
             vocabulary_sorts=program.spanning(["sort"], self.vocabularies),
             vocabulary_gathers=program.spanning(["gather", "all-gather"], self.vocabularies),
             collectives=program.collectives(),
@@ -184,8 +188,15 @@ class AbsentEngine:
         """Target's and head's, whole and as one device holds them."""
         target, head = self._pair.target, self._pair.head
         outputs = target.output_layer, head and head.output_layer(target)
-        matrices = jax.tree.leaves(outputs)
-        return {shape[0] for shape in (*shard_shapes(matrices), *(m.shape for m in matrices))}
+        return {shape[0] for m in whole_weights(outputs) for shape in (own_shape(m), m.shape)}
+
+    def _copies(self, program: Program, pools: list[tuple[int, ...]]) -> list[str]:
+        """Of a packed matrix only the codes count: a product's sums outnumber its scales."""
+        matrices = [weight for weight in whole_weights(self._models) if weight.ndim >= 2]
+        stored = shard_shapes([m.codes if isinstance(m, Packed) else m for m in matrices])
+        unpacked = {math.prod(own_shape(m)[-2:]) for m in matrices if isinstance(m, Packed)}
+        found = program.copies({*pools, *stored}) + program.unpackings(unpacked)
+        return list(dict.fromkeys(found))
 
     def _workload(self, batch: int, context: int) -> Workload:
         return Workload(self._kind, self._mesh.size, batch, context)

@@ -5,7 +5,8 @@ each weight and each live KV row once, and takes as long as its bytes or its FLO
 is longer. Collectives, launches and sampling are left out, so a real step is slower.
 
 Which experts a pass reads depends on its tokens. They are taken to choose evenly and independently,
-so tokens that agree would beat the bound.
+so tokens that agree would beat the bound. A packed matrix costs its stored bytes, scales included,
+and the FLOPs of an ordinary one.
 """
 
 import math
@@ -21,6 +22,7 @@ from eaglejax.measure.devices import Accelerator
 from eaglejax.models.decoder import Block, Layer
 from eaglejax.models.sharding import bytes_on_each_device, shard_shape
 from eaglejax.models.target import Target
+from eaglejax.packed import Packed
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,19 @@ class Bound:
 
 def shard_shapes(arrays: Any) -> list[tuple[int, ...]]:
     return [shard_shape(leaf) for leaf in jax.tree.leaves(arrays)]
+
+
+def whole_weights(tree: Any) -> list[Any]:
+    """Its arrays, with each packed matrix as one."""
+    return jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Packed))
+
+
+def own_shape(weight: Any) -> tuple[int, ...]:
+    """Of one device's part, counted in weights even if they are packed."""
+    if not isinstance(weight, Packed):
+        return shard_shape(weight)
+    *rows, width = shard_shape(weight.codes)
+    return *rows, width * 8 // weight.bits
 
 
 @dataclass(frozen=True)
@@ -73,20 +88,20 @@ class Workload:
         return self._pass(rows_each, target.layers, target.output_layer, projection)
 
     def _pass(self, rows_each: int, layers: Iterable[Block | Layer], *others: Any) -> Bound:
-        weights, rows = (list(layers), others), self.batch * rows_each
+        weights, rows = whole_weights((list(layers), others)), self.batch * rows_each
         read = bytes_on_each_device(weights)
-        flops = 2 * rows * sum(math.prod(s) for s in shard_shapes(weights) if len(s) == 2)
+        flops = 2 * rows * sum(math.prod(own_shape(w)) for w in weights if w.ndim == 2)
         for layer in layers:
             if experts := layer.config.experts:
-                stacks = [weight for weight in jax.tree.leaves(layer) if weight.ndim == 3]
+                stacks = [weight for weight in whole_weights(layer) if weight.ndim == 3]
                 share = experts.chosen / experts.count
                 read -= round(bytes_on_each_device(stacks) * (1 - share) ** rows)  # chosen by none
-                flops += round(2 * rows * share * sum(map(math.prod, shard_shapes(stacks))))
+                flops += round(2 * rows * share * sum(math.prod(own_shape(w)) for w in stacks))
             attention = layer.self_attn
             spec = attention.kv_spec.share(self.devices)
             seen = min(self.context, spec.window or self.context)
             read += self.batch * seen * spec.bytes_per_token
-            flops += 4 * rows * seen * shard_shapes(attention.q_proj.weight)[0][0]
+            flops += 4 * rows * seen * own_shape(attention.q_proj.weight.get_value())[0]
         if self.kind is None:
             return Bound(read, flops)
         seconds = max(read / self.kind.bytes_per_second, flops / self.kind.flops_per_second)

@@ -22,6 +22,7 @@ COMPUTE_OR_UPDATE = {"dot", "convolution", "custom-call", "scatter", "dynamic-up
 
 _COMPUTATION = re.compile(r"(ENTRY )?%(\S+) ")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][a-z0-9\-]*)\((.*?)\)(?:, (.*))?$")
+_CODES = re.compile(r"([su]8|f8\w+)\[")
 _FAST_MEMORY = re.compile(r"\(?\w+\[[\d,]*\]\{[^}]*S\(1\)")
 
 
@@ -67,13 +68,18 @@ class Program:
 
     def copies(self, stored: Collection[Shape]) -> list[str]:
         """What writes out again, in whatever layout or dtype, an array of one of these shapes."""
-        inside_fusions = {each.fused for each in self._all.values()}
+        return [each.name for each in self._outside_fusions() if self._rewrites(each, stored)]
+
+    def unpackings(self, sizes: Collection[int]) -> list[str]:
+        """What turns codes into a matrix of one of these sizes, even a slice of a stack."""
         return [
             each.name
-            for name, body in self._computations.items()
-            if name not in inside_fusions
-            for each in body
-            if self._rewrites(each, stored)
+            for each in self._outside_fusions()
+            if each.operation not in PASS_ALONG
+            and not {"gather", *COMPUTE_OR_UPDATE} & set(self._operations(each))
+            and re.search(r"f(16|32)\[", each.result)
+            and any(math.prod(shape) in sizes for shape in each.shapes)
+            and any(_CODES.match(self._all[name].result) for name in each.operands)
         ]
 
     def spanning(self, operations: Collection[str], widths: Collection[int]) -> list[str]:
@@ -89,13 +95,19 @@ class Program:
             and any(size % width == 0 for s in each.shapes for size in s for width in widths)
         ]
 
-    def kernels(self) -> int:
+    def kernels(self, named: str = "") -> int:
         targets = r'custom_call_target="[^"]*(tpu_custom_call|triton|mosaic_gpu)'
-        return sum(bool(re.search(targets, each.attributes)) for each in self._all.values())
+        calls = (each for each in self._all.values() if re.search(targets, each.attributes))
+        return sum(named in each.attributes for each in calls)
 
     def collectives(self) -> dict[str, int]:
         operations = (each.operation.removesuffix("-start") for each in self._all.values())
         return dict(Counter(name for name in operations if name in COLLECTIVES))
+
+    def _outside_fusions(self) -> Iterator[Instruction]:
+        inside = {each.fused for each in self._all.values()}
+        for name, body in self._computations.items():
+            yield from () if name in inside else body
 
     def _rewrites(self, each: Instruction, stored: Collection[Shape]) -> bool:
         if each.operation in PASS_ALONG or COMPUTE_OR_UPDATE & set(self._operations(each)):

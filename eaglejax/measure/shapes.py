@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 
 from eaglejax.checks import check_integer
 from eaglejax.config import COMPILED, Eager, SpeculativeConfig
@@ -21,15 +22,23 @@ from eaglejax.errors import EaglejaxError
 from eaglejax.models.config import TargetConfig
 from eaglejax.models.dtypes import arithmetic_dtype
 from eaglejax.models.families import target_config
+from eaglejax.models.quantised.config import read_scheme
+from eaglejax.models.quantised.scheme import Layout, Scheme
+from eaglejax.models.quantised.shapes import packed_shapes, with_packed_shapes
+from eaglejax.models.rounding import INT8, check_quantization_name, held_tensors
 from eaglejax.models.settings import Settings
 from eaglejax.models.sharding import check_divides, unsplit
 from eaglejax.models.target import Target
-from eaglejax.models.weights import abstract
+from eaglejax.models.tensors import PackedTensor, Tensor
+from eaglejax.models.weights import abstract, named_variables
+from eaglejax.packed import INT8_GROUP, Packed
 from eaglejax.presets import read_config
 
 Tree = TypeVar("Tree")
+Model = TypeVar("Model", bound=nnx.Module)
 
 _ABOUT_FILES = ("model", "revision", "trust_remote_code")  # and none is read here
+_ROUNDED = Layout("plain", columns=INT8_GROUP)
 
 
 def own_speculation(preset: str) -> SpeculativeConfig | None:
@@ -37,7 +46,11 @@ def own_speculation(preset: str) -> SpeculativeConfig | None:
 
 
 def shaped_pair(
-    preset: str, speculation: SpeculativeConfig | None, dtype: str, native: str | None = None
+    preset: str,
+    speculation: SpeculativeConfig | None,
+    dtype: str,
+    native: str | None = None,
+    quantization: str | None = None,
 ) -> Pair:
     """Each array is only a shape and a dtype. `native` is that of a device that is not here."""
     shapes = read_config(preset).shapes
@@ -47,13 +60,41 @@ def shaped_pair(
     config = replace(config, dtype=arithmetic_dtype(dtype, config, native))
     # "auto" leaves weights as they are stored, which for the presets is bfloat16.
     held = "bfloat16" if (dtype, config.dtype) == ("auto", "float32") else config.dtype
-    pair = Pair(_stored_as(held, abstract(partial(Target, config))), None, speculation)
+    scheme = _scheme(preset, shapes["target"], quantization)
+    target = _stored_as(held, abstract(partial(Target, config)))
+    pair = Pair(_packed(target, scheme, quantization), None, speculation)
     if speculation is None or speculation.method == "ngram":
         return pair
     head = _head(preset, shapes, speculation, config)
     if head is None:
         return pair
-    return replace(pair, head=_stored_as(held, abstract(partial(build_head, head))))
+    if speculation.model is not None:
+        scheme = read_scheme(Settings(shapes["head"]))
+    elif head.method != "mtp":  # only MTP layers come in the target's own checkpoint
+        scheme = None
+    plain = _stored_as(held, abstract(partial(build_head, head)))
+    return replace(pair, head=_packed(plain, scheme, quantization))
+
+
+def _scheme(preset: str, target: Mapping[str, Any], quantization: str | None) -> Scheme | None:
+    check_quantization_name(quantization)
+    scheme = read_scheme(Settings(target))
+    if quantization not in (None, scheme.method if scheme else INT8):
+        state = f"quantised already, with {scheme.method!r}" if scheme else "not quantised"
+        raise EaglejaxError(f"{preset} is {state}: leave out quantization={quantization!r}")
+    return scheme
+
+
+def _packed(model: Model, scheme: Scheme | None, quantization: str | None) -> Model:
+    """With the matrices that its checkpoint packs, or else those that loading would round."""
+    if scheme is not None:
+        return with_packed_shapes(model, scheme)
+    variables, unread = named_variables(model), cast(Any, None)
+    tensors = {name: Tensor(x.shape, x.dtype, unread) for name, x in variables.items()}
+    for name, tensor in held_tensors(tensors, quantization, rounds_inputs=True).items():
+        if isinstance(tensor, PackedTensor):
+            variables[name].set_value(packed_shapes(_ROUNDED, tensor.shape, jnp.bfloat16))
+    return model
 
 
 def _head(
@@ -87,7 +128,7 @@ def shaped_engine(
     check_draft_size(speculation, devices)
     if Eager.of(options.get("enforce_eager", False), speculation) != COMPILED:
         raise EaglejaxError("enforce_eager leaves nothing to compile")
-    pair = shaped_pair(preset, speculation, dtype, native)
+    pair = shaped_pair(preset, speculation, dtype, native, options.pop("quantization", None))
     check_divides(pair.target.config.layers, devices, "the target")
     if pair.head is not None and speculation is not None:
         check_borrower(pair.head.config, speculation, devices)
@@ -98,14 +139,29 @@ def shaped_engine(
 
 def randomised(shapes: Tree, seed: int = 0) -> Tree:
     """Noise at a scale that keeps states finite. Zeros would flatter a device's speed."""
-    leaves, structure = jax.tree.flatten(shapes)
+    leaves, structure = jax.tree.flatten(shapes, is_leaf=lambda node: isinstance(node, Packed))
     keys = jax.random.split(jax.random.key(seed, impl="rbg"), len(leaves))
-    noise = (_noise(key, leaf.shape, leaf.dtype) for key, leaf in zip(keys, leaves, strict=True))
+    noise = (
+        _packed_noise(key, leaf)
+        if isinstance(leaf, Packed)
+        else _noise(key, leaf.shape, leaf.dtype)
+        for key, leaf in zip(keys, leaves, strict=True)
+    )
     return jax.tree.unflatten(structure, noise)
 
 
 def _stored_as(dtype: str, model: Tree) -> Tree:
     return jax.tree.map(lambda w: w.update(dtype=dtype) if w.dtype == "float32" else w, model)
+
+
+def _packed_noise(key: jax.Array, shapes: Packed) -> Packed:
+    blank, inputs = jax.tree.map(jnp.zeros_like, shapes), shapes.shape[-1]
+    bits = jax.random.bits(key, blank.codes.shape, jnp.uint8) & 0xFE  # no FP8 code is then NaN
+    scale = 2 ** (2 - shapes.bits) / (2 * inputs) ** 0.5
+    order = None if blank.order is None else blank.order + jnp.arange(inputs)[::-1]
+    return replace(
+        blank, codes=bits.view(blank.codes.dtype), scales=blank.scales + scale, order=order
+    )
 
 
 @partial(jax.jit, static_argnums=(1, 2))
