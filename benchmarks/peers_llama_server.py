@@ -19,6 +19,8 @@ class LlamaServer:
     """It picks its own port, and sleeps between answers."""
 
     def __init__(self, model: Path, threads: int, context: int, *flags: object):
+        if not (BINARIES / "llama-server").exists():
+            raise Unsupported("its server is not built: run `make -B .venv-peers/.installed`")
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
         command = [BINARIES / "llama-server", "--host", HOST, "--port", 0, "--offline", "--no-ui"]
