@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from jax.interpreters import mlir
 
+from eaglejax.cpu import native
 from eaglejax.models import packed_product
 from eaglejax.models.expert_tiles import run_experts
 from eaglejax.models.product import project
@@ -75,6 +76,7 @@ def install(monkeypatch, tmp_path):
     if ON_GPU:
         pytest.skip("the real kernel is tried there")
     monkeypatch.setenv("EAGLEJAX_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(native, "available", lambda: False)  # or a verdict's key would build it
     lowering = mlir.lower_fun(partial(packed_choice._multiply, "cpu"), multiple_results=False)
     mlir.register_lowering(packed_choice._primitive, lowering, platform="cpu")
 
