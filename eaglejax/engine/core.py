@@ -13,6 +13,7 @@ from eaglejax.draft.kinds import AnyHead
 from eaglejax.engine.capacity import EngineOptions
 from eaglejax.engine.interrupts import uninterrupted
 from eaglejax.engine.pair import Pair
+from eaglejax.engine.panels import has_panels, move_to_panels, outline
 from eaglejax.engine.policy import SpeculationPolicy
 from eaglejax.engine.request import Request, RequestRules, seed_source
 from eaglejax.engine.results import read_results
@@ -141,18 +142,20 @@ class Engine:
             self.check_open()
             old = self.pair
             given = {k: new for k, new in {"target": target, "head": head}.items() if new}
+            held = {name: outline(getattr(old, name)) for name in given}
             for name, new in given.items():
-                check_replaces(getattr(old, name), new, name)
+                check_replaces(held[name], new, name)
             self._interrupted = True
             self.runner.free_pools()  # the copies need their room
             dtype = old.target.config.dtype
-            copies = {k: copied_like(getattr(old, k), new, dtype) for k, new in given.items()}
+            copies = {k: copied_like(held[k], new, dtype) for k, new in given.items()}
+            move_to_panels([copy for k, copy in copies.items() if has_panels(getattr(old, k))])
             with uninterrupted():
                 self.pair = replace(old, **copies)
                 self.runner.programs.replace_weights(self.pair.models)
                 for request in self.scheduler.requests:
                     request.forget_partial_scores()
-            del old  # the new pools need its room
+            del old, held  # the new pools need its room
             self._restart()
 
     def drop_prefixes(self) -> None:

@@ -22,6 +22,7 @@ from eaglejax.draft.locate import bundled_folder, named_target, own_head
 from eaglejax.draft.mtp_checkpoint import has_mtp_layers
 from eaglejax.draft.reading import HeadReading
 from eaglejax.draft.select import check_borrower, check_draft_size, select_drafter
+from eaglejax.engine.panels import move_to_panels, runs_natively
 from eaglejax.engine.params import SamplingParams
 from eaglejax.engine.weights import delete_models, deleted_on_failure
 from eaglejax.errors import EaglejaxError
@@ -105,21 +106,23 @@ def load_pair(
         loaded.enter_context(deleted_on_failure(target))
         tokenizer = load_tokenizer(source.tokenizer_folder)
         pair = Pair(target, None, config, tokenizer, None, _sampling_defaults(source))
-        if config is None or config.method == "ngram":
-            return pair
-        if (found := named or _own_head(source, target.config, config)) is None:
-            return pair
-        head, reading = read_head(
-            found,
-            target,
-            aux_layers=config.aux_layers,
-            whole=config.draft_tensor_parallel_size == 1,
-            quantization=INT8 if quantization == INT8 else None,  # other names are the target's
-        )
-        loaded.enter_context(deleted_on_failure(head))
-        check_borrower(head.config, config, tensor_parallel_size)
-    config = replace(config, model=config.model or (model if named else None))
-    return replace(pair, head=head, config=config, reading=reading)
+        if config is not None and (found := named or _own_head(source, target.config, config)):
+            # A draft never changes the answer. But whoever states its shape gets the head as it is.
+            is_free = config.shape is None and dtype == "auto" and runs_natively(target)
+            head, reading = read_head(
+                found,
+                target,
+                aux_layers=config.aux_layers,
+                whole=config.draft_tensor_parallel_size == 1,
+                quantization=INT8 if is_free or quantization == INT8 else None,
+            )
+            loaded.enter_context(deleted_on_failure(head))
+            check_borrower(head.config, config, tensor_parallel_size)
+            config = replace(config, model=config.model or (model if named else None))
+            pair = replace(pair, head=head, config=config, reading=reading)
+        if runs_natively(target):
+            move_to_panels((pair.target, pair.head))
+    return pair
 
 
 def _find_models(
@@ -137,6 +140,8 @@ def _find_models(
 
 def _own_head(source: Source, target: TargetConfig, config: SpeculativeConfig) -> Path | None:
     """The bundled head, else the target's MTP layers. None means lookup."""
+    if config.method == "ngram":
+        return None
     kind = own_head(target, config.method, partial(has_mtp_layers, source.folder, target))
     if kind == "bundled":
         bundled = bundled_folder(target)

@@ -8,6 +8,7 @@ from eaglejax.draft.reading import HeadReading
 from eaglejax.engine.capacity import EngineOptions
 from eaglejax.engine.core import Engine
 from eaglejax.engine.pair import Pair
+from eaglejax.engine.panels import restored
 from eaglejax.engine.params import SamplingParams
 from eaglejax.errors import EaglejaxError
 from eaglejax.measure.bench import sized_for_one
@@ -59,7 +60,7 @@ def check_head(pair: Pair, options: EngineOptions) -> HeadCheck:
         def trial(layers: tuple[int, ...]) -> Trial:
             head, _ = read_head(
                 reading.folder,
-                pair.target,
+                restored(pair.target),
                 aux_layers=layers,
                 whole=config.draft_tensor_parallel_size == 1,
                 quantization=reading.quantization,

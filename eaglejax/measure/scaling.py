@@ -3,12 +3,13 @@
 import random
 import statistics
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from eaglejax.engine.capacity import EngineOptions
 from eaglejax.engine.core import Engine
 from eaglejax.engine.outputs import CompletionOutput
 from eaglejax.engine.pair import Pair
+from eaglejax.engine.panels import outline
 from eaglejax.engine.params import SamplingParams
 from eaglejax.engine.prompts import Prompt
 from eaglejax.errors import EaglejaxError
@@ -64,6 +65,7 @@ def scaling(pair: Pair, options: EngineOptions) -> list[Growth]:
     queued = _alternate("Queue", QUEUES, lambda size: sample(size, SHORT, SHORT))
     long = _alternate("Context", contexts, lambda size: sample(1, size, ANSWER))
     small, large = (Workload(None, model_devices(pair.models), 1, size) for size in contexts)
+    pair = replace(pair, target=outline(pair.target), head=outline(pair.head))
     return [
         _growth("queued requests", QUEUES, QUEUES[1] / QUEUES[0], queued, lambda run: run.seconds),
         _growth(
