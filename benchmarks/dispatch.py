@@ -17,6 +17,7 @@ import numpy as np
 
 from benchmarks.device.rig import STEPS, Decoder
 from eaglejax.engine.pair import load_pair
+from eaglejax.engine.panels import distinct_arrays
 from eaglejax.engine.schedule import Schedule
 from eaglejax.engine.steps import REGIONS, Step, models_for
 from eaglejax.presets import DEFAULT_MODEL
@@ -32,7 +33,7 @@ def arrays_by_region(decoder: Decoder, schedule: Schedule) -> dict[str, tuple[ja
     run = programs.run
 
     def watched(step: Step, size: int, *inputs: Any) -> Any:
-        weights = jax.tree.leaves(models_for(step, decoder.models))
+        weights = distinct_arrays(models_for(step, decoder.models))[0]
         found[REGIONS[step]] = (*weights, *map(jax.numpy.array, jax.tree.leaves(inputs)))
         return run(step, size, *inputs)
 

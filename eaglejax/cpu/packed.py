@@ -29,12 +29,13 @@ def native_product(x: Rows, *weights: Packed | Panels) -> Products:
         return tuple(native_product(x, w)[0] for w in weights)
     rows, order = x.reshape(-1, x.shape[-1]).astype(jnp.float32), weights[0].order
     parts = [
-        part for w in weights for part in ([w.words] if isinstance(w, Panels) else parts_of(w))
+        part for w in weights for part in ([w.store] if isinstance(w, Panels) else parts_of(w))
     ]
     results = [jax.ShapeDtypeStruct((len(rows), len(w)), jnp.float32) for w in weights]
     products = jax.ffi.ffi_call(native.PROJECT_PACKED, results)(
         rows if order is None else rows[:, order],
         *(jnp.zeros(0) if part is None else part for part in parts),
+        first_lines=np.array([w.first_line for w in weights if isinstance(w, Panels)], np.int64),
         code=np.int64(CODES.index(format.codes[0])),
         groups=np.int64(format.groups),
         scale_bytes=_item_size(format.scales),

@@ -1,12 +1,15 @@
 """A matrix in the order in which the native kernel reads it fastest.
 
 Each row becomes one record of 32-bit words: its scales, zeros and codes, or just its bfloat16
-values. A panel holds 16 records side by side, so one vector holds the same word of 16 outputs.
+values. A panel holds 16 records side by side, so a *line* holds the same word of each.
 It has no gradient and suits no other device, so only an engine's own weights are ever held so.
 """
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import jax
@@ -68,27 +71,24 @@ class Format:
         ends = np.cumsum([math.ceil(size / WORD) for size in sizes]).tolist()
         return list(map(slice, [0, *ends], ends))
 
-    def words_shape(self, outputs: int) -> tuple[int, int, int]:
-        return math.ceil(outputs / PANEL), self.spans[-1].stop, PANEL
+    @property
+    def record(self) -> int:
+        return self.spans[-1].stop
+
+    def lines(self, outputs: int) -> int:
+        return math.ceil(outputs / PANEL) * self.record
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Panels:
-    words: UInt32[Array, "panels record 16"]
+    """One matrix, among others that share its `store`."""
+
+    store: UInt32[Array, "lines 16"]
     order: Int32[Array, "in"] | None
+    first_line: int = field(metadata={"static": True})
     outputs: int = field(metadata={"static": True})
     format: Format = field(metadata={"static": True})
-
-    @classmethod
-    def of(cls, weight: Plain, zeroed: UInt32[np.ndarray, "panels record 16"]) -> "Panels":
-        """It is built in `zeroed`, which the caller must then leave alone."""
-        format = Format.of(weight)
-        for part, span in zip(parts_of(weight), format.spans, strict=True):
-            if part is not None:
-                _turn(np.asarray(part).view(np.uint8), zeroed[:, span])
-        order = weight.order if isinstance(weight, Packed) else None
-        return cls(jax.device_put(zeroed, may_alias=True), order, len(weight), format)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -105,7 +105,9 @@ class Panels:
         """Those rows as they were before; or with `...`, as for any weight, itself."""
         if rows is ...:
             return self
-        records, format = self.words[rows // PANEL, :, rows % PANEL], self.format
+        format, (panels, lanes) = self.format, jnp.divmod(rows.clip(0, self.outputs - 1), PANEL)
+        starts = self.first_line + panels * format.record
+        records = self.store[starts[..., None] + jnp.arange(format.record), lanes[..., None]]
 
         def read(part: Part | None, span: slice) -> Any:
             if part is None:
@@ -130,6 +132,26 @@ def parts_of(weight: Plain) -> tuple[Array | None, Array | None, Array]:
     if isinstance(weight, Packed):
         return weight.scales, weight.zeros, weight.codes
     return None, None, weight
+
+
+def in_panels(
+    weights: Sequence[Plain], on_read: Callable[[Plain], object] = lambda weight: None
+) -> list[Panels]:
+    """All in one array: Linux then gives it huge pages, and JAX has one argument to check."""
+    formats, outputs = list(map(Format.of, weights)), list(map(len, weights))
+    starts = [0, *accumulate(map(Format.lines, formats, outputs))]
+    words = np.zeros((starts[-1] + 1) * PANEL, np.uint32)
+    # JAX would copy an array that does not start on a cache line.
+    lines = words[-words.ctypes.data // WORD % PANEL :][: starts[-1] * PANEL].reshape(-1, PANEL)
+    for weight, format, (start, end) in zip(weights, formats, pairwise(starts), strict=True):
+        panels = lines[start:end].reshape(-1, format.record, PANEL)
+        for part, span in zip(parts_of(weight), format.spans, strict=True):
+            if part is not None:
+                _turn(np.asarray(part).view(np.uint8), panels[:, span])
+        on_read(weight)
+    store = jax.device_put(lines, may_alias=True)
+    orders = [weight.order if isinstance(weight, Packed) else None for weight in weights]
+    return list(map(partial(Panels, store), orders, starts, outputs, formats))
 
 
 def _turn(rows: np.ndarray, panels: UInt32[np.ndarray, "panels words 16"]) -> None:

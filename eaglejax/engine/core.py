@@ -149,7 +149,9 @@ class Engine:
             self.runner.free_pools()  # the copies need their room
             dtype = old.target.config.dtype
             copies = {k: copied_like(held[k], new, dtype) for k, new in given.items()}
-            move_to_panels([copy for k, copy in copies.items() if has_panels(getattr(old, k))])
+            for name, copy in copies.items():
+                if has_panels(getattr(old, name)):
+                    move_to_panels(copy)
             with uninterrupted():
                 self.pair = replace(old, **copies)
                 self.runner.programs.replace_weights(self.pair.models)

@@ -121,7 +121,8 @@ def load_pair(
             config = replace(config, model=config.model or (model if named else None))
             pair = replace(pair, head=head, config=config, reading=reading)
         if runs_natively(target):
-            move_to_panels((pair.target, pair.head))
+            for loaded_model in filter(None, (pair.target, pair.head)):
+                move_to_panels(loaded_model)
     return pair
 
 

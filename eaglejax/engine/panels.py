@@ -1,14 +1,14 @@
 """An engine's weights are its own, so on a CPU it lays them out for the native kernel."""
 
-import math
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import jax
-import numpy as np
 from flax import nnx
 
 from eaglejax.cpu import native
-from eaglejax.cpu.panels import PANEL, WORD, Format, Panels, parts_of
+from eaglejax.cpu.panels import Format, Panels, in_panels, parts_of
 from eaglejax.engine.weights import delete_models
 from eaglejax.kvcache.mesh import mesh_of
 from eaglejax.models.layers import Linear
@@ -20,24 +20,30 @@ def runs_natively(model: Any) -> bool:
     return mesh_of(model) is None and native.serves()
 
 
-def move_to_panels(model: Any) -> None:
-    """In place, a matrix at a time. Routers and experts, and float32 matrices, stay as they are.
+def move_to_panels(model: nnx.Module) -> None:
+    """In place, freeing each matrix in turn. Routers, experts and float32 stay as they are."""
+    matrices = [node.weight for _, node in nnx.iter_graph(model) if type(node) is Linear]
+    if not (matrices := [each for each in matrices if Format.of(each.get_value()).is_readable]):
+        return
+    weights = [each.get_value() for each in matrices]
+    with jax.default_device(*jax.tree.leaves(model)[0].devices()):
+        moved = in_panels(weights, lambda weight: delete_models(parts_of(weight)))
+    for matrix, panels in zip(matrices, moved, strict=True):
+        matrix.set_value(panels)
 
-    All panels share one allocation, since NumPy asks Linux for huge pages only for a large one.
-    """
-    layers = [node for _, node in nnx.iter_graph(model) if type(node) is Linear]
-    shapes = {
-        layer: format.words_shape(layer.weight.shape[0])
-        for layer in layers
-        if (format := Format.of(layer.weight.get_value())).is_readable
-    }
-    free = np.zeros(sum(map(math.prod, shapes.values())) + PANEL, np.uint32)
-    free = free[-free.ctypes.data // WORD % PANEL :]  # JAX would copy what is not aligned
-    for layer, shape in shapes.items():
-        weight, (own, free) = layer.weight.get_value(), np.split(free, [math.prod(shape)])
-        with jax.default_device(*parts_of(weight)[-1].devices()):
-            layer.weight.set_value(jax.block_until_ready(Panels.of(weight, own.reshape(shape))))
-        delete_models(parts_of(weight))
+
+def distinct_arrays(models: Model) -> tuple[list[Any], Callable[[list[Any]], Model]]:
+    """Their leaves, with each store of panels once; and how to make the models from such a list."""
+    leaves, structure = jax.tree.flatten(models)
+    stores = {id(node.store) for node in jax.tree.leaves(models, _is_panels) if _is_panels(node)}
+    names = [("store", id(leaf)) if id(leaf) in stores else i for i, leaf in enumerate(leaves)]
+    distinct = dict(zip(names, leaves, strict=True))
+    order = list(distinct)
+
+    def rebuild(arrays: list[Any]) -> Model:
+        return jax.tree.unflatten(structure, map(dict(zip(order, arrays, strict=True)).get, names))
+
+    return list(distinct.values()), rebuild
 
 
 def has_panels(model: Any) -> bool:
@@ -53,9 +59,10 @@ def outline(model: Model) -> Model:
 
     def shapes(weight: Panels) -> Any:
         def placed(part: Any) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct(part.shape, part.dtype, sharding=weight.words.sharding)
+            return jax.ShapeDtypeStruct(part.shape, part.dtype, sharding=weight.store.sharding)
 
-        return jax.tree.map(placed, jax.eval_shape(Panels.restored, weight))
+        # Without its place, it is traced once for all matrices of its shape.
+        return jax.tree.map(placed, jax.eval_shape(Panels.restored, replace(weight, first_line=0)))
 
     return jax.tree.map(lambda w: shapes(w) if _is_panels(w) else w, model, is_leaf=_is_panels)
 

@@ -12,6 +12,7 @@ from eaglejax.compile.store import Key
 from eaglejax.config import COMPILED, Eager
 from eaglejax.decode.state import Models, RoundSettings
 from eaglejax.engine.flat import Flat, call_flat, whole
+from eaglejax.engine.panels import distinct_arrays
 from eaglejax.engine.steps import (
     REGIONS,
     Step,
@@ -31,12 +32,12 @@ def lower(
 ) -> jax.stages.Lowered:
     """A step as the engine runs it. Any array may be a `jax.ShapeDtypeStruct`.
 
-    The program takes the leaves of `models_for(step, models)` as one list, and then `inputs`.
+    The program takes the distinct arrays of `models_for(step, models)` as one list, then `inputs`.
     """
-    weights, structure = jax.tree.flatten(models_for(step, models))
+    weights, rebuild = distinct_arrays(models_for(step, models))
 
     def region(weights: list, donated: Any, *others: Any) -> Any:
-        return call_flat(step, jax.tree.unflatten(structure, weights), donated, *others, settings)
+        return call_flat(step, rebuild(weights), donated, *others, settings)
 
     region.__name__ = REGIONS[step]
     jitted = jax.jit(
@@ -59,7 +60,7 @@ class Programs:
     """Holds the weights flat, because walking Flax modules on every call is slow."""
 
     def __init__(self, models: Models, settings: RoundSettings, eager: Eager = COMPILED) -> None:
-        self._hold(jax.tree.map(_pinned, models))
+        self._hold(models)
         self._settings = settings
         self._cache = CompileCache(_device(self._models), minor=(REGIONS[blank], REGIONS[seat]))
         chosen = {verify: eager.target, draft: eager.drafter, extend: eager.drafter}
@@ -74,7 +75,7 @@ class Programs:
         pairs = zip(jax.tree.leaves(self._models), jax.tree.leaves(models), strict=True)
         if any(old.dtype != new.dtype for old, new in pairs):
             self._compiled.clear()
-        self._hold(jax.tree.map(_pinned, models))
+        self._hold(models)
 
     def close(self) -> None:
         del self._models, self._weights
@@ -105,8 +106,9 @@ class Programs:
         return self._compiled[step, size]
 
     def _hold(self, models: Models) -> None:
-        self._weights = {step: jax.tree.leaves(models_for(step, models)) for step in REGIONS}
-        self._models = models
+        arrays, rebuild = distinct_arrays(models)
+        self._models = pinned = rebuild(list(map(_pinned, arrays)))
+        self._weights = {step: distinct_arrays(models_for(step, pinned))[0] for step in REGIONS}
 
 
 def _device(models: Models) -> Any:

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int32
 from eaglejax.engine.capacity import EngineOptions
 from eaglejax.engine.core import Engine
 from eaglejax.engine.pair import Pair
+from eaglejax.engine.panels import restored
 from eaglejax.engine.params import SamplingParams
 from eaglejax.engine.weights import delete_models
 from eaglejax.measure.bench import sized_for
@@ -41,7 +42,7 @@ def measure_agreement(
     """
     rows, is_answer = _answers(pair.plain(), options)
     finals = [_final_states(pair.target, row) for row in rows]
-    output = jax.tree.map(jnp.copy, pair.target.output_layer)
+    output = jax.tree.map(jnp.copy, restored(pair.target.output_layer))
     jax.block_until_ready((finals, output))
     pair.delete()
     unrounded = load_unrounded()

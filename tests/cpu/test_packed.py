@@ -5,7 +5,7 @@ import pytest
 
 from eaglejax.cpu import native
 from eaglejax.cpu.packed import can_multiply, native_product
-from eaglejax.cpu.panels import Format, Panels
+from eaglejax.cpu.panels import in_panels
 from eaglejax.models.product import project
 from eaglejax.packed import Packed
 
@@ -34,10 +34,6 @@ def random_weight(kind, outputs, inputs, group, zeros=False, order=False, rounds
     return weight, wide[:, np.argsort(columns)] if order else wide
 
 
-def in_panels(weight):
-    return Panels.of(weight, np.zeros(Format.of(weight).words_shape(len(weight)), np.uint32))
-
-
 def rows(count, inputs):
     return np.random.default_rng(count).normal(size=(count, inputs)).astype(np.float32)
 
@@ -63,13 +59,13 @@ def test_matches_numpy(kind, zeros, rounds, count, inputs, group):
     products = native_product(x, *weights)
     for y, (_, wide) in zip(products, both, strict=True):
         assert_is_product(y, x, wide, rounds and kind != "fp8")
-    jax.tree.map(np.testing.assert_array_equal, project(x, *map(in_panels, weights)), products)
+    jax.tree.map(np.testing.assert_array_equal, project(x, *in_panels(weights)), products)
 
 
 @pytest.mark.parametrize(("count", "inputs"), [(1, 8), (13, 576), (140, 1000)])
 def test_panels_of_bfloat16_match_numpy(count, inputs):
     x, weights = rows(count, inputs), [rows(n, inputs).astype(jnp.bfloat16) for n in (96, 75)]
-    for y, weight in zip(project(x, *map(in_panels, weights)), weights, strict=True):
+    for y, weight in zip(project(x, *in_panels(weights)), weights, strict=True):
         assert_is_product(y, x, np.float64(weight), False)
 
 
@@ -77,7 +73,9 @@ def test_panels_of_bfloat16_match_numpy(count, inputs):
 def test_panels_give_their_rows_back(kind):
     weight, wide = random_weight(kind, 37, 120, 40, zeros=kind == "int4", order=True)
     ids = np.array([[36, 0], [17, 36]])
-    np.testing.assert_allclose(in_panels(weight)[ids].astype(jnp.float32), wide[ids], rtol=1e-6)
+    np.testing.assert_allclose(
+        in_panels([weight] * 2)[1][ids].astype(jnp.float32), wide[ids], rtol=1e-6
+    )
 
 
 def test_unlike_weights_share_a_projection():

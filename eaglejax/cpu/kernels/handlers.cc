@@ -33,8 +33,8 @@ ffi::Error project(Matrix x, ffi::RemainingArgs weights, ffi::RemainingRets outs
 }
 
 // packed.py has checked the shapes, and that all the weights have one format. Each is either one
-// argument, its panels, or three: scales, zeros and codes.
-ffi::Error project_packed(Matrix x, ffi::RemainingArgs parts, int64_t code, int64_t groups,
+// argument, the store of its panels, or three: scales, zeros and codes.
+ffi::Error project_packed(Matrix x, ffi::RemainingArgs parts, ffi::Span<const int64_t> first_lines, int64_t code, int64_t groups,
                           int64_t scale_bytes, int64_t zero_bytes, bool rounds_inputs,
                           ffi::RemainingRets outs) {
   auto part = [&](size_t i) { return parts.get<ffi::AnyBuffer>(i)->untyped_data(); };
@@ -44,8 +44,8 @@ ffi::Error project_packed(Matrix x, ffi::RemainingArgs parts, int64_t code, int6
     packed::Matrix& m = matrices[i];
     ffi::Result<Matrix> out = *outs.get<Matrix>(i);
     m.out = out->typed_data(), m.columns = out->dimensions()[1];
-    if (parts.size() == outs.size()) {
-      m.panels = static_cast<const packed::Line*>(part(i));
+    if (first_lines.size() > 0) {
+      m.panels = static_cast<const packed::Line*>(part(i)) + first_lines[i];
     } else {
       m.scales = bytes(3 * i), m.zeros = bytes(3 * i + 1), m.codes = bytes(3 * i + 2);
     }
@@ -93,7 +93,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(eaglejax_project, project,
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     eaglejax_project_packed, project_packed,
-    ffi::Ffi::Bind().Arg<Matrix>().RemainingArgs().Attr<int64_t>("code").Attr<int64_t>("groups").Attr<int64_t>("scale_bytes").Attr<int64_t>("zero_bytes").Attr<bool>("rounds_inputs").RemainingRets());
+    ffi::Ffi::Bind().Arg<Matrix>().RemainingArgs().Attr<ffi::Span<const int64_t>>("first_lines").Attr<int64_t>("code").Attr<int64_t>("groups").Attr<int64_t>("scale_bytes").Attr<int64_t>("zero_bytes").Attr<bool>("rounds_inputs").RemainingRets());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(eaglejax_attend, attend,
                               ffi::Ffi::Bind()
