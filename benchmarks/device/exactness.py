@@ -11,10 +11,11 @@ from benchmarks.device.sizes import Sizes
 # On a device, `auto` is its kernel. The others would only be interpreted.
 CHECKS = {
     "tests/pallas/test_attention.py": "Attention against NumPy, in each dtype",
+    "tests/pallas/test_packed.py": "The product by packed weights against NumPy",
     "tests/decode/test_golden.py": "Drafts and acceptance against upstream's",
     "tests/decode/test_generate.py": "Speculative tokens against plain ones, in float32",
 }
-ON_A_DEVICE = "auto or mosaic or xla and oracle or narrow or every_seed"
+ON_A_DEVICE = "auto or mosaic or xla and oracle or narrow or every_seed or agrees_with_numpy"
 IN_REHEARSAL = "auto and nan or narrow"
 
 

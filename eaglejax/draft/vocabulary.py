@@ -30,7 +30,8 @@ def output_rows(output_layer: Linear, d2t: Tensor) -> Tensor:
     weight = output_layer.weight[...]
     shape = (*d2t.shape, weight.shape[1])
     if isinstance(weight, Packed):
-        return PackedTensor.of(shape, lambda: jax.tree.map(on_host, weight)[_target_ids(d2t)])
+        rows = PackedTensor.of(shape, lambda: jax.tree.map(on_host, weight)[_target_ids(d2t)])
+        return Tensor(shape, rows.dtype, rows.read)  # unpacked, so that the head can be trained
     return Tensor(shape, weight.dtype, lambda: on_host(weight)[_target_ids(d2t)])
 
 

@@ -57,11 +57,11 @@ def test_a_config_that_was_copied_from_a_quantised_target_does_no_harm(targets, 
     assert not assert_same_weights(*(eaglejax.load_head(each, targets[0]) for each in folders))
 
 
-def test_borrowed_output_rows_stay_packed(targets, tmp_path):
+def test_borrowed_output_rows_are_unpacked_so_that_they_can_be_trained(targets, tmp_path):
     config, tensors, _ = HEADS["speculators"]
     folder = write(tmp_path, config, without(tensors, "lm_head.weight"))
     packed = assert_same_weights(*(eaglejax.load_head(folder, target) for target in targets))
-    assert list(packed) == ["lm_head.weight"]
+    assert not packed
 
 
 def test_mtp_layers_in_a_quantised_checkpoint(tmp_path):

@@ -34,9 +34,9 @@ ffi::Error project(Matrix x, ffi::RemainingArgs weights, ffi::RemainingRets outs
 
 // packed.py has checked the shapes, and that all the weights have one format. Each is either one
 // argument, the store of its panels, or three: scales, zeros and codes.
-ffi::Error project_packed(Matrix x, ffi::RemainingArgs parts, ffi::Span<const int64_t> first_lines, int64_t code, int64_t groups,
-                          int64_t scale_bytes, int64_t zero_bytes, bool rounds_inputs,
-                          ffi::RemainingRets outs) {
+ffi::Error project_packed(Matrix x, ffi::RemainingArgs parts, ffi::Span<const int64_t> first_lines,
+                          int64_t code, int64_t groups, int64_t scale_bytes, int64_t zero_bytes,
+                          bool rounds_inputs, ffi::RemainingRets outs) {
   auto part = [&](size_t i) { return parts.get<ffi::AnyBuffer>(i)->untyped_data(); };
   auto bytes = [&](size_t i) { return static_cast<const uint8_t*>(part(i)); };
   std::vector<packed::Matrix> matrices(outs.size());
@@ -56,9 +56,9 @@ ffi::Error project_packed(Matrix x, ffi::RemainingArgs parts, ffi::Span<const in
 }
 
 // attention.py has checked the shapes and types.
-ffi::Error attend(Heads q, ffi::AnyBuffer pool, Indices query_starts, Indices page_table, Indices kv_lengths,
-                  Indices first_visible, Indices tree_start, ffi::Buffer<ffi::U32> ancestors, float scale,
-                  ffi::Result<Heads> out) {
+ffi::Error attend(Heads q, ffi::AnyBuffer pool, Indices query_starts, Indices page_table,
+                  Indices kv_lengths, Indices first_visible, Indices tree_start,
+                  ffi::Buffer<ffi::U32> ancestors, float scale, ffi::Result<Heads> out) {
   attention::Shape shape{
       .tokens = q.dimensions()[0],
       .heads = q.dimensions()[1],
@@ -91,9 +91,17 @@ extern "C" void eaglejax_use_threads(int threads) { create_thread_pool(threads);
 XLA_FFI_DEFINE_HANDLER_SYMBOL(eaglejax_project, project,
                               ffi::Ffi::Bind().Arg<Matrix>().RemainingArgs().RemainingRets());
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    eaglejax_project_packed, project_packed,
-    ffi::Ffi::Bind().Arg<Matrix>().RemainingArgs().Attr<ffi::Span<const int64_t>>("first_lines").Attr<int64_t>("code").Attr<int64_t>("groups").Attr<int64_t>("scale_bytes").Attr<int64_t>("zero_bytes").Attr<bool>("rounds_inputs").RemainingRets());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(eaglejax_project_packed, project_packed,
+                              ffi::Ffi::Bind()
+                                  .Arg<Matrix>()
+                                  .RemainingArgs()
+                                  .Attr<ffi::Span<const int64_t>>("first_lines")
+                                  .Attr<int64_t>("code")
+                                  .Attr<int64_t>("groups")
+                                  .Attr<int64_t>("scale_bytes")
+                                  .Attr<int64_t>("zero_bytes")
+                                  .Attr<bool>("rounds_inputs")
+                                  .RemainingRets());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(eaglejax_attend, attend,
                               ffi::Ffi::Bind()

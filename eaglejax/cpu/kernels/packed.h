@@ -13,12 +13,6 @@
 #include "rows.h"
 #include "threads.h"
 
-#ifndef HH
-#define HH 12
-#endif
-#ifndef DIST
-#define DIST 2048
-#endif
 namespace eaglejax::packed {
 
 // The rows of x, as the tiles read them.
@@ -82,9 +76,11 @@ class Product {
   }
 
  private:
-  static constexpr int kWidth = 2, kHeight = kLanes == 16 ? HH : 6;  // of a tile of sums
+  // A tile of sums. Integer codes seldom meet float inputs, and each height takes time to compile.
+  static constexpr bool kIsRare = !Arithmetic::kIsScaled && kCode < Code::kFloat8;
+  static constexpr int kWidth = 2, kHeight = kIsRare ? 4 : kLanes == 16 ? 12 : 6;
   static constexpr int kInWord = 32 / bits_of(kCode), kDepth = Arithmetic::kDepth;
-  static constexpr int64_t kBandBytes = 256 << 10, kPrefetchBytes = DIST;
+  static constexpr int64_t kBandBytes = 256 << 10, kPrefetchBytes = 4096;
 
   struct Tile {
     const Line* panels[kWidth];
@@ -219,10 +215,12 @@ inline void project(const float* x, int64_t rows, const Format& format, bool rou
                     const std::vector<Matrix>& matrices) {
   switch (format.code) {
     case Code::kInt4:
-      if (rounds_inputs) return Product<IntegerArithmetic, Code::kInt4>(x, rows, format).run(matrices);
+      if (rounds_inputs)
+        return Product<IntegerArithmetic, Code::kInt4>(x, rows, format).run(matrices);
       return Product<FloatArithmetic, Code::kInt4>(x, rows, format).run(matrices);
     case Code::kInt8:
-      if (rounds_inputs) return Product<IntegerArithmetic, Code::kInt8>(x, rows, format).run(matrices);
+      if (rounds_inputs)
+        return Product<IntegerArithmetic, Code::kInt8>(x, rows, format).run(matrices);
       return Product<FloatArithmetic, Code::kInt8>(x, rows, format).run(matrices);
     case Code::kFloat8:
       return Product<FloatArithmetic, Code::kFloat8>(x, rows, format).run(matrices);
