@@ -15,7 +15,10 @@ import numpy as np
 
 from eaglejax.cpu import native
 from eaglejax.cpu.attention import attend
+from eaglejax.cpu.panels import in_panels
 from eaglejax.cpu.product import fused_product, native_product, stock_product
+from eaglejax.models.product import project
+from eaglejax.packed import Packed, rounded_to_int8
 
 LAYERS, HIDDEN, MLP, VOCABULARY = 30, 576, 1536, 49152
 HEADS, KV_HEADS, HEAD_SIZE, PAGE_SIZE = 9, 3, 64, 16
@@ -62,23 +65,31 @@ def products_of_a_pass(product: Callable, x: jax.Array, layers: list, output: ja
     return product(x, output)
 
 
+def as_panels(weights: tuple) -> tuple:
+    matrices, structure = jax.tree.flatten(weights, lambda node: isinstance(node, Packed))
+    return jax.tree.unflatten(structure, in_panels(matrices))
+
+
 def report_products(timer: Timer) -> None:
-    # The stock product gets float32 weights, on which it is fastest.
-    narrow, wide = random_weights(jnp.bfloat16), random_weights(jnp.float32)
-    forms = {stock_product: wide, fused_product: narrow, native_product: narrow}
+    narrow = random_weights(jnp.bfloat16)
+    int8 = jax.tree.map(lambda matrix: jax.device_put(rounded_to_int8(np.asarray(matrix))), narrow)
+    forms = {
+        "Panels": (project, as_panels(narrow)),
+        "int8 panels": (project, as_panels(int8)),
+        "Rows": (native_product, narrow),
+        "int8 rows": (project, int8),
+        "XLA form": (fused_product, narrow),
+        "Stock": (stock_product, random_weights(jnp.float32)),  # on which it is fastest
+    }
     cases = {
-        (form, rows): partial(products_of_a_pass, form, jnp.ones((rows, HIDDEN)), *weights)
+        (name, rows): partial(products_of_a_pass, form, jnp.ones((rows, HIDDEN)), *weights)
         for rows in ROWS
-        for form, weights in forms.items()
+        for name, (form, weights) in forms.items()
     }
     times = timer.median_milliseconds(cases)
-    print("| Rows | Native, ms | Native / 1 row | XLA form / native | Stock / native |")
-    print("|---|---|---|---|---|")
+    print(f"| Tokens | {' | '.join(forms)} |\n{'|---' * (1 + len(forms))}|")
     for rows in ROWS:
-        ms = times[native_product, rows]
-        growth = ms / times[native_product, 1]
-        fused, stock = times[fused_product, rows] / ms, times[stock_product, rows] / ms
-        print(f"| {rows} | {ms:.1f} | {growth:.2f} | {fused:.2f} | {stock:.2f} |")
+        print(f"| {rows} | {' | '.join(f'{times[name, rows]:.1f}' for name in forms)} |")
 
 
 @jax.jit

@@ -40,7 +40,8 @@ def test_new_weights_take_their_place_with_no_compile(folder, compilations):
     answers = [llm.generate({"prompt_token_ids": PROMPT}, GREEDY)[0].outputs[0].token_ids]
     programs = len(llm._engine.runner.programs)
     llm.update_weights(target=new)
-    assert has_panels(llm._engine.pair.target) and len(llm._engine.runner.programs) == programs
+    assert has_panels(llm._engine.pair.target)
+    assert len(llm._engine.runner.programs) == programs
     compilations.clear()
     answers.append(llm.generate({"prompt_token_ids": PROMPT}, GREEDY)[0].outputs[0].token_ids)
     assert not compilations
