@@ -98,6 +98,7 @@ def read_head(
     found = _find(folder, target, aux_layers)
     tensors = held_tensors(found.tensors, quantization, _rounds_inputs(target))
     head = _fill(found._replace(tensors=tensors), target, whole, folder)
+    is_rounded = any(type(found.tensors[name]) is not type(each) for name, each in tensors.items())
     reading = describe(
         head,
         target,
@@ -105,7 +106,7 @@ def read_head(
         found.dialect,
         ambiguous=found.ambiguous,
         copied_output=found.copied_output,
-        quantization=quantization,
+        quantization=quantization if is_rounded else None,
     )
     log.info("%s", reading)
     return head, reading

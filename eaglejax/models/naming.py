@@ -98,7 +98,8 @@ def _stacks(prefix: str, parts: Tensors, source: object) -> Tensors:
             return PackedTensor.of(shape, partial(_read_packed, packed, len(kinds), where))
         if packed:
             log.warning("only some of %r are quantised, so all are held unpacked", prefix)
-        dtype = max((each.dtype for each in found.values()), key=lambda each: each.itemsize)
+        dtypes = (each.dtype for each in found.values() if not isinstance(each, PackedTensor))
+        dtype = max(dtypes, key=lambda each: each.itemsize)
         return Tensor(shape, dtype, partial(_read_all, list(found.values()), shape, dtype))
 
     return {f"{prefix}.gate_up_proj": stack("gate", "up"), f"{prefix}.down_proj": stack("down")}

@@ -30,7 +30,8 @@ def head_loss(
 
     Rows are right-padded. `loss_mask` marks the tokens to be drafted: as a rule, the answers.
     With none marked, the loss and its gradient are 0.
-    No gradient reaches the target. A head may hold integers, so differentiate its `nnx.Param`s:
+    No gradient reaches the target, which may be quantised; the head may not. It may hold integers
+    all the same, so differentiate its `nnx.Param`s:
 
         graph, weights, rest = nnx.split(head, nnx.Param, ...)
         jax.grad(lambda w: head_loss(nnx.merge(graph, w, rest), target, ids, mask))(weights)

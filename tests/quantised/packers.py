@@ -47,6 +47,8 @@ def _draw(rng, shape, bits, block, dtype, shuffle=None):
     scales = (rng.uniform(0.2, 0.4, blocks) / half).astype(dtype)
     groups = groups if shuffle is None else np.random.default_rng(shuffle).permutation(groups)
     zeros = rng.integers(half // 2, half + half // 2, blocks)
+    if zeros.size > 2:
+        zeros.flat[[0, -1]] = 0, 2 * half - 1
     return rng.integers(0, 2 * half, shape), zeros, scales, np.ix_(rows, groups)
 
 
@@ -112,7 +114,7 @@ def gptq(bits, size, desc_act=False, sym=False, version="gptq"):
         codes, zeros, scales, places = _draw(rng, shape, bits, block, np.float16, shuffle)
         zeros = np.full_like(zeros, 2 ** (bits - 1)) if sym else zeros
         tensors = {"qweight": words(codes, bits).T, "scales": scales.T}
-        tensors |= {"qzeros": words(zeros.T - (version == "gptq"), bits)}
+        tensors |= {"qzeros": words((zeros.T - (version == "gptq")) % 2**bits, bits)}
         return tensors | {"g_idx": np.int32(places[1][0])}, _weights(codes, zeros, scales, places)
 
     keys = {"bits": bits, "group_size": size, "desc_act": desc_act, "sym": sym}

@@ -47,7 +47,7 @@ def test_each_has_the_layout_that_its_config_foretells_and_is_near_its_source(ca
             assert error < 0.25 * np.linalg.norm(weight), name
 
 
-@pytest.mark.parametrize("case", ["fp8-block", "gptq"])
+@pytest.mark.parametrize("case", CASES)
 def test_one_pass_gives_the_tokens(case):
     target, prompt = eaglejax.load_target(GOLDEN / "quantised" / case), expected(case)["prompts"][0]
     text = np.int32([prompt["prompt_token_ids"] + prompt["token_ids"]])

@@ -72,8 +72,7 @@ def test_speculation_gives_the_dequantised_models_tokens_and_goes_on_with_new_we
     assert not [event for event in compilations if isinstance(event, tuple)]
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("params", [GREEDY, SAMPLED])
+@pytest.mark.parametrize("params", [pytest.param(GREEDY, marks=pytest.mark.exhaustive), SAMPLED])
 def test_speculation_equals_plain_decoding_with_rounded_inputs(params):
     tree = speculation() | {"eagle_topk": 2}
     plain, drafted = (answer(make_llm(config, "auto"), params) for config in (None, tree))

@@ -54,7 +54,6 @@ def test_a_heads_gradient_is_that_against_the_dequantised_model(name, tmp_path):
         np.testing.assert_allclose(ours, theirs, atol=1e-3 * np.abs(theirs).max())
 
 
-@pytest.mark.exhaustive
 def test_head_loss_gives_a_packed_target_no_gradient(int8):
     loss = jax.grad(lambda t: eaglejax.head_loss(golden().head, t, TOKENS, MASK), allow_int=True)
     floats = [g for g in jax.tree.leaves(loss(int8)) if g.dtype != jax.dtypes.float0]

@@ -37,7 +37,8 @@ _INTEGER_KEYS = """
     model_name_or_path model_file_base_name backend use_cuda_fp16 use_exllama disable_exllama
     exllama_config autoround_version provider data_type iters lr minmax_lr seqlen nsamples amp
     enable_quanted_input enable_minmax_tuning enable_norm_bias_tuning gradient_accumulate_steps
-    low_gpu_mem_usage scale_dtype train_bs to_quant_block_names quant_block_list
+    low_gpu_mem_usage scale_dtype train_bs to_quant_block_names quant_block_list pack_impl
+    act_bits act_data_type act_dynamic act_group_size act_sym
 """.split()  # noqa: SIM905
 _AWQ_KEYS = "version zero_point w_bit q_group_size do_fuse fuse_max_seq_len modules_to_fuse".split()  # noqa: SIM905
 
@@ -113,6 +114,8 @@ def _gptq(stated: Settings) -> Scheme:
 def _check_integers(stated: Settings, *own_keys: str) -> None:
     choice(stated, "pack_dtype", "int32", "torch.int32")
     choice(stated, "data_type", "int")
+    choice(stated, "act_bits", 16)
+    choice(stated, "method", stated.text("quant_method").lower())
     refuse_others(stated, (*_INTEGER_KEYS, *_LEFT_OUT, *own_keys))
 
 

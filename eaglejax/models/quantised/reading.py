@@ -79,8 +79,11 @@ def _zeros(stored: Stored) -> Int8[np.ndarray, "*stack down across"]:
         return signed_values(from_awq(stored.parts["qzeros"].read().repeat(2, axis=0)))[:, ::2]
     if "qzeros" in stored.parts:
         zeros = signed_values(from_words(stored.parts["qzeros"].read(), bits)).T[: shape[0]]
-        # The first version stores each less one. At 8 bits, a stored 255 wraps back to 0.
-        return zeros + np.int8(storage == "gptq")
+        # The first version stores each less one, so its largest value stands for the least.
+        zeros = (zeros + np.int8(storage == "gptq")) << (8 - bits) >> (8 - bits)
+        if not stored.layout.has_zeros and (np.abs(zeros) == 1).all():
+            raise stored.error("qzeros", "is off by one for 'sym': 'checkpoint_format' is wrong")
+        return zeros
     if (tensor := stored.parts.get("weight_zero_point")) is None:
         return np.zeros(shape, np.int8)
     if tensor.dtype == np.int32:
