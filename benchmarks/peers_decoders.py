@@ -15,7 +15,9 @@ from eaglejax.cli.flags import ModelFlags
 
 # Drafts a step, and the shortest match. The dearer a second row is, the surer a guess must be: on
 # one Zen 5 core, it adds 10% to a 135M model's step at BF16, 70% at F16, and 300% at Q8_0.
-LOOKUPS = {"BF16": (2, 2), "F16": (3, 4), "Q8_0": (7, 6)}
+# Q8_0 is the one to beat, and a larger model's costs differ, so it races them all.
+BOLD, FAIR, WARY = (2, 2), (3, 4), (7, 6)
+LOOKUPS = {"BF16": [BOLD], "F16": [FAIR], "Q8_0": [BOLD, FAIR, WARY]}
 HEAD_DEPTHS = (1, 3)  # 3 is llama.cpp's default; with a weak head, 1 is faster
 
 
@@ -30,15 +32,17 @@ class Field(ExitStack):
     def add_ours(self, group: str, flags: ModelFlags) -> None:
         ways = {SPECULATIVE: flags, "plain": replace(flags, speculative_config="null")}
         for way, own in ways.items():
-            self._add(Entrant(group, way), "peers_eaglejax.Decoder", own, self.course.context)
+            self._add(Entrant(group, way), "peers_eaglejax.Decoder", own)
 
     def add_llama_cpp(self, group: str, lookup: tuple[int, int] | None) -> None:
         course, precision = self.course, group.split()[-1]
         model = convert(course.folder, precision)
         settings = model, course.threads, course.context, course.stop
         worker = self._add(Entrant(group), "peers_llama_cpp.LlamaCpp", *settings)
-        lookup = lookup or LOOKUPS[precision]
-        self.decoders[Entrant(group, "lookup")] = partial(worker.answer, lookup=lookup)
+        for each in [lookup] if lookup else LOOKUPS[precision]:
+            self.decoders[Entrant(group, f"lookup of {each[0]}")] = partial(
+                worker.answer, lookup=each
+            )
         if self._head:
             self._add_eagle(group, model)
 

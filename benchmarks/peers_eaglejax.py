@@ -17,7 +17,6 @@ from eaglejax.engine.core import Engine
 from eaglejax.engine.params import SamplingParams
 from eaglejax.engine.prompts import Prompt
 from eaglejax.errors import EaglejaxError
-from eaglejax.measure.bench import sized_for
 from eaglejax.measure.memory import peak_bytes
 from eaglejax.measure.runs import timed_run
 from eaglejax.models.source import find_source
@@ -68,10 +67,10 @@ class Surveyor:
 class Decoder:
     """One engine and nothing else, so that the process's peak memory is what a user would see."""
 
-    def __init__(self, flags: ModelFlags, context: int):
+    def __init__(self, flags: ModelFlags):
         sys.modules["torch"] = None  # transformers would import it, though only the peers need it
         pair, options = flags.load(enable_prefix_caching=False)
-        self.target, self.engine = pair.target, Engine(pair, sized_for(options, pair, [context]))
+        self.target, self.engine = pair.target, Engine(pair, options)
         self.engine.warm_up()
 
     def answer(self, prompt: list[int]) -> Answer:

@@ -3,6 +3,7 @@
 import copyreg
 import logging
 import pickle
+import threading
 import uuid
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -23,6 +24,13 @@ log = logging.getLogger(__name__)
 # An array's type holds this marker, and compares it by identity. Were it pickled as a copy, a
 # loaded program's results could not be carried through the loops of a new one.
 copyreg.pickle(type(Layout.AUTO), lambda _: (getattr, (Layout, "AUTO")))
+
+_lowering = threading.local()
+
+
+def mark_provisional() -> None:
+    """The program that this thread is lowering rests on more than its key, so it is not kept."""
+    _lowering.is_provisional = True
 
 
 class CompileCache:
@@ -47,8 +55,10 @@ class CompileCache:
         if (compiled := self._load(region, key)) is None:
             explained = self._log_miss(region, key, logging.INFO if first else logging.DEBUG)
             with reported(work, at_once=first and not explained):
+                _lowering.is_provisional = False
                 compiled = _compile_afresh(lower())
-            self._keep(region, key, compiled)
+            if not _lowering.is_provisional:
+                self._keep(region, key, compiled)
         return compiled
 
     def _load(self, region: str, key: Key) -> Compiled | None:

@@ -15,6 +15,7 @@ logger = logging.getLogger(__name__)
 PROJECT = "eaglejax_project"
 PROJECT_PACKED = "eaglejax_project_packed"
 ATTEND = "eaglejax_attend"
+ZEROS = "eaglejax_zeros"
 
 # Memory bandwidth runs out well before this, and more threads only add to the cost of a call.
 MAX_THREADS = 16
@@ -49,6 +50,6 @@ def _register() -> bool:
         logger.warning("No native CPU kernels, so the slower XLA forms will run (%s)", error)
         return False
     library.eaglejax_use_threads(thread_count())
-    for name in (PROJECT, PROJECT_PACKED, ATTEND):
+    for name in (PROJECT, PROJECT_PACKED, ATTEND, ZEROS):
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")
     return True

@@ -107,24 +107,31 @@ class Panels:
             return self
         format, (panels, lanes) = self.format, jnp.divmod(rows.clip(0, self.outputs - 1), PANEL)
         starts = self.first_line + panels * format.record
-        records = self.store[starts[..., None] + jnp.arange(format.record), lanes[..., None]]
+        return self._read(
+            self.store[starts[..., None] + jnp.arange(format.record), lanes[..., None]]
+        )
 
+    @jax.jit
+    def restored(self) -> Plain:
+        lines = self.store[self.first_line : self.first_line + self.format.lines(self.outputs)]
+        records = lines.reshape(-1, self.format.record, PANEL).swapaxes(1, 2)
+        return self._read(records.reshape(-1, self.format.record)[: self.outputs])
+
+    def astype(self, dtype: DTypeLike) -> Float[Array, "out in"]:
+        return self.restored().astype(dtype)
+
+    def _read(self, records: UInt32[Array, "*rows record"]) -> Plain:
         def read(part: Part | None, span: slice) -> Any:
             if part is None:
                 return None
             values = jax.lax.bitcast_convert_type(records[..., span], part[0])
-            return values.reshape(*rows.shape, -1)[..., : part[1]]
+            return values.reshape(*records.shape[:-1], -1)[..., : part[1]]
 
+        format = self.format
         scales, zeros, codes = map(read, (format.scales, format.zeros, format.codes), format.spans)
         if scales is None:
             return codes
         return Packed(codes, scales, zeros, self.order, format.rounds_inputs)
-
-    def restored(self) -> Plain:
-        return self[jnp.arange(self.outputs)]
-
-    def astype(self, dtype: DTypeLike) -> Float[Array, "out in"]:
-        return self.restored().astype(dtype)
 
 
 def parts_of(weight: Plain) -> tuple[Array | None, Array | None, Array]:

@@ -12,11 +12,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int32
 
+from eaglejax.cpu.zeros import lazy_zeros_like
 from eaglejax.decode import round as rounds
 from eaglejax.decode.round import draft, extend
 from eaglejax.decode.state import Models, RoundSettings, Sequences, State, VerifyPlan
 from eaglejax.draft.protocol import Committed
 from eaglejax.draft.tree import Tree
+from eaglejax.engine.panels import runs_natively
 from eaglejax.kvcache.paged import PageTables
 from eaglejax.kvcache.sizes import PoolSizes
 
@@ -43,9 +45,10 @@ def blank(
     models: Models, room: Room, vacant: Sequences, settings: RoundSettings
 ) -> tuple[State, Tree]:
     """A state with nothing in it, made where the weights are, and trees with nothing drafted."""
+    cache = models.empty_cache(room.sizes)
     state = State(
         jax.tree.map(lambda one: jnp.broadcast_to(one, (room.sequences, *one.shape)), vacant),
-        models.empty_cache(room.sizes),
+        lazy_zeros_like(cache) if runs_natively(models) else cache,
         models.drafter.empty_carry(room.sequences),
     )
     return state, Tree.roots(room.sequences, settings.largest.size)

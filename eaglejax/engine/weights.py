@@ -1,6 +1,7 @@
 """Taking in a trainer's weights, and giving memory back."""
 
 import ctypes
+import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -77,6 +78,7 @@ def delete_arrays(tree: Any) -> None:
 
 def delete_models(tree: Any) -> None:
     delete_arrays(tree)
+    gc.collect(0)  # JAX lets go of a NumPy array that it has borrowed only at a collection
     return_freed_memory()
 
 

@@ -15,6 +15,7 @@ from eaglejax.measure.bench import sized_for_one
 from eaglejax.measure.equality import Equality, compare
 from eaglejax.measure.prompts import built_in_prompts
 from eaglejax.measure.runs import Acceptance, Run, timed_run
+from eaglejax.models.target import Target
 from eaglejax.progress import progress_bar
 
 DEPTH = 3
@@ -60,7 +61,7 @@ def check_head(pair: Pair, options: EngineOptions) -> HeadCheck:
         def trial(layers: tuple[int, ...]) -> Trial:
             head, _ = read_head(
                 reading.folder,
-                restored(pair.target),
+                _with_ordinary_tables(pair.target),
                 aux_layers=layers,
                 whole=config.draft_tensor_parallel_size == 1,
                 quantization=reading.quantization,
@@ -78,3 +79,10 @@ def check_head(pair: Pair, options: EngineOptions) -> HeadCheck:
     best = max(candidates, key=lambda trial: trial.acceptance.tokens_per_round)
     hopeless = best.acceptance.by_position[0] < NEAR_ZERO
     return HeadCheck(reading, acceptance, equality, trials, best.aux_layers, hopeless)
+
+
+def _with_ordinary_tables(target: Target) -> Target:
+    """Loading a head may read the target's embedding and output layer, but none of its layers."""
+    copy = restored(target.without_layers())
+    copy.layers = target.layers
+    return copy

@@ -13,6 +13,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from eaglejax.compile.cache import mark_provisional
 from eaglejax.packed import Packed
 from eaglejax.pallas import packed_xla
 from eaglejax.pallas.trial import RETRY, Fault, apart, compare, verdict
@@ -61,7 +62,9 @@ def failure(kernel: Any, platform: str, x: Array, weight: Packed, dtype: DTypeLi
     except RuntimeError:  # ahead of time, on a machine without one
         return None
     case = Case.of(kernel.Tiling.of(x, weight), x, weight, dtype)
-    return apart(_failure, kernel.multiply, case, device)
+    if found := apart(_failure, kernel.multiply, case, device):
+        mark_provisional()  # or a later run would load the slow form, with no word of why
+    return found
 
 
 @cache

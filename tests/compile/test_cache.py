@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from eaglejax.compile.cache import CompileCache
+from eaglejax.compile.cache import CompileCache, mark_provisional
 from eaglejax.compile.store import Store
 
 
@@ -35,6 +35,14 @@ def test_a_miss_names_what_differs_from_the_nearest_entry(caplog):
         assert start(width="64", depth="3", page="4") == (6, False)
         assert start(width="64", depth="3", page="8") == (6, True)
     assert caplog.messages == ["compiling verify: the nearest cached one differs in page (4 -> 8)"]
+
+
+def test_a_provisional_program_is_not_kept():
+    def falling_back(x):
+        mark_provisional()
+        return 3 * x
+
+    assert [start(falling_back), start(), start()] == [(9, True), (6, True), (6, False)]
 
 
 def test_sizes_that_compile_at_once_explain_one_miss(caplog):

@@ -120,8 +120,10 @@ def test_every_float8_is_read_exactly():
     np.testing.assert_array_equal(y, codes.view(FP8)[:, 5].astype(np.float32))
 
 
-def test_a_row_does_not_depend_on_the_others():
-    x, weight = rows(140, 320), random_weight("int8", 90, 320, 32)[0]
+@pytest.mark.parametrize("is_int8", [False, True])
+def test_a_row_does_not_depend_on_the_others(is_int8):
+    x, plain = rows(140, 320), rows(90, 320).astype(jnp.bfloat16)
+    (weight,) = in_panels([random_weight("int8", 90, 320, 32)[0] if is_int8 else plain])
     x[-2] *= 1e4
     (whole,) = native_product(x, weight)
     for count in (1, 2, 3, 5, 8, 17):

@@ -3,6 +3,7 @@
 #include "packed.h"
 #include "product.h"
 #include "xla/ffi/api/ffi.h"
+#include "zeros.h"
 
 namespace ffi = xla::ffi;
 using namespace eaglejax;
@@ -82,6 +83,14 @@ ffi::Error attend(Heads q, ffi::AnyBuffer pool, Indices query_starts, Indices pa
   return ffi::Error::Success();
 }
 
+ffi::Error zeros(ffi::RemainingRets outs) {
+  for (size_t i = 0; i < outs.size(); ++i) {
+    ffi::Result<ffi::AnyBuffer> out = *outs.get<ffi::AnyBuffer>(i);
+    clear_lazily(static_cast<char*>(out->untyped_data()), out->size_bytes());
+  }
+  return ffi::Error::Success();
+}
+
 }  // namespace
 
 #pragma GCC visibility push(default)
@@ -115,5 +124,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(eaglejax_attend, attend,
                                   .Arg<ffi::Buffer<ffi::U32>>()
                                   .Attr<float>("scale")
                                   .Ret<Heads>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(eaglejax_zeros, zeros, ffi::Ffi::Bind().RemainingRets());
 
 #pragma GCC visibility pop
