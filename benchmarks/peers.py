@@ -109,6 +109,7 @@ def main(
         races = run_races(field.decoders, course.prompts)
         show(report.speed_table(races))
         show(report.ratio_table(races))
+        show(report.exactness_table(races))
         # Before the KL, whose logits are no part of decoding.
         ours = [each for each in field.workers if each.group in (DEFAULTS, INT8)]
         show(report.memory_table({each: field.workers[each].peak_bytes() for each in ours}))

@@ -60,6 +60,15 @@ def ratio_table(races: list[Race]) -> str:
     return _markdown(rows)
 
 
+def exactness_table(races: list[Race]) -> str:
+    rows = [["Speculative answers equal to plain ones", "Count"]]
+    for group in (DEFAULTS, INT8):
+        if (ours := Entrant(group, SPECULATIVE)) in races[0].answers:
+            equal = sum(r.answers[ours].tokens == r.answers[Entrant(group)].tokens for r in races)
+            rows.append([group, f"{equal} of {len(races)}"])
+    return _markdown(rows)
+
+
 def agreement_table(agreements: Mapping[str, Agreement]) -> str:
     rows = [[f"Against {REFERENCE.group}", "Mean KL", "Same top token", "Tokens"]]
     for name, each in agreements.items():

@@ -121,7 +121,9 @@ def test_chat_remembers_until_cleared_and_outlives_an_overlong_message(command, 
 
 def test_chat_outlives_logits_that_are_not_finite(command, model, monkeypatch):
     broken = partial(overflowing_at, *ids_of("#"))
-    monkeypatch.setattr(pair, "load_target", lambda *given: broken(load_target(*given)))
+    monkeypatch.setattr(
+        pair, "load_target", lambda *given, **named: broken(load_target(*given, **named))
+    )
     monkeypatch.setattr("sys.stdin", io.StringIO("#\nHi\n"))
     status, out, err = command("chat", *model, "--temperature", 0, "--max-tokens", 6)
     assert (status, out) == (0, answer("u:Hi\na:", max_tokens=6) + "\n")

@@ -18,7 +18,9 @@ def best_nodes_logits(stepper, levels):
     return logits
 
 
-@pytest.mark.parametrize("name", ["one-layer", "three-layers", "clustered"])
+@pytest.mark.parametrize(
+    "name", [pytest.param("one-layer", marks=pytest.mark.exhaustive), "three-layers", "clustered"]
+)
 def test_trees_and_logits_are_transformers_in_every_round(reference, name):
     """From a prompt past the window, read in chunks; and from one shorter than the head is deep."""
     case, accepted = reference(name), []

@@ -97,7 +97,9 @@ def with_drafts(engine, prompt):
     return result, trees
 
 
-@pytest.mark.parametrize("name", ["plain", "speculative"])
+@pytest.mark.parametrize(
+    "name", [pytest.param("plain", marks=pytest.mark.exhaustive), "speculative"]
+)
 def test_sixteen_windows_are_served_from_under_30_percent_of_the_bytes(engines, name):
     engine, params = engines[name], replace(PARAMS, max_tokens=None)
     prompts = [prompt_of(CONTEXT - 80 - 7 * seed, seed) for seed in range(SEATS)]

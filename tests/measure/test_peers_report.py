@@ -14,6 +14,7 @@ from benchmarks.peers_report import (
     Q8_0,
     REFERENCE,
     SPECULATIVE,
+    exactness_table,
     ratio_table,
     speed_table,
 )
@@ -54,6 +55,12 @@ def test_ratios_are_against_the_best_of_llama_cpp_in_each_column():
         "| Defaults, against 16 bits | 2.50 | 2.50 | 2.50 | llama.cpp BF16, plain |",
         "| Prompts at int8, against Q8_0 | 3.00 | 3.00 | 3.00 | llama.cpp Q8_0, plain |",
     ]
+
+
+def test_each_precision_is_compared_with_its_own_plain_decoding():
+    both = races([Entrant(DEFAULTS, SPECULATIVE), Entrant(DEFAULTS)])
+    both[0].answers[Entrant(DEFAULTS)] = Answer([2], 1, 1)
+    assert exactness_table(both).splitlines()[2:] == ["| eaglejax | 1 of 2 |"]
 
 
 def test_a_ratio_needs_both_of_its_sides():

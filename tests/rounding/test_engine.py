@@ -38,6 +38,7 @@ def answer(llm, params=GREEDY):
     return llm.generate({"prompt_token_ids": PROMPT}, params)[0].outputs[0]
 
 
+@pytest.mark.exhaustive
 def test_speculation_at_int8_gives_the_tokens_of_plain_decoding(tmp_path):
     """A small random pair. Its head is right often enough, since it shares the target's noise."""
     folder = write_folder(tmp_path / "target", *llama(2))

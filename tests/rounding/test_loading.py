@@ -12,6 +12,7 @@ import pytest
 import eaglejax
 from eaglejax.compile.key import describe
 from eaglejax.engine.pair import load_pair
+from eaglejax.engine.panels import outline
 from eaglejax.models.rounding import check_quantization, held_tensors
 from eaglejax.models.settings import Settings
 from eaglejax.models.tensors import PackedTensor
@@ -57,7 +58,7 @@ def test_a_pair_is_rounded_whole_and_float32_keeps_its_inputs(dtype):
     case = golden()
     speculation = {"model": case.folder / "head"}
     pair = load_pair(case.target_folder, speculation, dtype, quantization="int8")
-    matrices = [w for w in weights_of((pair.target, pair.head)) if w.ndim == 2]
+    matrices = [w for w in weights_of(outline((pair.target, pair.head))) if w.ndim == 2]
     assert {w.rounds_inputs for w in matrices} == {dtype == "auto"}
     sizes = [w.size for w in weights_of(case.head) if jnp.issubdtype(w.dtype, jnp.floating)]
     assert pair.reading.parameters == sum(sizes)
