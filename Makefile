@@ -17,20 +17,26 @@ CHECK = -m benchmarks.device $(STEPS) --commit "$(COMMIT)" $(if $(REPORT),--repo
 NEWEST_JAX_TESTS = tests/test_sampling.py tests/test_package.py tests/cpu/test_product.py \
 	tests/cpu/test_packed.py tests/pallas/test_packed.py \
 	tests/pallas/test_splits.py tests/pallas/test_lowering.py tests/draft/test_save.py \
-	tests/engine/test_engine.py tests/train/test_unroll.py tests/decode/test_back_ends.py \
+	tests/engine/test_panels.py tests/train/test_unroll.py tests/decode/test_back_ends.py \
 	tests/compile/test_lowering.py tests/compile/test_cache.py \
 	tests/pallas/test_mosaic.py tests/pallas/test_attention.py -k "mosaic or not test_attention.py"
 
-.PHONY: demo test test-one-device test-sharding test-exhaustive test-peft lint test-newest-jax
+# Files of a few long tests. pytest-xdist would start them last, and leave a core idle.
+LONG_TESTS = tests/train/test_processes.py tests/examples/test_scripts.py
+
+.PHONY: demo test test-one-device test-sharding test-long test-exhaustive test-peft lint test-newest-jax
 .PHONY: test-tpu-compile test-gpu-compile compile-presets accelerator-check
 
 demo: .venv/.installed
 	.venv/bin/eaglejax generate --compare --color --temperature 0 --max-tokens 200 "$(DEMO_PROMPT)"
 
-test: test-one-device test-sharding
+test: test-one-device test-sharding test-long
 
 test-one-device: .venv/.dev-installed
-	.venv/bin/python -m pytest $(PYTEST_FLAGS) --ignore tests/sharding
+	.venv/bin/python -m pytest $(PYTEST_FLAGS) $(addprefix --ignore ,tests/sharding $(LONG_TESTS))
+
+test-long: .venv/.dev-installed
+	.venv/bin/python -m pytest -q $(LONG_TESTS)
 
 test-sharding: .venv/.dev-installed
 	.venv/bin/python -m pytest -q tests/sharding

@@ -77,6 +77,7 @@ def test_programs_load_onto_their_own_devices_even_if_jaxs_cache_had_them(starts
     assert (warm["result"], warm["compiled"]) == (cold["result"], 0)
 
 
+@pytest.mark.exhaustive
 def test_in_one_folder_each_head_and_shape_starts_cold_and_then_warm(targets, caplog, capsys):
     target = targets[0]
 

@@ -106,6 +106,7 @@ assert green.strip() == tokenizer.decode(kept)
     assert "1 of 1 trees gave plain decoding's text" in printed(outputs)
 
 
+@pytest.mark.exhaustive
 def test_a_head_is_trained_and_used(model, greedy_text, tmp_path):
     outputs = execute(
         "train_a_head.ipynb", tmp_path,
