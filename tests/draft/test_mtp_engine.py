@@ -48,7 +48,9 @@ def expected_paths(case, text, count):
     return eagle2(case.drafting(text), np.arange(VOCAB), len(text), shape, 0, (0, 0))[0]
 
 
-@pytest.mark.parametrize("name", ["three-layers", pytest.param("assistant", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize(
+    "name", ["three-layers", pytest.param("assistant", marks=pytest.mark.exhaustive)]
+)
 def test_drafts_survive_chunks_prefix_hits_preemption_and_new_weights(reference, name, monkeypatch):
     case = reference(name)
     named = {} if case.head_folder == case.target_folder else {"model": case.head_folder}
