@@ -31,6 +31,9 @@ def bench(
     concurrency: Annotated[
         list[int] | None, Option(min=1, help="Requests at once; may be repeated.  [default: 1]")
     ] = None,
+    pairs: Annotated[
+        int | None, Option(min=5, help="Time at least so many pairs of runs.  [default: 5]")
+    ] = None,
     scaling: Annotated[
         bool, Option("--scaling", help="Instead, grow the queue and the context tenfold.")
     ] = False,
@@ -48,6 +51,8 @@ def bench(
         raise EaglejaxError(
             "--server times the server as it is: leave out model flags and --scaling"
         )
+    if pairs is not None and (scaling or server is not None):
+        raise EaglejaxError("--pairs cannot be used with --scaling or --server")
     if scaling:
         if prompts or concurrency or every > 1 or sampling != SamplingFlags():
             raise EaglejaxError("--scaling makes its own requests: leave out prompts and sampling")
@@ -74,7 +79,7 @@ def bench(
 
     sets = {name: [record.prompt(pair) for record in records] for name, records in files.items()}
     sets = sets or {"built-in": built_in_prompts(pair)[::every]}
-    results = bench.bench(pair, options, sets, params, concurrency)
+    results = bench.bench(pair, options, sets, params, concurrency, pairs or bench.MIN_PAIRS)
     notes.show()
     peak, device_peak = memory.peak_bytes(), memory.peak_device_bytes()
     equal = all(result.equality.equal for result in results)

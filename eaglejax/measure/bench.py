@@ -63,11 +63,15 @@ class Rivals:
             timed_run(engine, [Prompt([0])], SamplingParams(max_tokens=16, ignore_eos=True, seed=0))
 
     def race(
-        self, prompt_sets: Mapping[str, Sequence[Prompt]], params: SamplingParams, concurrency: int
+        self,
+        prompt_sets: Mapping[str, Sequence[Prompt]],
+        params: SamplingParams,
+        concurrency: int,
+        least_pairs: int,
     ) -> list[Comparison]:
         """All prompts together; and before that each set alone, if they ran one at a time."""
         labelled = [(name, prompt) for name, prompts in prompt_sets.items() for prompt in prompts]
-        count = max(-(-len(labelled) // concurrency), MIN_PAIRS)
+        count = max(-(-len(labelled) // concurrency), least_pairs)
         supply = cycle(labelled)
         timed: list[tuple[str, Run, Run]] = []
         with progress_bar() as bar:
@@ -136,6 +140,7 @@ def bench(
     prompt_sets: Mapping[str, Sequence[Prompt]],
     params: SamplingParams,
     concurrencies: Sequence[int],
+    least_pairs: int,
 ) -> list[Comparison]:
     prompts = [prompt for prompts in prompt_sets.values() for prompt in prompts]
     most, answer = max(concurrencies), params.max_tokens or LONGEST_ANSWER
@@ -143,4 +148,5 @@ def bench(
     rivals = Rivals(pair, sized_for(options, pair, lengths[-most:]))
     Batch(rivals.plain, prompts, params)  # a bad prompt is refused before the long work
     rivals.warm_up()
-    return [row for size in concurrencies for row in rivals.race(prompt_sets, params, size)]
+    races = (rivals.race(prompt_sets, params, size, least_pairs) for size in concurrencies)
+    return [row for race in races for row in race]

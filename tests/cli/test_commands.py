@@ -152,7 +152,9 @@ def test_bench_reports_the_golden_acceptance(command, model, tmp_path):
     assert alone["acceptance"]["by_position"] == pytest.approx(shares)
     speeds = [alone[kind]["tokens_per_second"] for kind in ("speculative", "plain")]
     assert alone["speedup"] == pytest.approx(speeds[0] / speeds[1])
-    assert re.search(r"Same tokens +yes.*Peak memory", command("bench", *flags)[1], re.DOTALL)
+    table = command("bench", *flags, "--pairs", 6)[1]
+    assert re.search(r"Timed pairs +6\s.*Same tokens +yes.*Peak memory", table, re.DOTALL)
+    assert "--pairs cannot be used with" in command("bench", "--scaling", "--pairs", 6)[2]
 
 
 def test_bench_scaling_compares_each_large_case_with_its_small_one(command, model, monkeypatch):
