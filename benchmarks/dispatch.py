@@ -16,8 +16,8 @@ import jax
 import numpy as np
 
 from benchmarks.device.rig import STEPS, Decoder
+from eaglejax.cpu.panels import distinct_arrays
 from eaglejax.engine.pair import load_pair
-from eaglejax.engine.panels import distinct_arrays
 from eaglejax.engine.schedule import Schedule
 from eaglejax.engine.steps import REGIONS, Step, models_for
 from eaglejax.presets import DEFAULT_MODEL

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,7 @@ PANEL, WORD = 16, 4  # rows; bytes
 GROUP_MULTIPLE = 8
 CODES = tuple(map(np.dtype, (jnp.uint8, jnp.int8, jnp.float8_e4m3fn, jnp.bfloat16)))  # format.h's
 
+Model = TypeVar("Model")
 Plain = Float[Array, "out in"] | Packed
 Part = tuple[np.dtype, int]  # its dtype, and its width in a row
 
@@ -132,6 +133,24 @@ class Panels:
         if scales is None:
             return codes
         return Packed(codes, scales, zeros, self.order, format.rounds_inputs)
+
+
+def is_panels(node: Any) -> bool:
+    return isinstance(node, Panels)
+
+
+def distinct_arrays(models: Model) -> tuple[list[Any], Callable[[list[Any]], Model]]:
+    """Their leaves, with each store of panels once; and how to make the models from such a list."""
+    leaves, structure = jax.tree.flatten(models)
+    stores = {id(node.store) for node in jax.tree.leaves(models, is_panels) if is_panels(node)}
+    names = [("store", id(leaf)) if id(leaf) in stores else i for i, leaf in enumerate(leaves)]
+    distinct = dict(zip(names, leaves, strict=True))
+    order = list(distinct)
+
+    def rebuild(arrays: list[Any]) -> Model:
+        return jax.tree.unflatten(structure, map(dict(zip(order, arrays, strict=True)).get, names))
+
+    return list(distinct.values()), rebuild
 
 
 def parts_of(weight: Plain) -> tuple[Array | None, Array | None, Array]:

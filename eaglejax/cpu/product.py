@@ -127,7 +127,7 @@ def _stock(dtype: DTypeLike, x: Rows, *weights: Weight) -> Products:
     return stock_product(x, *weights, dtype=dtype)
 
 
-def product_jvp(
+def _product_jvp(
     dtype: DTypeLike, primals: tuple[Array, ...], tangents: tuple[Array, ...]
 ) -> tuple[Products, Products]:
     """Tangents pass through x's dtype, or a wide result would widen the gradient's products."""
@@ -135,5 +135,5 @@ def product_jvp(
     return stock_product(*primals, dtype=dtype), tuple(y.astype(dtype) for y in narrow)
 
 
-_tuned.defjvp(product_jvp)
-_stock.defjvp(product_jvp)
+_tuned.defjvp(_product_jvp)
+_stock.defjvp(_product_jvp)

@@ -16,7 +16,6 @@ from eaglejax.config import COMPILED, Eager, TreeShape
 from eaglejax.decode.defaults import CPU, DeviceDefaults, device_defaults
 from eaglejax.decode.state import RAW, Models, check_logprobs_mode
 from eaglejax.engine.budget import Demand
-from eaglejax.engine.panels import distinct_arrays
 from eaglejax.errors import EaglejaxError
 from eaglejax.kvcache.sizes import PoolSizes
 from eaglejax.models.sharding import bytes_on_each_device, model_devices
@@ -155,7 +154,7 @@ class EngineOptions:
             f"{self.gpu_memory_utilization}, of the {total / 2**30:.1f} GiB that JAX has, "
             f"leaves room for {pages} beside the weights"
         )
-        if (others := in_use - _weight_bytes(models)) > total // 20:
+        if (others := in_use - bytes_on_each_device(models)) > total // 20:
             message += f" and {others / 2**30:.1f} GiB of other arrays; close() any earlier LLM"
         return EaglejaxError(message)
 
@@ -175,7 +174,7 @@ class EngineOptions:
         widest = max(2 * layer.intermediate_size + 8 * layer.hidden_size for layer in config.layers)
         logits = 8 * min(hardware.defaults.logit_rows, step_tokens) * config.vocab_size
         temporaries = 4 * (2 * step_tokens * widest + logits)
-        weights, share = _weight_bytes(models), self.gpu_memory_utilization
+        weights, share = bytes_on_each_device(models), self.gpu_memory_utilization
         return min(
             int(min(share * total - weights, max(share, FULLEST) * total - in_use)) - temporaries
             for total, in_use in hardware.memories
@@ -206,7 +205,3 @@ def _token_bytes(models: Models, eager: Eager) -> Counter[int | None]:
             copies = EAGER_COPIES if is_eager else 1
             token_bytes[spec.window] += copies * spec.share(devices).bytes_per_token
     return token_bytes
-
-
-def _weight_bytes(models: Models) -> int:
-    return bytes_on_each_device(distinct_arrays(models)[0])

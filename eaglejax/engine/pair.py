@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import numpy as np
@@ -106,16 +106,8 @@ def load_pair(
         loaded.enter_context(deleted_on_failure(target))
         tokenizer = load_tokenizer(source.tokenizer_folder)
         pair = Pair(target, None, config, tokenizer, None, _sampling_defaults(source))
-        if config is not None and (found := named or _own_head(source, target.config, config)):
-            # A draft never changes the answer. But whoever states its shape gets the head as it is.
-            is_free = config.shape is None and dtype == "auto" and runs_natively(target)
-            head, reading = read_head(
-                found,
-                target,
-                aux_layers=config.aux_layers,
-                whole=config.draft_tensor_parallel_size == 1,
-                quantization=INT8 if is_free or quantization == INT8 else None,
-            )
+        if _takes_head(config) and (found := named or _own_head(source, target.config, config)):
+            head, reading = _read_head(found, target, config, dtype, quantization)
             loaded.enter_context(deleted_on_failure(head))
             check_borrower(head.config, config, tensor_parallel_size)
             config = replace(config, model=config.model or (model if named else None))
@@ -124,6 +116,28 @@ def load_pair(
             for loaded_model in filter(None, (pair.target, pair.head)):
                 move_to_panels(loaded_model)
     return pair
+
+
+def _takes_head(config: SpeculativeConfig | None) -> TypeGuard[SpeculativeConfig]:
+    return config is not None and config.method != "ngram"
+
+
+def _read_head(
+    found: Repository | Path,
+    target: Target,
+    config: SpeculativeConfig,
+    dtype: str,
+    quantization: str | None,
+) -> tuple[AnyHead, HeadReading]:
+    # A draft never changes the answer. But whoever states its shape gets the head as it is.
+    is_free = config.shape is None and dtype == "auto" and runs_natively(target)
+    return read_head(
+        found,
+        target,
+        aux_layers=config.aux_layers,
+        whole=config.draft_tensor_parallel_size == 1,
+        quantization=INT8 if is_free or quantization == INT8 else None,
+    )
 
 
 def _find_models(
@@ -135,14 +149,11 @@ def _find_models(
         return given, None if stated is None else find_repository(stated)
     if stated is not None:
         raise EaglejaxError(f"{given} is a head already: leave out speculative_config's model")
-    drafts = config is not None and config.method != "ngram"
-    return find_source(target_name), given.base if drafts else None
+    return find_source(target_name), given.base if _takes_head(config) else None
 
 
 def _own_head(source: Source, target: TargetConfig, config: SpeculativeConfig) -> Path | None:
     """The bundled head, else the target's MTP layers. None means lookup."""
-    if config.method == "ngram":
-        return None
     kind = own_head(target, config.method, partial(has_mtp_layers, source.folder, target))
     if kind == "bundled":
         bundled = bundled_folder(target)

@@ -1,6 +1,5 @@
 """An engine's weights are its own, so on a CPU it lays them out for the native kernel."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -8,7 +7,7 @@ import jax
 from flax import nnx
 
 from eaglejax.cpu import native
-from eaglejax.cpu.panels import Format, Panels, in_panels, parts_of
+from eaglejax.cpu.panels import Format, Panels, in_panels, is_panels, parts_of
 from eaglejax.engine.weights import delete_models
 from eaglejax.kvcache.mesh import mesh_of
 from eaglejax.models.layers import Linear
@@ -32,26 +31,12 @@ def move_to_panels(model: nnx.Module) -> None:
         matrix.set_value(panels)
 
 
-def distinct_arrays(models: Model) -> tuple[list[Any], Callable[[list[Any]], Model]]:
-    """Their leaves, with each store of panels once; and how to make the models from such a list."""
-    leaves, structure = jax.tree.flatten(models)
-    stores = {id(node.store) for node in jax.tree.leaves(models, _is_panels) if _is_panels(node)}
-    names = [("store", id(leaf)) if id(leaf) in stores else i for i, leaf in enumerate(leaves)]
-    distinct = dict(zip(names, leaves, strict=True))
-    order = list(distinct)
-
-    def rebuild(arrays: list[Any]) -> Model:
-        return jax.tree.unflatten(structure, map(dict(zip(order, arrays, strict=True)).get, names))
-
-    return list(distinct.values()), rebuild
-
-
 def has_panels(model: Any) -> bool:
-    return any(map(_is_panels, jax.tree.leaves(model, _is_panels)))
+    return any(map(is_panels, jax.tree.leaves(model, is_panels)))
 
 
 def restored(model: Model) -> Model:
-    return jax.tree.map(lambda w: w.restored() if _is_panels(w) else w, model, is_leaf=_is_panels)
+    return jax.tree.map(lambda w: w.restored() if is_panels(w) else w, model, is_leaf=is_panels)
 
 
 def outline(model: Model) -> Model:
@@ -64,8 +49,4 @@ def outline(model: Model) -> Model:
         # Without its place, it is traced once for all matrices of its shape.
         return jax.tree.map(placed, jax.eval_shape(Panels.restored, replace(weight, first_line=0)))
 
-    return jax.tree.map(lambda w: shapes(w) if _is_panels(w) else w, model, is_leaf=_is_panels)
-
-
-def _is_panels(node: Any) -> bool:
-    return isinstance(node, Panels)
+    return jax.tree.map(lambda w: shapes(w) if is_panels(w) else w, model, is_leaf=is_panels)

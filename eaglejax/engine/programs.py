@@ -10,9 +10,9 @@ from eaglejax.compile.environment import step_options
 from eaglejax.compile.key import describe
 from eaglejax.compile.store import Key
 from eaglejax.config import COMPILED, Eager
+from eaglejax.cpu.panels import distinct_arrays
 from eaglejax.decode.state import Models, RoundSettings
 from eaglejax.engine.flat import Flat, call_flat, whole
-from eaglejax.engine.panels import distinct_arrays
 from eaglejax.engine.steps import (
     REGIONS,
     Step,

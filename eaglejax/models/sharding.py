@@ -18,6 +18,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array
 
+from eaglejax.cpu.panels import distinct_arrays
 from eaglejax.errors import EaglejaxError
 from eaglejax.kvcache.mesh import (
     DATA,
@@ -197,7 +198,7 @@ def shard_shape(array: Any) -> tuple[int, ...]:
 
 
 def bytes_on_each_device(tree: Any) -> int:
-    return sum(math.prod(shard_shape(x)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+    return sum(math.prod(shard_shape(x)) * x.dtype.itemsize for x in distinct_arrays(tree)[0])
 
 
 def _map_weights(function: Callable[[Any, P], Any], models: Any, mesh: AnyMesh | None) -> Any:

@@ -7,8 +7,10 @@ import pytest
 
 import eaglejax
 from eaglejax.cpu import native
+from eaglejax.cpu.panels import distinct_arrays
 from eaglejax.engine.pair import load_pair
-from eaglejax.engine.panels import distinct_arrays, has_panels, restored
+from eaglejax.engine.panels import has_panels, restored
+from eaglejax.models.sharding import bytes_on_each_device
 from tests import oracle
 from tests.goldens import golden
 from tests.models.folders import llama, write_folder
@@ -30,6 +32,7 @@ def test_they_hold_the_loaded_weights_in_one_array(folder, quantization):
     held = load_pair(folder, None, quantization=quantization).target
     loaded = eaglejax.load_target(folder, quantization=quantization)
     assert sum(array.ndim == 2 for array in distinct_arrays(held)[0]) == 1
+    assert 1 <= bytes_on_each_device(held) / bytes_on_each_device(loaded) < 2  # with padding
     jax.tree.map(np.testing.assert_array_equal, jax.jit(restored)(held), loaded)
 
 

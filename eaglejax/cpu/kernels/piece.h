@@ -42,25 +42,13 @@ INLINE uint64_t bit_range(int64_t begin, int64_t end) {
   return below(end) & ~below(begin);
 }
 
-INLINE Floats widen(const float* elements) { return load<Floats>(elements); }
-
-INLINE Floats widen(const BFloat16* elements) {
-  return Floats(__builtin_convertvector(load<Halves>(elements), Words) << 16);
-}
-
-template <typename Element>
-__attribute__((noinline)) Floats widen_some(const Element* elements, int64_t first, int64_t end) {
-  Element padded[kLanes] = {};
-  if (first < end) std::copy(elements + first, elements + end, padded);
-  return widen(padded);
-}
-
 // A vector of a slot's elements from `first` on, with zeros from `end` on.
 template <typename Element>
 INLINE Floats load_floats(const void* slot, int64_t first, int64_t end) {
-  const Element* elements = static_cast<const Element*>(slot);
-  if (__builtin_expect(first + kLanes <= end, true)) return widen(elements + first);
-  return widen_some(elements, first, end);
+  auto bytes = static_cast<const uint8_t*>(slot);
+  if constexpr (sizeof(Element) == 4) return load_before<Floats>(bytes, 4 * first, 4 * end);
+  Halves halves = load_before<Halves>(bytes, 2 * first, 2 * end);
+  return Floats(__builtin_convertvector(halves, Words) << 16);
 }
 
 // A block of slots, and where the pool keeps those that some query sees.
