@@ -65,10 +65,9 @@ class Attention(nnx.Module):
         memory: Any,
         dtype: DTypeLike | None = None,
     ) -> tuple[Hidden, Any]:
-        present = (layer for layer in (self.q_proj, self.k_proj, self.v_proj) if layer is not None)
         q, *kv = (
             product.reshape(*x.shape[:-1], -1, self.config.head_size)
-            for product in project_all(x, *present)
+            for product in self._products(x)
         )
         # Where one projection makes both, the first and the last are the same.
         k, v = contained(self._keys(kv[0], rotate), self._values(kv[-1])) if kv else (None, None)
@@ -76,6 +75,13 @@ class Attention(nnx.Module):
         q = jnp.where(jnp.isinf(q), jnp.nan, q)  # scores of minus infinity would hide an overflow
         attended, memory = attend(self.kv_spec, memory, q, k, v)
         return self.o_proj(attended.reshape(*x.shape[:-1], -1), dtype), memory
+
+    def _products(self, x: Float[Array, "*tokens in"]) -> list[Array]:
+        """A head that only extends its KV needs no queries. Apart, the compiler can drop them."""
+        kv = [layer for layer in (self.k_proj, self.v_proj) if layer is not None]
+        if self.whole_spec.is_draft and kv:
+            return [*project_all(x, self.q_proj), *project_all(x, *kv)]
+        return project_all(x, self.q_proj, *kv)
 
     def _queries(self, q: Heads, rotate: Rotation) -> Heads:
         q = q if self.q_norm is None else self.q_norm(q)
