@@ -13,7 +13,6 @@ LEAST_MEMORY = 3  # rounds, so that one lucky round does not overturn all that w
 PROBE_SHARE = 0.005  # of the time, what may be lost to trying any one worse tree again
 MIN_PROBE_GAP, MAX_PROBE_GAP = 8, 1000  # steps
 TIMINGS = 7
-LEAST_YIELD, FAIR_TRIAL = 1.05, 12  # tokens a round, and the rounds in which to show them
 
 
 @dataclass
@@ -22,12 +21,6 @@ class Yield:
 
     tokens: float = 0.0
     rounds: float = 0.0
-    all_rounds: int = 0  # which, unlike the others, never fades
-
-    @property
-    def is_futile(self) -> bool:
-        """No tree is cheaper than none, so no timing could make this one pay."""
-        return self.all_rounds >= FAIR_TRIAL and self.tokens < LEAST_YIELD * self.rounds
 
 
 @dataclass
@@ -58,22 +51,18 @@ class SpeculationPolicy:
             for tree, cost in costs.items()
             if cost.timings
         }
-        futile = {tree for tree in self._trees[1:] if self._yields[tree].is_futile}
-        if not (hopefuls := [tree for tree in speeds if tree not in futile]):
-            # Large trees suit small batches, so a crowd starts from the smallest.
-            return self._trees[-1 if batch == 1 and self._trees[-1] not in futile else 0]
-        best = max(hopefuls, key=speeds.__getitem__)
+        if not speeds:  # large trees suit small batches, so a crowd starts from the smallest
+            return self._trees[-1 if batch == 1 else 0]
+        best = max(speeds, key=speeds.__getitem__)
         if not measurable:
             return best
 
         def is_due(tree: TreeShape) -> bool:
-            if tree in speeds:
-                slowdown = 1 - speeds[tree] / speeds[best]
-                lost_steps = costs[tree].seconds / costs[best].seconds * slowdown
-            elif tree in futile:
-                lost_steps = tree.size - 1  # at worst
-            else:
+            if tree not in speeds:
                 return True
+            lost_steps = (
+                costs[tree].seconds / costs[best].seconds * (1 - speeds[tree] / speeds[best])
+            )
             gap = min(max(lost_steps / PROBE_SHARE, MIN_PROBE_GAP), MAX_PROBE_GAP)
             return costs[tree].idle_steps >= gap
 
@@ -89,7 +78,6 @@ class SpeculationPolicy:
                 seen.tokens, seen.rounds = seen.tokens * MEMORY, seen.rounds * MEMORY
         self._yields[tree].tokens += tokens
         self._yields[tree].rounds += batch
-        self._yields[tree].all_rounds += batch
         cost = self._costs_at(batch)[tree]
         cost.timings.append(seconds / batch)
         cost.seconds = statistics.median_low(cost.timings)

@@ -51,11 +51,3 @@ def test_it_speculates_again_when_the_head_gets_better_or_the_batch_smaller():
     simulate(policy, 32, 0.7, 300)
     assert policy.choose(32, measurable=False) == PLAIN
     assert simulate(policy, 1, 0.7, 200) > 1.6 * true_speed(PLAIN, 1, 0)
-
-
-def test_a_tree_that_yields_nothing_is_not_timed_again_at_each_batch_size():
-    policy = SpeculationPolicy(TREES)
-    simulate(policy, 32, 0, 5)
-    for batch in (20, 12, 8, 4, 2):
-        assert simulate(policy, batch, 0, 20) == pytest.approx(true_speed(PLAIN, batch, 0))
-    assert simulate(policy, 2, 0.9, 1000) > 1.3 * true_speed(PLAIN, 2, 0)
