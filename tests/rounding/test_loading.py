@@ -12,7 +12,7 @@ import pytest
 import eaglejax
 from eaglejax.compile.key import describe
 from eaglejax.engine.pair import load_pair
-from eaglejax.engine.panels import outline
+from eaglejax.engine.panels import outline, restored
 from eaglejax.models.rounding import check_quantization, held_tensors
 from eaglejax.models.settings import Settings
 from eaglejax.models.tensors import PackedTensor
@@ -176,5 +176,5 @@ def test_logits_equal_those_of_transformers_on_dequantised_weights(case, tmp_pat
 @pytest.mark.exhaustive
 def test_the_bundled_head_is_found_for_a_rounded_smollm2():
     pair = load_pair(DEFAULT_MODEL, quantization="int8")
-    assert packed_of(pair.head)
-    assert sum(weight.nbytes for weight in weights_of(pair.target)) < 145e6
+    assert packed_of(restored(pair.head))
+    assert sum(weight.nbytes for weight in weights_of(restored(pair.target))) < 145e6
