@@ -1,4 +1,4 @@
-"""Small batches that reach each part of a kernel: prompts, trees, windows and long contexts."""
+"""Small batches that reach each part of a kernel: prompts, trees, blocks, windows, long texts."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -41,8 +41,8 @@ def trial_cases(shape: AttentionShape) -> Iterator[tuple[Any, Any, Visibility]]:
     rng = np.random.default_rng(0)
     decoding = [Query(0, LONG, 1)]
     prompt = [Query(max(slot - 100, 0), slot, 1) for slot in range(150)]  # with a window
-    trees = [_tree(shape.tree_size, cached, rng) for cached in (5, 300)]
-    yield _batch(shape, [[], trees[0], prompt, decoding, trees[1]], 3, rng)
+    block = [Query(1, 5, 2**shape.tree_size - 1)] * shape.tree_size  # each row sees later ones too
+    yield _batch(shape, [[], block, prompt, decoding, _tree(shape.tree_size, 300, rng)], 3, rng)
     yield _batch(shape, [decoding, []], 0, rng)
     crowd = range(CROWD // shape.kv_heads + 1)
     yield _batch(shape, [[Query(0, sequence % 16, 1)] for sequence in crowd], 0, rng)

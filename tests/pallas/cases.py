@@ -26,6 +26,7 @@ class Run:
     count: int
     is_tree: bool = False
     drafted: int = 0  # nodes of the tree that an earlier pass wrote
+    is_block: bool = False  # every node sees all the others, later ones too
 
 
 def prompt(count, cached=0):
@@ -38,6 +39,10 @@ def decode(cached):
 
 def tree(count, cached, drafted=0):
     return Run(cached, count, is_tree=True, drafted=drafted)
+
+
+def block(count, cached):
+    return Run(cached, count, is_tree=True, is_block=True)
 
 
 IDLE = Run(0, 0)
@@ -95,6 +100,8 @@ class Case:
         for node in range(run.drafted + run.count):
             if run.is_tree and node:
                 ancestors[node] |= ancestors[rng.integers(node)]
+            if run.is_block:
+                ancestors[node, : run.count] = True
             start, own = (run.cached, node) if run.is_tree else (run.cached + node, 0)
             position = start + ancestors[own].sum() - 1
             oldest = position - self.window + 1 if self.window else 0

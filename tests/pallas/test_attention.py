@@ -11,7 +11,17 @@ import pytest
 from eaglejax.models.attention import contained
 from eaglejax.pallas.attention import BACKENDS, paged_attention
 from eaglejax.pallas.rows import write_rows
-from tests.pallas.cases import IDLE, MOSAIC_RUNS, ON_GPU, Case, assert_close, decode, prompt, tree
+from tests.pallas.cases import (
+    IDLE,
+    MOSAIC_RUNS,
+    ON_GPU,
+    Case,
+    assert_close,
+    block,
+    decode,
+    prompt,
+    tree,
+)
 
 MIXED = IDLE, prompt(21), decode(37), IDLE, IDLE, tree(13, 30), prompt(9, cached=16), IDLE
 TINY = Case((prompt(6), IDLE, tree(5, 7)), head_size=8, page_size=4)
@@ -22,7 +32,7 @@ CASES = {
     "float16": Case((prompt(9), decode(70), tree(13, 30)), dtype="float16"),
     "long contexts": Case((decode(1100), tree(64, 500), decode(0)), kv_heads=1),
     "window": Case((prompt(70), decode(700), tree(40, 90)), heads=2, window=24),
-    "drafting": Case((tree(8, 45, drafted=100), prompt(4, cached=1)), first_slot=1),
+    "drafting": Case((tree(8, 45, drafted=100), prompt(4, cached=1), block(40, 110)), first_slot=1),
     "head size 256": Case((tree(20, 40), decode(3)), head_size=256, page_size=32),
     "head size 512": Case((prompt(18, 30), tree(7, 5)), head_size=512, dtype="bfloat16"),
     "one token, many idle": Case((*[IDLE] * 40, decode(50), *[IDLE] * 23), padding=0),
@@ -35,7 +45,9 @@ MOSAIC_CASES = {
     "long contexts": replace(CASES["long contexts"], page_size=64),
     "wide window": Case((prompt(40, 250), tree(9, 300)), kv_heads=1, window=200, page_size=1024),
     # Whole pages between the text and these nodes are unseen, so their entries are garbage.
-    "drafting": Case((tree(2, 130, drafted=200), prompt(4, cached=1)), kv_heads=1, first_slot=1),
+    "drafting": Case(
+        (tree(2, 130, drafted=200), prompt(4, cached=1), block(40, 110)), kv_heads=1, first_slot=1
+    ),
 }
 if ON_GPU:  # more jobs than programs, which would take the interpreter minutes
     runs = prompt(130, 200), tree(32, 650), *map(decode, range(0, 700, 21))
