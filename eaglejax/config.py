@@ -10,7 +10,7 @@ from eaglejax.checks import check_aux_layers, check_flag, check_integer
 from eaglejax.errors import EaglejaxError, unknown_name
 
 MAX_TREE_SIZE = 64
-METHODS = ("eagle", "eagle3", "mtp", "ngram")
+METHODS = ("dflash", "dspark", "eagle", "eagle3", "mtp", "ngram")
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class TreeShape:
     width: int  # children of a node, and nodes that get children, at each level
     size: int  # nodes that the target scores, the root included
     min_probability: float = 0.0  # a less likely guess is not worth a node
+    block: int = 0  # the slots that drafting writes, if it is one pass and not one for each level
 
     @property
     def floor(self) -> float:
@@ -32,7 +33,7 @@ class TreeShape:
     @property
     def lookahead(self) -> int:
         """How many slots past the end of the text a round may write."""
-        return max(self.size, self.draft_slots)
+        return max(self.size, self.block or self.draft_slots)
 
 
 PLAIN = TreeShape(depth=0, width=1, size=1)
@@ -41,6 +42,7 @@ PLAIN = TreeShape(depth=0, width=1, size=1)
 @dataclass(frozen=True)
 class SpeculativeConfig:
     method: str | None = None
+    parallel_drafting: bool | None = None
     model: str | os.PathLike[str] | None = None
     num_speculative_tokens: int | None = None
     eagle_topk: int | None = None
@@ -76,8 +78,9 @@ class SpeculativeConfig:
             check_aux_layers(self.aux_layers)
         self._check_shape()
         self._check_lookup()
-        if self.enforce_eager is not None:
-            check_flag("enforce_eager", self.enforce_eager)
+        for name in ("enforce_eager", "parallel_drafting"):
+            if (value := getattr(self, name)) is not None:
+                check_flag(name, value)
         if self.draft_tensor_parallel_size is not None:
             check_integer("draft_tensor_parallel_size", self.draft_tensor_parallel_size, 1)
 

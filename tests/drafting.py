@@ -10,9 +10,11 @@ import numpy as np
 from eaglejax.config import TreeShape
 from eaglejax.decode.round import propose, verify_and_extend
 from eaglejax.decode.state import DraftPlan, Models, RoundSettings, Sequences, State, VerifyPlan
-from eaglejax.draft import growth
+from eaglejax.draft import block, growth
 from eaglejax.draft.kinds import drafter_of
 from eaglejax.draft.tree import Tree
+from eaglejax.engine.flat import whole
+from eaglejax.engine.steps import draft
 from eaglejax.kvcache.sizes import PoolSizes
 from eaglejax.sampling import Sampler
 from tests import oracle
@@ -26,15 +28,21 @@ _seen = []
 
 @partial(jax.jit, static_argnames="settings")
 def _propose(*arguments, settings):
-    """Reports each level's logits, and the tokens that they are for."""
-    likeliest = growth._likeliest
+    """Reports the logits of each level, and of a selector's first choice; and their tokens."""
+    likeliest, largest = growth._likeliest, block.largest
 
-    def watched(logits, owners, sampler, positions, ids, width):
+    def report(logits, ids):
         seen = logits, jnp.broadcast_to(ids, logits.shape)
         jax.debug.callback(lambda *x: _seen.append(jax.tree.map(np.array, x)), *seen, ordered=True)
-        return likeliest(logits, owners, sampler, positions, ids, width)
+        return logits
 
-    with mock.patch.object(growth, "_likeliest", watched):
+    def watched(logits, owners, positions, sampler, ids, width):
+        return likeliest(report(logits, ids), owners, positions, sampler, ids, width)
+
+    with (
+        mock.patch.object(growth, "_likeliest", watched),
+        mock.patch.object(block, "largest", lambda x, **sizes: largest(report(x, -1), **sizes)),
+    ):
         return propose(*arguments, settings)
 
 
@@ -44,9 +52,12 @@ _verify_and_extend = jax.jit(verify_and_extend, static_argnames="settings")
 class Stepper:
     """The pool starts as NaN and its pages are out of order, so that a stray read shows."""
 
-    def __init__(self, target, head, prompt, shape, temperature=0.0, seed=0, chunk=CHUNK):
+    def __init__(
+        self, target, head, prompt, shape, temperature=0.0, seed=0, chunk=CHUNK, logit_rows=8
+    ):
         self.models = Models(target, drafter_of(head))
-        self.settings = RoundSettings(shape, "auto", logit_rows=8)
+        (shape,) = self.models.drafter.shapes(shape, ())
+        self.settings = RoundSettings(shape, "auto", logit_rows)
         pages = (CAPACITY + shape.lookahead) // PAGE_SIZE + 1
         self.tables = np.random.default_rng(0).permutation(pages).astype(np.int32)[None, None]
         sequences = Sequences(
@@ -102,7 +113,7 @@ class Stepper:
     def draft_kv(self):
         """The head's rows for the text so far: `[slots, kv_heads, 2 * head_size]`."""
         pool = np.asarray(self.state.cache.pools(self.models.drafter.kv_specs)[0])
-        slots = np.arange(1, len(self.tokens))
+        slots = np.arange(len(self.tokens) - 1) + self.models.drafter.token_shift
         return pool[self.tables[0, 0, slots // PAGE_SIZE], :, slots % PAGE_SIZE]
 
 
@@ -144,3 +155,21 @@ def paths_of(tree, row=0):
     for node in range(1, tree.sizes[row]):
         paths.append([*paths[tree.parents[row, node]], int(tree.tokens[row, node])])
     return sorted(paths[1:])
+
+
+def watch_trees(llm, monkeypatch):
+    """A list that gains the text and the drafted paths of each tree."""
+    programs, seen = llm._engine.runner.programs, []
+    run = programs.run
+
+    def watched(step, size, *inputs):
+        results = run(step, size, *inputs)
+        if step is draft:
+            sequences, tree = jax.device_get((whole(inputs[1]), results[1]))
+            for row in np.flatnonzero(tree.sizes > 1):
+                text = sequences.tokens[row, : sequences.lengths[row]].tolist()
+                seen.append((text, paths_of(tree, row)))
+        return results
+
+    monkeypatch.setattr(programs, "run", watched)
+    return seen

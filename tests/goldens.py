@@ -19,6 +19,13 @@ CASES = [
     "eagle3-speculators",
     "eagle3-specforge",
 ]
+PARALLEL_CASES = [
+    "dflash-original",
+    "dflash-speculators",
+    "dflash2-original",
+    "dspark-deepspec",
+    "peagle-speculators",
+]
 
 # One token a byte, for the 96 tokens of the golden targets. The last bytes spell é and €.
 BYTES = [*range(32, 122), 10, 0xC3, 0xA9, 0xE2, 0x82, 0xAC]
@@ -35,6 +42,7 @@ class Case:
     target: object
     head: object
     prompts: list
+    depth: int
 
 
 @cache
@@ -44,7 +52,9 @@ def golden(name="eagle3-original"):
     target_folder = (folder / expected["target"]).resolve()
     target = eaglejax.load_target(target_folder, "float32")
     head = eaglejax.load_head(folder / "head", target)
-    return Case(folder, target_folder, target, head, expected["prompts"])
+    return Case(
+        folder, target_folder, target, head, expected["prompts"], expected["num_speculative_tokens"]
+    )
 
 
 def ids_of(text):

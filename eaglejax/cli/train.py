@@ -34,7 +34,14 @@ def train(
     train_steps: Annotated[Count, Option(help="Steps of training.")] = None,
     max_length: Annotated[int, Option(help="The most tokens in a conversation.")] = 512,
     from_head: Annotated[str | None, Option(help="Go on training this head.")] = None,
+    method: Annotated[
+        str | None, Option(help="A new head's kind: eagle3 (the default), dflash or dspark.")
+    ] = None,
     head_width: Annotated[Count, Option(help="A new head's width, if not the target's.")] = None,
+    head_layers: Annotated[Count, Option(help="A new DFlash or DSpark head's layers.")] = None,
+    head_drafts: Annotated[
+        Count, Option(help="The tokens that a new DFlash or DSpark head drafts in a pass.")
+    ] = None,
     layout: Annotated[
         str, Option(help="speculators (vLLM), specforge (SGLang and vLLM), eaglejax, or auto.")
     ] = "auto",

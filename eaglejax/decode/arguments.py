@@ -52,8 +52,8 @@ def checked_models(
         check_pair(head.config, target.config, "head")
         check_borrower(head.config, config, model_devices(target))
     check_draft_size(config, model_devices(target))
-    shape = PLAIN if config is None else config.shape or device_defaults().trees[-1]
-    return Models(target, select_drafter(config, head)), shape
+    drafter, stated = select_drafter(config, head), PLAIN if config is None else config.shape
+    return Models(target, drafter), drafter.shapes(stated, device_defaults().trees)[-1]
 
 
 def checked_prompts(

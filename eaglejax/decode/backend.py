@@ -15,7 +15,8 @@ from eaglejax.pallas.trial_cases import AttentionShape
 
 
 def trusted_backend(backend: str, models: Models, page_size: int, largest: TreeShape) -> str:
-    return proven_backend(backend, _shapes(models, page_size, largest.size), _device(models))
+    shapes = _shapes(models, page_size, max(largest.size, largest.block))
+    return proven_backend(backend, shapes, _device(models))
 
 
 def _shapes(models: Models, page_size: int, tree_size: int) -> Iterator[AttentionShape]:

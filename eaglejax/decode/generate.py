@@ -238,7 +238,7 @@ def _rings(
         return batch * -(-slots_each // page_size)
 
     chunk = min(width, max(min(windows, default=0) // 2, page_size))
-    written = max(chunk, shape.lookahead) + 1  # a head stores each row one slot later
+    written = max(chunk, shape.lookahead) + 1  # a head may store each row one slot later
     rings = [(window, pages(window_slots(window) + written)) for window in windows]
     sizes = PoolSizes.of(page_size, pages(slots + shape.lookahead), rings)
     return sizes, chunk if sizes.sliding else width

@@ -70,6 +70,7 @@ def draft(
         depth=plan.depth,
         floor=plan.floor,
         largest=settings.largest,
+        logit_rows=settings.logit_rows,
         borrowed=cache.lent_pools(),
     )
     specs, pages = models.drafter.kv_specs, settings.pages(tables[:, plan.rows], cache)
@@ -120,11 +121,12 @@ def verify(
         accepted=path.accepted,
         drafted=jnp.where(nodes.has_root, tree.sizes - 1, 0),
     )
-    next_is_shared = positions + 1 < sequences.shared[kept.sequence]
+    slots = positions + models.drafter.token_shift
+    writes = kept.live & (slots >= sequences.shared[kept.sequence])
     return (
         State(_advance(sequences, kept, path), cache, state.carry),
         outcome,
-        Committed(kept, positions, choices.tokens, features, next_is_shared),
+        Committed(kept, positions, choices.tokens, features, slots, writes),
     )
 
 

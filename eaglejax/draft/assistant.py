@@ -10,9 +10,10 @@ import jax.numpy as jnp
 
 from eaglejax.draft.assistant_head import Assistant
 from eaglejax.draft.growth import Children, Level, children_among, children_of, grow
-from eaglejax.draft.protocol import Brief, Carry, Committed, NoDrafter
+from eaglejax.draft.protocol import Brief, Carry, Committed, HeadDrafter
 from eaglejax.draft.tree import Guesses
 from eaglejax.kvcache.paged import Pages, Queries
+from eaglejax.kvcache.pools import KVSpec
 from eaglejax.models.layers import Hidden
 from eaglejax.models.target import Target
 from eaglejax.pallas.layout import Pool
@@ -20,12 +21,12 @@ from eaglejax.pallas.layout import Pool
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class AssistantDrafter(NoDrafter):
+class AssistantDrafter(HeadDrafter):
     head: Assistant
 
     @property
-    def aux_layers(self) -> tuple[int, ...]:
-        return self.head.config.aux_layers
+    def kv_specs(self) -> tuple[KVSpec, ...]:
+        return ()
 
     @property
     def borrowed_windows(self) -> tuple[int | None, ...]:
@@ -61,5 +62,6 @@ class AssistantDrafter(NoDrafter):
     def _children(self, brief: Brief, level: Level, normed: Hidden) -> Children:
         output, clusters = self.head.lm_head, self.head.masked_embedding
         if clusters is not None:
-            return children_among(brief, level, *clusters(normed, output))
-        return children_of(brief, level, output, normed, jnp.arange(self.head.config.vocab_size))
+            return children_among(brief, level.parents, *clusters(normed, output))
+        token_ids = jnp.arange(self.head.config.vocab_size)
+        return children_of(brief, level.parents, output, normed, token_ids)

@@ -28,6 +28,8 @@ class AssistantConfig:
     title: ClassVar = "MTP"
     aux_layers: ClassVar = (FINAL_STATE,)
     own_embedding: ClassVar = False
+    own_output: ClassVar = True
+    is_parallel: ClassVar = False
 
     layers: tuple[LayerConfig, ...]
     target_hidden_size: int

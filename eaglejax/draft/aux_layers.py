@@ -43,7 +43,7 @@ def is_ambiguous(config: Settings, depth: int) -> bool:
 
 def other_readings(layers: Layers, depth: int) -> tuple[Layers, ...]:
     """The values of `aux_layers` to try if a head drafts poorly with `layers`."""
-    if layers == (FINAL_STATE,):
+    if FINAL_STATE in layers:
         return ()
     candidates = dict.fromkeys([_shifted(layers, 1), _shifted(layers, -1), default_layers(depth)])
     return tuple(

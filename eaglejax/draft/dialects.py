@@ -30,7 +30,7 @@ _SPECULATORS = Dialect(
     "speculators",
     keys=("speculators_model_type", "speculators_config", "transformer_layer_config"),
     # vLLM's default. speculators' own class has the opposite one, but always writes the key.
-    guesses={"eagle3": {"norm_before_residual": True}},
+    guesses={"eagle3": {"norm_before_residual": True}},  # P-EAGLE has no such dispute
     typed_layers=True,
     lends_output_rows=True,
 )
@@ -55,9 +55,11 @@ DIALECTS = (
     Dialect("SpecForge", architectures=("LlamaForCausalLMEagle3",)),
     Dialect("AngelSlim", keys=("target_model_type",), architectures=("Eagle3LlamaForCausalLM",)),
 )
-ORIGINAL = Dialect("original", ignored={"eagle3": ("bias",)}, scaling_resets_theta=True)
+ORIGINAL = Dialect(
+    "original", ignored={"eagle3": ("bias",), "peagle": ("bias",)}, scaling_resets_theta=True
+)
 
-_SECTIONS = ("eagle_config", "transformer_layer_config")  # the later wins
+_SECTIONS = ("eagle_config", "transformer_layer_config", "dflash_config")  # the later wins
 _SYNONYMS = {"fusion_bias": "bias", "eagle_fc_bias": "bias"}
 
 

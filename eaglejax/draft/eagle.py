@@ -10,12 +10,13 @@ from dataclasses import dataclass, replace
 import jax
 import jax.numpy as jnp
 
+from eaglejax.draft.eagle_rehearsal import unroll
 from eaglejax.draft.growth import Children, Level, children_of, grow
 from eaglejax.draft.head import Head
-from eaglejax.draft.protocol import Brief, Carry, Committed, NoDrafter
+from eaglejax.draft.protocol import Brief, Carry, Committed, HeadDrafter
+from eaglejax.draft.rehearsal import Batch, Loss
 from eaglejax.draft.tree import Guesses
 from eaglejax.kvcache.paged import Pages
-from eaglejax.kvcache.pools import KVSpec
 from eaglejax.models.layers import Hidden
 from eaglejax.models.target import Target
 from eaglejax.pallas.layout import Pool
@@ -25,16 +26,21 @@ FIRST_SLOT = 1
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class EagleDrafter(NoDrafter):
+class EagleDrafter(HeadDrafter):
     head: Head
 
     @property
-    def aux_layers(self) -> tuple[int, ...]:
-        return self.head.config.aux_layers
+    def token_shift(self) -> int:
+        return 1
 
     @property
-    def kv_specs(self) -> tuple[KVSpec, ...]:
-        return self.head.kv_specs
+    def loss(self) -> Loss | None:
+        """An EAGLE-3 head that borrows the output layer was not made to imitate the final state."""
+        config = self.head.config
+        return Loss(steps=2, decay=0.8, imitates=config.method == "eagle" or config.own_output)
+
+    def rehearse(self, target: Target, batch: Batch, steps: int) -> list[Hidden]:
+        return unroll(self.head, target, batch, steps)
 
     def empty_carry(self, sequences: int) -> Carry:
         return jnp.zeros((sequences, self.head.config.hidden_size), self.head.config.dtype)
@@ -49,7 +55,7 @@ class EagleDrafter(NoDrafter):
         """
         embedded = committed.rows.zero_padding(self.head.embed(target, committed.next_tokens))
         states = self.head.read_target(committed.features)
-        attend = pages.attend(committed.in_next_slots(FIRST_SLOT))
+        attend = pages.attend(committed.queries(FIRST_SLOT))
         _, pools = self.head.run(embedded, states, committed.positions, attend, pools)
         return committed.newest(states, carry), pools
 
@@ -66,6 +72,7 @@ class EagleDrafter(NoDrafter):
                 pools,
             )
             output, normed = self.head.read_out(target, states)
-            return children_of(brief, level, output, normed, self.head.target_ids), states, pools
+            children = children_of(brief, level.parents, output, normed, self.head.target_ids)
+            return children, states, pools
 
         return grow(brief, expand, pools)

@@ -1,4 +1,4 @@
-"""Growing EAGLE-2's dynamic tree, a level at a time, with any head that carries a state."""
+"""Growing EAGLE-2's dynamic tree, a level at a time, from whatever rates a node's children."""
 
 from collections.abc import Callable
 from functools import partial
@@ -22,6 +22,16 @@ from eaglejax.sampling import Sampler, largest
 LEVEL_POWER = 1 / 3
 
 
+class Parents(NamedTuple):
+    """The nodes whose children are being rated."""
+
+    sequence: Int32[Array, "tokens"]
+    depth: Int32[Array, "#tokens"]
+
+    def child_positions(self, brief: Brief) -> Int32[Array, "tokens"]:
+        return brief.lengths[self.sequence] + self.depth
+
+
 class Level(NamedTuple):
     """The nodes that a head is to run next, on one flat axis. At depth 0 they are the roots."""
 
@@ -29,6 +39,10 @@ class Level(NamedTuple):
     tokens: Int32[Array, "tokens"]
     parent_states: Float[Array, "tokens hidden"]  # a root's is the carry
     queries: Queries  # where their KV belongs, if the head keeps any
+
+    @property
+    def parents(self) -> Parents:
+        return Parents(self.queries.rows.sequence, self.depth)
 
 
 class Children(NamedTuple):
@@ -83,39 +97,46 @@ def grow(brief: Brief, expand: Expand, pools: list[Pool]) -> tuple[Guesses, list
 
 
 def children_of(
-    brief: Brief, level: Level, output: Linear, x: Hidden, target_ids: Int32[Array, "draft_vocab"]
+    brief: Brief,
+    parents: Parents,
+    output: Linear,
+    x: Hidden,
+    target_ids: Int32[Array, "draft_vocab"],
+    base: Float[Array, "groups draft_vocab"] | None = None,
 ) -> Children:
-    """The likeliest by the logits `output(x)`, whose columns are the tokens `target_ids`."""
+    """The likeliest by the logits `output(x) + base`, whose columns are the tokens `target_ids`."""
     return map_logits(
         partial(_likeliest, width=brief.largest.width),
         output,
         x,
-        level.queries.rows.sequence,
-        shared=(brief.sampler, brief.lengths + level.depth, target_ids),
+        parents.sequence,
+        parents.child_positions(brief),
+        shared=(brief.sampler, target_ids),
+        base=base,
     )
 
 
 def children_among(
     brief: Brief,
-    level: Level,
+    parents: Parents,
     logits: Float[Array, "rows candidates"],
     target_ids: Int32[Array, "rows candidates"],
 ) -> Children:
-    """The same, for a head that gives each node logits for a few tokens of its own choice."""
-    owners, positions = level.queries.rows.sequence, brief.lengths + level.depth
-    return _likeliest(logits, owners, brief.sampler, positions, target_ids, brief.largest.width)
+    """The same, from logits at hand for a few tokens of each node's own choice."""
+    owners, positions = parents.sequence, parents.child_positions(brief)
+    return _likeliest(logits, owners, positions, brief.sampler, target_ids, brief.largest.width)
 
 
 def _likeliest(
     logits: Float[Array, "rows draft_vocab"],
     owners: Int32[Array, "rows"],
+    positions: Int32[Array, "rows"],
     sampler: Sampler,
-    positions: Int32[Array, "sequences"],
     target_ids: Int32[Array, "*rows draft_vocab"],
     width: int,
 ) -> Children:
     """The best tokens once the verifier's noise for that position is added."""
-    logits = sampler.take(owners).perturb(logits, positions[owners], target_ids)
+    logits = sampler.take(owners).perturb(logits, positions, target_ids)
     best, draft_ids = largest(logits, width, width)
     log_probs = jnp.minimum(best - jax.nn.logsumexp(logits, -1, keepdims=True), 0)
     tokens = jax.vmap(getitem, (0 if target_ids.ndim > 1 else None, 0))(target_ids, draft_ids)
@@ -129,7 +150,7 @@ def _root_frontier(brief: Brief) -> Frontier:
     shape = sequences, brief.largest.width
     return Frontier(
         indices=jnp.full(shape, ROOT, jnp.int32),
-        tokens=jnp.broadcast_to(brief.tokens_at(brief.lengths[:, None] - 1), shape),
+        tokens=jnp.broadcast_to(brief.last_tokens[:, None], shape),
         scores=jnp.full(shape, -jnp.inf, jnp.float32).at[:, 0].set(0),
         parent_states=jnp.broadcast_to(brief.carry[:, None], (*shape, hidden)),
         ancestors=jnp.zeros((*shape, 1 + brief.largest.draft_slots), bool),

@@ -12,12 +12,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int32
 
+from eaglejax.draft.vocabulary import blank_offsets, target_ids
 from eaglejax.kvcache.paged import Attend
 from eaglejax.kvcache.pools import KVSpec
 from eaglejax.models.config import FINAL_STATE, LayerConfig
 from eaglejax.models.decoder import Block, DecoderLayer, rotations
 from eaglejax.models.dtypes import saturated
-from eaglejax.models.layers import Buffer, Hidden, Linear, RMSNorm, token_table
+from eaglejax.models.layers import Hidden, Linear, RMSNorm, token_table
 from eaglejax.models.sharding import over_pools
 from eaglejax.models.target import Target
 
@@ -41,6 +42,12 @@ class HeadConfig:
     final_norm: bool = True
     norm_output: bool = False  # the next step reads the state after the final norm
     dtype: str = "float32"
+    mask_token_id: int | None = None  # P-EAGLE only: it stands in for the tokens not yet drafted
+    longest_draft: int | None = None  # P-EAGLE only, and only where its config says
+
+    @property
+    def is_parallel(self) -> bool:
+        return self.mask_token_id is not None
 
     @property
     def hidden_size(self) -> int:
@@ -48,6 +55,8 @@ class HeadConfig:
 
     @property
     def title(self) -> str:
+        if self.is_parallel:
+            return "P-EAGLE"
         if self.method == "eagle":
             return "EAGLE-1/2"
         return "EAGLE-3.1" if self.fc_norm and self.norm_output else "EAGLE-3"
@@ -99,9 +108,9 @@ class Head(nnx.Module):
         self.lm_head = (
             token_table(hidden, config.draft_vocab_size, rngs) if config.own_output else None
         )
-        reduced = config.draft_vocab_size < config.vocab_size
-        offsets = jnp.zeros(config.draft_vocab_size, jnp.int32)
-        self.d2t = Buffer(offsets) if reduced else None
+        self.d2t = blank_offsets(config.draft_vocab_size, config.vocab_size)
+        if config.is_parallel:
+            self.mask_hidden = nnx.Param(jnp.zeros(states * state, jnp.float32))
 
     @property
     def kv_specs(self) -> tuple[KVSpec, ...]:
@@ -109,9 +118,7 @@ class Head(nnx.Module):
 
     @property
     def target_ids(self) -> Int32[Array, "draft_vocab"]:
-        """The target's id for each of the head's logits."""
-        ids = jnp.arange(self.config.draft_vocab_size, dtype=jnp.int32)
-        return ids if self.d2t is None else ids + self.d2t[...]
+        return target_ids(self.config.draft_vocab_size, self.d2t)
 
     def embed(self, target: Target, token_ids: Int32[Array, "*tokens"]) -> Hidden:
         table = target.embed_tokens if self.embed_tokens is None else self.embed_tokens

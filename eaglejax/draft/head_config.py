@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from eaglejax.draft.aux_layers import Layers, overridden, stated_layers
+from eaglejax.draft.block_head import BlockConfig
 from eaglejax.draft.dialects import ORIGINAL, as_trained, dialect_of, flatten
 from eaglejax.draft.head import HeadConfig
 from eaglejax.draft.pairing import check_pair
@@ -18,6 +19,8 @@ from eaglejax.models.config import FINAL_STATE, LayerConfig, TargetConfig
 from eaglejax.models.families import FAMILIES
 from eaglejax.models.families.reading import read_windows
 from eaglejax.models.settings import Settings
+
+_MASK_KEYS = ("mask_token_id", "pard_token", "ptd_token_id")
 
 
 def head_config(
@@ -32,12 +35,13 @@ def read_head_config(
 ) -> HeadConfig:
     refuse_unsupported(config, stored)
     method = _method(flatten(config), stored)
-    keys, depth = as_trained(config, method), len(target.layers)
+    is_parallel = _is_parallel(flatten(config), stored)
+    keys, depth = as_trained(config, "peagle" if is_parallel else method), len(target.layers)
     reads_aux = method == "eagle3" and keys.flag("use_aux_hidden_state", True)
     layers = overridden(stated_layers(config, depth) if reads_aux else (FINAL_STATE,), aux_layers)
     hidden, vocab = keys.count("hidden_size"), keys.count("vocab_size", target.vocab_size)
-    width = _target_width(keys, stored, layers, target) if reads_aux else hidden
-    draft_vocab = _draft_vocab_size(keys, stored, vocab)
+    width = target_width(keys, stored, layers, target) if reads_aux else hidden
+    draft_vocab = stored_vocab_size(keys, stored, vocab)
     can_borrow_output = hidden == width and draft_vocab == vocab
     head = HeadConfig(
         method=method,
@@ -51,23 +55,50 @@ def read_head_config(
         fc_bias=_has_fc_bias(keys, stored, method == "eagle" and dialect_of(config) is ORIGINAL),
         dtype=target.dtype,
         **_NORMS[method](keys, stored),
+        **(_parallel_settings(keys, vocab, reads_aux) if is_parallel else {}),
     )
     check_pair(head, target, config.source, keys.count("target_num_hidden_layers", depth))
     if reads_aux:
-        _check_state_count(head, keys, stored)
+        check_state_count(head, keys, stored)
     return head
 
 
 def _method(keys: Settings, stored: StoredHead) -> Literal["eagle", "eagle3"]:
     if not stored:
         names = " ".join((keys.text("speculators_model_type", ""), *keys.texts("architectures")))
-        return "eagle3" if "eagle3" in names.lower() or "draft_vocab_size" in keys else "eagle"
+        is_third = "eagle3" in names.lower() or "draft_vocab_size" in keys
+        return "eagle3" if is_third or _is_parallel(keys, stored) else "eagle"
     wide = stored.size("layers.0.self_attn.q_proj.weight", -1) == 2 * keys.count("hidden_size")
     if wide or stored.has("layers.0.hidden_norm.weight"):
         return "eagle3"
     if not stored.has("fc.weight"):
         raise keys.error(f"this is not an EAGLE head: it has no {stored.spell('fc.weight')!r}")
     return "eagle"
+
+
+def _is_parallel(keys: Settings, stored: StoredHead) -> bool:
+    named = keys.text("speculators_model_type", "") == "peagle" or keys.flag("parallel_drafting")
+    return named or stored.has("mask_hidden")
+
+
+def _parallel_settings(keys: Settings, vocab: int, reads_aux: bool) -> dict[str, Any]:
+    if not reads_aux:
+        raise keys.error("parallel drafting needs an EAGLE-3 head that reads aux states")
+    for key in ("input_embedding_scale", "output_multiplier", "final_logit_softcapping"):
+        if keys.values.get(key) not in (None, 0 if key.startswith("final") else 1):
+            raise keys.error(f"P-EAGLE heads with {key!r} are not supported")
+    proposals = keys.section("speculators_config").sections("proposal_methods")
+    stated = [
+        each.count("speculative_tokens") for each in proposals if "speculative_tokens" in each
+    ]
+    return {"mask_token_id": mask_token(keys, vocab), "longest_draft": next(iter(stated), None)}
+
+
+def mask_token(keys: Settings, vocab: int) -> int:
+    key = next((key for key in _MASK_KEYS if key in keys), _MASK_KEYS[0])
+    if (token := keys.index(key)) >= vocab:
+        raise keys.error(f"{key!r} is {token}, outside the vocabulary of {vocab}")
+    return token
 
 
 def _has_fc_bias(keys: Settings, stored: StoredHead, usually: bool) -> bool:
@@ -112,19 +143,24 @@ _NORMS = {"eagle": _eagle_norms, "eagle3": _eagle3_norms}
 
 
 def _layers(keys: Settings, stored: StoredHead, typed: bool) -> tuple[LayerConfig, ...]:
-    family = FAMILIES[keys.text("model_type", "llama") if typed else "llama"]
+    layer = stored_layer(keys, stored, keys.text("model_type", "llama") if typed else "llama")
+    count = stored.layer_count() if stored else keys.count("num_hidden_layers", 1)
+    return tuple(replace(layer, window=size) for size in read_windows(keys, count, first=0))
+
+
+def stored_layer(keys: Settings, stored: StoredHead, model_type: str) -> LayerConfig:
+    """What all the layers have in common: everything but their windows."""
+    family = FAMILIES[model_type]
     sized = keys | Settings({"head_dim": _head_size(keys, stored)})
     stated = family.layer(family.complete(sized), 0, None)
     qkv_bias = stored.decides("*.[qkv]_proj.bias", stated.qkv_bias or keys.flag("qkv_bias"))
-    layer = replace(
+    return replace(
         stated,
         qkv_bias=qkv_bias,
         output_bias=stored.has("*.o_proj.bias") or (qkv_bias and stated.output_bias),
         mlp_bias=stored.decides("*.mlp.*.bias", stated.mlp_bias),
         qk_norm=stored.decides("*.[qk]_norm.weight", stated.qk_norm),
     )
-    count = stored.layer_count() if stored else keys.count("num_hidden_layers", 1)
-    return tuple(replace(layer, window=size) for size in read_windows(keys, count, first=0))
 
 
 def _head_size(keys: Settings, stored: StoredHead) -> int | None:
@@ -136,7 +172,7 @@ def _head_size(keys: Settings, stored: StoredHead) -> int | None:
     return None
 
 
-def _target_width(keys: Settings, stored: StoredHead, layers: Layers, target: TargetConfig) -> int:
+def target_width(keys: Settings, stored: StoredHead, layers: Layers, target: TargetConfig) -> int:
     """A narrow head may leave out `target_hidden_size`, which `fc` then shows."""
     hidden, inputs = keys.count("hidden_size"), stored.size("fc.weight", -1) or 0
     shown, remainder = divmod(inputs, len(layers))
@@ -149,7 +185,7 @@ def _target_width(keys: Settings, stored: StoredHead, layers: Layers, target: Ta
     return keys.count("target_hidden_size", width)
 
 
-def _draft_vocab_size(keys: Settings, stored: StoredHead, vocab: int) -> int:
+def stored_vocab_size(keys: Settings, stored: StoredHead, vocab: int) -> int:
     """`lm_head` and `d2t` overrule the config together, a missing `d2t` standing for all tokens."""
     rows, offsets = stored.size("lm_head.weight", 0), stored.size("d2t", 0)
     agreed = rows if rows == (offsets or vocab) else None
@@ -159,7 +195,7 @@ def _draft_vocab_size(keys: Settings, stored: StoredHead, vocab: int) -> int:
     return size
 
 
-def _check_state_count(head: HeadConfig, keys: Settings, stored: StoredHead) -> None:
+def check_state_count(head: HeadConfig | BlockConfig, keys: Settings, stored: StoredHead) -> None:
     """`fc` would be called misshapen anyway, but here the list of layers is the likelier fault."""
     inputs = stored.size("fc.weight", -1) or 0
     states, remainder = divmod(inputs, head.target_hidden_size)

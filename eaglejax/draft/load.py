@@ -1,6 +1,7 @@
 """Loading a head for a target."""
 
 import logging
+import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -15,13 +16,23 @@ from jax.sharding import Mesh
 
 from eaglejax.draft.assistant_checkpoint import assistant_config, assistant_tensors, is_assistant
 from eaglejax.draft.aux_layers import is_ambiguous, overridden
+from eaglejax.draft.block_checkpoint import (
+    block_config,
+    block_dialect,
+    block_spelling,
+    block_tensors,
+    is_block,
+)
+from eaglejax.draft.block_head import BlockConfig
 from eaglejax.draft.dialects import dialect_of, flatten
+from eaglejax.draft.head import HeadConfig
 from eaglejax.draft.head_config import head_config, read_head_config
 from eaglejax.draft.kinds import KINDS, AnyConfig, AnyHead, build_head
 from eaglejax.draft.locate import bundled_folder
 from eaglejax.draft.mtp_checkpoint import is_mtp, mtp_config, mtp_spelling, mtp_tensors
 from eaglejax.draft.pairing import check_pair
 from eaglejax.draft.reading import HeadReading, describe
+from eaglejax.draft.refusals import refuse_files
 from eaglejax.draft.stored import StoredHead
 from eaglejax.draft.vocabulary import checked_vocabulary, output_rows
 from eaglejax.errors import EaglejaxError
@@ -35,7 +46,7 @@ from eaglejax.models.saved import Saved
 from eaglejax.models.settings import Settings
 from eaglejax.models.sharding import unsplit
 from eaglejax.models.target import Target
-from eaglejax.models.tensors import Tensors
+from eaglejax.models.tensors import Tensor, Tensors
 from eaglejax.models.weights import load_weights, named_variables
 from eaglejax.packed import Packed
 
@@ -94,7 +105,9 @@ def read_head(
     """
     if not isinstance(target, Target):
         raise EaglejaxError(f"target must come from load_target, not be a {type(target).__name__}")
-    folder = bundled_folder(target.config) if path is None else model_folder(path)
+    repository = find_repository(bundled_folder(target.config) if path is None else path)
+    refuse_files(repository)
+    folder = model_folder(repository)
     found = _find(folder, target, aux_layers)
     tensors = held_tensors(found.tensors, quantization, _rounds_inputs(target))
     head = _fill(found._replace(tensors=tensors), target, whole, folder)
@@ -118,6 +131,8 @@ def stated_config(
     """The shape of a head that has a `config.json` of its own, from that alone."""
     if is_assistant(settings, {}):
         return assistant_config(settings, target)
+    if is_block(settings, StoredHead({})):
+        return block_config(settings, StoredHead({}), target, aux_layers)
     return head_config(settings.values, target, aux_layers=aux_layers)
 
 
@@ -130,6 +145,8 @@ def _find(folder: Path, target: Target, aux_layers: Sequence[int] | None) -> Fou
         found = _assistant(settings, stored, target, folder)
     elif is_mtp(settings, stored, folder):
         found = _mtp(settings, stored, target, folder)
+    elif is_block(settings, StoredHead(stored)):
+        return _block(settings, StoredHead(stored), target, folder, aux_layers)
     else:
         return _eagle(settings, StoredHead(stored), target, folder, aux_layers)
     overridden(found.config.aux_layers, aux_layers)  # which refuses any
@@ -144,18 +161,46 @@ def _eagle(
     aux_layers: Sequence[int] | None,
 ) -> Found:
     config = read_head_config(settings, stored, target.config, aux_layers)
-    dialect = dialect_of(settings)
-    tensors = checked_vocabulary(stored.tensors, config, folder)
+    tensors = dict(stored.tensors)
+    if mask := tensors.get("mask_hidden"):  # trainers give it leading axes of their own
+        tensors["mask_hidden"] = Tensor(
+            (math.prod(mask.shape),), mask.dtype, lambda: mask.read().ravel()
+        )
+    tensors, copied = _with_vocabulary(settings, tensors, config, target, folder)
+    ambiguous = aux_layers is None and is_ambiguous(settings, len(target.layers))
+    return Found(config, tensors, dialect_of(settings).name, stored.spell, ambiguous, copied)
+
+
+def _block(
+    settings: Settings,
+    stored: StoredHead,
+    target: Target,
+    folder: Path,
+    aux_layers: Sequence[int] | None,
+) -> Found:
+    config = block_config(settings, stored, target.config, aux_layers)
+    tensors, copied = _with_vocabulary(settings, block_tensors(stored), config, target, folder)
+    return Found(config, tensors, block_dialect(settings), block_spelling, copied_output=copied)
+
+
+def _with_vocabulary(
+    settings: Settings,
+    tensors: Tensors,
+    config: HeadConfig | BlockConfig,
+    target: Target,
+    folder: Path,
+) -> tuple[Tensors, bool]:
+    """And whether the output layer had to be copied from the target's."""
+    tensors = checked_vocabulary(tensors, config.draft_vocab_size, config.vocab_size, folder)
     copied = (
-        dialect.lends_output_rows
+        dialect_of(settings).lends_output_rows
         and "d2t" in tensors
         and "lm_head.weight" not in tensors
         and config.hidden_size == config.target_hidden_size
     )
     if copied:
         tensors["lm_head.weight"] = output_rows(target.output_layer, tensors["d2t"])
-    ambiguous = aux_layers is None and is_ambiguous(settings, len(target.layers))
-    return Found(config, tensors, dialect.name, stored.spell, ambiguous, copied)
+    return tensors, copied
 
 
 def _mtp(settings: Settings, stored: Tensors, target: Target, folder: Path) -> Found:

@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int32
 
-from eaglejax.draft.protocol import Brief, Carry, Committed, Drafter, NoDrafter
+from eaglejax.draft.protocol import Brief, Drafter, NoDrafter
 from eaglejax.draft.tree import ROOT, Guesses
 from eaglejax.kvcache.paged import Pages
-from eaglejax.kvcache.pools import KVSpec
 from eaglejax.models.target import Target
 from eaglejax.pallas.layout import Pool
 
@@ -83,29 +83,9 @@ class WithLookup:
     drafter: Drafter
     lookup: LookupDrafter
 
-    @property
-    def aux_layers(self) -> tuple[int, ...]:
-        return self.drafter.aux_layers
-
-    @property
-    def kv_specs(self) -> tuple[KVSpec, ...]:
-        return self.drafter.kv_specs
-
-    @property
-    def borrowed_windows(self) -> tuple[int | None, ...]:
-        return self.drafter.borrowed_windows
-
-    @property
-    def rerun_tokens(self) -> int:
-        return self.drafter.rerun_tokens
-
-    def empty_carry(self, sequences: int) -> Carry:
-        return self.drafter.empty_carry(sequences)
-
-    def extend(
-        self, target: Target, committed: Committed, carry: Carry, pages: Pages, pools: list[Pool]
-    ) -> tuple[Carry, list[Pool]]:
-        return self.drafter.extend(target, committed, carry, pages, pools)
+    def __getattr__(self, name: str) -> Any:
+        """In all but its guesses, it is the drafter that it wraps."""
+        return getattr(object.__getattribute__(self, "drafter"), name)
 
     def propose(
         self, target: Target, brief: Brief, pages: Pages, pools: list[Pool]

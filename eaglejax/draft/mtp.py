@@ -14,10 +14,9 @@ import jax.numpy as jnp
 
 from eaglejax.draft.growth import Children, Level, children_of, grow
 from eaglejax.draft.mtp_head import MtpHead
-from eaglejax.draft.protocol import Brief, Carry, Committed, NoDrafter
+from eaglejax.draft.protocol import Brief, Carry, Committed, HeadDrafter
 from eaglejax.draft.tree import Guesses
 from eaglejax.kvcache.paged import Pages, Queries
-from eaglejax.kvcache.pools import KVSpec
 from eaglejax.kvcache.ragged import Ragged
 from eaglejax.models.layers import Hidden
 from eaglejax.models.target import Target
@@ -26,16 +25,12 @@ from eaglejax.pallas.layout import Pool
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class MtpDrafter(NoDrafter):
+class MtpDrafter(HeadDrafter):
     head: MtpHead
 
     @property
-    def aux_layers(self) -> tuple[int, ...]:
-        return self.head.config.aux_layers
-
-    @property
-    def kv_specs(self) -> tuple[KVSpec, ...]:
-        return self.head.kv_specs
+    def token_shift(self) -> int:
+        return 1
 
     @property
     def rerun_tokens(self) -> int:
@@ -53,13 +48,13 @@ class MtpDrafter(NoDrafter):
 
         So the last layer's output is unused, and the compiler keeps only its keys and values.
         """
-        rows, slots = committed.rows, committed.positions + 1
+        rows, slots = committed.rows, committed.slots
         embedded = rows.zero_padding(target.embed(committed.next_tokens))
         carried = jnp.split(carry, len(pools), axis=-1)
         states, updated = [committed.features], []
         for index, (layer, pool) in enumerate(zip(self.head.layers, pools, strict=True)):
             earlier = states[-1] if index == 0 else _shifted(rows, states[-1], carried[index])
-            attend = pages.attend(committed.in_next_slots(first_slot=index + 1))
+            attend = pages.attend(committed.queries(first_slot=index + 1))
             state, (pool,) = layer.run(embedded, earlier, slots, attend, [pool])
             states.append(state)
             updated.append(pool)
@@ -80,7 +75,7 @@ class MtpDrafter(NoDrafter):
                 updated.append(pool)
             guessing = jax.lax.select_n(level.depth % len(states), *states)
             token_ids = jnp.arange(self.head.config.vocab_size)
-            children = children_of(brief, level, target.output_layer, guessing, token_ids)
+            children = children_of(brief, level.parents, target.output_layer, guessing, token_ids)
             # A root's own states are in the carry, as `extend` has run it.
             onward = [
                 jnp.where(level.depth > 0, new, old)

@@ -27,6 +27,8 @@ class MtpConfig:
     title: ClassVar = "MTP"
     aux_layers: ClassVar = (FINAL_STATE,)
     own_embedding: ClassVar = False
+    own_output: ClassVar = False
+    is_parallel: ClassVar = False
 
     layers: tuple[LayerConfig, ...]
     vocab_size: int

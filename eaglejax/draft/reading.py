@@ -18,7 +18,7 @@ from eaglejax.models.weights import named_variables
 @dataclass(frozen=True)
 class HeadReading:
     folder: str
-    kind: str  # "EAGLE-1/2", "EAGLE-3", "EAGLE-3.1" or "MTP"
+    kind: str  # such as "EAGLE-3", "DSpark" or "MTP"
     dialect: str
     aux_layers: Layers  # empty if it reads the target's final state
     ambiguous: bool  # the file may number its aux layers the other way
@@ -29,8 +29,10 @@ class HeadReading:
     quantization: str | None = None  # what it was rounded to while loading
 
     def __str__(self) -> str:
-        layers = list(self.aux_layers)
-        reads = f"the inputs of target layers {layers}" if layers else "the target's final state"
+        layers = [layer for layer in self.aux_layers if layer != FINAL_STATE]
+        parts = [f"the inputs of target layers {layers}"] if layers else []
+        parts += ["the target's final state"] * (FINAL_STATE in self.aux_layers or not layers)
+        reads = " and ".join(parts)
         return (
             f"{self.kind} head ({self.dialect}, {self.parameters:,} parameters): reads {reads}, "
             f"borrows {' and '.join(self.borrowed) or 'nothing'}"
@@ -51,7 +53,7 @@ def describe(
     weights = [slot[...] for slot in named_variables(head).values() if isinstance(slot, nnx.Param)]
     borrowed = {
         "embedding": not config.own_embedding,
-        "output layer": head.output_layer(target) is target.output_layer or copied_output,
+        "output layer": not config.own_output or copied_output,
         "KV cache": any(layer.shares_kv for layer in config.layers),
     }
     others = other_readings(config.aux_layers, len(target.layers))

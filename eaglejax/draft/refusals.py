@@ -1,9 +1,11 @@
-"""Drafters that look like EAGLE heads but that we cannot run, refused by name."""
+"""Drafters that look like ours but that we cannot run, refused by name."""
 
 from dataclasses import dataclass
 
 from eaglejax.draft.dialects import architectures_of, dialect_of, flatten
 from eaglejax.draft.stored import StoredHead
+from eaglejax.errors import EaglejaxError
+from eaglejax.models.hub import Repository
 from eaglejax.models.quantised.config import read_scheme
 from eaglejax.models.settings import Settings
 
@@ -18,23 +20,37 @@ class Unsupported:
 
 _LAYER_TYPES = ("llama", "qwen2", "qwen3")
 _UNSUPPORTED = (
-    Unsupported("P-EAGLE heads", ("peagle",), ("parallel_drafting",), ("mask_hidden*",)),
     Unsupported(
         "heads with latent attention (MLA)", ("deepseek",), ("kv_lora_rank",), ("*kv_a_*",)
     ),
-    Unsupported("DFlash drafters", ("dflash",), ("dflash_config",)),
+    Unsupported("Domino heads", ("domino",)),
+    Unsupported("XPress heads", ("xpress",)),
+    Unsupported("Gemma4DSparkModel heads", ("gemma4dspark",)),
     Unsupported("Medusa heads", ("medusa",), ("medusa_num_heads",)),
-    Unsupported("heads with 'use_mtp_layernorm'", keys=("use_mtp_layernorm",)),
 )
+# Settings that we do not implement, each with the values at which it does nothing.
+_IDLE_VALUES: dict[str, tuple[object, ...]] = {
+    "use_mtp_layernorm": (False,),
+    "parallel_draft_step": (0, 1),
+    "use_swa": (False,),
+    "attention_sink_bias": (False,),
+    "attention_value_scale": (1,),
+    "is_neox_style": (True,),
+    "markov_head_type": ("vanilla",),
+    "projector_type": ("dspark",),
+}
+_ALGORITHMS = ("", "eagle", "eagle3", "peagle", "dflash", "dflash2", "dspark")
 
 
-def refuse_unsupported(config: Settings, stored: StoredHead) -> None:
+def refuse_unsupported(config: Settings, stored: StoredHead, reads_type: bool = True) -> None:
+    """Without `reads_type`, the layers are the same whatever `model_type` says."""
     flat = flatten(config)
     algorithm, layer_type = (
         flat.text("speculators_model_type", ""),
         flat.text("model_type", "llama"),
     )
-    names = " ".join((algorithm, layer_type, *architectures_of(config))).lower()
+    projector = flat.text("projector_type", "")
+    names = " ".join((algorithm, layer_type, projector, *architectures_of(config))).lower()
     for kind in _UNSUPPORTED:
         if (
             any(name in names for name in kind.names)
@@ -43,9 +59,15 @@ def refuse_unsupported(config: Settings, stored: StoredHead) -> None:
         ):
             raise config.error(f"{kind.what} are not supported")
     read_scheme(flat)  # which refuses a format that cannot be loaded
-    if flat.index("parallel_draft_step", 1) > 1:
-        raise config.error("parallel drafting (P-EAGLE, 'parallel_draft_step') is not supported")
-    if algorithm not in ("", "eagle", "eagle3"):
+    for key, idle in _IDLE_VALUES.items():
+        if key in flat and flat.values[key] not in idle:
+            raise config.error(f"heads with {key!r} set to {flat.values[key]!r} are not supported")
+    if algorithm not in _ALGORITHMS:
         raise config.error(f"speculators of type {algorithm!r} are not supported")
-    if dialect_of(config).typed_layers and layer_type not in _LAYER_TYPES:
+    if reads_type and dialect_of(config).typed_layers and layer_type not in _LAYER_TYPES:
         raise config.error(f"heads with layers of type {layer_type!r} are not supported")
+
+
+def refuse_files(head: Repository) -> None:
+    if "mask_embedding.pt" in head.files:
+        raise EaglejaxError(f"{head}: heads with a 'mask_embedding.pt' are not supported")

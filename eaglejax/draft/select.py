@@ -1,7 +1,7 @@
 """From a `speculative_config`, and a head if there is one, to a drafter."""
 
 from eaglejax.config import SpeculativeConfig
-from eaglejax.draft.kinds import AnyConfig, AnyHead, drafter_of
+from eaglejax.draft.kinds import AnyConfig, AnyHead, drafter_of, methods_of
 from eaglejax.draft.lookup import LookupDrafter, WithLookup
 from eaglejax.draft.protocol import Drafter, NoDrafter
 from eaglejax.errors import EaglejaxError
@@ -17,12 +17,18 @@ def select_drafter(config: SpeculativeConfig | None, head: AnyHead | None) -> Dr
         if (
             config.method not in (None, "ngram")
             or config.aux_layers
+            or config.parallel_drafting
             or (config.eagle_topk or 1) > 1
         ):
             raise EaglejaxError("this speculative_config needs a head, and there is none")
         return lookup
-    if config.method not in (None, head.config.method):
+    if config.method not in (None, *methods_of(head.config)):
         raise EaglejaxError(f"method is {config.method!r}, but the head is {head.config.method!r}")
+    if config.parallel_drafting not in (None, head.config.is_parallel):
+        raise EaglejaxError(
+            f"parallel_drafting is {config.parallel_drafting}, but this {head.config.title} head "
+            f"drafts {'in one pass' if head.config.is_parallel else 'a token at a time'}"
+        )
     if config.aux_layers is not None and tuple(config.aux_layers) != head.config.aux_layers:
         raise EaglejaxError("aux_layers differs from the head's: pass it to load_head instead")
     drafter = drafter_of(_laid_out(head, config))

@@ -135,7 +135,7 @@ class EngineOptions:
         return Capacity(context, sequences, step_tokens, *pools, models.drafter.rerun_tokens)
 
     def _pool_sizes(self, models: Models, demand: Demand, hardware: Hardware) -> PoolSizes:
-        page_size, spare = demand.page_size, self._spare_bytes(models, demand.step_tokens, hardware)
+        page_size, spare = demand.page_size, self._spare_bytes(models, demand, hardware)
         each = demand.context + demand.largest.lookahead + page_size
         pages = demand.affordable(spare, self.num_blocks or demand.sequences * each // page_size)
         if pages < (self.num_blocks or 1):
@@ -158,7 +158,7 @@ class EngineOptions:
             message += f" and {others / 2**30:.1f} GiB of other arrays; close() any earlier LLM"
         return EaglejaxError(message)
 
-    def _spare_bytes(self, models: Models, step_tokens: int, hardware: Hardware) -> int:
+    def _spare_bytes(self, models: Models, demand: Demand, hardware: Hardware) -> int:
         """The allowed share of a device, less its part of the weights and a step's temporaries.
 
         As in vLLM the share is this engine's own, so a trainer's arrays do not count against it.
@@ -170,10 +170,11 @@ class EngineOptions:
                     "platform, so gpu_memory_utilization cannot size the pools: state num_blocks"
                 )
             return sys.maxsize
-        config = models.target.config
+        config, step_tokens = models.target.config, demand.step_tokens
         widest = max(2 * layer.intermediate_size + 8 * layer.hidden_size for layer in config.layers)
-        logits = 8 * min(hardware.defaults.logit_rows, step_tokens) * config.vocab_size
-        temporaries = 4 * (2 * step_tokens * widest + logits)
+        drafted = demand.sequences * models.drafter.cost(models.target, demand.largest).logits
+        verified = 8 * min(hardware.defaults.logit_rows, step_tokens) * config.vocab_size
+        temporaries = 4 * (2 * step_tokens * widest + max(verified, drafted))
         weights, share = bytes_on_each_device(models), self.gpu_memory_utilization
         return min(
             int(min(share * total - weights, max(share, FULLEST) * total - in_use)) - temporaries

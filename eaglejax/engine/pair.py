@@ -65,7 +65,8 @@ class Pair:
         """Those that the engine may choose from, small to large."""
         if self.config is None:
             return (PLAIN,)
-        return (self.config.shape,) if self.config.shape else (PLAIN, *defaults.trees)
+        own = self.models.drafter.shapes(self.config.shape, defaults.trees)
+        return tuple(own) if self.config.shape else (PLAIN, *own)
 
     @property
     def default_params(self) -> SamplingParams:

@@ -233,7 +233,7 @@ class Scheduler:
 
 
 def _chunk_end(seat: Seat, chunk: int) -> int:
-    """The slots that must have pages: a head stores each token's row one slot later."""
+    """The slots that must have pages: a head may store each token's row one slot later."""
     return seat.prefilled + chunk + 1
 
 

@@ -58,7 +58,7 @@ class Ledger:
         firsts, wants = [], []
         for table, allocator in enumerate(self.allocators):
             first, shared = self._cached(table, hit, hits)
-            # One slot more, since a head stores each token's row in the next.
+            # One slot more, since a head may store each token's row in the next.
             fresh = sizes.pages_for((in_window if table else length) + 1) - hits
             if not allocator.can_take(fresh, shared):
                 return None

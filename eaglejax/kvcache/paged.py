@@ -39,6 +39,12 @@ class Attend(Protocol):
     ) -> tuple[Float[Array, "*tokens heads head_size"], Any]: ...
 
 
+class Keeper(Protocol):
+    """How a layer remembers keys and values that no query comes with."""
+
+    def keep(self, spec: KVSpec, memory: Any, k: Array, v: Array) -> Any: ...
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Queries:
@@ -83,7 +89,7 @@ class Pages:
         """The table of every layer with this window, whichever model it belongs to."""
         return self.tables[self.sizes.table_of(window)]
 
-    def attend(self, queries: Queries) -> Attend:
+    def attend(self, queries: Queries) -> "PagedAttend":
         places = self._locate(queries.rows, queries.slots, queries.writes)
         return PagedAttend(self, queries, places)
 
@@ -130,10 +136,12 @@ class PagedAttend:
     def __call__(
         self, spec: KVSpec, memory: Pool, q: Array, k: Array | None, v: Array | None
     ) -> tuple[Array, Pool]:
-        places = self.places[self.pages.sizes.table_of(spec.window)]
-        pool = memory if k is None or v is None else write_rows(memory, *places, k, v)
+        pool = memory if k is None or v is None else self.keep(spec, memory, k, v)
         seen, scale = self._visibility(spec.window), spec.head_size**-0.5
         return paged_attention(q, pool, seen, scale=scale, backend=self.pages.backend), pool
+
+    def keep(self, spec: KVSpec, memory: Pool, k: Array, v: Array) -> Pool:
+        return write_rows(memory, *self.places[self.pages.sizes.table_of(spec.window)], k, v)
 
     @cached_property
     def _visibility(self) -> Callable[[int | None], Visibility]:

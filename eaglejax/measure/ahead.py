@@ -146,7 +146,7 @@ class AbsentEngine:
         return StepReport(
             REGIONS[step],
             batch,
-            bound(self._pair.target, self._pair.head, tree),
+            bound(self._models, tree),
             temporary_bytes=compiled.memory_analysis().temp_size_in_bytes,
             attention_kernels=program.kernels() - products,
             product_kernels=products,

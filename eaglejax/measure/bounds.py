@@ -17,7 +17,8 @@ from typing import Any
 import jax
 
 from eaglejax.config import TreeShape
-from eaglejax.draft.kinds import AnyHead
+from eaglejax.decode.state import Models
+from eaglejax.draft.protocol import Pass
 from eaglejax.measure.devices import Accelerator
 from eaglejax.models.decoder import Block, Layer
 from eaglejax.models.sharding import bytes_on_each_device, shard_shape
@@ -68,19 +69,15 @@ class Workload:
         """The layers' pass over the whole context, of which a token sees half on average."""
         return replace(self, context=self.context // 2)._pass(self.context, target.layers)
 
-    def verify(self, target: Target, head: AnyHead | None, tree: TreeShape) -> Bound:
-        scoring = self._target_pass(tree.size, target)
-        if head is None:
-            return scoring
-        layers, others = head.read_to_extend()
-        return scoring + self._pass(tree.size, layers, *others)
+    def verify(self, models: Models, tree: TreeShape) -> Bound:
+        passes = models.drafter.cost(models.target, tree).extend
+        return self._target_pass(tree.size, models.target) + self._passes(passes)
 
-    def propose(self, target: Target, head: AnyHead | None, tree: TreeShape) -> Bound:
-        """With the tree grown to its full depth."""
-        if head is None:
-            return Bound()
-        rows, (layers, others) = [1] + [tree.width] * (tree.depth - 1), head.read_to_draft(target)
-        return sum((self._pass(count, layers, *others) for count in rows), Bound())
+    def propose(self, models: Models, tree: TreeShape) -> Bound:
+        return self._passes(models.drafter.cost(models.target, tree).propose)
+
+    def _passes(self, passes: Iterable[Pass]) -> Bound:
+        return sum((self._pass(each.rows, each.layers, *each.others) for each in passes), Bound())
 
     def _target_pass(self, rows_each: int, target: Target) -> Bound:
         has_inputs = target.config.layers[0].layer_input_size

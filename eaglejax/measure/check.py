@@ -46,7 +46,7 @@ def check_head(pair: Pair, options: EngineOptions) -> HeadCheck:
             """there is no head to check: give --speculative-config '{"model": ...}'"""
         )
     reading, config = pair.reading, pair.config
-    depth = config.num_speculative_tokens or DEPTH
+    depth = config.num_speculative_tokens or min(DEPTH, pair.trees[-1].depth)
     no_lookup: dict[str, Any] = {"prompt_lookup_min": None, "prompt_lookup_max": None}
     config = replace(config, num_speculative_tokens=depth, aux_layers=None, **no_lookup)
     pair, prompts = replace(pair, config=config), built_in_prompts(pair)

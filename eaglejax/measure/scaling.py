@@ -108,5 +108,5 @@ def _growth(
 
 
 def _round_bytes(pair: Pair, work: Workload) -> int:
-    models_and_tree = pair.target, pair.head, pair.trees[-1]
+    models_and_tree = pair.models, pair.trees[-1]
     return (work.propose(*models_and_tree) + work.verify(*models_and_tree)).bytes

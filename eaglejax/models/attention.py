@@ -65,13 +65,10 @@ class Attention(nnx.Module):
         memory: Any,
         dtype: DTypeLike | None = None,
     ) -> tuple[Hidden, Any]:
-        q, *kv = (
-            product.reshape(*x.shape[:-1], -1, self.config.head_size)
-            for product in self._products(x)
-        )
+        q, *kv = self._products(x)
         # Where one projection makes both, the first and the last are the same.
-        k, v = contained(self._keys(kv[0], rotate), self._values(kv[-1])) if kv else (None, None)
-        q = self._queries(q, rotate)
+        k, v = self.keys_and_values(kv[0], kv[-1], rotate) if kv else (None, None)
+        q = self._queries(self._by_head(q), rotate)
         q = jnp.where(jnp.isinf(q), jnp.nan, q)  # scores of minus infinity would hide an overflow
         attended, memory = attend(self.kv_spec, memory, q, k, v)
         return self.o_proj(attended.reshape(*x.shape[:-1], -1), dtype), memory
@@ -82,6 +79,13 @@ class Attention(nnx.Module):
         if self.whole_spec.is_draft and kv:
             return [*project_all(x, self.q_proj), *project_all(x, *kv)]
         return project_all(x, self.q_proj, *kv)
+
+    def keys_and_values(self, k: Array, v: Array, rotate: Rotation) -> tuple[Heads, Heads]:
+        """From the products of `k_proj` and `v_proj`."""
+        return contained(self._keys(self._by_head(k), rotate), self._values(self._by_head(v)))
+
+    def _by_head(self, product: Float[Array, "*tokens width"]) -> Heads:
+        return product.reshape(*product.shape[:-1], -1, self.config.head_size)
 
     def _queries(self, q: Heads, rotate: Rotation) -> Heads:
         q = q if self.q_norm is None else self.q_norm(q)

@@ -8,6 +8,8 @@ from eaglejax.models.settings import Settings
 
 _HEAD_KEYS = (
     "draft_vocab_size",
+    "dflash_config",
+    "target_layer_ids",
     "eagle_config",
     "speculators_config",
     "transformer_layer_config",

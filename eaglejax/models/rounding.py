@@ -17,7 +17,8 @@ INT8 = "int8"
 QUANTIZATIONS = (INT8, "awq", "compressed-tensors", "fp8", "gptq")
 
 # A near tie decides which experts run, and a router is too small to be worth rounding.
-_ROUTER = re.compile(r"\.(?:gate|router\.proj)\.weight$")
+# A convolution's taps are no matrix.
+_KEPT = re.compile(r"\.(?:gate\.weight|router\.proj\.weight|base_kernel)$")
 
 
 def check_quantization_name(quantization: str | None) -> None:
@@ -52,7 +53,7 @@ def held_tensors(tensors: Tensors, quantization: str | None, rounds_inputs: bool
         return replace(rounded_to_int8(tensor.read()), rounds_inputs=rounds_inputs)
 
     def held(name: str, tensor: Tensor) -> Tensor:
-        is_rounded = quantization == INT8 and _is_matrix(tensor) and not _ROUTER.search(name)
+        is_rounded = quantization == INT8 and _is_matrix(tensor) and not _KEPT.search(name)
         if is_rounded or isinstance(tensor, PackedTensor):
             return PackedTensor.of(tensor.shape, partial(read, tensor))
         return tensor

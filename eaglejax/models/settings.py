@@ -63,8 +63,9 @@ class Settings:
     def texts(self, key: str) -> tuple[str, ...]:
         return self._several(key, "strings", _is_text)
 
-    def indices(self, key: str) -> tuple[int, ...]:
-        return tuple(map(int, self._several(key, "integers from 0", _is_index)))
+    def indices(self, key: str, least: int = 0) -> tuple[int, ...]:
+        listed = self._several(key, f"integers from {least}", lambda x: _is_index(x, least))
+        return tuple(map(int, listed))
 
     def token_ids(self, key: str) -> tuple[int, ...]:
         """Some configs write -1 for a token that the model does not have."""
@@ -74,6 +75,10 @@ class Settings:
     def section(self, key: str) -> "Settings":
         values = self._get(key, {}, "an object", lambda x: isinstance(x, Mapping))
         return Settings(values, self.source)
+
+    def sections(self, key: str) -> tuple["Settings", ...]:
+        listed = self._several(key, "objects", lambda x: isinstance(x, Mapping))
+        return tuple(Settings(values, self.source) for values in listed)
 
     def error(self, problem: str) -> EaglejaxError:
         return EaglejaxError(f"{self.source}: {problem}")
@@ -105,9 +110,9 @@ def _as_tuple(value: Any) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, list | tuple) else (value,)
 
 
-def _is_index(value: Any) -> bool:
+def _is_index(value: Any, least: int = 0) -> bool:
     """JSON has one type of number, and some writers spell 4096 as 4096.0."""
-    return type(value) in (int, float) and value >= 0 and value % 1 == 0
+    return type(value) in (int, float) and value >= least and value % 1 == 0
 
 
 def _is_positive(value: Any) -> bool:

@@ -1,29 +1,16 @@
 """Conversations packed end to end into lanes of one size."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import count, islice
 from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int32
 
+from eaglejax.draft.rehearsal import Batch
 from eaglejax.train.corpus import Conversation, Entry
 
 LOOKAHEAD = 64  # conversations among which to seek one that fits
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Batch:
-    """Every token serves as context, but only `rows` pay for the rest of the head and a loss."""
-
-    tokens: Int32[Array, "lanes length"]
-    features: Float[Array, "lanes length features"]
-    positions: Int32[Array, "lanes length"]  # from 0 in each conversation
-    rows: Int32[Array, "lanes rows"]  # where in the lane drafts start, in ascending order
-    live: Bool[Array, "lanes rows"]  # false for padding
 
 
 class LaneShape(NamedTuple):

@@ -5,22 +5,27 @@ from collections.abc import Sequence
 import jax
 from flax import nnx
 
-from eaglejax.draft.head import Head
+from eaglejax.draft.kinds import TrainableHead
 from eaglejax.train.checkpoints import Effort
 from eaglejax.train.corpus import Entry
-from eaglejax.train.evaluate import DECODED_PROMPTS, DECODED_TOKENS, TREE, Figures
+from eaglejax.train.evaluate import DECODED_PROMPTS, DECODED_TOKENS, NODES, Figures
 from eaglejax.train.job import Job, public_name
 from eaglejax.train.output import PLOT
 from eaglejax.train.progress import percentages
 
 
 def card(
-    job: Job, layout: str, head: Head, entries: Sequence[Entry], effort: Effort, figures: Figures
+    job: Job,
+    layout: str,
+    head: TrainableHead,
+    entries: Sequence[Entry],
+    effort: Effort,
+    figures: Figures,
 ) -> str:
     config, tokens = head.config, sum(entry.length for entry in entries)
     weights = sum(weight.size for weight in jax.tree.leaves(nnx.state(head, nnx.Param)))
     return f"""\
-# An EAGLE head for {public_name(job.model)}
+# {config.title} head for {public_name(job.model)}
 
 Made by eaglejax with:
 
@@ -40,8 +45,8 @@ It is derived from the target's weights, so the target's licence applies.
 | On {figures.conversations} held-out conversations | |
 |---|---|
 | Answer tokens in the draft vocabulary | {figures.coverage:.1%} |
-| Chains that match the text through drafts 1, 2 and 3 | {percentages(figures.acceptance)} |
-| Tokens a round with a tree of {TREE["num_draft_tokens"]} nodes | {figures.tokens_a_round:.2f} |
+| Chains that match the text through each draft in turn | {percentages(figures.acceptance)} |
+| Tokens a round with a tree of {NODES} nodes | {figures.tokens_a_round:.2f} |
 
 Tokens a round come from greedy answers of up to {DECODED_TOKENS} tokens to at most \
 {DECODED_PROMPTS} of those prompts.

@@ -10,7 +10,7 @@ from eaglejax.errors import EaglejaxError
 from eaglejax.kvcache.mesh import MODEL
 from eaglejax.models.config import TargetConfig
 from eaglejax.models.sharding import most_devices, place
-from eaglejax.train.step import Learner
+from eaglejax.train.step import Learner, Units
 
 
 def choose_mesh(target: TargetConfig, size: int | None) -> Mesh | None:
@@ -24,12 +24,12 @@ def choose_mesh(target: TargetConfig, size: int | None) -> Mesh | None:
     return Mesh(np.array(devices[:size]), (MODEL,)) if size > 1 else None
 
 
-def start_learner(head: Any, anchored: bool, mesh: Mesh | None) -> Learner:
+def start_learner(head: Any, anchored: bool, units: Units, mesh: Mesh | None) -> Learner:
     """The head is split as the target is, and each moment as its weight is."""
     if mesh is None:
-        return Learner.start(head, anchored)
+        return Learner.start(head, anchored, units)
     everywhere = jax.NamedSharding(mesh, jax.P())
     return jax.tree.map(
         lambda leaf: leaf if leaf.committed else jax.device_put(leaf, everywhere),
-        Learner.start(place(head, mesh), anchored),
+        Learner.start(place(head, mesh), anchored, units),
     )

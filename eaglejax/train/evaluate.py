@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from eaglejax.decode.generate import generate
-from eaglejax.draft.head import Head
+from eaglejax.draft.kinds import TrainableHead, trainee_of
 from eaglejax.errors import EaglejaxError
 from eaglejax.models.target import Target
 from eaglejax.train.batches import LaneShape, batches, draft_rows
@@ -18,7 +18,7 @@ HELD_OUT_EVERY = 32
 MOST_HELD_OUT = 96
 CHAIN = 3
 
-TREE = {"num_speculative_tokens": 4, "eagle_topk": 3, "num_draft_tokens": 6}
+DEPTH, WIDTH, NODES = 4, 3, 6
 DECODED_PROMPTS = 32
 DECODED_TOKENS = 128
 
@@ -33,7 +33,9 @@ class Figures:
     tokens_a_round: float
 
 
-def measure(head: Head, target: Target, entries: Sequence[Entry], lane: LaneShape) -> Figures:
+def measure(
+    head: TrainableHead, target: Target, entries: Sequence[Entry], lane: LaneShape
+) -> Figures:
     answers = np.concatenate([entry.answer() for entry in entries])
     return Figures(
         conversations=len(entries),
@@ -57,18 +59,21 @@ def hold_out(entries: Sequence[Entry]) -> tuple[list[Entry], list[Entry]]:
 
 
 def chain_acceptance(
-    head: Head, target: Target, entries: Sequence[Entry], lane: LaneShape
+    head: TrainableHead, target: Target, entries: Sequence[Entry], lane: LaneShape
 ) -> list[float]:
     """The share of chains that match the text up to each draft. The target need not run."""
-    counts = [_count_accepted(head, target, batch, CHAIN) for batch in batches(entries, lane)]
+    steps = _at_most(CHAIN, head)
+    counts = [_count_accepted(head, target, batch, steps) for batch in batches(entries, lane)]
     accepted, tried = np.sum(counts, axis=0)
     return (accepted / np.maximum(tried, 1)).tolist()
 
 
-def tokens_a_round(head: Head, target: Target, entries: Sequence[Entry]) -> float:
+def tokens_a_round(head: TrainableHead, target: Target, entries: Sequence[Entry]) -> float:
     """From real greedy decoding of the entries' prompts."""
     prompts = [entry.read().tokens[: entry.prompt_length] for entry in entries[-DECODED_PROMPTS:]]
     lengths = np.array([len(prompt) for prompt in prompts])
+    depth = _at_most(DEPTH, head)
+    tree = {"eagle_topk": WIDTH if depth > 1 else NODES - 1, "num_draft_tokens": NODES}
     out = generate(
         target,
         head,
@@ -76,7 +81,11 @@ def tokens_a_round(head: Head, target: Target, entries: Sequence[Entry]) -> floa
         lengths,
         max_new_tokens=min(DECODED_TOKENS, target.config.max_positions - int(lengths.max())),
         temperature=0.0,
-        speculative_config=TREE,
+        speculative_config={"num_speculative_tokens": depth, **tree},
     )
     # Each first token comes from the prompt's pass, and not from a round.
     return float((out.lengths - 1).sum() / max(int(out.rounds.sum()), 1))
+
+
+def _at_most(depth: int, head: TrainableHead) -> int:
+    return min(depth, trainee_of(head).loss.longest or depth)

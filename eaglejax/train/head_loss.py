@@ -9,18 +9,17 @@ from jaxtyping import Array, Float, Int, Shaped
 
 from eaglejax.checks import check_integer, check_token_ids
 from eaglejax.decode.arguments import as_array, known_value
-from eaglejax.draft.head import Head
-from eaglejax.draft.kinds import AnyHead, trainable
+from eaglejax.draft.kinds import AnyHead, TrainableHead, trainee_of
 from eaglejax.draft.pairing import check_pair
+from eaglejax.draft.rehearsal import Batch
 from eaglejax.errors import EaglejaxError
 from eaglejax.kvcache.mesh import mesh_of
 from eaglejax.models.target import Target
-from eaglejax.train.batches import Batch
 from eaglejax.train.loss import draft_loss, needed_layers
 
 
 def head_loss(
-    head: Head,
+    head: TrainableHead,
     target: Target,
     token_ids: Int[Array, "batch length"],
     loss_mask: Shaped[Array, "batch length"],
@@ -37,8 +36,9 @@ def head_loss(
         jax.grad(lambda w: head_loss(nnx.merge(graph, w, rest), target, ids, mask))(weights)
     """
     tokens, mask = as_array("token_ids", token_ids), as_array("loss_mask", loss_mask)
-    _check_arguments(head, target, tokens, mask, steps)
+    _check_arguments(head, target, tokens, mask)
     _check_known_values(known_value(token_ids), known_value(loss_mask), target.config.vocab_size)
+    _check_steps(head, steps)
     loss = partial(_loss, steps=steps)
     if (mesh := mesh_of((head, target))) is not None and mesh.explicit_axes:
         # The unroll states no shardings, so they are left to the compiler.
@@ -49,7 +49,7 @@ def head_loss(
 
 @partial(jax.jit, static_argnames="steps")
 def _loss(
-    head: Head, target: Target, token_ids: Array, loss_mask: Array, steps: int
+    head: TrainableHead, target: Target, token_ids: Array, loss_mask: Array, steps: int
 ) -> Float[Array, ""]:
     target = jax.lax.stop_gradient(target)
     positions = jnp.broadcast_to(jnp.arange(token_ids.shape[1]), token_ids.shape)
@@ -59,16 +59,22 @@ def _loss(
     return draft_loss(head, target, batch, steps)
 
 
+def _check_steps(head: TrainableHead, steps: int) -> None:
+    longest = trainee_of(head).loss.longest
+    check_integer("steps", steps, 1)
+    if longest is not None and steps > longest:
+        raise EaglejaxError(f"steps is {steps}, but this head drafts at most {longest}")
+
+
 def _check_arguments(
-    head: Head, target: Target, token_ids: Array, loss_mask: Array, steps: int
+    head: TrainableHead, target: Target, token_ids: Array, loss_mask: Array
 ) -> None:
     if not isinstance(head, AnyHead) or not isinstance(target, Target):
         raise EaglejaxError(
             "head_loss takes a head and then its target, "
             f"not a {type(head).__name__} and a {type(target).__name__}"
         )
-    check_pair(trainable(head).config, target.config, "head_loss")
-    check_integer("steps", steps, 1)
+    check_pair(head.config, target.config, "head_loss")
     shape = list(token_ids.shape)
     if not jnp.issubdtype(token_ids.dtype, jnp.integer):
         raise EaglejaxError(f"token_ids must be integers, not {token_ids.dtype}")

@@ -8,9 +8,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from eaglejax.checks import check_integer, check_number
+from eaglejax.config import MAX_TREE_SIZE
 from eaglejax.errors import EaglejaxError, unknown_name
 from eaglejax.models.rounding import check_quantization_name
 from eaglejax.train.layouts import LAYOUTS
+from eaglejax.train.methods import METHODS
+from eaglejax.train.methods.recipe import Wishes
 
 CORPUS_MINUTES = 60
 TRAIN_MINUTES = 30
@@ -49,7 +52,10 @@ class Job:
     train_steps: int | None = None
     max_length: int = 512
     from_head: str | None = None
+    method: str | None = None
     head_width: int | None = None
+    head_layers: int | None = None
+    head_drafts: int | None = None
     layout: str = "auto"
     tensor_parallel_size: int | None = None
     overwrite: bool = False
@@ -58,7 +64,13 @@ class Job:
         for name in ("corpus_minutes", "train_minutes"):
             if (minutes := getattr(self, name)) is not None:
                 check_number(_flag(name), minutes, 0, above=True)
-        for name in ("corpus_tokens", "train_steps", "head_width", "tensor_parallel_size"):
+        for name in (
+            "corpus_tokens",
+            "train_steps",
+            "head_width",
+            "head_layers",
+            "tensor_parallel_size",
+        ):
             if (count := getattr(self, name)) is not None:
                 check_integer(_flag(name), count, 1)
         check_integer("--max-length", self.max_length, SHORTEST_LENGTH)
@@ -67,8 +79,17 @@ class Job:
             raise unknown_name("layout", self.layout, ("auto", *LAYOUTS))
         if self.regenerate and self.data is None:
             raise EaglejaxError("--regenerate needs --data, whose answers it replaces")
-        if self.from_head is not None and self.head_width is not None:
-            raise EaglejaxError("--from-head keeps its own width: leave out --head-width")
+        if self.method is not None and self.method not in METHODS:
+            raise unknown_name("method", self.method, METHODS)
+        if self.head_drafts is not None:
+            check_integer("--head-drafts", self.head_drafts, 2, MAX_TREE_SIZE - 1)
+        for name in ("head_width", "head_layers", "head_drafts"):
+            if self.from_head is not None and getattr(self, name) is not None:
+                raise EaglejaxError(f"--from-head keeps its own shape: leave out {_flag(name)}")
+
+    @property
+    def wishes(self) -> Wishes:
+        return Wishes(self.head_width, self.head_layers, self.head_drafts, self.layout)
 
     @property
     def corpus_budget(self) -> Budget:

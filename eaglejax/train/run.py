@@ -10,8 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from eaglejax.draft.head import Head, HeadConfig
-from eaglejax.draft.kinds import trainable
+from eaglejax.draft.kinds import TrainableConfig, TrainableHead, trainable
 from eaglejax.draft.load import load_head
 from eaglejax.errors import EaglejaxError
 from eaglejax.models.load import load_target, read_target_config
@@ -20,7 +19,7 @@ from eaglejax.models.source import Source, find_source
 from eaglejax.models.target import Target
 from eaglejax.models.tokenizer import load_tokenizer
 from eaglejax.train.batches import lane_for
-from eaglejax.train.blueprint import fingerprint, head_config, is_anchored, new_head
+from eaglejax.train.blueprint import fingerprint, is_anchored, new_head
 from eaglejax.train.card import card
 from eaglejax.train.checkpoints import Checkpoints, Effort
 from eaglejax.train.corpus import Corpus, Entry
@@ -33,6 +32,8 @@ from eaglejax.train.job import Job
 from eaglejax.train.layouts import choose_layout
 from eaglejax.train.loop import Course, train
 from eaglejax.train.loss import needed_layers
+from eaglejax.train.methods import DEFAULT_METHOD, METHODS, recipe_of
+from eaglejax.train.methods.recipe import Sample
 from eaglejax.train.output import CARD, PLOT, Output, claim_output
 from eaglejax.train.plot import plot
 from eaglejax.train.progress import say, share_bar
@@ -43,7 +44,7 @@ from eaglejax.train.unpack import unpacked
 from eaglejax.train.vocabulary import choose_vocabulary
 from eaglejax.train.writing import fill_corpus
 
-PRIMING_ANSWERS = 256
+SAMPLED_ANSWERS, SAMPLED_WITH_STATES = 256, 32
 TUNING_RATE = 0.3  # of a new head's learning rate, which would undo what a head knows
 
 
@@ -53,8 +54,8 @@ class Plan(NamedTuple):
     target: Target
     mesh: Mesh | None
     playwright: Playwright
-    config: HeadConfig
-    existing: Head | None
+    config: TrainableConfig
+    existing: TrainableHead | None
     layout: str
     data: Survey | None
     source: str  # what the corpus is made from
@@ -85,11 +86,10 @@ def _plan(job: Job) -> Plan:
     target = load_target(model, job.dtype, mesh, quantization=job.quantization)
     if job.from_head is None:
         existing = None
-        config = head_config(target.config, "bfloat16", width=job.head_width, layout=job.layout)
+        config = METHODS[job.method or DEFAULT_METHOD](target.config, "bfloat16", job.wishes)
     else:
-        existing = trainable(load_head(job.from_head, _without_float16(target)))
+        existing = _existing_head(job.from_head, job.method, target)
         config = existing.config
-        existing = unpacked(existing, config.dtype)
     layout = choose_layout(job.layout, config, target.config)
     layers = needed_layers(config, target.config)
     source = (
@@ -109,6 +109,15 @@ def _plan(job: Job) -> Plan:
     )
 
 
+def _existing_head(path: str, method: str | None, target: Target) -> TrainableHead:
+    head = trainable(load_head(path, _without_float16(target)))
+    if method not in (None, head.config.method):
+        raise EaglejaxError(f"--method is {method}, but --from-head is {head.config.method}")
+    head = unpacked(head, head.config.dtype)
+    recipe_of(head.config).adopt(head, target)
+    return head
+
+
 def _without_float16(target: Target) -> Target:
     """A head computes as its target does, but in float16 its gradients would underflow."""
     if target.config.dtype != "float16":
@@ -119,6 +128,7 @@ def _without_float16(target: Target) -> Target:
 
 
 def _make_head(job: Job, plan: Plan, output: Output) -> None:
+    say(f"The {plan.config.title} head will be written in the {plan.layout} layout")
     if plan.data and plan.data.shortfalls:
         write_atomically(output.skipped, plan.data.listing.encode(errors="backslashreplace"))
         for line in plan.data.summary():
@@ -143,7 +153,7 @@ def _make_head(job: Job, plan: Plan, output: Output) -> None:
         text = card(job, plan.layout, head, entries, effort, figures)
         write_atomically(folder / CARD, text.encode())
         write_atomically(folder / PLOT, plot(effort))
-    say(f"{figures.tokens_a_round:.2f} tokens a round on held-out prompts ({plan.layout} layout)")
+    say(f"{figures.tokens_a_round:.2f} tokens a round on held-out prompts")
 
 
 def _write_corpus(job: Job, plan: Plan, folder: Path) -> list[Entry]:
@@ -168,15 +178,22 @@ def _write_corpus(job: Job, plan: Plan, folder: Path) -> list[Entry]:
 
 def _begin(plan: Plan, entries: Sequence[Entry], saved: Checkpoints) -> tuple[Learner, Effort]:
     resuming, head, size = saved.exist(), plan.existing, plan.config.draft_vocab_size
+    if head and not any(np.isin(entry.answer(), head.target_ids).any() for entry in entries):
+        raise EaglejaxError("--from-head can draft no token of these answers: train a new head")
+    sample = _sample(entries)
     if head is None:
         # Choosing is slow, and a checkpoint has the choice already.
         vocabulary = np.arange(size) if resuming else choose_vocabulary(plan.target, entries, size)
-        text = np.concatenate([entry.answer() for entry in entries[:PRIMING_ANSWERS]])
-        head = new_head(plan.config, plan.target, vocabulary, text)
-    elif not any(np.isin(entry.answer(), head.target_ids).any() for entry in entries):
-        raise EaglejaxError("--from-head can draft no token of these answers: train a new head")
-    learner = start_learner(head, is_anchored(head, plan.target), plan.mesh)
+        head = new_head(plan.config, plan.target, vocabulary, sample)
+    units = recipe_of(plan.config).units(head, sample.features)
+    learner = start_learner(head, is_anchored(head, plan.target), units, plan.mesh)
     return saved.restore(learner) if resuming else (learner, Effort())
+
+
+def _sample(entries: Sequence[Entry]) -> Sample:
+    text = [entry.answer() for entry in entries[:SAMPLED_ANSWERS]]
+    states = [e.read().features[e.prompt_length - 1 : -1] for e in entries[:SAMPLED_WITH_STATES]]
+    return Sample(np.concatenate(text), np.concatenate(states))
 
 
 def _verifier(name: str, model: Source) -> dict[str, object]:

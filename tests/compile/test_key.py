@@ -14,7 +14,7 @@ from eaglejax.compile.key import describe
 from eaglejax.config import TreeShape
 from eaglejax.cpu import native
 from eaglejax.decode.state import Models, RoundSettings
-from eaglejax.draft.eagle import EagleDrafter
+from eaglejax.draft.kinds import drafter_of
 from eaglejax.draft.lookup import LookupDrafter, WithLookup
 from eaglejax.engine.programs import key_of
 from eaglejax.engine.steps import Room, check, draft
@@ -41,7 +41,7 @@ def variants(value):
 
 
 def key(step=check, target=None, head=None, lookup=None, settings=SETTINGS):
-    drafter = WithLookup(EagleDrafter(head or golden().head), lookup or LookupDrafter(2, 8))
+    drafter = WithLookup(drafter_of(head or golden().head), lookup or LookupDrafter(2, 8))
     models = Models(target or golden().target, drafter)
     return frozenset(key_of(step, 1, models, settings, ()).items())
 
@@ -53,9 +53,12 @@ def with_config(model, config):
 
 
 @pytest.mark.parametrize("step", [draft, check])
-@pytest.mark.parametrize("role", ["target", "head"])
-def test_every_field_of_either_model_changes_both_regions(step, role):
-    model = getattr(golden(), role)
+@pytest.mark.parametrize(
+    ("role", "case"),
+    [("target", "eagle3-original"), ("head", "eagle3-original"), ("head", "dspark-deepspec")],
+)
+def test_every_field_of_either_model_changes_both_regions(step, role, case):
+    model = getattr(golden(case), role)
     configs = [model.config, *variants(model.config)]
     assert len(configs) > len(fields(model.config)) + len(fields(model.config.layers[0]))
     keys = {key(step, **{role: with_config(model, config)}) for config in configs}
@@ -65,7 +68,7 @@ def test_every_field_of_either_model_changes_both_regions(step, role):
 def test_every_field_of_the_settings_and_of_lookup_changes_it():
     keys = [key(), *(key(settings=changed) for changed in variants(SETTINGS))]
     keys += [key(lookup=changed) for changed in variants(LookupDrafter(2, 8))]
-    assert len(set(keys)) == len(keys) == 11
+    assert len(set(keys)) == len(keys) == 12
 
 
 def test_every_field_of_each_rope_and_of_the_pool_changes_it():

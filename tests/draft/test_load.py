@@ -8,12 +8,13 @@ import pytest
 
 from eaglejax.draft import locate
 from eaglejax.draft.head_config import head_config
-from eaglejax.draft.load import load_head, read_head
+from eaglejax.draft.load import load_head, read_head, stated_config
 from eaglejax.draft.locate import named_target
 from eaglejax.models.checkpoint import open_checkpoint
 from eaglejax.models.families import target_config
 from eaglejax.models.load import load_target
 from eaglejax.models.rope import LinearScaling, Rope
+from eaglejax.models.settings import Settings
 from tests.draft.head_folders import (
     AUX_KEY,
     DRAFT_IDS,
@@ -238,7 +239,7 @@ def assert_each_loss_is_noticed(target, config, tensors, folder):
     for name in tensors:
         write_folder(folder, config, without(tensors, name))
         part = {"embed_tokens.weight": "embedding", "lm_head.weight": "output layer"}.get(name)
-        if name in ("t2d", "transformer.input_layernorm.weight"):  # optional
+        if name.startswith(("t2d", "transformer.input_layernorm.", "confidence_head.")):  # optional
             load_head(folder, target)
         elif name == "fc.bias" and "bias" not in config:
             assert load_head(folder, target).fc.bias is None
@@ -294,16 +295,12 @@ def test_a_wrong_vocabulary_map(read, maps, cause):
 @pytest.mark.parametrize(
     ("config", "extra", "cause"),
     [
-        (speculators(speculators_model_type="peagle"), None, "P-EAGLE"),
-        (flat("PEagleDraftModel"), None, "P-EAGLE"),
-        (specforge(), "mask_hidden", "P-EAGLE"),
-        (modelopt({"parallel_draft_step": 4}), None, "P-EAGLE"),
+        (modelopt({"parallel_draft_step": 4}), None, "parallel_draft_step"),
         (flat("Eagle3DeepseekV2ForCausalLM"), None, "MLA"),
         (specforge(kv_lora_rank=512), None, "MLA"),
         (modelopt(quantization_config={"quant_algo": "FP8"}), None, "quantised weights ('FP8')"),
         (modelopt(), "fc.weight_scale", "quantised"),
         (modelopt({"use_mtp_layernorm": True}), None, "use_mtp_layernorm"),
-        (flat("DFlashDraftModel"), None, "DFlash"),
         (speculators(speculators_model_type="mlp"), None, "'mlp'"),
         (speculators({"model_type": "gemma2"}), None, "'gemma2'"),
         (specforge(fc_norm=True, norm_before_fc=True), None, "exclude each other"),
@@ -364,7 +361,8 @@ def test_dtypes_beside_a_bfloat16_checkpoint(tmp_path, option, stored, held):
 @pytest.mark.parametrize("case", GOLDEN_CASES)
 def test_a_config_alone_gives_the_same_shape(case):
     target, config, _ = golden(case)
-    alone, loaded = head_config(config, target.config), load_head(GOLDEN / case / "head", target)
+    alone = stated_config(Settings(config), target.config)
+    loaded = load_head(GOLDEN / case / "head", target)
     assert without(vars(alone), "own_embedding") == without(vars(loaded.config), "own_embedding")
 
 

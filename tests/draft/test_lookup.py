@@ -19,7 +19,7 @@ LOOKUP = LookupDrafter(shortest=2, longest=4)
 def brief(tokens, lengths, depth=SHAPE.depth):
     """About the last of the texts."""
     rows, sizes = np.int32([len(tokens) - 1]), np.int32([SHAPE.size])
-    return Brief(tokens, rows, lengths, None, None, sizes, depth, -np.inf, SHAPE)
+    return Brief(tokens, rows, lengths, None, None, sizes, depth, -np.inf, SHAPE, logit_rows=1)
 
 
 def padded(text):

@@ -9,9 +9,7 @@ import pytest
 import eaglejax
 from eaglejax import LLM, SamplingParams
 from eaglejax.config import TreeShape
-from eaglejax.engine.flat import whole
-from eaglejax.engine.steps import draft
-from tests.drafting import eagle2, paths_of
+from tests.drafting import eagle2, watch_trees
 from tests.models.references import TOKENS, VOCAB
 
 SHAPE = TreeShape(depth=3, width=1, size=4)
@@ -19,24 +17,6 @@ SHAPE = TreeShape(depth=3, width=1, size=4)
 SMALL = {"max_model_len": 40, "max_num_batched_tokens": 6, "max_num_seqs": 2, "block_size": 2}
 PARAMS = SamplingParams(temperature=0, max_tokens=10)
 FIRST, OTHER = TOKENS[0, :20].tolist(), TOKENS[1, :20].tolist()
-
-
-def watch_trees(llm, monkeypatch):
-    """A list that gains the text and the drafted paths of each tree."""
-    programs, seen = llm._engine.runner.programs, []
-    run = programs.run
-
-    def watched(step, size, *inputs):
-        results = run(step, size, *inputs)
-        if step is draft:
-            sequences, tree = jax.device_get((whole(inputs[1]), results[1]))
-            for row in np.flatnonzero(tree.sizes > 1):
-                text = sequences.tokens[row, : sequences.lengths[row]].tolist()
-                seen.append((text, paths_of(tree, row)))
-        return results
-
-    monkeypatch.setattr(programs, "run", watched)
-    return seen
 
 
 def ask(llm, *prompts):

@@ -109,7 +109,7 @@ def test_what_an_mtp_head_cannot_do_is_refused(reference):
     generate = partial(
         eaglejax.generate, glm.target, prompt_ids=tokens, prompt_lengths=[4], temperature=0
     )
-    with refused("an MTP head cannot be trained"):
+    with refused("MTP heads cannot be trained"):
         eaglejax.head_loss(glm.head, glm.target, tokens, tokens)
     with refused("leave out aux_layers"):
         eaglejax.load_head(glm.head_folder, glm.target, aux_layers=[1])

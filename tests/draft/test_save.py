@@ -153,7 +153,7 @@ def test_the_config_of_format_1_stays_readable(target, head, tmp_path):
 
 
 def test_no_config_loses_a_name_or_a_default_that_saves_of_format_1_rely_on():
-    """Never edit that file. To rename a type or a field, write a migration."""
+    """Only ever add to that file. To rename a type or a field, write a migration."""
     released = json.loads(Path(__file__).with_name("format_1_fields.json").read_text())
     types = {kind.__name__: kind for kind in (TargetConfig, *KINDS, *saved._CONFIG_PARTS)}
     for name, old in released.items():

@@ -11,11 +11,18 @@ import numpy as np
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 from eaglejax import EaglejaxError, SamplingParams
 from eaglejax.config import PLAIN, TreeShape
 from eaglejax.engine.batch import Batch
+from eaglejax.engine.pair import Pair
 from eaglejax.engine.prompts import Prompt
 from tests import oracle
 from tests.drafting import Stepper, chain
@@ -24,13 +31,14 @@ from tests.engine.engines import (
     GREEDY,
     LIMIT,
     PAGE,
+    TREE,
     assert_all_pages_return,
     make_engine,
     outputs,
     random_prompt,
     results,
 )
-from tests.goldens import golden
+from tests.goldens import PARALLEL_CASES, golden
 
 PROMPT = [24, 5, 80, 17, 91]
 
@@ -146,7 +154,7 @@ def test_a_pool_for_two_of_four_requests_gives_the_same_outputs(monkeypatch):
 
 
 def draft_kv(engine, seat, slots):
-    pool = np.asarray(engine.runner.state.cache.pools(golden().head.kv_specs)[0])
+    pool = np.asarray(engine.runner.state.cache.pools(engine.pair.head.kv_specs)[0])
     return pool[np.array(seat.lease.rows[0])[slots // PAGE], :, slots % PAGE]
 
 
@@ -364,11 +372,16 @@ def test_a_bad_request_is_refused_before_any_is_queued(prompt, settings, message
 class Traffic(RuleBasedStateMachine):
     """Arrivals, cancels and changes of tree, on a tiny pool and in tiny chunks."""
 
+    case = "eagle3-original"
+
     @initialize(pages=st.integers(6, 30), step_tokens=st.integers(1, 32), caching=st.booleans())
     def start(self, pages, step_tokens, caching):
-        self.engine = make_engine(prefix_caching=caching, pages=pages, step_tokens=step_tokens)
+        case = golden(self.case)
+        self.depth = min(DEPTH, case.depth) if case.head.config.is_parallel else DEPTH
+        pair = Pair(case.target, case.head, replace(TREE, num_speculative_tokens=self.depth))
+        self.engine = make_engine(pair, caching, pages=pages, step_tokens=step_tokens)
         self.limit, self.requests = min(LIMIT, pages * PAGE), []
-        self.tree = TreeShape(DEPTH, 2, 8)
+        (self.tree,) = pair.trees
         self.engine.policy.choose = lambda batch, measurable: self.tree
         self.engine.policy.observe = lambda *seen: None
 
@@ -395,7 +408,8 @@ class Traffic(RuleBasedStateMachine):
 
     @rule(depth=st.integers(0, DEPTH), size=st.integers(2, 8), floor=st.sampled_from([0, 0.2]))
     def change_tree(self, depth, size, floor):
-        self.tree = TreeShape(depth, 2, size, floor) if depth else PLAIN
+        shape = TreeShape(min(depth, self.depth), 2, size, floor)
+        self.tree = self.engine.pair.models.drafter.shapes(shape, ())[0] if depth else PLAIN
 
     @rule(steps=st.integers(1, 6))
     def step(self, steps):
@@ -404,12 +418,14 @@ class Traffic(RuleBasedStateMachine):
 
     @rule()
     def draft_kv_equals_a_fresh_prefill(self):
+        pair = self.engine.pair
         for seat in self.engine.scheduler.running[-1:]:
             state = jax.device_get(self.engine.runner.state.sequences)
             text = state.tokens[seat.row, : state.computed[seat.row] + 1].tolist()
             if len(text) > max(seat.shared, 1):
-                expected = Stepper(golden().target, golden().head, text, chain(1)).draft_kv()
-                found = draft_kv(self.engine, seat, np.arange(1, len(text)))
+                expected = Stepper(pair.target, pair.head, text, chain(1)).draft_kv()
+                slots = np.arange(len(text) - 1) + pair.models.drafter.token_shift
+                found = draft_kv(self.engine, seat, slots)
                 np.testing.assert_allclose(found, expected[:-1], atol=1e-4, equal_nan=False)
 
     def teardown(self):
@@ -420,8 +436,21 @@ class Traffic(RuleBasedStateMachine):
             output, prompt = request.output, request.token_ids[: request.prompt_length]
             params = replace(request.params, seed=request.params.seed + output.index)
             limit = len(request.token_ids) if output.finish_reason == "abort" else self.limit
-            assert output.token_ids == plain(prompt, params, limit, output.token_ids)
+            target, found = self.engine.pair.target, output.token_ids
+            assert found == oracle.decode(target, prompt, params, limit, likely=found)
 
 
 TestTraffic = Traffic.TestCase
 TestTraffic.settings = settings(max_examples=30, stateful_step_count=25)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        name if name == "dflash-original" else pytest.param(name, marks=pytest.mark.exhaustive)
+        for name in PARALLEL_CASES
+    ],
+)
+def test_traffic_with_a_head_that_drafts_in_one_pass(name):
+    machine = type("Traffic", (Traffic,), {"case": name})
+    run_state_machine_as_test(machine, settings=settings(max_examples=12, stateful_step_count=25))

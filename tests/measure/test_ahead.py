@@ -80,7 +80,7 @@ def test_bounds_agree_with_llama_8bs_published_size():
     assert plain.seconds == pytest.approx(plain.bytes / 1640e9)
 
     crowd = Workload(accelerator("v6e"), devices=1, batch=64, context=1)
-    verify = crowd.verify(pair.target, None, TreeShape(6, 4, 32))
+    verify = crowd.verify(pair.plain().models, TreeShape(6, 4, 32))
     assert verify.flops == pytest.approx(2 * weights * 64 * 32, rel=1e-3)
     assert verify.seconds == pytest.approx(verify.flops / 918e12)
 

@@ -13,7 +13,7 @@ from eaglejax.models.target import Target
 from eaglejax.models.weights import abstract
 from eaglejax.presets import read_config
 from eaglejax.train.batches import LANES, Batch
-from eaglejax.train.blueprint import head_config
+from eaglejax.train.methods.eagle import head_config
 from eaglejax.train.step import Learner, learn
 from tests.tpu.compiler import compile_for
 

@@ -23,10 +23,10 @@ from eaglejax.draft.load import load_head
 from eaglejax.models.load import load_target
 from eaglejax.models.tokenizer import load_tokenizer
 from eaglejax.train import evaluate, loop, run
-from eaglejax.train.blueprint import choose_aux_layers
 from eaglejax.train.checkpoints import Checkpoints
 from eaglejax.train.corpus import Corpus
 from eaglejax.train.job import Job
+from eaglejax.train.methods.recipe import choose_aux_layers
 from eaglejax.train.output import Output, claim_output
 from eaglejax.train.recorder import Recorder
 from eaglejax.train.scripts import Playwright

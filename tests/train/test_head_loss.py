@@ -11,10 +11,10 @@ import optax
 import pytest
 from flax import nnx
 
+from eaglejax.draft.eagle_rehearsal import unroll
 from eaglejax.models.config import FINAL_STATE
 from eaglejax.train.batches import Batch
 from eaglejax.train.head_loss import head_loss
-from eaglejax.train.unroll import unroll
 from tests.models.folders import refused
 from tests.tiny import tiny_head, tiny_target
 

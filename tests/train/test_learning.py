@@ -1,16 +1,21 @@
 """What makes a short training run count: the primed attention, and the fast products."""
 
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
 
+from eaglejax.draft.block_head import BlockHead
 from eaglejax.draft.head import Head
 from eaglejax.models.config import LayerConfig, TargetConfig
 from eaglejax.models.rope import Rope
-from eaglejax.train.blueprint import head_config
-from eaglejax.train.priming import prime
+from eaglejax.train.methods import METHODS, block_priming
+from eaglejax.train.methods.eagle import head_config
+from eaglejax.train.methods.eagle_priming import prime
+from eaglejax.train.methods.recipe import Sample, Start, Wishes
 from eaglejax.train.products import with_bfloat16_products
 from eaglejax.train.step import Learner, rate_at
 
@@ -20,7 +25,7 @@ def test_primed_heads_seek_their_own_row_and_the_earlier_token():
     config = head_config(TargetConfig((layer,), 200, 256, tied_embeddings=True), "float32")
     head, random = Head(config, nnx.Rngs(0)), np.random.default_rng(0)
     table = random.normal(size=(200, 96))
-    prime(head, table, np.eye(96))
+    prime(head, Start(table.__getitem__, np.eye(96), Sample(np.arange(200), None)))
 
     text = np.tile(np.arange(20), 2)
     features = np.hstack([table[text[:-1]], random.normal(size=(39, 2 * 96))])
@@ -37,6 +42,31 @@ def test_primed_heads_seek_their_own_row_and_the_earlier_token():
     rows = np.arange(39)
     assert (own == rows).mean() > 0.9
     assert (copying == rows - 19)[19:].mean() > 0.9
+
+
+def test_a_primed_block_seeks_the_contexts_last_row_and_the_anchor():
+    layer = LayerConfig(96, 8, heads=3, kv_heads=1, head_size=64, norm_eps=1e-6, rope=Rope(1e5))
+    target = TargetConfig((layer,) * 4, 200, 256, tied_embeddings=True)
+    head = BlockHead(METHODS["dspark"](target, "float32", Wishes()), nnx.Rngs(0))
+    random, length, size = np.random.default_rng(0), 40, head.config.block_size
+    # As in a real model, tokens have a part in common, and so have states.
+    table = random.normal(size=(200, 96)) + random.normal(size=96)
+    states = 30 * (random.normal(size=(400, 3 * 96)) + random.normal(size=3 * 96))
+    block_priming.prime(head, Start(table.__getitem__, np.eye(96), Sample(np.arange(199), states)))
+
+    @jax.jit
+    def scores(head):
+        def attend(spec, context, q, k, v):
+            return q, jnp.einsum("rhd,thd->hrt", q, jnp.concatenate([context, k]))
+
+        keeper = SimpleNamespace(keep=lambda spec, memory, k, v: k)
+        _, contexts = head.remember(
+            jnp.asarray(states[:length]), jnp.arange(length), keeper, [None]
+        )
+        block = jnp.asarray(table[[7] + [head.config.mask_token_id] * (size - 1)])
+        return head.run(block, length + jnp.arange(size), [attend], contexts)[1][0]
+
+    assert scores(head).argmax(-1).tolist() == [[length - 1] * size] * 2 + [[length] * size]
 
 
 def test_bfloat16_products_give_nearly_the_same_gradients():

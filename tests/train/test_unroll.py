@@ -5,14 +5,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from eaglejax.draft.eagle_rehearsal import unroll
 from eaglejax.draft.load import load_head
 from eaglejax.models.config import FINAL_STATE
 from eaglejax.train.batches import LaneShape, pack
-from eaglejax.train.blueprint import head_config, new_head
+from eaglejax.train.blueprint import new_head
 from eaglejax.train.corpus import Conversation
 from eaglejax.train.export import export_head
 from eaglejax.train.loss import count_accepted, draft_loss
-from eaglejax.train.unroll import unroll
+from eaglejax.train.methods.eagle import head_config
+from eaglejax.train.methods.recipe import Sample, Wishes
 from tests.drafting import chain_logits
 from tests.tiny import tiny_head, tiny_layer, tiny_target
 
@@ -29,7 +31,7 @@ def target():
 def head(target):
     """Every weight is distinct, norms too, and survives the export's rounding."""
     vocabulary = np.arange(32)[np.arange(32) % 4 != 1]
-    config = head_config(target.config, "float32", len(vocabulary))
+    config = head_config(target.config, "float32", Wishes(draft_vocab_size=len(vocabulary)))
     random = np.random.default_rng(0)
 
     def disturb(weight):
@@ -38,7 +40,7 @@ def head(target):
         scaled = np.asarray(weight) * random.uniform(0.5, 1.5, weight.shape)
         return jnp.asarray(scaled.astype(jnp.bfloat16).astype(np.float32))
 
-    return jax.tree.map(disturb, new_head(config, target, vocabulary, np.arange(32)))
+    return jax.tree.map(disturb, new_head(config, target, vocabulary, Sample(np.arange(32), None)))
 
 
 @jax.jit(static_argnames="aux_layers")

@@ -1,4 +1,4 @@
-"""MTP layers and an assistant on a mesh, against one device."""
+"""MTP layers, an assistant and heads that draft in one pass on a mesh, against one device."""
 
 from dataclasses import replace
 from functools import cache, partial
@@ -10,6 +10,8 @@ import pytest
 from eaglejax import EaglejaxError, SamplingParams
 from eaglejax.config import SpeculativeConfig
 from eaglejax.draft.assistant_head import AssistantConfig
+from eaglejax.draft.block_head import BlockConfig
+from eaglejax.draft.head import HeadConfig
 from eaglejax.draft.kinds import build_head
 from eaglejax.draft.mtp_head import MtpConfig
 from eaglejax.engine.capacity import EngineOptions
@@ -31,9 +33,24 @@ from tests.tiny import tiny_layer
 
 WINDOWS = 4, None
 READERS = tuple(replace(tiny_layer(16, window), shares_kv=True) for window in WINDOWS)
+BLOCK = BlockConfig(
+    tuple(tiny_layer(window=each) for each in WINDOWS),
+    (True, False),
+    (0, 2),
+    32,
+    VOCAB,
+    VOCAB,
+    5,
+    1,
+)
 HEADS = {
     "layers": MtpConfig((tiny_layer(),) * 2, VOCAB),
     "assistant": AssistantConfig(READERS, 32, VOCAB, clusters=4, chosen_clusters=3),
+    "dspark": replace(BLOCK, markov_rank=8, own_output=True),
+    "dflash2": replace(
+        BLOCK, conv_kernel_size=2, conv_group_size=8, selector_rank=8, selector_top_k=20
+    ),
+    "peagle": HeadConfig("eagle3", (tiny_layer(),), (0, 2), 32, VOCAB, VOCAB, mask_token_id=1),
 }
 OPTIONS = EngineOptions(
     max_model_len=48, max_num_seqs=1, max_num_batched_tokens=6, block_size=4, num_blocks=16
@@ -62,7 +79,13 @@ def answer(models):
     return out.token_ids, out.accepted
 
 
-@pytest.mark.parametrize("name", HEADS)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.exhaustive] * (name in ("dflash2", "peagle")))
+        for name in HEADS
+    ],
+)
 def test_four_devices_accept_the_same_drafts_as_one(name):
     tokens, accepted = answer(pair(name))
     assert len(set(accepted)) > 2

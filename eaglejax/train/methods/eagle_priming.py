@@ -9,40 +9,31 @@ Row t holds token t+1 as its embedding, and token t within its state. Of every t
 Training then changes all of it freely.
 """
 
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
 from eaglejax.draft.head import Head
 from eaglejax.models.attention import Attention
-from eaglejax.models.layers import MLP, Linear
-
-Matrix = Float[np.ndarray, "_out _in"]
+from eaglejax.models.layers import MLP
+from eaglejax.train.methods.recipe import Matrix, Start, read, write
 
 MATCH_SCORE = 8.0  # of the row that a wired head seeks, before the softmax
 COPY_GAIN = 0.6
 QUIET = 0.3  # scales random weights that would drown the wired ones
 
 
-def prime(
-    head: Head,
-    embeddings: Float[np.ndarray, "tokens hidden"],
-    basis: Float[np.ndarray, "target_hidden hidden"],
-) -> None:
-    """`embeddings` are the head's for some typical text, and `basis` makes them from the target's.
-
-    The head's first aux state is the target's embedding, or close to it.
-    """
+def prime(head: Head, start: Start) -> None:
+    """The head's first aux state is the target's embedding, or close to it."""
     assert head.fc is not None
     layer, hidden = head.layers[0], head.config.hidden_size
     # Left unturned, token t would be the head's guess at token t+2.
     turn = np.linalg.qr(np.random.default_rng(0).normal(size=(hidden, hidden))).Q
-    fc = QUIET * _read(head.fc)
-    fc[:, : len(basis)] = turn @ basis.T
-    _write(head.fc, fc)
+    fc = QUIET * read(head.fc)
+    fc[:, : len(start.basis)] = turn @ start.basis.T
+    write(head.fc, fc)
     assert isinstance(layer.mlp, MLP)
-    _write(layer.mlp.down_proj, QUIET**2 * _read(layer.mlp.down_proj))
-    _wire(layer.self_attn, embeddings, turn)
+    write(layer.mlp.down_proj, QUIET**2 * read(layer.mlp.down_proj))
+    _wire(layer.self_attn, start.embed(start.sample.text), turn)
 
 
 def _wire(
@@ -52,10 +43,10 @@ def _wire(
     assert attention.v_proj is not None
     kv_heads, size, hidden = attention.kv_spec.kv_heads, attention.kv_spec.head_size, len(turn)
     q, k, v = (
-        _read(layer).reshape(-1, size, 2 * hidden)
+        read(layer).reshape(-1, size, 2 * hidden)
         for layer in (attention.q_proj, attention.k_proj, attention.v_proj)
     )
-    o = _read(attention.o_proj).T.reshape(-1, size, hidden)
+    o = read(attention.o_proj).T.reshape(-1, size, hidden)
     encode, decode = _token_codes(embeddings, kv_heads, size)
     embedding, state = slice(hidden), slice(hidden, None)
     # RoPE hardly turns the second half of its pairs, so those can match tokens at any distance.
@@ -74,8 +65,8 @@ def _wire(
         else:
             o[index] *= QUIET
     for layer, weight in ((attention.q_proj, q), (attention.k_proj, k), (attention.v_proj, v)):
-        _write(layer, weight.reshape(-1, 2 * hidden))
-    _write(attention.o_proj, o.reshape(-1, hidden).T)
+        write(layer, weight.reshape(-1, 2 * hidden))
+    write(attention.o_proj, o.reshape(-1, hidden).T)
 
 
 def _token_codes(
@@ -88,11 +79,3 @@ def _token_codes(
     chosen = np.resize(np.argsort(-variances)[1:], (size, groups)).T
     spread = np.sqrt(np.maximum(variances[chosen], 0.01))[..., None]
     return axes.T[chosen] / spread, axes.T[chosen] * spread
-
-
-def _read(layer: Linear) -> Matrix:
-    return np.array(layer.weight[...])
-
-
-def _write(layer: Linear, weight: Matrix) -> None:
-    layer.weight.set_value(jnp.asarray(weight, jnp.float32))

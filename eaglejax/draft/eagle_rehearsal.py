@@ -7,21 +7,15 @@ target states give rows up to t, and the keys of its own chain. That is what it 
 from functools import partial
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int32, Shaped
+from jaxtyping import Array, Float, Int32
 
 from eaglejax.draft.head import Head
+from eaglejax.draft.rehearsal import KV, Batch, at_rows, attend_jointly
 from eaglejax.kvcache.pools import KVSpec
 from eaglejax.models.target import Target
-from eaglejax.train.batches import Batch
 
 Heads = Float[Array, "lanes rows heads head_size"]
-
-
-class KV(NamedTuple):
-    keys: Float[Array, "lanes tokens kv_heads head_size"]
-    values: Float[Array, "lanes tokens kv_heads head_size"]
 
 
 class Memory(NamedTuple):
@@ -58,12 +52,6 @@ def unroll(
     return states[1:]
 
 
-def at_rows(
-    values: Shaped[Array, "lanes length *rest"], rows: Int32[Array, "lanes rows"]
-) -> Shaped[Array, "lanes rows *rest"]:
-    return jax.vmap(partial(jnp.take, axis=0, mode="clip"))(values, rows)
-
-
 def _remember(
     positions: Int32[Array, "lanes length"],
     spec: KVSpec,
@@ -87,26 +75,7 @@ def _attend(
 ) -> tuple[Heads, Memory]:
     """One softmax over the context and the row's own chain."""
     context, chain = memory.context, [] if memory.chain is None else [*memory.chain, KV(k, v)]
-    distance = rows[..., None] - jnp.arange(context.keys.shape[1])
     reach = positions if spec.window is None else jnp.minimum(positions, spec.window - 1)
-    visible = (distance >= 0) & (distance <= reach[..., None])
-    precision = "highest" if q.dtype == jnp.float32 else None
-    dot = partial(jnp.einsum, precision=precision, preferred_element_type=jnp.float32)
-    grouped = q.reshape(*q.shape[:2], spec.kv_heads, -1, spec.head_size) * spec.head_size**-0.5
-
-    scores = dot("brhgd,bthd->bhgrt", grouped, context.keys)
-    scores = jnp.where(visible[:, None, None], scores, -jnp.inf)
-    own_scores = [
-        (grouped.astype(jnp.float32) * link.keys[:, :, :, None]).sum(-1).transpose(0, 2, 3, 1)
-        for link in chain
-    ]
-    top = jax.lax.stop_gradient(jnp.stack([scores.max(-1), *own_scores]).max(0))
-    weights = jnp.exp(scores - top[..., None])
-    total = weights.sum(-1)
-    attended = dot("bhgrt,bthd->bhgrd", weights.astype(v.dtype), context.values)
-    for own_score, link in zip(own_scores, chain, strict=True):
-        weight = jnp.exp(own_score - top)
-        total += weight
-        attended += weight[..., None] * link.values.transpose(0, 2, 1, 3)[:, :, None]
-    attended = (attended / total[..., None]).transpose(0, 3, 1, 2, 4)
-    return attended.reshape(q.shape).astype(q.dtype), Memory(context, chain)
+    own = [(link, True) for link in chain]
+    attended = attend_jointly(q[:, :, None], context, rows, reach[..., None], own)
+    return attended[:, :, 0], Memory(context, chain)

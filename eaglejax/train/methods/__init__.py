@@ -1,0 +1,23 @@
+"""The heads that can be trained. The rest of the trainer knows them only through these tables."""
+
+from collections.abc import Callable
+from functools import partial
+
+from eaglejax.draft.block_head import BlockConfig
+from eaglejax.draft.head import HeadConfig
+from eaglejax.draft.kinds import TrainableConfig
+from eaglejax.models.config import TargetConfig
+from eaglejax.train.methods import block, eagle
+from eaglejax.train.methods.recipe import Recipe, Wishes
+
+METHODS: dict[str, Callable[[TargetConfig, str, Wishes], TrainableConfig]] = {
+    "eagle3": eagle.head_config,
+    "dflash": partial(block.head_config, markov_rank=0),
+    "dspark": partial(block.head_config, markov_rank=block.MARKOV_RANK),
+}
+DEFAULT_METHOD = "eagle3"
+_RECIPES = {HeadConfig: eagle.RECIPE, BlockConfig: block.RECIPE}
+
+
+def recipe_of(config: TrainableConfig) -> Recipe:
+    return _RECIPES[type(config)]
