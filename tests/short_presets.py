@@ -16,7 +16,9 @@ def short_preset(name, folder, **speculation):
         text["layer_types"] = [SLIDING, FULL]
     if text.get("num_kv_shared_layers"):
         text.update(num_hidden_layers=4, num_kv_shared_layers=2, layer_types=[SLIDING, FULL] * 2)
-    if (preset.get("speculative_config") or {}).get("method") == "eagle3":
+    if (preset.get("speculative_config") or {}).get("method") in ("eagle3", "dflash", "dspark"):
         preset["speculative_config"] |= {"aux_layers": [0, 1, 2], **speculation}
+    if name.startswith("qwen3-4b-d"):
+        preset["shapes"]["head"]["num_hidden_layers"] = 2
     (path := folder / f"{name}.yaml").write_text(yaml.dump(preset))
     return str(path)

@@ -2,6 +2,7 @@ import math
 
 import pytest
 
+from eaglejax.decode.defaults import ACCELERATOR
 from eaglejax.measure.bounds import whole_weights
 from eaglejax.measure.shapes import shaped_engine
 from eaglejax.presets import preset_for, preset_names, read_config
@@ -22,13 +23,24 @@ PARAMETERS = {
     "qwen3-8b-awq": 8.19,
     "smollm2-135m": 0.13,
 }
+# Each has the target of the preset that it is named after. Its method, and its longest draft:
+BLOCKS = {
+    "llama-3.1-8b-dflash": ("dflash", 9),
+    "qwen3-4b-dflash": ("dflash", 15),
+    "qwen3-4b-dflash-deepspec": ("dflash", 7),
+    "qwen3-4b-dspark": ("dspark", 7),
+    "qwen3-8b-dflash": ("dflash", 15),
+    "qwen3-8b-dflash-deepspec": ("dflash", 7),
+    "qwen3-8b-dflash-redhat": ("dflash", 7),
+    "qwen3-8b-dspark": ("dspark", 7),
+}
 METHODS = {"gemma-4-e4b": "mtp", "glm-4.5-air": "mtp"} | dict.fromkeys(
     ("gemma-3-4b", "gemma-4-26b-a4b", "mistral-7b")
 )
 
 
 def test_the_presets_are_found_by_name_and_by_target():
-    assert preset_names() == list(PARAMETERS)
+    assert preset_names() == sorted(PARAMETERS | BLOCKS)
     assert (preset_for("qwen/qwen3-4B"), preset_for("some/other")) == ("qwen3-4b", None)
     assert preset_for("mistralai/Mistral-7B-Instruct-v0.1") is None  # it has no head to offer
 
@@ -43,3 +55,12 @@ def test_a_presets_shapes_build_its_pair_without_weights(name):
         head, narrow = pair.head.config, name == "llama-3.3-70b"
         assert head.own_embedding == narrow
         assert head.hidden_size == (6144 if narrow else pair.target.config.hidden_size)
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_a_block_heads_preset_builds_it_for_the_same_target(name):
+    pair, _, _ = shaped_engine(name, read_config(name).arguments)
+    assert read_config(name).shapes["target"] == read_config(name.split("-d")[0]).shapes["target"]
+    assert (pair.head.config.method, pair.trees_for(ACCELERATOR)[-1].depth) == BLOCKS[name]
+    if name == "qwen3-8b-dflash":  # the published size, in millions
+        assert round(sum(leaf.size for leaf in whole_weights(pair.head)) / 1e6) == 1049

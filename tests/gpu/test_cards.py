@@ -32,5 +32,15 @@ def test_no_weight_is_copied(tmp_path, device, flags):
         assert bool(step["attention_kernels"]) == (device == "l4")
 
 
+@pytest.mark.parametrize("preset", ["qwen3-4b-dflash", "qwen3-4b-dspark"])
+def test_a_block_head_on_a_mesh_copies_no_weight_and_gathers_no_vocabulary(tmp_path, preset):
+    flags = "--batch", "1", "--batch", "32", "--tensor-parallel-size", "2"
+    for step in compiled_steps(tmp_path, preset, "a100", *flags):
+        assert step["copies"] == []
+        assert step["pools_in_place"]
+        assert step["attention_kernels"]
+        assert not step["vocabulary_sorts"] + step["vocabulary_gathers"]
+
+
 def test_under_float32_arithmetic_a_t4_is_seen_to_copy_them(tmp_path):
     assert len(compiled_steps(tmp_path, "gemma-3-4b", "t4")[-1]["copies"]) >= 2 * 7

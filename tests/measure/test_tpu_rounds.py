@@ -1,6 +1,7 @@
 """Each family's round, lowered for a TPU. That needs no libtpu, and shows no copy or peak."""
 
 import re
+from itertools import product
 
 import jax
 import jax.numpy as jnp
@@ -42,8 +43,10 @@ def sorted_widths(text):
     return {int(size) for size in re.findall(r"(\d+)x", types)}
 
 
-@pytest.mark.parametrize("chip", ["v5e", "v6e"])
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(
+    ("name", "chip"),
+    [*product(FAMILIES, ["v5e", "v6e"]), ("qwen3-4b-dflash", "v5e"), ("qwen3-4b-dspark", "v6e")],
+)
 def test_a_round_lowers_with_its_kernel_in_place_and_unsorted(name, chip, tmp_path, monkeypatch):
     monkeypatch.setattr(xla, "attend", lambda *_: pytest.fail("a layer fell back to plain XLA"))
     preset = short_preset(name, tmp_path)

@@ -1,0 +1,38 @@
+# Not run with real weights. The head's shapes are as third parties report them.
+version: 1
+model: Qwen/Qwen3-8B
+speculative_config:
+  method: dflash
+  model: RedHatAI/Qwen3-8B-speculator.dflash
+shapes:
+  target:
+    architectures: [Qwen3ForCausalLM]
+    model_type: qwen3
+    num_hidden_layers: 36
+    hidden_size: 4096
+    intermediate_size: 12288
+    num_attention_heads: 32
+    num_key_value_heads: 8
+    head_dim: 128
+    rms_norm_eps: 1.0e-6
+    vocab_size: 151936
+    max_position_embeddings: 40960
+    tie_word_embeddings: false
+    rope_theta: 1000000
+  head:
+    speculators_model_type: dflash
+    block_size: 8
+    mask_token_id: 151669
+    aux_hidden_state_layer_ids: [2, 10, 18, 26, 34]
+    draft_vocab_size: 32000
+    transformer_layer_config:
+      model_type: qwen3
+      num_hidden_layers: 5
+      hidden_size: 4096
+      intermediate_size: 12288
+      num_attention_heads: 32
+      num_key_value_heads: 8
+      head_dim: 128
+      rms_norm_eps: 1.0e-6
+      rope_theta: 1000000
+      vocab_size: 151936
