@@ -25,7 +25,7 @@ NEWEST_JAX_TESTS = tests/test_sampling.py tests/test_package.py tests/cpu/test_p
 LONG_TESTS = tests/train/test_processes.py tests/examples/test_scripts.py
 
 .PHONY: demo test test-one-device test-sharding test-long test-exhaustive test-peft lint test-newest-jax
-.PHONY: test-tpu-compile test-gpu-compile compile-presets accelerator-check
+.PHONY: test-speculators test-tpu-compile test-gpu-compile compile-presets accelerator-check
 
 demo: .venv/.installed
 	.venv/bin/eaglejax generate --compare --color --temperature 0 --max-tokens 200 "$(DEMO_PROMPT)"
@@ -51,6 +51,14 @@ test-peft: .venv/.dev-installed
 	.venv/bin/python -m pip install -q --no-compile --no-deps --upgrade --target .venv/peft peft accelerate
 	PYTHONPATH=.venv/peft .venv/bin/python -m pytest -q tests/models/peft_oracle.py
 
+# Our exported heads in the speculators package itself. CI does not run it.
+# Its own pins would replace our transformers and torch, so only what it imports is added.
+test-speculators: .venv/.dev-installed
+	.venv/bin/python -m pip install -q --no-compile --no-deps --upgrade --target .venv/speculators \
+		speculators==0.9.0 hs-connectors==0.9.0 loguru pydantic-settings python-dotenv \
+		datasets dill httpcore httpx multiprocess pandas pyarrow xxhash
+	PYTHONPATH=.venv/speculators .venv/bin/python -m pytest -q tests/train/speculators_oracle.py
+
 lint: .venv/.dev-installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
@@ -72,6 +80,8 @@ test-gpu-compile: .venv-cuda/.installed
 	.venv-cuda/$(COMPILE) --config qwen3-4b --device l4
 	.venv-cuda/$(COMPILE) --config llama-3.1-8b --device a100
 	.venv-cuda/$(COMPILE) --config llama-3.1-8b --device h100
+	.venv-cuda/$(COMPILE) --config qwen3-8b-dflash --device h100
+	.venv-cuda/$(COMPILE) --config qwen3-8b-dspark --device h100
 
 compile-presets: .venv-tpu/.installed test-gpu-compile
 	.venv-tpu/$(COMPILE) --config qwen3-4b --device v5e
