@@ -1,0 +1,156 @@
+"""Heads for one target against each other, lookup and plain decoding, in turn on the same prompts.
+
+    python -m benchmarks.drafters HEAD HEAD --prompts FILE --every 4
+
+The first table is of each drafter with all defaults. The second is of each head alone, with trees
+of stated shapes. There the host waits for every step, so that drafting can be timed by itself.
+"""
+
+import random
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import typer
+
+from eaglejax.cli.prompt_files import read_records
+from eaglejax.cli.terminal import show_table
+from eaglejax.config import SpeculativeConfig, TreeShape
+from eaglejax.engine.capacity import EngineOptions
+from eaglejax.engine.core import Engine
+from eaglejax.engine.pair import Pair, load_pair
+from eaglejax.engine.params import SamplingParams
+from eaglejax.engine.prompts import Prompt
+from eaglejax.engine.steps import Step, check, draft
+from eaglejax.measure.bench import sized_for, sized_for_one
+from eaglejax.measure.equality import compare
+from eaglejax.measure.prompts import built_in_prompts
+from eaglejax.measure.runs import Acceptance, Run, timed_run, tokens_per_second
+from eaglejax.presets import DEFAULT_MODEL
+from eaglejax.progress import progress_bar
+
+PLAIN, MAX_TOKENS = "Plain", 128
+PARAMS = SamplingParams(temperature=0, max_tokens=MAX_TOKENS)
+OPTIONS = EngineOptions(enable_prefix_caching=False)
+TREES = {
+    "a chain": TreeShape(4, 1, 5),
+    "6 nodes": TreeShape(4, 3, 6),
+    "32 nodes": TreeShape(6, 4, 32),
+}
+
+
+def in_turn(engines: Mapping[str, Engine], prompts: Sequence[Prompt]) -> dict[str, list[Run]]:
+    runs, order = defaultdict(list), random.Random(0)
+    with progress_bar() as bar:
+        for prompt in bar.track(prompts, description="Decoding"):
+            for name in order.sample(list(engines), len(engines)):
+                runs[name].append(timed_run(engines[name], [prompt], PARAMS))
+    return runs
+
+
+def race(plain: Pair, heads: Mapping[str, Pair], sets: Mapping[str, Sequence[Prompt]]) -> None:
+    lookup = replace(plain, config=SpeculativeConfig(method="ngram"))
+    labels, prompts = zip(*((name, each) for name in sets for each in sets[name]), strict=True)
+    longest = max(len(prompt.token_ids) for prompt in prompts) + MAX_TOKENS
+    engines = {}
+    for name, pair in {PLAIN: plain, "Lookup alone": lookup, **heads}.items():
+        engines[name] = Engine(pair, sized_for(OPTIONS, pair, [longest]))
+        engines[name].warm_up()
+        timed_run(engines[name], [Prompt([0])], replace(PARAMS, max_tokens=16, ignore_eos=True))
+    runs = in_turn(engines, prompts)
+
+    def speed(name: str, among: Sequence[str]) -> float:
+        labelled = zip(labels, runs[name], strict=True)
+        return tokens_per_second([run for label, run in labelled if label in among])
+
+    groups = [*([label] for label in sets), labels]
+    rows = [
+        [
+            name,
+            *(f"{speed(name, group) / speed(PLAIN, group):.2f}" for group in groups),
+            f"{speed(name, labels):.1f}",
+            f"{Acceptance.of(runs[name]).tokens_per_round:.2f}",
+            str(compare(engines[PLAIN], runs[PLAIN], runs[name])),
+        ]
+        for name in engines
+    ]
+    show_table(["Speed-up", *sets, "All", "Tokens/s", "Tokens a round", "Same tokens"], rows)
+
+
+def with_tree(pair: Pair, tree: TreeShape) -> Pair:
+    """No deeper than the head can draft."""
+    (own,) = pair.models.drafter.shapes(None, [tree])
+    shape = {"eagle_topk": tree.width, "num_draft_tokens": tree.size}
+    depth = min(tree.depth, own.depth)
+    return replace(pair, config=SpeculativeConfig(num_speculative_tokens=depth, **shape))
+
+
+def timed_steps(engine: Engine) -> dict[Step, list[float]]:
+    """Lists that gain the seconds of each step that the engine runs."""
+    programs, seconds = engine.runner.programs, defaultdict(list)
+    run = programs.run
+
+    def timed(step: Step, *arguments: Any) -> Any:
+        start = time.perf_counter()
+        results = jax.block_until_ready(run(step, *arguments))
+        seconds[step].append(time.perf_counter() - start)
+        return results
+
+    programs.run = timed
+    return seconds
+
+
+def grow_trees(plain: Pair, heads: Mapping[str, Pair], prompts: Sequence[Prompt]) -> None:
+    """Medians leave out the steps that compile, and those that read a prompt."""
+    pairs = {PLAIN: plain} | {
+        f"{name}, {size}": with_tree(pair, tree)
+        for name, pair in heads.items()
+        for size, tree in TREES.items()
+    }
+    engines = {
+        name: Engine(pair, sized_for_one(OPTIONS, pair, prompts, PARAMS))
+        for name, pair in pairs.items()
+    }
+    seconds = {name: timed_steps(engine) for name, engine in engines.items()}
+    runs = in_turn(engines, prompts)
+    unit = statistics.median(seconds.pop(PLAIN)[check])
+    rows = [
+        [
+            name,
+            str(pairs[name].trees[-1].depth),
+            f"{Acceptance.of(runs[name]).tokens_per_round:.2f}",
+            *(f"{statistics.median(steps[step]) / unit:.2f}" for step in (draft, check)),
+        ]
+        for name, steps in seconds.items()
+    ]
+    show_table(["", "Depth", "Tokens a round", "Drafting", "Verifying"], rows)
+    print(f"Costs are in plain steps of {unit * 1e3:.1f} ms.")
+
+
+def main(
+    folders: list[str],
+    model: str = DEFAULT_MODEL,
+    prompts: list[Path] | None = None,
+    every: int = 1,
+    speed: bool = True,
+    trees: bool = True,
+) -> None:
+    heads = {Path(path).name: load_pair(model, {"model": path}) for path in folders}
+    plain = next(iter(heads.values())).plain()
+    sets = {
+        path.stem: [record.prompt(plain) for record in read_records(path)[::every]]
+        for path in prompts or ()
+    } or {"built-in": built_in_prompts(plain)[::every]}
+    if speed:
+        race(plain, heads, sets)
+    if trees:
+        grow_trees(plain, heads, [prompt for each in sets.values() for prompt in each])
+
+
+if __name__ == "__main__":
+    typer.run(main)
