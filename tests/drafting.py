@@ -173,3 +173,16 @@ def watch_trees(llm, monkeypatch):
 
     monkeypatch.setattr(programs, "run", watched)
     return seen
+
+
+def watch_requests(llm, monkeypatch):
+    """A list that gains each request that is submitted."""
+    submit, seen = llm._engine.submit, []
+
+    def watched(requests):
+        requests = list(requests)
+        seen.extend(requests)
+        return submit(requests)
+
+    monkeypatch.setattr(llm._engine, "submit", watched)
+    return seen

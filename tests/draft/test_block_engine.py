@@ -15,7 +15,7 @@ from eaglejax.config import TreeShape
 from eaglejax.decode.defaults import ACCELERATOR
 from eaglejax.engine.pair import load_pair
 from tests.draft.block_cases import named
-from tests.drafting import eagle2, watch_trees
+from tests.drafting import eagle2, watch_requests, watch_trees
 from tests.goldens import golden
 from tests.models.folders import VOCAB, refused
 
@@ -48,10 +48,7 @@ def test_drafts_survive_mixed_steps_chunks_prefix_hits_and_preemption(name, tmp_
     ask(llm, FIRST)
     hits = ask(llm, FIRST[:18] + OTHER[:1], FIRST)
     assert min(result.num_cached_tokens for result in hits) >= 15
-    submitted, submit = [], llm._engine.submit
-    monkeypatch.setattr(
-        llm._engine, "submit", lambda new: submit(submitted.extend(new) or submitted)
-    )
+    submitted = watch_requests(llm, monkeypatch)
     ask(llm, OTHER, FIRST[::-1])
     assert any(request.preemptions for request in submitted)
     assert len(trees) > 25

@@ -9,7 +9,7 @@ import pytest
 import eaglejax
 from eaglejax import LLM, SamplingParams
 from eaglejax.config import TreeShape
-from tests.drafting import eagle2, watch_trees
+from tests.drafting import eagle2, watch_requests, watch_trees
 from tests.models.references import TOKENS, VOCAB
 
 SHAPE = TreeShape(depth=3, width=1, size=4)
@@ -41,17 +41,13 @@ def test_drafts_survive_chunks_prefix_hits_preemption_and_new_weights(reference,
     ask(llm, FIRST)
     hits = ask(llm, FIRST[:18] + OTHER[:1]) + ask(llm, FIRST)
     assert min(result.num_cached_tokens for result in hits) >= 15
-    submitted, submit = [], llm._engine.submit
-    monkeypatch.setattr(
-        llm._engine, "submit", lambda new: submit(submitted.extend(new) or submitted)
-    )
+    submitted = watch_requests(llm, monkeypatch)
     ask(llm, OTHER, FIRST[::-1])
     assert any(request.preemptions for request in submitted)
     assert len(trees) > 30
     for text, paths in trees:
         assert paths == expected_paths(case, text, len(paths))
 
-    submitted.clear()
     llm.update_weights(head=jax.tree.map(np.negative, case.head))
     first_tree, _ = trees[0], trees.clear()
     ask(llm, FIRST)
