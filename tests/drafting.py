@@ -117,6 +117,11 @@ class Stepper:
         return pool[self.tables[0, 0, slots // PAGE_SIZE], :, slots % PAGE_SIZE]
 
 
+def draft_logits(head, target, state):
+    output, normed = head.read_out(target, state)
+    return output.logits(normed)
+
+
 def chain(depth):
     return TreeShape(depth, 1, depth + 1)
 

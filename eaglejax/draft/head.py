@@ -154,10 +154,6 @@ class Head(nnx.Module):
             updated.append(memory)
         return (_optional(self.norm, x) if self.config.norm_output else x), updated
 
-    def logits(self, target: Target, state: Hidden) -> Float[Array, "*tokens draft_vocab"]:
-        layer, normed = self.read_out(target, state)
-        return layer.logits(normed)
-
     def read_out(self, target: Target, state: Hidden) -> tuple[Linear, Hidden]:
         """The output layer, and its input."""
         normed = state if self.config.norm_output else _optional(self.norm, state)

@@ -12,7 +12,7 @@ from eaglejax import load_head
 from eaglejax.config import TreeShape
 from eaglejax.models.dense import attend_causally
 from tests import oracle
-from tests.drafting import Stepper, eagle2, paths_of
+from tests.drafting import Stepper, draft_logits, eagle2, paths_of
 from tests.goldens import golden
 
 TREE = TreeShape(depth=4, width=3, size=14)
@@ -27,7 +27,7 @@ def _dense_head(target, head, tokens, states):
     out, _ = head.run(
         embedded[None], inputs[None], jnp.arange(len(tokens)), attend_causally, [None]
     )
-    return out[0], head.logits(target, out[0])
+    return out[0], draft_logits(head, target, out[0])
 
 
 def path_logits(case, text, path):

@@ -15,6 +15,7 @@ from eaglejax.draft.eagle_rehearsal import unroll
 from eaglejax.models.config import FINAL_STATE
 from eaglejax.train.batches import Batch
 from eaglejax.train.head_loss import head_loss
+from tests.drafting import draft_logits
 from tests.models.folders import refused
 from tests.tiny import tiny_head, tiny_target
 
@@ -47,7 +48,7 @@ def plain_loss(head, target):
     counted = MASK & jnp.isin(IDS, head.target_ids)
     total = 0
     for step, state in enumerate(states):
-        logits = head.logits(target, state[:, : -2 - step])
+        logits = draft_logits(head, target, state[:, : -2 - step])
         losses = optax.softmax_cross_entropy(logits, labels[:, 1 + step : -1])
         total += 0.8**step * (losses * counted[:, 2 + step :]).sum()
     return total / MASK.sum()

@@ -15,7 +15,7 @@ from eaglejax.train.export import export_head
 from eaglejax.train.loss import count_accepted, draft_loss
 from eaglejax.train.methods.eagle import head_config
 from eaglejax.train.methods.recipe import Sample, Wishes
-from tests.drafting import chain_logits
+from tests.drafting import chain_logits, draft_logits
 from tests.tiny import tiny_head, tiny_layer, tiny_target
 
 DEPTH = 3
@@ -69,7 +69,7 @@ def test_the_unroll_gives_the_exported_heads_draft_logits(target, head, tmp_path
     states = jax.jit(unroll, static_argnames="steps")(head, target, batch, DEPTH)
 
     assert loaded.config == head.config
-    trained = [head.logits(target, state[0, row]) for state in states]
+    trained = [draft_logits(head, target, state[0, row]) for state in states]
     np.testing.assert_allclose(trained, decoded, atol=1e-4)
     accepted, _ = jax.jit(count_accepted, static_argnames="steps")(head, target, batch, DEPTH)
     assert accepted[-1] == 1  # the text is the head's own chain
@@ -83,7 +83,9 @@ def test_the_unroll_serves_eagle_1_with_two_layers_and_a_window(target):
     batch = pack([[conversation(target, head, [*prompt, first, *drafts], len(prompt))]], LANE)
     states = jax.jit(unroll, static_argnames="steps")(head, target, batch, DEPTH)
     row = batch.rows[0].tolist().index(len(prompt) - 1)
-    np.testing.assert_allclose([head.logits(target, s[0, row]) for s in states], decoded, atol=1e-4)
+    np.testing.assert_allclose(
+        [draft_logits(head, target, s[0, row]) for s in states], decoded, atol=1e-4
+    )
 
 
 def test_packing_leaves_the_loss_as_it_was(target, head):
