@@ -13,14 +13,16 @@ from grpc_tools import protoc
 from tokenizers.processors import TemplateProcessing
 
 from eaglejax import EaglejaxError, SamplingParams
+from eaglejax.cli.flags import ModelFlags
 from eaglejax.cli.main import run
+from eaglejax.engine.core import Engine
 from eaglejax.serve import v1
 from eaglejax.serve.bench import Answer, Latency, ServedSpeed
 from eaglejax.serve.client import Client
 from tests import oracle
 from tests.goldens import golden, ids_of, overflowing_at, text_of
 from tests.manual import examples, run_example
-from tests.serve.servers import answer, status, until
+from tests.serve.servers import Running, answer, status, until
 
 ROOT = Path(__file__).parents[2]
 CASE = golden().prompts[1]
@@ -56,14 +58,28 @@ def test_reflection_describes_both_services(server):
     assert "Check" in methods["grpc.health.v1.Health"]
 
 
-def test_the_stream_has_text_and_each_rounds_acceptance(client):
-    rounds = CASE["accepted"][:6]
-    tokens = CASE["token_ids"][: 1 + len(rounds) + sum(rounds)]
-    responses = list(client.stream(PROMPT, SamplingParams(temperature=0, max_tokens=len(tokens))))
+def assert_streams(client, case):
+    rounds, prompt = case["accepted"][:6], {"prompt_token_ids": case["prompt_token_ids"]}
+    tokens = case["token_ids"][: 1 + len(rounds) + sum(rounds)]
+    responses = list(client.stream(prompt, SamplingParams(temperature=0, max_tokens=len(tokens))))
     assert "".join(joined(responses, "text")) == text_of(tokens)
     assert joined(responses, "accepted") == rounds
     assert [r.finish_reason for r in responses] == [""] * (len(responses) - 1) + ["length"]
-    assert responses[-1].prompt_tokens == 16
+    assert responses[-1].prompt_tokens == len(case["prompt_token_ids"])
+
+
+def test_the_stream_has_text_and_each_rounds_acceptance(client):
+    assert_streams(client, CASE)
+
+
+@pytest.mark.exhaustive
+def test_a_block_head_is_served_with_the_golden_acceptance(settings):
+    block = golden("dflash-original")
+    head = {"model": str(block.folder / "head"), "num_speculative_tokens": block.depth}
+    flags = ModelFlags(**settings | {"speculative_config": head, "max_num_batched_tokens": 12})
+    with Running(lambda: Engine(*flags.load())) as running, Client(running.address) as client:
+        running.ready()
+        assert_streams(client, block.prompts[1])
 
 
 @pytest.mark.parametrize(

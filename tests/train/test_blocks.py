@@ -17,6 +17,7 @@ from eaglejax.draft.load import load_head
 from eaglejax.models.tokenizer import load_tokenizer
 from eaglejax.train import evaluate, job, run
 from eaglejax.train.batches import LaneShape, pack
+from eaglejax.train.checkpoints import Checkpoints
 from eaglejax.train.corpus import Conversation
 from eaglejax.train.export import export_head
 from eaglejax.train.layouts import choose_layout
@@ -153,20 +154,59 @@ def test_a_layout_that_would_change_a_head_is_refused(name, layout, cause, tmp_p
         )
 
 
-@pytest.mark.parametrize("method", ["dspark", pytest.param("dflash", marks=pytest.mark.exhaustive)])
-def test_the_command_teaches_a_new_head_an_answer(method, tmp_path, monkeypatch):
+@pytest.fixture
+def teach(tmp_path, monkeypatch):
+    """`teach(folder, flags)` runs the command on one answer. It gives the head that is written."""
     monkeypatch.setattr(evaluate, "tokens_a_round", lambda *_: 0.0)  # slow to compile
     # As with a real target, the head drafts only some tokens, and has the target's rows for them.
     monkeypatch.setattr(job, "Wishes", partial(Wishes, draft_vocab_size=32))
-    model, folder = write_chat_model(tmp_path / "model"), tmp_path / "head"
+    model = write_chat_model(tmp_path / "model")
     target, text = eaglejax.load_target(model), [2, 7, 1, 3]
     text += oracle.decode(target, text, SamplingParams(temperature=0, max_tokens=20), CONTEXT)
     record = {"prompt": "w7", "completion": load_tokenizer(model).decode(text[4:])}
     (tmp_path / "data.json").write_text(json.dumps([record] * 4))
-    command = f"train --model {model} --output {folder} --data {tmp_path}/data.json"
-    flags = f"--method {method} --head-drafts 3 --train-steps 150"
-    assert main.run(f"{command} {flags}".split()) == 0
-    config = load_head(folder, target).config
+
+    def teach(folder, flags):
+        command = f"train --model {model} --output {folder} --data {tmp_path}/data.json {flags}"
+        assert main.run(command.split()) == 0
+        return load_head(folder, target)
+
+    return teach
+
+
+@pytest.mark.parametrize("method", ["dspark", pytest.param("dflash", marks=pytest.mark.exhaustive)])
+def test_the_command_teaches_a_new_head_an_answer(method, teach, tmp_path):
+    folder = tmp_path / "head"
+    config = teach(folder, f"--method {method} --head-drafts 3 --train-steps 150").config
     assert (config.method, config.longest_draft, config.draft_vocab_size) == (method, 3, 32)
     shares = re.search(r"each draft in turn \| (.*) \|", (folder / "README.md").read_text())[1]
     assert min(map(float, re.findall(r"[\d.]+", shares))) > 50
+
+
+@pytest.mark.exhaustive
+def test_a_stopped_run_resumes_to_the_same_head(teach, tmp_path, monkeypatch, capsys):
+    flags, save = "--method dspark --train-steps 10", Checkpoints.save
+    teach(tmp_path / "whole", flags)
+
+    def save_and_stop(*arguments):
+        save(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Checkpoints, "save", save_and_stop)
+        with pytest.raises(AssertionError):
+            teach(tmp_path / "stopped", flags)
+    teach(tmp_path / "stopped", flags)
+    assert "from step 2" in capsys.readouterr().err
+    whole, resumed = (tmp_path / name / "model.safetensors" for name in ("whole", "stopped"))
+    assert whole.read_bytes() == resumed.read_bytes()
+
+
+@pytest.mark.exhaustive
+def test_training_goes_on_from_a_block_head(teach, tmp_path):
+    first = teach(tmp_path / "first", "--method dspark --train-steps 10")
+    second = teach(tmp_path / "second", f"--from-head {tmp_path}/first --train-steps 2")
+    assert second.config == first.config
+    for layer in (lambda head: head.fc, lambda head: head.markov_head.markov_w2):
+        before, after = (np.float32(layer(head).weight[...]) for head in (first, second))
+        assert 0 < np.linalg.norm(after - before) < 0.2 * np.linalg.norm(before)
