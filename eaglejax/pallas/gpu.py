@@ -18,7 +18,7 @@ from jaxtyping import Array, Float
 from eaglejax.pallas.cost import cost_bound
 from eaglejax.pallas.layout import Pool, Visibility
 from eaglejax.pallas.softmax import Softmax
-from eaglejax.pallas.splits import Splits
+from eaglejax.pallas.splits import Splits, nth_job
 from eaglejax.pallas.tiles import (
     FIRST_VISIBLE,
     TREE_START,
@@ -64,7 +64,7 @@ def attend(
     parts = pl.pallas_call(
         partial(_kernel, block_rows=block_rows, block_slots=block_slots, scale=scale),
         out_shape=(out(each_split), out((*each_split, head_size))),
-        grid=(len(tiles.block), kv_heads, splits.room),
+        grid=(splits.most_jobs(len(tiles.block), kv_heads),),
         compiler_params=pltriton.CompilerParams(num_warps=4, num_stages=2),
         cost_estimate=cost_bound(q, pool, seen),
         interpret=interpret,
@@ -91,9 +91,9 @@ def _kernel(
     block_slots: int,
     scale: float,
 ) -> None:
-    tile, head, split = map(pl.program_id, range(3))
+    tile, head, split = nth_job(pl.program_id(0), pool.shape[1], splits[0])
 
-    @pl.when((tile < tiles.live[0]) & (split < splits[0]))  # Triton's grid is static
+    @pl.when(tile < tiles.live[0])  # Triton's grid is static
     def attend_split() -> None:
         block = pl.ds(tiles.block[tile] * block_rows, block_rows)
         owned = tiles.owned_rows(tile, block_rows)

@@ -12,10 +12,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Int32
 
+from eaglejax.pallas.splits import Index, nth_job
 from eaglejax.pallas.tiles import FIRST_VISIBLE, TREE_START, Sights, Tiles
 
 Ref = Any
-Index = Int32[Array, ""]
 
 BLOCK_ROWS = 64  # what one wgmma multiplies
 
@@ -91,8 +91,7 @@ def find_spans(tiles: Tiles, sights: Sights, block_slots: int) -> Spans:
 
 
 def find_job(inputs: Inputs, index: Index, splits: Index, sizes: Sizes) -> Job:
-    index, head = divide(index, sizes.kv_heads)
-    tile, split = divide(index, splits)
+    tile, head, split = nth_job(index, sizes.kv_heads, splits)
     tiles, span = inputs.tiles, Spans(*(ref[tile] for ref in inputs.spans))
     blocks = span.end - span.first
     first, end = (span.first + lax.div(blocks * edge, splits) for edge in (split, split + 1))

@@ -7,10 +7,13 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float32, Int32
 
 from eaglejax.pallas.softmax import MASKED
 from eaglejax.pallas.tiles import Tiles
+
+Index = Int32[Array, ""]
 
 BUSY_PROGRAMS = 256  # about two for each multiprocessor of a large GPU
 MAX_SPLITS = 32
@@ -30,6 +33,10 @@ class Splits:
         room = max(1, min(wanted, max_slots // MIN_SPLIT_SLOTS, MAX_SPLITS))
         return cls(room, jnp.clip(BUSY_PROGRAMS // jnp.maximum(kv_heads * tiles.live, 1), 1, room))
 
+    def most_jobs(self, tiles: int, kv_heads: int) -> int:
+        """However many tiles are live. An idle program still waits its turn for shared memory."""
+        return min(tiles * kv_heads * self.room, max(tiles * kv_heads, BUSY_PROGRAMS))
+
     def merge(
         self,
         log_totals: Float32[Array, "kv_heads rows room"],
@@ -39,3 +46,9 @@ class Splits:
         written = jnp.arange(self.room) < self.count
         shares = jax.nn.softmax(jnp.where(written, log_totals, MASKED))
         return jnp.where(written[:, None], shares[..., None] * results, 0).sum(-2)
+
+
+def nth_job(index: Index, kv_heads: int, splits: Index) -> tuple[Index, Index, Index]:
+    """Its tile, KV head and split. Those of the live tiles come first."""
+    rest, head = lax.div(index, kv_heads), lax.rem(index, kv_heads)
+    return lax.div(rest, splits), head, lax.rem(rest, splits)
