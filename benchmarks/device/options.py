@@ -26,6 +26,7 @@ CHANGES: dict[str, Options] = {
     "Graphs of five or more": {"xla_gpu_graph_min_graph_size": 5},
     "Products merged": {"xla_gpu_dot_merger_threshold_mb": 64},
     "No Triton products": {"xla_gpu_enable_triton_gemm": False},
+    "Kernels side by side": {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"},
     "`SKIP_TEMP`": {"xla_gpu_command_buffer_update_mode": "SKIP_TEMP"},
 }
 

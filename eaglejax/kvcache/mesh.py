@@ -29,6 +29,12 @@ def mesh_of(tree: Any) -> AnyMesh | None:
     return None
 
 
+def is_whole(tree: Any) -> bool:
+    """Whether a kernel can take these arrays as they are."""
+    mesh = mesh_of(tree)
+    return mesh is None or (mesh.size == 1 and not mesh.explicit_axes)
+
+
 def axis_size(mesh: AnyMesh | None, axis: str) -> int:
     return mesh.shape[axis] if mesh is not None and axis in _open_axes(mesh) else 1
 

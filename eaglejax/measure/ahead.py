@@ -39,7 +39,7 @@ class StepReport:
     bound: Bound
     temporary_bytes: int
     attention_kernels: int  # calls of the Pallas kernel
-    product_kernels: int  # calls of the one for packed weights
+    product_kernels: int  # calls of those for packed weights and for experts
     pools_in_place: bool
     copies: list[str]  # of a pool or a weight matrix; these three name instructions
     vocabulary_sorts: list[str]
@@ -142,7 +142,7 @@ class AbsentEngine:
                 raise
             raise EaglejaxError(f"{REGIONS[step]} does not fit: {one_line(error)[:300]}") from error
         program, pools = Program(compiled.as_text()), self.pools(step)
-        products = program.kernels(named="packed_product")
+        products = program.kernels(named="packed_product") + program.kernels("experts_product")
         return StepReport(
             REGIONS[step],
             batch,

@@ -1,7 +1,8 @@
 """Running only the experts that tokens chose, on any back end.
 
 Each choice is a row. The rows are sorted by expert, and a loop takes one *tile* at a time: the next
-few rows that share an expert. So an expert that no token chose is never read.
+few rows that share an expert. So an expert that no token chose is never read. A GPU has a
+kernel for the same work, in `expert_kernel.py`.
 `jax.lax.ragged_dot` would not do: on a CPU it multiplies every row by every expert.
 """
 
@@ -15,14 +16,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
+from eaglejax.kvcache.mesh import is_whole
 from eaglejax.models.dtypes import branch_dtype
-from eaglejax.models.layers import ACTIVATIONS
+from eaglejax.models.expert_kernel import Owners, Rows, gated, run_on_gpu
 from eaglejax.models.product import project
 from eaglejax.packed import Packed
 
 Carry = TypeVar("Carry")
-Rows = Float[Array, "rows hidden"]
-Owners = Int32[Array, "rows"]
 Stacks = tuple[
     Float[Array, "experts two_inner hidden"] | Packed, Float[Array, "experts hidden inner"] | Packed
 ]
@@ -74,8 +74,8 @@ def run_experts(
 
 def _mlp(activation: str, x: Rows, matrices: list[Array | Packed]) -> Rows:
     gate_up, down = matrices
-    gate, up = jnp.split(project(x, gate_up)[0], 2, axis=-1)
-    return project(ACTIVATIONS[activation](gate) * up, down, out_dtype=branch_dtype(x.dtype))[0]
+    inner = gated(activation, project(x, gate_up)[0])
+    return project(inner, down, out_dtype=branch_dtype(x.dtype))[0]
 
 
 def _for_each_tile(
@@ -93,6 +93,15 @@ def _for_each_tile(
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _run_sorted(activation: str, size: int, rows: Rows, owners: Owners, stacks: Stacks) -> Rows:
+    in_loop = partial(_run_in_loop, activation, size)
+    # The kernel reads no packed codes, and XLA would gather its operands from a mesh.
+    if any(isinstance(stack, Packed) for stack in stacks) or not is_whole((rows, stacks)):
+        return in_loop(rows, owners, stacks)
+    on_gpu = partial(run_on_gpu, _run_in_loop, activation, size)
+    return lax.platform_dependent(rows, owners, stacks, cuda=on_gpu, default=in_loop)
+
+
+def _run_in_loop(activation: str, size: int, rows: Rows, owners: Owners, stacks: Stacks) -> Rows:
     def run(tile: Tile, results: Rows) -> Rows:
         return tile.write(results, _mlp(activation, tile.read(rows), tile.matrices(stacks)))
 

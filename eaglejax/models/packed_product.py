@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from eaglejax.cpu import packed as cpu
 from eaglejax.cpu.product import Products, Rows
-from eaglejax.kvcache.mesh import mesh_of
+from eaglejax.kvcache.mesh import is_whole
 from eaglejax.packed import Packed
 from eaglejax.pallas.packed_choice import GPUS, gpu_product
 from eaglejax.pallas.packed_xla import Product, by_copy, fused, unpacked, unpacked_on_cpu
@@ -51,9 +51,7 @@ def _on_cpu(dtype: DTypeLike, x: Rows, *weights: Packed) -> Products:
 
 def _on_gpu(x: Rows, weight: Packed, dtype: DTypeLike) -> Product:
     # XLA can partition its own product, but would gather the operands of a kernel.
-    mesh = mesh_of((x, weight))
-    is_whole = mesh is None or (mesh.size == 1 and not mesh.explicit_axes)
-    return (gpu_product if is_whole and x.size else _in_xla)(x, weight, dtype)
+    return (gpu_product if is_whole((x, weight)) and x.size else _in_xla)(x, weight, dtype)
 
 
 def _in_xla(x: Rows, weight: Packed, dtype: DTypeLike) -> Product:

@@ -93,11 +93,20 @@ def _obstacle(kernel: str, platform: str, pool: Pool, seen: Visibility) -> str |
         return None  # the interpreter takes any shape
     if pool.dtype not in KERNEL_DTYPES[kernel]:
         return f"the cache is {pool.dtype}, not {' or '.join(KERNEL_DTYPES[kernel])}"
+    return triton_obstacle(platform, module.__name__) or module.obstacle(pool, seen)
+
+
+def triton_obstacle(platform: str, module: str) -> str | None:
+    """Why the Triton kernel in that module cannot run here, whatever its arguments."""
     if platform == "cuda":
         card, capability = gpu_card()
         if capability < TRITON_CAPABILITY:
             return f"the {card} is below compute capability {TRITON_CAPABILITY}"
-    return module.obstacle(pool, seen)
+    try:
+        importlib.import_module(module)
+    except ImportError as error:
+        return f"JAX {jax.__version__} lacks Pallas's Triton back end ({error})"
+    return None
 
 
 def _mosaic_obstacle(platform: str) -> str | None:

@@ -18,11 +18,18 @@ from jaxtyping import Array, Float
 from eaglejax.cpu.product import Rows
 from eaglejax.packed import Packed
 from eaglejax.pallas import packed_trial, packed_xla
-from eaglejax.pallas.backends import HOPPER_CAPABILITY, TRITON_CAPABILITY, gpu_card, warn_once
+from eaglejax.pallas.backends import (
+    HOPPER_CAPABILITY,
+    TRITON_CAPABILITY,
+    gpu_card,
+    triton_obstacle,
+    warn_once,
+)
 
 Matrix = Float[Array, "rows _columns"]
 
 GPUS = ("cuda", "rocm")
+KERNEL = "eaglejax.pallas.packed_gpu"
 # XLA pads other sizes, to split the sum evenly, and the padded copy is wide.
 FUSED_OUTPUTS, FUSED_INPUTS = 64, 512
 
@@ -42,7 +49,7 @@ def _multiply(platform: str, x: Matrix, *parts: Array, layout: Any, dtype: DType
     if obstacle := _obstacle(platform, x, weight, dtype):
         warn_once(f"quantised weights are unpacked for each product, which is slow: {obstacle}")
         return packed_xla.unpacked(x, weight, dtype)
-    return _kernel().multiply(x, weight, dtype)
+    return importlib.import_module(KERNEL).multiply(x, weight, dtype)
 
 
 def _fuses(weight: Packed) -> bool:
@@ -56,19 +63,10 @@ def _fuses(weight: Packed) -> bool:
 
 
 def _obstacle(platform: str, x: Matrix, weight: Packed, dtype: DTypeLike) -> str | None:
-    if platform == "cuda":
-        name, capability = gpu_card()
-        if capability < TRITON_CAPABILITY:
-            return f"the {name} is below compute capability {TRITON_CAPABILITY}"
-    try:
-        kernel = _kernel()
-    except ImportError as error:
-        return f"JAX {jax.__version__} lacks Pallas's Triton back end ({error})"
+    if obstacle := triton_obstacle(platform, KERNEL):
+        return obstacle
+    kernel = importlib.import_module(KERNEL)
     return kernel.obstacle(x, weight) or packed_trial.failure(kernel, platform, x, weight, dtype)
-
-
-def _kernel() -> Any:
-    return importlib.import_module("eaglejax.pallas.packed_gpu")
 
 
 def _result(x: Any, codes: Any, *_: Any, layout: Any, dtype: DTypeLike) -> Any:

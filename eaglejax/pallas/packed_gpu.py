@@ -3,7 +3,7 @@
 One program takes a block of rows, a block of outputs and one *split*, an equal share of the inputs,
 so that a few rows still fill the device. XLA adds the splits. Each step stays within one group:
 its codes are multiplied as the exact numbers they are, and the scale is applied to float32 sums.
-The block sizes are reasoned, not tuned.
+The number of splits was tuned on an H100.
 """
 
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ NAME = "packed_product"
 MIN_BLOCK = 16  # the least that Triton multiplies, along any axis
 MAX_ROWS, OUTPUTS = 64, 64  # of a block
 STEP_BYTES = 256  # of one row's inputs
-PROGRAMS, MAX_SPLITS = 264, 16  # two programs for each multiprocessor of an H100
+PROGRAMS, MAX_SPLITS = 528, 16  # four programs for each multiprocessor of an H100
 
 
 @dataclass(frozen=True)

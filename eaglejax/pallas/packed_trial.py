@@ -1,22 +1,14 @@
-"""The trial of the kernel for packed weights, once for each device, format and tiling.
+"""What the kernel for packed weights is tried on."""
 
-It takes place while a program is lowered, so it guards every caller, `score` included.
-"""
-
-from collections.abc import Callable
-from functools import cache, partial
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from eaglejax.compile.cache import mark_provisional
 from eaglejax.packed import Packed
-from eaglejax.pallas import packed_xla
-from eaglejax.pallas.trial import RETRY, Fault, apart, compare, verdict
+from eaglejax.pallas import packed_xla, product_trial
 
 OUTPUTS = 128  # of a trial's matrix, and as many more as the real one has past a multiple of that
 
@@ -54,28 +46,13 @@ class Case(NamedTuple):
         parts: Any = bits.view(jnp.dtype(self.codes)), scales.astype(self.scales), zeros
         return random.uniform(-1, 1, (self.rows, self.inputs)).astype(self.dtype), Packed(*parts)
 
+    def reference(self, *arguments: Any) -> Float[Array, "rows out"]:
+        x, weight = arguments
+        return packed_xla.unpacked(x.astype(jnp.float32), weight, jnp.float32)
+
 
 def failure(kernel: Any, platform: str, x: Array, weight: Packed, dtype: DTypeLike) -> str | None:
     """Why the module's kernel cannot be trusted with these shapes, if it cannot."""
-    try:
-        device = jax.local_devices(backend=platform)[0]
-    except RuntimeError:  # ahead of time, on a machine without one
-        return None
     case = Case.of(kernel.Tiling.of(x, weight), x, weight, dtype)
-    if found := apart(_failure, kernel.multiply, case, device):
-        mark_provisional()  # or a later run would load the slow form, with no word of why
-    return found
-
-
-@cache
-def _failure(multiply: Callable[..., Array], case: Case, device: Any) -> str | None:
-    def attempt() -> Fault | None:
-        kernel = partial(multiply, dtype=case.out_dtype, tiling=case.tiling)
-        return compare(kernel, _reference, case.arguments(), device)
-
-    found = verdict("the kernel for quantised weights", case, attempt, device, at_once=False)
-    return found and f"{found} ({RETRY})"
-
-
-def _reference(x: Array, weight: Packed) -> Array:
-    return packed_xla.unpacked(x.astype(jnp.float32), weight, jnp.float32)
+    title = "the kernel for quantised weights"
+    return product_trial.failure(title, kernel.multiply, case, platform)

@@ -133,6 +133,6 @@ def test_the_kernels_trial_compiles(name):
     case = packed_trial.Case.of(packed_gpu.Tiling.of(x, weight), x, weight, x.dtype)
     placed = partial(jax.ShapeDtypeStruct, sharding=jax.sharding.SingleDeviceSharding(card))
     arguments = jax.tree.map(lambda x: placed(x.shape, x.dtype), (np.int32(2), *case.arguments()))
-    assert not Program(trial._compiled(packed_trial._reference, arguments, {}).as_text()).kernels()
+    assert not Program(trial._compiled(case.reference, arguments, {}).as_text()).kernels()
     kernel = partial(packed_gpu.multiply, dtype=x.dtype, tiling=case.tiling)
     assert Program(trial._compiled(kernel, arguments, GPU_OPTIONS).as_text()).kernels() == 1

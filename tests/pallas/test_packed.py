@@ -13,7 +13,7 @@ from eaglejax.cpu import native
 from eaglejax.models import packed_product
 from eaglejax.models.expert_tiles import run_experts
 from eaglejax.models.product import project
-from eaglejax.pallas import backends, packed_choice, packed_gpu, packed_trial, packed_xla
+from eaglejax.pallas import backends, packed_choice, packed_gpu, packed_xla, product_trial
 from eaglejax.pallas.packed_choice import gpu_product
 from tests.pallas.cases import ON_GPU
 from tests.pallas.packed_cases import FP8, Format, assert_product, inputs
@@ -63,7 +63,7 @@ def test_an_overflow_stays_in_its_row():
 
 
 @pytest.mark.parametrize(
-    ("rows", "outputs", "splits"), [(1, 1024, 16), (32, 4096, 4), (32, 151936, 1), (2048, 4096, 1)]
+    ("rows", "outputs", "splits"), [(1, 1024, 16), (32, 4096, 8), (32, 151936, 1), (2048, 4096, 1)]
 )
 def test_few_rows_are_split_to_fill_the_card(rows, outputs, splits):
     x, form = jax.ShapeDtypeStruct((rows, 4096), "bfloat16"), Format("int4", outputs, 4096, 128)
@@ -92,7 +92,7 @@ def install(monkeypatch, tmp_path):
         return calls
 
     yield install
-    packed_trial._failure.cache_clear()
+    product_trial._failure.cache_clear()
 
 
 def check_product(form, dtype="float32"):

@@ -1,0 +1,141 @@
+"""The experts' kernel and its trial. Without a GPU it is interpreted, and the CPU stands in."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.interpreters import mlir
+
+from eaglejax.cpu import native
+from eaglejax.models import expert_kernel, expert_tiles
+from eaglejax.pallas import backends, experts_gpu, product_trial
+from tests.pallas.cases import ON_GPU
+from tests.pallas.lowered import H100, mesh_of_one
+
+pytestmark = pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
+
+KERNEL = partial(experts_gpu.multiply, interpret=not ON_GPU)
+slow = partial(pytest.param, marks=() if ON_GPU else pytest.mark.exhaustive)
+
+
+def normal(*shape, dtype="float32"):
+    return (np.random.default_rng(shape).normal(size=shape) * shape[-1] ** -0.25).astype(dtype)
+
+
+@pytest.mark.parametrize(
+    ("counts", "shape", "tile_rows", "dtypes"),
+    [
+        ([0, 17, 0, 16, 1, 3], (48, 384), 16, ("bfloat16", "bfloat16", "bfloat16")),
+        slow([1, 1, 0], (128, 16), 1, ("float32", "bfloat16", "float32")),
+        slow([0, 0, 9], (64, 64), 8, ("float32", "float32", "float32")),
+        slow([70, 0, 31, 2], (256, 704), 48, ("float16", "float16", "float32")),
+        slow([5, 300, 0], (384, 256), 256, ("bfloat16", "bfloat16", "bfloat16")),
+    ],
+    ids=str,
+)
+def test_the_kernel_agrees_with_numpy(counts, shape, tile_rows, dtypes):
+    """The last count is of rows that are no expert's."""
+    owners = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+    x = normal(len(owners), shape[1], dtype=dtypes[0])
+    stack = normal(len(counts) - 1, *shape, dtype=dtypes[1])
+    matrices = np.float64([*stack, 0 * stack[0]])
+    stack[np.equal(counts[:-1], 0)] = np.nan  # never read
+    tiling = experts_gpu.Tiling.of(x, stack, tile_rows)
+    y = jax.jit(partial(KERNEL, dtype=dtypes[2], tiling=tiling))(x, owners, stack)
+    expected = [matrices[owner] @ row for owner, row in zip(owners, np.float64(x), strict=True)]
+    assert y.dtype == dtypes[2]
+    np.testing.assert_allclose(np.float64(y), expected, float(jnp.finfo(y.dtype).eps), atol=2e-5)
+
+
+@pytest.mark.skipif(not ON_GPU, reason="the stack takes 4 GiB")
+def test_an_expert_past_32_bit_offsets_agrees_with_numpy():
+    matrix, x = normal(2048, 2048, dtype="bfloat16"), normal(2, 2048, dtype="bfloat16")
+    stack = jax.jit(lambda last: jnp.pad(last[None], ((519, 0), (0, 0), (0, 0))))(matrix)
+    y = KERNEL(x, np.int32([519, 519]), stack, "float32", experts_gpu.Tiling.of(x, stack, 2))
+    np.testing.assert_allclose(y, np.float64(x) @ np.float64(matrix).T, atol=1e-4)
+
+
+X, CHOICES = normal(5, 32), np.int32([[0, 1], [3, 1], [2, 0], [1, 3], [0, 4]])
+STACKS = normal(4, 32, 32), normal(4, 32, 16)
+
+
+def run(x=X, stacks=STACKS):
+    return expert_tiles.run_experts(x, CHOICES, stacks, "silu", 4)
+
+
+def expected():
+    gate_up, down = (np.float64([*stack, 0 * stack[0]])[CHOICES] for stack in STACKS)
+    gate, up = np.split(np.einsum("th,tcih->tci", X, gate_up), 2, -1)
+    return np.einsum("tci,tchi->tch", gate / (1 + np.exp(-gate)) * up, down)
+
+
+@pytest.fixture
+def install(monkeypatch, tmp_path):
+    """Makes `multiply` this device's kernel, as in a new process. The result lists its calls."""
+    monkeypatch.setenv("EAGLEJAX_CACHE_DIR", str(tmp_path))
+    choose = jax.lax.platform_dependent
+
+    def as_on_a_gpu(*operands, **forms):
+        return forms["cuda"](*operands) if "cuda" in forms else choose(*operands, **forms)
+
+    if not ON_GPU:
+        monkeypatch.setattr(native, "available", lambda: False)  # or a verdict's key would build it
+        monkeypatch.setattr(expert_kernel, "PLATFORM", "cpu")
+        mlir.register_lowering(expert_kernel._primitive, expert_kernel._lowering, platform="cpu")
+
+    def install(multiply):
+        monkeypatch.setattr(jax.lax, "platform_dependent", as_on_a_gpu)
+        calls = []
+
+        def counted(x, owners, stack, dtype, tiling):
+            calls.append("use" if len(x) == CHOICES.size + len(X) else "trial")
+            return multiply(x, owners, stack, dtype, tiling)
+
+        monkeypatch.setattr(experts_gpu, "multiply", counted)
+        backends.warn_once.cache_clear()
+        jax.clear_caches()
+        return calls
+
+    yield install
+    product_trial._failure.cache_clear()
+    jax.clear_caches()
+
+
+def test_the_kernel_passes_its_trial_and_agrees_with_numpy_in_a_mixture(install, caplog):
+    calls = install(KERNEL)
+    np.testing.assert_allclose(run(), expected(), atol=1e-5)
+    assert (calls, caplog.messages) == (["trial", "trial", "use", "use"], [])
+
+
+def test_a_wrong_kernel_gives_way_to_the_loop(install, caplog):
+    calls = install(lambda x, owners, stack, *rest: KERNEL(x, owners, stack[::-1], *rest))
+    np.testing.assert_allclose(run(), expected(), atol=1e-5)
+    assert calls == ["trial"]
+    assert "the experts' kernel differs from the reference" in caplog.text
+
+
+@pytest.mark.exhaustive
+def test_it_serves_eagerly_and_under_grad_vmap_and_shard_map(install):
+    gradient = jax.grad(lambda x: (run(x) ** 2).sum())
+    before, calls = gradient(X), install(KERNEL)
+    np.testing.assert_allclose(gradient(X), before, atol=1e-4)
+    assert "use" in calls
+    with jax.disable_jit():
+        np.testing.assert_allclose(run(), expected(), atol=1e-5)
+    np.testing.assert_allclose(jax.vmap(run)(np.stack([X, X]))[1], expected(), atol=1e-5)
+    mesh = jax.make_mesh((1,), ("model",))
+    each = jax.shard_map(run, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
+    np.testing.assert_allclose(jax.jit(each)(X, STACKS), expected(), atol=1e-5)
+
+
+@pytest.mark.parametrize(("inner", "kernels"), [(768, 2), (24, 0)])
+def test_an_h100_gets_the_kernel_where_the_shapes_allow(inner, kernels, caplog):
+    shaped = partial(jax.ShapeDtypeStruct, dtype="bfloat16")
+    stacks = shaped((4, 2 * inner, 2048)), shaped((4, 2048, inner))
+    with jax.sharding.use_abstract_mesh(mesh_of_one(H100)):
+        traced = jax.jit(run).trace(shaped((5, 2048)), stacks)
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert text.count("__gpu$xla.gpu.triton") == kernels
+    assert ("not a multiple of 16" in caplog.text) == (not kernels)
