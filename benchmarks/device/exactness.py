@@ -16,7 +16,9 @@ CHECKS = {
     "tests/decode/test_golden.py": "Drafts and acceptance against upstream's",
     "tests/decode/test_generate.py": "Speculative tokens against plain ones, in float32",
 }
-ON_A_DEVICE = "auto or mosaic or xla and oracle or narrow or every_seed or agrees_with_numpy"
+ON_A_DEVICE = (
+    "auto or mosaic or xla and oracle or narrow or dspark or every_seed or agrees_with_numpy"
+)
 IN_REHEARSAL = "auto and nan or narrow"
 
 

@@ -42,5 +42,14 @@ def test_a_block_head_on_a_mesh_copies_no_weight_and_gathers_no_vocabulary(tmp_p
         assert not step["vocabulary_sorts"] + step["vocabulary_gathers"]
 
 
+@pytest.mark.parametrize(
+    ("device", "cards", "kernels"), [("a100", 2, 4), ("l4", 1, 4), ("t4", 1, 0)]
+)
+def test_experts_get_their_kernel_where_the_card_has_one(tmp_path, device, cards, kernels):
+    flags = "--tensor-parallel-size", str(cards), "--speculative-config", "null"
+    (verify,) = compiled_steps(tmp_path, "qwen3-30b-a3b", device, *flags)
+    assert verify["product_kernels"] == kernels
+
+
 def test_under_float32_arithmetic_a_t4_is_seen_to_copy_them(tmp_path):
     assert len(compiled_steps(tmp_path, "gemma-3-4b", "t4")[-1]["copies"]) >= 2 * 7
