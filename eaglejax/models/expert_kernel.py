@@ -1,17 +1,13 @@
-"""The experts on an NVIDIA GPU: two calls of a kernel, where that can serve.
-
-Like attention, it is a primitive that chooses when it is lowered: only then is the card known, and
-a program for any other device neither imports nor traces the kernel.
-"""
+"""The experts on an NVIDIA GPU: two calls of a kernel, if it can serve when they are lowered."""
 
 import importlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.interpreters import batching
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int32
 
@@ -19,6 +15,7 @@ from eaglejax.models.dtypes import branch_dtype
 from eaglejax.models.layers import ACTIVATIONS
 from eaglejax.pallas import experts_trial
 from eaglejax.pallas.backends import triton_obstacle, warn_once
+from eaglejax.pallas.primitives import chosen_late
 
 Rows = Float[Array, "rows hidden"]
 Owners = Int32[Array, "rows"]
@@ -71,23 +68,15 @@ def _result(rows: Any, *_: Any, **__: Any) -> Any:
     return rows.update(dtype=jnp.dtype(branch_dtype(rows.dtype)), weak_type=False)
 
 
-def _eagerly(*arrays: Array, **params: Any) -> Rows:
-    """Under `jax.disable_jit`, the experts are one operation, compiled like any other."""
-    with jax.disable_jit(False):
-        return _jitted(*arrays, **params)
+def _in_loop(
+    rows: Rows, owners: Owners, *stacks: Array, loop: Loop, activation: str, size: int
+) -> Rows:
+    return loop(activation, size, rows, owners, stacks)
 
 
-def _batched(arrays: tuple, axes: tuple, *, loop: Loop, activation: str, size: int) -> tuple:
-    def each(rows: Rows, owners: Owners, *stacks: Array) -> Rows:
-        return loop(activation, size, rows, owners, stacks)
-
-    return jax.vmap(each, tuple(axes))(*arrays), 0
+def _batched(arrays: tuple, axes: tuple, **params: Any) -> tuple[Array, int]:
+    return jax.vmap(partial(_in_loop, **params), tuple(axes))(*arrays), 0
 
 
-_primitive = Primitive("experts")
-_jitted = jax.jit(_primitive.bind, static_argnames=("loop", "activation", "size"))
-_primitive.def_impl(_eagerly)
-_primitive.def_abstract_eval(_result)
+_primitive = chosen_late("experts", _result, {None: _in_loop, PLATFORM: _run})
 batching.primitive_batchers[_primitive] = _batched
-_lowering = mlir.lower_fun(_run, multiple_results=False)
-mlir.register_lowering(_primitive, _lowering, platform=PLATFORM)

@@ -1,20 +1,13 @@
-"""The one entry point of paged tree attention.
-
-The back end depends on the platform, which JAX knows only when it lowers a program. Attention is
-therefore a primitive whose lowering traces the chosen back end. `lax.platform_dependent` would
-import and trace every kernel on every machine, and could not tell which fallback to report.
-"""
+"""The one entry point of paged tree attention. Its back end is chosen when it is lowered."""
 
 from functools import partial
-from typing import Any
 
 import jax
-from jax.extend.core import Primitive
-from jax.interpreters import mlir
 from jaxtyping import Array, Float
 
 from eaglejax.pallas.backends import BACKENDS, PLATFORM_KERNELS, check_backend, choose
 from eaglejax.pallas.layout import Pool, Visibility
+from eaglejax.pallas.primitives import chosen_late
 
 __all__ = ["BACKENDS", "check_backend", "paged_attention"]
 
@@ -43,15 +36,8 @@ def _attend(
     return choose(backend, platform, pool, seen)(q, pool, seen, scale)
 
 
-def _attend_eagerly(*arrays: Array, **params: Any) -> Array:
-    """Under `jax.disable_jit`, attention is one operation, compiled like any other."""
-    with jax.disable_jit(False):
-        return paged_attention(*arrays[:2], Visibility(*arrays[2:]), **params)
-
-
-_primitive = Primitive("paged_tree_attention")
-_primitive.def_impl(_attend_eagerly)
-_primitive.def_abstract_eval(lambda q, *_, **__: q)
-for _platform in ("cpu", *PLATFORM_KERNELS):
-    _lowering = mlir.lower_fun(partial(_attend, _platform), multiple_results=False)
-    mlir.register_lowering(_primitive, _lowering, platform=_platform)
+_primitive = chosen_late(
+    "paged_tree_attention",
+    lambda q, *_, **__: q,
+    {platform: partial(_attend, platform) for platform in ("cpu", *PLATFORM_KERNELS)},
+)

@@ -1,8 +1,4 @@
-"""Which product by a packed weight a GPU gets.
-
-Like attention, it is a primitive that chooses when it is lowered: only then is the card known, and
-a program for any other device neither imports nor traces the kernel.
-"""
+"""Which product by a packed weight a GPU gets. It is chosen when it is lowered."""
 
 import importlib
 from functools import partial
@@ -10,8 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.interpreters import batching
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
@@ -25,6 +20,7 @@ from eaglejax.pallas.backends import (
     triton_obstacle,
     warn_once,
 )
+from eaglejax.pallas.primitives import chosen_late
 
 Matrix = Float[Array, "rows _columns"]
 
@@ -73,10 +69,9 @@ def _result(x: Any, codes: Any, *_: Any, layout: Any, dtype: DTypeLike) -> Any:
     return x.update(shape=(x.shape[0], codes.shape[0]), dtype=dtype, weak_type=False)
 
 
-def _eagerly(*arrays: Array, **params: Any) -> Matrix:
-    """Under `jax.disable_jit`, the product is one operation, compiled like any other."""
-    with jax.disable_jit(False):
-        return _jitted(*arrays, **params)
+def _elsewhere(x: Matrix, *parts: Array, layout: Any, dtype: DTypeLike) -> Matrix:
+    """A program for several platforms lowers every branch for each of them."""
+    return packed_xla.unpacked(x, jax.tree.unflatten(layout, parts), dtype)
 
 
 def _batched(arrays: tuple, axes: tuple, *, layout: Any, dtype: DTypeLike) -> tuple[Array, int]:
@@ -87,11 +82,7 @@ def _batched(arrays: tuple, axes: tuple, *, layout: Any, dtype: DTypeLike) -> tu
     return jax.vmap(partial(packed_xla.unpacked, dtype=dtype), in_axes)(x, weight), 0
 
 
-_primitive = Primitive("packed_product")
-_jitted = jax.jit(_primitive.bind, static_argnames=("layout", "dtype"))
-_primitive.def_impl(_eagerly)
-_primitive.def_abstract_eval(_result)
+_primitive = chosen_late(
+    "packed_product", _result, {None: _elsewhere, **{gpu: partial(_multiply, gpu) for gpu in GPUS}}
+)
 batching.primitive_batchers[_primitive] = _batched
-for _platform in GPUS:
-    _lowering = mlir.lower_fun(partial(_multiply, _platform), multiple_results=False)
-    mlir.register_lowering(_primitive, _lowering, platform=_platform)

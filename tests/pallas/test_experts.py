@@ -12,7 +12,7 @@ from eaglejax.cpu import native
 from eaglejax.models import expert_kernel, expert_tiles
 from eaglejax.pallas import backends, experts_gpu, product_trial
 from tests.pallas.cases import ON_GPU
-from tests.pallas.lowered import H100, mesh_of_one
+from tests.pallas.lowered import H100
 
 pytestmark = pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
 
@@ -35,8 +35,10 @@ def normal(*shape, dtype="float32"):
     ],
     ids=str,
 )
-def test_the_kernel_agrees_with_numpy(counts, shape, tile_rows, dtypes):
+def test_the_kernel_agrees_with_numpy(counts, shape, tile_rows, dtypes, monkeypatch):
     """The last count is of rows that are no expert's."""
+    tiles_of = experts_gpu.Tiles.of  # in order, a tile would mend what the one before overwrote
+    monkeypatch.setattr(experts_gpu.Tiles, "of", lambda *a: jax.tree.map(jnp.flip, tiles_of(*a)))
     owners = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
     x = normal(len(owners), shape[1], dtype=dtypes[0])
     stack = normal(len(counts) - 1, *shape, dtype=dtypes[1])
@@ -65,9 +67,9 @@ def run(x=X, stacks=STACKS):
     return expert_tiles.run_experts(x, CHOICES, stacks, "silu", 4)
 
 
-def expected():
+def expected(x=X):
     gate_up, down = (np.float64([*stack, 0 * stack[0]])[CHOICES] for stack in STACKS)
-    gate, up = np.split(np.einsum("th,tcih->tci", X, gate_up), 2, -1)
+    gate, up = np.split(np.einsum("th,tcih->tci", x, gate_up), 2, -1)
     return np.einsum("tci,tchi->tch", gate / (1 + np.exp(-gate)) * up, down)
 
 
@@ -83,7 +85,8 @@ def install(monkeypatch, tmp_path):
     if not ON_GPU:
         monkeypatch.setattr(native, "available", lambda: False)  # or a verdict's key would build it
         monkeypatch.setattr(expert_kernel, "PLATFORM", "cpu")
-        mlir.register_lowering(expert_kernel._primitive, expert_kernel._lowering, platform="cpu")
+        lowering = mlir.lower_fun(expert_kernel._run, multiple_results=False)
+        mlir.register_lowering(expert_kernel._primitive, lowering, platform="cpu")
 
     def install(multiply):
         monkeypatch.setattr(jax.lax, "platform_dependent", as_on_a_gpu)
@@ -109,6 +112,15 @@ def test_the_kernel_passes_its_trial_and_agrees_with_numpy_in_a_mixture(install,
     assert (calls, caplog.messages) == (["trial", "trial", "use", "use"], [])
 
 
+@pytest.mark.exhaustive
+def test_in_float16_a_result_may_pass_its_range(install):
+    calls, gain = install(KERNEL), 2.0**14
+    y = run(np.float16(4 * X), (np.float16(STACKS[0]), np.float16(STACKS[1] * gain)))
+    assert "use" in calls
+    assert np.abs(y).max() > np.finfo(np.float16).max
+    np.testing.assert_allclose(y / gain, expected(4 * X), atol=0.05)
+
+
 def test_a_wrong_kernel_gives_way_to_the_loop(install, caplog):
     calls = install(lambda x, owners, stack, *rest: KERNEL(x, owners, stack[::-1], *rest))
     np.testing.assert_allclose(run(), expected(), atol=1e-5)
@@ -130,12 +142,19 @@ def test_it_serves_eagerly_and_under_grad_vmap_and_shard_map(install):
     np.testing.assert_allclose(jax.jit(each)(X, STACKS), expected(), atol=1e-5)
 
 
-@pytest.mark.parametrize(("inner", "kernels"), [(768, 2), (24, 0)])
-def test_an_h100_gets_the_kernel_where_the_shapes_allow(inner, kernels, caplog):
-    shaped = partial(jax.ShapeDtypeStruct, dtype="bfloat16")
+def kernels_when_lowered(inner=768, devices=1, platforms=("cuda",)):
+    mesh = jax.sharding.AbstractMesh((devices,), ("model",), abstract_device=H100)
+    placed = jax.NamedSharding(mesh, jax.P()) if devices > 1 else None
+    shaped = partial(jax.ShapeDtypeStruct, dtype="bfloat16", sharding=placed)
     stacks = shaped((4, 2 * inner, 2048)), shaped((4, 2048, inner))
-    with jax.sharding.use_abstract_mesh(mesh_of_one(H100)):
+    with jax.sharding.use_abstract_mesh(mesh):
         traced = jax.jit(run).trace(shaped((5, 2048)), stacks)
-        text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert text.count("__gpu$xla.gpu.triton") == kernels
-    assert ("not a multiple of 16" in caplog.text) == (not kernels)
+        return traced.lower(lowering_platforms=platforms).as_text().count("xla.gpu.triton")
+
+
+def test_an_h100_gets_the_kernel_unless_a_size_or_a_mesh_forbids(caplog):
+    assert kernels_when_lowered() == kernels_when_lowered(platforms=("tpu", "cuda")) == 2
+    assert kernels_when_lowered(devices=2) == 0
+    assert not caplog.text
+    assert kernels_when_lowered(inner=24) == 0
+    assert "not a multiple of 16" in caplog.text

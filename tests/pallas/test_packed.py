@@ -70,6 +70,12 @@ def test_few_rows_are_split_to_fill_the_card(rows, outputs, splits):
     assert packed_gpu.Tiling.of(x, form.shapes()).splits == splits
 
 
+def test_one_program_lowers_for_a_tpu_and_a_gpu():
+    x = jax.ShapeDtypeStruct((3, 256), "bfloat16")
+    traced = jax.jit(project).trace(x, Format().shapes())
+    assert traced.lower(lowering_platforms=("tpu", "cuda")).as_text().count("xla.gpu.triton") == 1
+
+
 @pytest.fixture
 def install(monkeypatch, tmp_path):
     """Makes `multiply` the CPU's kernel, as in a new process. The result lists its calls."""
