@@ -143,7 +143,8 @@ def test_it_serves_eagerly_and_under_grad_vmap_and_shard_map(install):
 
 
 def kernels_when_lowered(inner=768, devices=1, platforms=("cuda",)):
-    mesh = jax.sharding.AbstractMesh((devices,), ("model",), abstract_device=H100)
+    auto = (jax.sharding.AxisType.Auto,)
+    mesh = jax.sharding.AbstractMesh((devices,), ("model",), auto, abstract_device=H100)
     placed = jax.NamedSharding(mesh, jax.P()) if devices > 1 else None
     shaped = partial(jax.ShapeDtypeStruct, dtype="bfloat16", sharding=placed)
     stacks = shaped((4, 2 * inner, 2048)), shaped((4, 2048, inner))
