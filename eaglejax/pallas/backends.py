@@ -93,7 +93,9 @@ def _obstacle(kernel: str, platform: str, pool: Pool, seen: Visibility) -> str |
         return None  # the interpreter takes any shape
     if pool.dtype not in KERNEL_DTYPES[kernel]:
         return f"the cache is {pool.dtype}, not {' or '.join(KERNEL_DTYPES[kernel])}"
-    return triton_obstacle(platform, module.__name__) or module.obstacle(pool, seen)
+    if kernel == "gpu" and (obstacle := triton_obstacle(platform, module.__name__)):
+        return obstacle
+    return module.obstacle(pool, seen)
 
 
 def triton_obstacle(platform: str, module: str) -> str | None:

@@ -109,8 +109,3 @@ def find_job(inputs: Inputs, index: Index, splits: Index, sizes: Sizes) -> Job:
         clear_steps=jnp.maximum(jnp.minimum(span.end_clear, end) - first_clear, 0),
         steps=end - first,
     )
-
-
-def divide(x: Index, y: Index | int) -> tuple[Index, Index]:
-    """For numbers that are not negative, this is cheaper than `divmod`."""
-    return lax.div(x, y), lax.rem(x, y)

@@ -16,8 +16,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Bool, Float32
 
-from eaglejax.pallas.mosaic_jobs import BLOCK_ROWS, Index, Inputs, Job, Ref, Sizes, divide, find_job
+from eaglejax.pallas.mosaic_jobs import BLOCK_ROWS, Inputs, Job, Ref, Sizes, find_job
 from eaglejax.pallas.softmax import MASKED
+from eaglejax.pallas.splits import Index, divide
 from eaglejax.pallas.tiles import visible
 
 Shape = tuple[int, ...]

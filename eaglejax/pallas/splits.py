@@ -50,5 +50,11 @@ class Splits:
 
 def nth_job(index: Index, kv_heads: int, splits: Index) -> tuple[Index, Index, Index]:
     """Its tile, KV head and split. Those of the live tiles come first."""
-    rest, head = lax.div(index, kv_heads), lax.rem(index, kv_heads)
-    return lax.div(rest, splits), head, lax.rem(rest, splits)
+    rest, head = divide(index, kv_heads)
+    tile, split = divide(rest, splits)
+    return tile, head, split
+
+
+def divide(x: Index, y: Index | int) -> tuple[Index, Index]:
+    """For numbers that are not negative, this is cheaper than `divmod`."""
+    return lax.div(x, y), lax.rem(x, y)
