@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from eaglejax.engine.params import SamplingParams
     from eaglejax.errors import EaglejaxError
     from eaglejax.gpu_options import compiler_options
+    from eaglejax.grammar.params import StructuredOutputsParams
     from eaglejax.measure.rounds import watch_rounds
     from eaglejax.models.load import load_target
     from eaglejax.train.head_loss import head_loss
@@ -23,6 +24,7 @@ __all__ = [
     "LLM",
     "EaglejaxError",
     "SamplingParams",
+    "StructuredOutputsParams",
     "compiler_options",
     "generate",
     "head_loss",
@@ -37,6 +39,7 @@ _MODULES = {
     "EaglejaxError": "errors",
     "LLM": "engine.llm",
     "SamplingParams": "engine.params",
+    "StructuredOutputsParams": "grammar.params",
     "compiler_options": "gpu_options",
     "generate": "decode.generate",
     "head_loss": "train.head_loss",
@@ -49,6 +52,8 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> object:
+    if name == "tunix":
+        return importlib.import_module("eaglejax.tunix")
     if name not in _MODULES:
         raise AttributeError(f"module 'eaglejax' has no attribute {name!r}")
     return getattr(importlib.import_module(f"eaglejax.{_MODULES[name]}"), name)

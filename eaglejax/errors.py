@@ -34,10 +34,22 @@ def about(source: str | None) -> Iterator[None]:
         raise EaglejaxError(f"{source}: {error}") from error
 
 
-class NonFiniteError(EaglejaxError):
-    """The target's logits were not finite, so no token could be drawn."""
+class AnswerError(EaglejaxError):
+    """One answer could not be finished. Others in its batch were."""
 
     results: Sequence[Any] = ()  # from `LLM.generate` and `chat`: every prompt's, failed or not
+
+
+class GrammarError(AnswerError):
+    """A grammar did not compile, or failed on the way."""
+
+    @classmethod
+    def because(cls, cause: str, whose: str | None = None) -> "GrammarError":
+        return cls(f"the grammar{f' for {whose}' if whose else ''} cannot be used: {cause}")
+
+
+class NonFiniteError(AnswerError):
+    """The target's logits were not finite, so no token could be drawn."""
 
     @classmethod
     def in_dtype(cls, dtype: str, whose: str) -> "NonFiniteError":

@@ -159,7 +159,8 @@ def _kth_largest(scores: Scores, k: Int32[Array, "rows"]) -> Float[Array, "rows"
         low = jnp.where(searching & (reached >= k), middle, low)
         return low, jnp.where(reached < k, middle, high), searching & (reached != k)
 
-    limited = (k > 0) & (k < scores.shape[-1])
+    # A grammar may leave fewer than k, and then no lower bound would ever be found.
+    limited = (k > 0) & (k < (scores > -jnp.inf).sum(-1, dtype=jnp.float32))
     start = jnp.full(k.shape, -jnp.inf, jnp.float32), jnp.ones(k.shape, jnp.float32), limited
     return jax.lax.while_loop(lambda bounds: bounds[2].any(), halve, start)[0]
 

@@ -28,6 +28,6 @@ def test_the_command_line_starts_without_jax():
 
 
 def test_the_exports_are_the_documented_ones():
-    classes = "EaglejaxError LLM SamplingParams"
+    classes = "EaglejaxError LLM SamplingParams StructuredOutputsParams"
     functions = "compiler_options generate head_loss load_head load_target save score watch_rounds"
     assert sorted(eaglejax.__all__) == classes.split() + functions.split()

@@ -83,7 +83,7 @@ class Decoder:
         self._pages_each = fitted.sizes.pages_for(longest)
         pages = max(most * self._pages_each, fitted.sizes.pages_for(fitted.longest))
         self.capacity = replace(fitted, pages=pages, sliding=())
-        self.inputs = StepInputs(self.capacity, largest)
+        self.inputs = StepInputs(self.capacity, largest, pair.target.config.vocab_size)
         self._rules = RequestRules(pair.target.config.vocab_size, (), longest, longest, None)
         self.runner = Runner(self.models, self.capacity, largest, backend, COMPILED)
         if self.runner.settings.attention_backend != backend:

@@ -13,6 +13,7 @@ from typer import Argument, Exit, Option
 from eaglejax.checks import UNSEEDED
 from eaglejax.cli.answers import as_json_lines, as_text_lines, open_output, write
 from eaglejax.cli.flags import AsJson, Colour, ModelFlags, SamplingFlags, with_flag_groups
+from eaglejax.cli.form_flags import FormFlags
 from eaglejax.cli.prompt_files import Record, read_records
 from eaglejax.cli.terminal import notes, show_round, show_table
 from eaglejax.engine.outputs import CompletionOutput
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 def generate(
     model_flags: ModelFlags,
     sampling: SamplingFlags,
+    form: FormFlags,
     text: Annotated[str | None, Argument(metavar="[PROMPT]", help="The user's message.")] = None,
     prompt: Annotated[str | None, Option(help="The same as PROMPT.")] = None,
     prompts: Annotated[Path | None, Option(help="A text, JSON Lines or CSV file.")] = None,
@@ -58,12 +60,16 @@ def generate(
     if prompts and output and os.path.isfile(output) and output.samefile(prompts.expanduser()):
         raise EaglejaxError(f"--output would overwrite the prompts in {prompts}")
 
+    formed = {"structured_outputs": form.params()}
+    sampling.over(formed)  # a conflict too is refused before the model loads
+
     with open_output(output, overwrite) as file:  # a bad name fails before the model loads
         pair, options = model_flags.load()
         from eaglejax.engine.batch import Batch
         from eaglejax.engine.core import Engine
 
-        params = [record.params(sampling.over(pair.sampling_defaults)) for record in records]
+        defaults = sampling.over({**pair.sampling_defaults, **formed})
+        params = [record.params(defaults) for record in records]
         read = [record.prompt(pair, raw) for record in records]
         show = partial(show_round, colour_with=pair.tokenizer if color else None)
         if compare:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from eaglejax.engine.params import SamplingParams
 from eaglejax.errors import EaglejaxError, about
+from eaglejax.grammar.params import StructuredOutputsParams
 from eaglejax.textfiles import stream_records
 
 if TYPE_CHECKING:
@@ -39,6 +40,8 @@ class Record:
         if isinstance(bias := settings.get("logit_bias"), dict):  # JSON's keys are all strings
             settings["logit_bias"] = {int(k) if k.isdecimal() else k: v for k, v in bias.items()}
         with about(self.source):
+            if (form := settings.get("structured_outputs")) is not None:
+                settings["structured_outputs"] = StructuredOutputsParams.parse(_without_nulls(form))
             return replace(defaults, **settings)
 
     def request(self, as_chat: Callable[[], bool]) -> dict[str, Any]:
@@ -91,6 +94,11 @@ def _with_system(request: dict[str, Any], system: object) -> dict[str, Any]:
         case {"messages": [{"role": role}, *_] as messages} if system and role != "system":
             return {"messages": [{"role": "system", "content": system}, *messages]}
     return request
+
+
+def _without_nulls(keys: Any) -> Any:
+    """A data set's column of objects gives each row all the keys that any row has."""
+    return {k: v for k, v in keys.items() if v is not None} if isinstance(keys, dict) else keys
 
 
 def _whole(value: Any) -> Any:

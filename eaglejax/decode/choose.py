@@ -83,16 +83,18 @@ def _choose_rows(
     room = settings.max_alternatives
 
     def choose_at(logits: Scores, rows: Array) -> Choices:
-        sampler = sequences.sampler.take(nodes.rows.sequence[rows])
-        penalised = _penalised(logits, rows, nodes, sequences)
-        drawn = sampler.sample(penalised, nodes.positions[rows] + 1)
+        owners = nodes.rows.sequence[rows]
+        sampler, scores = sequences.sampler.take(owners), _penalised(logits, rows, nodes, sequences)
+        if plan.allowed is not None:
+            scores = plan.allowed.apply(scores, logits, owners, nodes.indices[rows])
+        drawn = sampler.sample(scores, nodes.positions[rows] + 1)
         sound = jnp.where(all_finite(logits), drawn, NO_TOKEN)
         tokens = jnp.where(nodes.in_tree[rows], sound, known_next[rows])
 
         def rate() -> Choices:
             rated = logits
             if settings.logprobs_mode == PROCESSED:  # but a prompt's tokens were not drawn
-                processed = sampler.distribution(penalised, drawn)
+                processed = sampler.distribution(scores, drawn)
                 rated = jnp.where(nodes.in_tree[rows, None], processed, logits)
             return _rate(rated, tokens, room, plan.alternatives)
 

@@ -63,7 +63,12 @@ class Nodes:
         return self.rows.starts[:-1] + self.known - 1
 
     @property
+    def indices(self) -> Int32[Array, "tokens"]:
+        """A draft's place in its tree; 0 for a known token."""
+        return self.queries.slots - self.queries.tree_start
+
+    @property
     def parent_rows(self) -> Int32[Array, "tokens"]:
         """A draft's parent; -1 for a known token."""
-        owner, node = self.rows.sequence, self.queries.slots - self.queries.tree_start
+        owner, node = self.rows.sequence, self.indices
         return jnp.where(node > 0, self.root_rows[owner] + self.tree.parents[owner, node], -1)

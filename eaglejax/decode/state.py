@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int32
 
 from eaglejax.config import TreeShape
+from eaglejax.decode.allowed import Allowed
 from eaglejax.decode.penalties import Penalties
 from eaglejax.draft.protocol import Carry, Drafter
 from eaglejax.errors import unknown_name
@@ -131,6 +132,7 @@ class VerifyPlan:
     score_prompt: Bool[Array, "sequences"]  # report log-probabilities for known tokens too
     alternatives: Int32[Array, ""]  # how many of the likeliest tokens to report
     tokens: int = field(metadata={"static": True})  # the size of the flat token axis
+    allowed: Allowed | None = None  # after each node
 
 
 @dataclass(frozen=True)

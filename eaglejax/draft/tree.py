@@ -17,11 +17,13 @@ class Tree:
     tokens: Int32[Array, "sequences nodes"]  # node 0's entry is unused
     parents: Int32[Array, "sequences nodes"]
     sizes: Int32[Array, "sequences"]  # nodes in use, the root included
+    scores: Float[Array, "sequences nodes"]  # as in `Guesses`, and past `sizes` too: for grammars
 
     @classmethod
     def roots(cls, sequences: int, nodes: int) -> "Tree":
         empty = jnp.zeros((sequences, nodes), jnp.int32)
-        return cls(empty, empty, jnp.ones(sequences, jnp.int32))
+        scores = jnp.full((sequences, nodes), -jnp.inf, jnp.float32).at[:, 0].set(0)
+        return cls(empty, empty, jnp.ones(sequences, jnp.int32), scores)
 
     def ancestors(self) -> Bool[Array, "sequences nodes nodes"]:
         """Whether node j is on the path to node i, by pointer doubling."""
@@ -67,4 +69,5 @@ class Guesses:
             tokens=jnp.pad(jnp.take_along_axis(self.tokens, chosen, axis=1), after_root),
             parents=jnp.pad(parent_nodes, after_root),
             sizes=jnp.clip(sizes, 1, 1 + (scores > floor).sum(-1, dtype=jnp.int32)),
+            scores=jnp.pad(scores, after_root),
         )

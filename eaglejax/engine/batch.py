@@ -11,7 +11,7 @@ from eaglejax.engine.outputs import FAILED, CompletionOutput, RequestOutput
 from eaglejax.engine.params import SamplingParams
 from eaglejax.engine.prompts import Prompt
 from eaglejax.engine.request import Request
-from eaglejax.errors import EaglejaxError, NonFiniteError, about
+from eaglejax.errors import EaglejaxError, GrammarError, NonFiniteError, about
 from eaglejax.progress import progress_bar
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -80,14 +80,20 @@ class Batch:
 
     def _raise_any_failure(self) -> None:
         is_many = len(self._prompts) > 1
-        failed = [
-            self._prompts[index].source or (f"prompt {index}" if is_many else "the prompt")
+        failed = {
+            index: request
             for index, samples in enumerate(self._samples)
-            if any(request.output.finish_reason == FAILED for request in samples)
-        ]
-        if failed:
-            whose = failed[0] + (f" and {len(failed) - 1} more" if failed[1:] else "")
-            raise NonFiniteError.in_dtype(self._engine.pair.target.config.dtype, whose)
+            for request in samples
+            if request.output.finish_reason == FAILED
+        }
+        if not failed:
+            return
+        first, *others = failed
+        whose = self._prompts[first].source or (f"prompt {first}" if is_many else "the prompt")
+        whose += f" and {len(others)} more" if others else ""
+        if (cause := failed[first].grammar_failure) is not None:
+            raise GrammarError.because(cause, whose)
+        raise NonFiniteError.in_dtype(self._engine.pair.target.config.dtype, whose)
 
 
 def _answer(request: Request) -> CompletionOutput:

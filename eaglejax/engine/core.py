@@ -11,6 +11,7 @@ from eaglejax.cores import usable_cores
 from eaglejax.decode.arguments import check_32_bits
 from eaglejax.draft.kinds import AnyHead
 from eaglejax.engine.capacity import EngineOptions
+from eaglejax.engine.grammars import Grammars
 from eaglejax.engine.interrupts import uninterrupted
 from eaglejax.engine.pair import Pair
 from eaglejax.engine.panels import has_panels, move_to_panels, outline
@@ -46,6 +47,7 @@ class Engine:
         eager = Eager.of(options.enforce_eager, pair.config)
         capacity = options.fit(models, trees, eager)
         self.pair = pair
+        self._grammars = Grammars(pair.tokenizer, config.vocab_size, config.eos_token_ids)
         self.rules = RequestRules(
             config.vocab_size,
             config.eos_token_ids,
@@ -53,6 +55,7 @@ class Engine:
             capacity.pool_tokens,
             pair.tokenizer,
             seeds=seed_source(options.seed),
+            check_grammar=self._grammars.check,
         )
         self.scheduler = Scheduler(capacity, options.enable_prefix_caching)
         self.runner = Runner(
@@ -77,6 +80,7 @@ class Engine:
         with self._lock, uninterrupted():
             if not self._closed:
                 self._closed, self._in_flight = True, None
+                self._grammars.close()
                 self.runner.close()
                 self.pair.delete()
 
@@ -105,9 +109,14 @@ class Engine:
             # Ctrl-C can strike between any two lines, or while the state is donated.
             self._interrupted = True
             away = time.perf_counter() - self._last_return
+            if self._in_flight is not None and self._in_flight.schedule.guided:
+                self._complete(self._in_flight, away)  # the next masks depend on its tokens
+                self._in_flight = None
             previous, self._in_flight = self._in_flight, self._dispatch()
             if previous is not None:
                 self._complete(previous, away)
+            elif self._in_flight is None:
+                self._grammars.idle()
             self._last_return = time.perf_counter()
             self._interrupted = False
 
@@ -174,20 +183,24 @@ class Engine:
         # One that was moving between two queues is in both.
         scheduler.waiting.extend(dict.fromkeys(old.requests))
         self.scheduler, self._in_flight = scheduler, None
+        self._grammars.prepare(())
         self.runner.reset()
         self._interrupted = False
 
     def _dispatch(self) -> InFlight | None:
-        scheduler = self.scheduler
+        scheduler, began = self.scheduler, time.perf_counter()
+        self._grammars.prepare(scheduler.upcoming)
         tree = self.policy.choose(len(scheduler.decoding), measurable=not scheduler.has_prompts)
         schedule = scheduler.schedule(tree)
         if not schedule.work:
+            if schedule.admitted:  # each is waiting for its first mask
+                self.runner.seat(schedule.admitted)
             return None
         programs = len(self.runner.programs)
         report = self.runner.dispatch(schedule)
         if len(self.runner.programs) > programs:
             self._last_arrival = float("inf")  # compiling spoilt the timing of the step in flight
-        return InFlight(schedule, report, time.perf_counter())
+        return InFlight(schedule, report, began)
 
     def _complete(self, step: InFlight, away: float) -> None:
         """`away` is the time that the caller kept since this step was dispatched."""

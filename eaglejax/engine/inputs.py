@@ -1,16 +1,18 @@
 """The sizes that the engine's steps come in, and the plan of each."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from eaglejax.config import PLAIN, TreeShape
+from eaglejax.decode.allowed import FREE, Allowed
 from eaglejax.decode.state import UNRATED, DraftPlan, VerifyPlan
 from eaglejax.engine.capacity import Capacity
 from eaglejax.engine.schedule import Schedule
+from eaglejax.grammar.messages import mask_words
 
 SMALL_STEP = 8  # tokens: about as many as a CPU scores in the time that it reads the weights
 TOKEN_BUCKETS = tuple(2**power for power in range(4, 20))
@@ -33,7 +35,9 @@ def bucket(needed: int, buckets: Iterable[int]) -> int:
 class StepInputs:
     capacity: Capacity
     largest: TreeShape
+    vocab_size: int
     send: Callable[[Any], Any] = lambda plan: plan  # to the device, if there is one
+    _resident: dict[int, Allowed] = field(default_factory=dict, compare=False)  # by token bucket
 
     @cached_property
     def token_buckets(self) -> tuple[int, ...]:
@@ -72,7 +76,20 @@ class StepInputs:
         for row, known, _, is_scored in parts:
             chunks[row], score_prompt[row] = known, is_scored
         count: Any = np.int32(alternatives)
-        return self.send(VerifyPlan(chunks, score_prompt, count, size))
+        if size not in self._resident:
+            self._resident[size] = self.send(self.all_allowed(size))
+        plan = self.send(VerifyPlan(chunks, score_prompt, count, size))
+        return replace(plan, allowed=self._resident[size])
+
+    def all_allowed(self, size: int) -> Allowed:
+        """Host arrays, with a row for every node that a step of this size can hold."""
+        sequences = self.capacity.sequences
+        shape = min(size, sequences * self.largest.size), mask_words(self.vocab_size)
+        host: Any = np.full(sequences, FREE, np.int32), np.zeros(shape, np.uint32)
+        return Allowed(*host)
+
+    def close(self) -> None:
+        self._resident.clear()
 
 
 def summarise(schedule: Schedule) -> tuple[tuple[Part, ...], int, TreeShape]:

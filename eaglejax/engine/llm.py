@@ -14,7 +14,7 @@ from eaglejax.engine.pair import Pair, Speculation, load_pair
 from eaglejax.engine.params import SamplingParams
 from eaglejax.engine.prompts import Conversation, Prompt, is_conversation, read_chat, read_prompt
 from eaglejax.engine.weights import deleted_on_failure
-from eaglejax.errors import EaglejaxError, NonFiniteError, about
+from eaglejax.errors import AnswerError, EaglejaxError, about
 from eaglejax.models.hub import ModelName
 from eaglejax.models.messages import Tool
 from eaglejax.models.target import Target
@@ -157,7 +157,7 @@ class LLM:
         results: list[RequestOutput] = []
         try:
             results.extend(Batch(self._engine, prompts, params).results(use_tqdm))
-        except NonFiniteError as error:
+        except AnswerError as error:
             error.results = results
             raise
         return results

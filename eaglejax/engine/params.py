@@ -14,6 +14,7 @@ from eaglejax.checks import (
     check_token_ids,
 )
 from eaglejax.errors import EaglejaxError
+from eaglejax.grammar.params import StructuredOutputsParams
 
 # These size arrays on the device.
 MAX_LOGPROBS = 20
@@ -45,6 +46,7 @@ class SamplingParams:
     logit_bias: Mapping[int, float] | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    structured_outputs: StructuredOutputsParams | None = None
 
     def __post_init__(self) -> None:
         for name, check in SAMPLING_CHECKS.items():
@@ -68,6 +70,12 @@ class SamplingParams:
                 check_integer(name, count, 0, MAX_LOGPROBS)
         check_flag("ignore_eos", self.ignore_eos)
         self._check_collections()
+        if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
+            raise EaglejaxError("structured_outputs must be an eaglejax.StructuredOutputsParams")
+        if self.structured_outputs and self.ignore_eos:
+            raise EaglejaxError(
+                "ignore_eos conflicts with structured_outputs, which ends on an EOS"
+            )
 
     def _check_collections(self) -> None:
         if not isinstance(self.stop, str | list | tuple | None) or not all(

@@ -13,6 +13,8 @@ from eaglejax.engine.outputs import FAILED, CompletionOutput, Logprob, extend
 from eaglejax.engine.params import SamplingParams, checked_copy, stop_strings
 from eaglejax.engine.text import TextStream
 from eaglejax.errors import EaglejaxError
+from eaglejax.grammar.guide import Guide
+from eaglejax.grammar.messages import Grammar
 from eaglejax.kvcache.allocator import salt_hash
 from eaglejax.models.tokenizer import Tokenizer
 
@@ -43,6 +45,7 @@ class RequestRules:
     tokenizer: Tokenizer | None
     skip_special_tokens: bool = True  # in the text, and so for stop strings
     seeds: random.Random = field(default_factory=seed_source)
+    check_grammar: Callable[[Grammar], None] = lambda grammar: None  # raises, if it cannot be used
 
     def samples(
         self, prompt: Sequence[int], params: SamplingParams, cache_salt: str | None = None
@@ -65,9 +68,13 @@ class RequestRules:
                     f"in {name} of {limit}"
                 )
         check_token_ids(prompt, self.vocab_size, "the prompt")
+        grammar = params.structured_outputs.as_grammar() if params.structured_outputs else None
+        if grammar:
+            self.check_grammar(grammar)
         seed = self.seeds.getrandbits(64) if params.seed in UNSEEDED else int(params.seed or 0)
         family, salt = secrets.token_bytes(16), salt_hash(cache_salt)
-        return [Request(prompt, params, i, seed + i, family, self, salt) for i in range(params.n)]
+        shared = family, self, salt, grammar
+        return [Request(prompt, params, i, seed + i, *shared) for i in range(params.n)]
 
 
 class Request:
@@ -80,6 +87,7 @@ class Request:
         family: bytes,
         rules: RequestRules,
         salt: bytes = b"",
+        grammar: Grammar | None = None,
     ) -> None:
         self.params, self.key = params, divmod(seed % 2**64, 2**32)
         self.family = family  # the same for all samples of one prompt
@@ -96,6 +104,10 @@ class Request:
             *(params.stop_token_ids or ()),
             *(() if params.ignore_eos else self.eos_ids),
         }
+
+        self.grammar = grammar
+        self.guide: Guide | None = None  # while it is in the batch, or about to be
+        self.grammar_failure: str | None = None
 
         self.output = self.blank_output(index)
         self.drafted: list[int] = []  # how many drafts each round checked
@@ -117,6 +129,11 @@ class Request:
         return self.output.finish_reason is not None
 
     @property
+    def has_mask(self) -> bool:
+        """Whether it is known what the next token may be."""
+        return self.grammar is None or (self.guide is not None and self.guide.ready)
+
+    @property
     def scores_prompt(self) -> bool:
         """Whether some of the prompt's log-probabilities are still owed."""
         return self.prompt_logprobs is not None and len(self.prompt_logprobs) < self.prompt_length
@@ -127,6 +144,12 @@ class Request:
     def cancel(self) -> None:
         """Safe at any moment: the scheduler frees the pages when it next looks."""
         self.output.finish_reason = self.output.finish_reason or "abort"
+
+    def fail_grammar(self, cause: str) -> None:
+        self.grammar_failure, delta = cause, self.blank_output(self.output.index)
+        delta.finish_reason = FAILED
+        self.on_round(delta)
+        self.output.finish_reason = FAILED
 
     def forget_partial_scores(self) -> None:
         """New weights must not finish scoring a prompt that the old ones began."""

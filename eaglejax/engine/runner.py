@@ -15,6 +15,7 @@ from eaglejax.decode.state import RAW, Models, RoundSettings, State
 from eaglejax.engine.capacity import Capacity
 from eaglejax.engine.flat import FlatState, whole
 from eaglejax.engine.inputs import StepInputs, summarise
+from eaglejax.engine.masking import constrained
 from eaglejax.engine.params import MAX_LOGPROBS
 from eaglejax.engine.programs import Programs
 from eaglejax.engine.rows import sequence_row, vacant_row
@@ -39,7 +40,8 @@ class Runner:
         mesh = mesh_of(models)
         everywhere = None if mesh is None else jax.NamedSharding(mesh, jax.P())
         self._send = partial(jax.device_put, device=everywhere)
-        self._capacity, self._inputs = capacity, StepInputs(capacity, largest, self._send)
+        self._capacity = capacity
+        self._inputs = StepInputs(capacity, largest, models.target.config.vocab_size, self._send)
         backend = trusted_backend(attention_backend, models, capacity.page_size, largest)
         self.settings = RoundSettings(
             largest, backend, device_defaults().logit_rows, MAX_LOGPROBS, logprobs_mode
@@ -79,12 +81,13 @@ class Runner:
         self.free_pools()
         delete_arrays((self.state, self._roots, self.tables))
         self._plans.cache_clear()
+        self._inputs.close()
         self.programs.close()
 
     def dispatch(self, schedule: Schedule) -> Report:
-        """Queue one round on the device, without waiting for this one or the last."""
+        """Queue one round on the device. Only a grammar makes this wait, for the drafts."""
         if schedule.admitted:
-            self._seat(schedule.admitted)
+            self.seat(schedule.admitted)
         self._map_new_pages(schedule.work)
 
         run, flat = self.programs.run, self._flat
@@ -92,8 +95,12 @@ class Runner:
         if plans.draft is not None:
             pools, tree = run(draft, plans.drafting, *flat.for_drafting(), self.tables, plans.draft)
             flat.keep_drafted(pools)
-        size = plans.verify.tokens
-        flat.all.leaves, report = run(check, size, flat.all, self.tables, tree, plans.verify)
+        plan = plans.verify
+        if schedule.guided:
+            blank_masks = self._inputs.all_allowed(plan.tokens)
+            tree, allowed = self._send(constrained(schedule, tree, blank_masks))
+            plan = replace(plan, allowed=allowed)
+        flat.all.leaves, report = run(check, plan.tokens, flat.all, self.tables, tree, plan)
         return report
 
     def compile_jobs(self) -> list[Callable[[], object]]:
@@ -108,7 +115,7 @@ class Runner:
         ]
         return [partial(self.programs.prepare, *call) for call in calls]
 
-    def _seat(self, admitted: Sequence[Seat]) -> None:
+    def seat(self, admitted: Sequence[Seat]) -> None:
         state = self.state
         for seated in admitted:
             row = sequence_row(seated.request, seated.start, seated.shared, self._capacity.longest)

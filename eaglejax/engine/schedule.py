@@ -1,6 +1,7 @@
 """What the scheduler hands to the runner, and what comes back. Plain Python throughout."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from eaglejax.config import TreeShape
 from eaglejax.engine.request import Choice, Request
@@ -25,6 +26,11 @@ class Seat:
     @property
     def prefill_left(self) -> int:
         return self.prefill_length - self.prefilled
+
+    @property
+    def prefill_ready(self) -> int:
+        """The last known token is a root, so it waits for its grammar's mask."""
+        return max(self.prefill_left - (not self.request.has_mask), 0)
 
     @property
     def computed(self) -> int:
@@ -56,6 +62,11 @@ class Schedule:
     admitted: list[Seat]
     work: list[Work]
     shape: TreeShape
+
+    @cached_property
+    def guided(self) -> list[Work]:
+        """Those that draw a token under a grammar."""
+        return [work for work in self.work if work.seat.request.grammar and work.tree_size]
 
     @property
     def only_decodes(self) -> bool:

@@ -9,6 +9,7 @@ is released.
 import time
 from collections import deque
 from collections.abc import Sequence
+from itertools import islice
 
 from eaglejax.config import TreeShape
 from eaglejax.engine.capacity import Capacity
@@ -43,12 +44,19 @@ class Scheduler:
         return [*(seat.request for seat in self.running), *following, *self.waiting]
 
     @property
+    def upcoming(self) -> list[Request]:
+        """Those in the batch, and those for which the next step may have a row."""
+        running = (seat.request for seat in self.running)
+        return [*running, *islice(self.waiting, len(self._free_rows))]
+
+    @property
     def decoding(self) -> list[Seat]:
         """Past their prompts, and not sure to reach their limit in the rounds in flight."""
         return [
             seat
             for seat in self.running
             if not seat.prefill_left
+            and seat.request.has_mask
             and len(seat.request.token_ids) + seat.rounds_in_flight < seat.request.max_length
         ]
 
@@ -56,7 +64,7 @@ class Scheduler:
     def has_prompts(self) -> bool:
         """Whether the next step is likely to include some."""
         admits = bool(self.waiting and self._free_rows and not self._short_of_pages)
-        return admits or any(seat.prefill_left for seat in self.running)
+        return admits or any(seat.prefill_ready for seat in self.running)
 
     def schedule(self, shape: TreeShape) -> Schedule:
         """Decoding sequences first, so that no prompt stalls them; prompts get what is left."""
@@ -130,7 +138,7 @@ class Scheduler:
     def _reserve_chunk(self, seat: Seat, most: int) -> int:
         """Pages for up to `most` tokens of a prompt; returns how many tokens got them."""
         room = self.ledger.reach(seat.lease) - _chunk_end(seat, 0)
-        chunk = min(seat.prefill_left, most, room)
+        chunk = min(seat.prefill_ready, most, room)
         self.ledger.grow(seat.lease, _chunk_end(seat, chunk))
         return chunk
 
@@ -156,7 +164,7 @@ class Scheduler:
     def _follow(self, request: Request, hits: int) -> bool:
         """Set a request aside if a prompt in progress is about to compute its next pages."""
         for seat in self.running:
-            if seat.prefill_left and not request.scores_prompt:
+            if seat.prefill_ready and not request.scores_prompt:
                 common = common_pages(request.page_hashes, seat.request.page_hashes)
                 if common > max(hits, seat.lease.published):
                     self._following.append((request, seat, common))
@@ -166,7 +174,7 @@ class Scheduler:
     def _requeue_followers(self) -> None:
         following, self._following = self._following, []
         for request, seat, pages in reversed(following):
-            if seat.vacated or seat.lease.published >= pages:
+            if seat.vacated or seat.lease.published >= pages or not seat.prefill_ready:
                 self.waiting.appendleft(request)
                 self._short_of_pages = False
             else:

@@ -83,7 +83,7 @@ class AbsentEngine:
         self._models, trees = self._pair.models, pair.trees_for(ACCELERATOR)
         hardware = Hardware(ACCELERATOR, [(kind.memory, 0)])
         self._capacity = capacity = options.fit(self._models, trees, hardware=hardware)
-        self._inputs = StepInputs(capacity, trees[-1])
+        self._inputs = StepInputs(capacity, trees[-1], pair.target.config.vocab_size)
         self._settings = RoundSettings(
             trees[-1],
             options.attention_backend,

@@ -14,7 +14,7 @@ from eaglejax.engine.core import Engine
 from eaglejax.engine.outputs import FAILED, CompletionOutput
 from eaglejax.engine.params import SamplingParams
 from eaglejax.engine.request import Request
-from eaglejax.errors import NonFiniteError
+from eaglejax.errors import GrammarError, NonFiniteError
 from eaglejax.serve.call import Call
 from eaglejax.serve.metrics import Metrics
 from eaglejax.serve.options import MAX_OPEN_BYTES, ServerOptions, check_limits
@@ -22,6 +22,7 @@ from eaglejax.serve.rpc import Refusal
 from eaglejax.serve.worker import Worker
 
 LONG_MESSAGE_BYTES = 64 * 2**10
+GRAMMARS_AT_ONCE = 16
 Rounds = list[tuple[Call, CompletionOutput]]
 
 
@@ -40,6 +41,7 @@ class Calls:
         self._rounds: Rounds = []  # belongs to the engine's thread
         # Long prompts have a thread to themselves, so that they hold up only one another.
         self._short_prompts, self._long_prompts = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+        self._grammars = ThreadPoolExecutor(GRAMMARS_AT_ONCE)  # each may wait out a slow compile
 
     @property
     def started(self) -> bool:
@@ -63,6 +65,7 @@ class Calls:
         """`read` makes the requests from a message of `size` bytes. Leaving cancels them."""
         with self._admitted(request_id, params, size) as call:
             pool = self._long_prompts if size > LONG_MESSAGE_BYTES else self._short_prompts
+            pool = self._grammars if params.structured_outputs else pool
             # A pool keeps a cancelled job until its turn, so it must not keep the job's message.
             requests = await asyncio.get_running_loop().run_in_executor(pool, weakref.proxy(read))
             call.begin(requests)
@@ -148,7 +151,12 @@ class Calls:
         self.metrics.count(sample, delta, call.arrived_at, now)
         sample.last_round_at = now
         call.add(delta)
-        if delta.finish_reason == FAILED:
+        if delta.finish_reason != FAILED:
+            return
+        if (cause := sample.request.grammar_failure) is not None:
+            # A gateway takes a worker that answers INTERNAL out of service, for everyone.
+            call.fail(Refusal(StatusCode.INVALID_ARGUMENT, str(GrammarError.because(cause))))
+        else:
             error = NonFiniteError.in_dtype(self.engine.pair.target.config.dtype, "this request")
             call.fail(Refusal(StatusCode.INTERNAL, str(error)))
 

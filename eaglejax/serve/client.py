@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
 from typing import Any, Self
 
 import grpc
@@ -107,7 +106,10 @@ def _params_message(params: SamplingParams) -> Any:
         raise TypeError(f"expected SamplingParams, not {type(params).__name__}")
     if params.logprobs is not None or params.prompt_logprobs is not None:
         raise ValueError("log-probabilities come only from the VllmEngine service")
-    stated = {name: value for name, value in asdict(params).items() if value is not None}
+    stated = {name: value for name, value in vars(params).items() if value is not None}
+    if (form := params.structured_outputs) is not None:
+        schema = None if form.json is None else form.as_grammar().text
+        stated["structured_outputs"] = vars(form) | {"json": schema}
     return v1.SamplingParams(
         **stated | {"stop": stop_strings(params), "seed": _signed(params.seed)}
     )

@@ -10,6 +10,7 @@ from eaglejax.engine.params import SamplingParams
 from eaglejax.engine.prompts import Prompt, read_chat, read_prompt
 from eaglejax.engine.request import Request
 from eaglejax.errors import EaglejaxError
+from eaglejax.grammar.params import StructuredOutputsParams
 from eaglejax.serve import v1
 from eaglejax.serve.calls import Calls
 from eaglejax.serve.options import MAX_CHAT_MESSAGES, read_collections
@@ -47,7 +48,10 @@ class TextService:
 
 
 def _params(message: Any) -> SamplingParams:
-    return SamplingParams(**_stated(message) | read_collections(message))
+    stated = _stated(message) | read_collections(message)
+    if (form := stated.get("structured_outputs")) is not None:
+        stated["structured_outputs"] = StructuredOutputsParams(**_stated(form))
+    return SamplingParams(**stated)
 
 
 def _prompt(engine: Engine, message: Any) -> Prompt:

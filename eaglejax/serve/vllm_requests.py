@@ -9,6 +9,7 @@ from eaglejax.engine.params import SamplingParams
 from eaglejax.engine.prompts import read_prompt
 from eaglejax.engine.request import Request
 from eaglejax.errors import EaglejaxError
+from eaglejax.grammar.params import StructuredOutputsParams
 from eaglejax.serve.options import read_collections
 from eaglejax.serve.rpc import refuse_other_fields, refuse_unknown_fields
 
@@ -22,8 +23,14 @@ SCALARS = {
     *("ignore_eos", "presence_penalty", "frequency_penalty", "repetition_penalty"),
     *("logprobs", "prompt_logprobs"),
 }
+# Each with our name for it. There is none for a structural tag.
+CONSTRAINTS = {
+    "json_schema": "json",
+    **{name: name for name in ("json_object", "regex", "choice", "grammar")},
+}
 SAMPLING_FIELDS = {
     *SCALARS,
+    *CONSTRAINTS,
     *("stop", "stop_token_ids", "logit_bias", "truncate_prompt_tokens", "skip_special_tokens"),
     # These shape only the text, which this protocol leaves to the client.
     *("spaces_between_special_tokens", "include_stop_str_in_output"),
@@ -38,7 +45,16 @@ def read_params(message: Any) -> SamplingParams:
     if message.data_parallel_rank:
         raise EaglejaxError("data_parallel_rank must be 0: a server is one replica")
     stated = {field.name: value for field, value in sampling.ListFields() if field.name in SCALARS}
-    return SamplingParams(**stated, **read_collections(sampling))
+    return SamplingParams(
+        **stated, **read_collections(sampling), structured_outputs=_form(sampling)
+    )
+
+
+def _form(sampling: Any) -> StructuredOutputsParams | None:
+    name = sampling.WhichOneof("constraint")
+    if name is None or (value := getattr(sampling, name)) is False:
+        return None
+    return StructuredOutputsParams(**{CONSTRAINTS[name]: getattr(value, "choices", value)})
 
 
 def read_requests(engine: Engine, message: Any, params: SamplingParams) -> list[Request]:

@@ -85,6 +85,7 @@ class VllmService:
             max_num_seqs=engine.scheduler.capacity.sequences,
             model_dtype=engine.pair.target.config.dtype,
             kv_cache_dtype="auto",
+            constrained_decoding_start="first_token",
         )
 
     async def GetLoads(self, message: Any) -> Any:

@@ -155,8 +155,7 @@ def test_text_is_tokenised_and_a_prompt_is_truncated_from_the_left(server):
 @pytest.mark.parametrize(
     "extra",
     [
-        {"sampling_params": {"json_schema": "{}"}},
-        {"sampling_params": {"choice": {"choices": ["a"]}}},
+        {"sampling_params": {"structural_tag": "{}"}},
         {"mm_inputs": {"mm_hashes": ["a"]}},
         {"media_refs": {"items": [{"url": "data:,"}]}},
         {"kv_transfer_params_json": "{}"},

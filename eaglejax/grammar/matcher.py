@@ -1,0 +1,108 @@
+"""llguidance, with its silent failures made loud. Only a grammar's own process imports this."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import llguidance
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from eaglejax.errors import EaglejaxError
+from eaglejax.grammar.limits import MAX_NESTING, time_limit
+from eaglejax.grammar.messages import Grammar, Mask, Vocabulary, mask_words
+
+TokenSet = int  # bit t stands for token t
+NO_WAY_ON = "it allows no next token, although the answer is not complete"
+
+
+class Alphabet:
+    """A vocabulary, indexed for masking. That takes a second or so."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        size, eos_ids = max(vocabulary.size, vocabulary.tokenizer_size), list(vocabulary.eos_ids)
+        self.tokenizer = LLTokenizer(vocabulary.tokenizer_json, size, eos_ids)
+        self.endings: TokenSet = sum(1 << token for token in set(eos_ids))
+        self.text: TokenSet = (1 << vocabulary.size) - 1 & ~self.endings
+        self._bytes = 4 * mask_words(vocabulary.size)
+
+    def mask(self, tokens: TokenSet) -> Mask:
+        return tokens.to_bytes(self._bytes, "little")
+
+
+class Matcher:
+    """A grammar, and how far an answer has come in it."""
+
+    def __init__(self, alphabet: Alphabet, grammar: Grammar) -> None:
+        self.alphabet, limits = alphabet, LLParserLimits(verbose_errors=False)
+        with time_limit(compiling=True):
+            definition = _definition(grammar)
+            self._matcher = LLMatcher(alphabet.tokenizer, definition, log_level=0, limits=limits)
+        self._check()
+
+    def advance(self, tokens: Sequence[int]) -> None:
+        for token in tokens:
+            with time_limit():
+                self._matcher.consume_token(token)
+        self._check()
+
+    def allowed_after(self, drafts: Sequence[int] = ()) -> TokenSet:
+        """No draft may be an EOS: undoing one would undo the token before it."""
+        self.advance(drafts)
+        with time_limit():
+            bits = int.from_bytes(self._matcher.compute_bitmask(), "little")
+            may_end = self._matcher.is_accepting()
+            self._matcher.rollback(len(drafts))
+        self._check()
+        # An EOS ends the answer, even if it is also a piece of text that the grammar could take.
+        if allowed := bits & self.alphabet.text | (self.alphabet.endings if may_end else 0):
+            return allowed
+        raise EaglejaxError(NO_WAY_ON)
+
+    def _check(self) -> None:
+        """A matcher that has failed allows only EOS, which would pass for a clean stop."""
+        if self._matcher.is_error():
+            error = self._matcher.get_error().removesuffix("<non-verbose/>")
+            raise EaglejaxError(NO_WAY_ON if error.startswith("NoExtension") else error)
+
+
+def _definition(grammar: Grammar) -> str:
+    match grammar.kind:
+        case "json":
+            _check_schema(grammar.text)
+            spacing: Any = {"whitespace_pattern": grammar.whitespace}
+            if not grammar.whitespace:
+                spacing = {"whitespace_flexible": False}
+            if grammar.whitespace is None:
+                spacing |= {"item_separator": ", ", "key_separator": ": "}
+            return LLMatcher.grammar_from_json_schema(grammar.text, defaults=spacing)
+        case "regex":
+            return _lark_regex(grammar.text)
+        case "choice":  # as one regex: a rule for each choice would allow only 2,000
+            return _lark_regex("|".join(map(_literal, json.loads(grammar.text))))
+    return llguidance.grammar_from("grammar", grammar.text)
+
+
+def _lark_regex(pattern: str) -> str:
+    r"""`\d` is an ASCII digit, as in a schema's `pattern`."""
+    return f"start: /(?:{llguidance.regex_to_lark(pattern, 'd')})/"
+
+
+def _literal(text: str) -> str:
+    return "".join(c if c.isalnum() else rf"\x{{{ord(c):x}}}" for c in text)
+
+
+def _check_schema(text: str) -> None:
+    too_deep = EaglejaxError(f"the schema nests more than {MAX_NESTING} deep")
+    try:
+        level = [json.loads(text)]
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise EaglejaxError(f"the schema is not JSON: {error}") from None
+    if not isinstance(level[0], dict):
+        raise EaglejaxError("a schema must be a JSON object")
+    for _ in range(MAX_NESTING):
+        inner = (x for each in level for x in (each.values() if isinstance(each, dict) else each))
+        level = [x for x in inner if isinstance(x, dict | list)]
+    if level:
+        raise too_deep
