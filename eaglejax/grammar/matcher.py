@@ -11,7 +11,6 @@ from eaglejax.errors import EaglejaxError
 from eaglejax.grammar.limits import MAX_NESTING, time_limit
 from eaglejax.grammar.messages import Grammar, Mask, Vocabulary, mask_words
 
-TokenSet = int  # bit t stands for token t
 NO_WAY_ON = "it allows no next token, although the answer is not complete"
 
 
@@ -21,12 +20,15 @@ class Alphabet:
     def __init__(self, vocabulary: Vocabulary) -> None:
         size, eos_ids = max(vocabulary.size, vocabulary.tokenizer_size), list(vocabulary.eos_ids)
         self.tokenizer = LLTokenizer(vocabulary.tokenizer_json, size, eos_ids)
-        self.endings: TokenSet = sum(1 << token for token in set(eos_ids))
-        self.text: TokenSet = (1 << vocabulary.size) - 1 & ~self.endings
+        self.eos_ids = frozenset(eos_ids)
+        self._eos_bits = sum(1 << token for token in self.eos_ids)
+        self._text_bits = (1 << vocabulary.size) - 1 & ~self._eos_bits
         self._bytes = 4 * mask_words(vocabulary.size)
 
-    def mask(self, tokens: TokenSet) -> Mask:
-        return tokens.to_bytes(self._bytes, "little")
+    def mask(self, found: bytes, may_end: bool) -> tuple[Mask, int]:
+        """With its count. An EOS ends the answer, even one that the grammar could take as text."""
+        bits = int.from_bytes(found, "little") & self._text_bits | self._eos_bits * may_end
+        return bits.to_bytes(self._bytes, "little"), bits.bit_count()
 
 
 class Matcher:
@@ -45,18 +47,17 @@ class Matcher:
                 self._matcher.consume_token(token)
         self._check()
 
-    def allowed_after(self, drafts: Sequence[int] = ()) -> TokenSet:
+    def allowed_after(self, drafts: Sequence[int] = ()) -> tuple[Mask, int]:
         """No draft may be an EOS: undoing one would undo the token before it."""
         self.advance(drafts)
         with time_limit():
-            bits = int.from_bytes(self._matcher.compute_bitmask(), "little")
-            may_end = self._matcher.is_accepting()
+            found, may_end = self._matcher.compute_bitmask(), self._matcher.is_accepting()
             self._matcher.rollback(len(drafts))
         self._check()
-        # An EOS ends the answer, even if it is also a piece of text that the grammar could take.
-        if allowed := bits & self.alphabet.text | (self.alphabet.endings if may_end else 0):
-            return allowed
-        raise EaglejaxError(NO_WAY_ON)
+        mask, count = self.alphabet.mask(found, may_end)
+        if not count:
+            raise EaglejaxError(NO_WAY_ON)
+        return mask, count
 
     def _check(self) -> None:
         """A matcher that has failed allows only EOS, which would pass for a clean stop."""

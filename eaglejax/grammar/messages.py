@@ -34,7 +34,7 @@ class Offer(NamedTuple):
 
     tokens: list[int]
     parents: list[int]
-    scores: list[float]  # the log-probability of each node's path
+    scores: list[float]  # the log-probability of each node's path, falling
     size: int
     floor: float  # the log-probability that a node must beat
 

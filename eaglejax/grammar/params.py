@@ -11,8 +11,8 @@ from eaglejax.grammar.limits import MAX_CHARACTERS, MAX_CHOICES, MAX_NESTING
 from eaglejax.grammar.messages import Grammar
 
 KINDS = ("json", "json_object", "regex", "choice", "grammar")
-# Enough to indent eight levels by four spaces. With no bound, a small model loops in it.
-WHITESPACE = r"[ \t\r\n]{1,33}"
+# A space, or a new line and its indent. With no bound, a small model loops in it.
+WHITESPACE = r" |\n{1,2}[ \t]{0,32}"
 
 
 @dataclass(frozen=True, kw_only=True)

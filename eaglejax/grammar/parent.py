@@ -12,9 +12,10 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 
 from eaglejax.errors import one_line
+from eaglejax.grammar.habits import USUAL_JSON, Habits
 from eaglejax.grammar.limits import cause_of_death, confine_this_process
 from eaglejax.grammar.matcher import Alphabet, Matcher
-from eaglejax.grammar.messages import Answer, Failure, Follow
+from eaglejax.grammar.messages import Answer, Failure, Follow, Mask, MaskedTree, Offer
 from eaglejax.grammar.regrow import regrow
 
 MAX_CAUSE = 300  # characters: llguidance may quote the whole grammar
@@ -63,15 +64,21 @@ def _answer_all(engine: Connection, alphabet: Alphabet) -> None:
             try:
                 if isinstance(question, Follow) and question.grammar:
                     matcher = Matcher(alphabet, question.grammar)
+                    usual = USUAL_JSON if question.grammar.kind == "json" else ()
+                    habits = Habits(map(alphabet.tokenizer.tokenize_str, usual))
                 began = time.process_time()
-                if isinstance(question, Follow):
-                    matcher.advance(question.tokens)
-                    value = alphabet.mask(matcher.allowed_after())
-                else:
-                    value = regrow(matcher, question)  # type: ignore[assignment]
+                value = _answer(question, matcher, habits)
             except ValueError as error:
                 return engine.send(Failure(_cause(error)))
             engine.send(Answer(value, time.process_time() - began))
+
+
+def _answer(question: Follow | Offer, matcher: Matcher, habits: Habits) -> Mask | MaskedTree:
+    if isinstance(question, Offer):
+        return regrow(matcher, habits, question)
+    matcher.advance(question.tokens)
+    habits.learn(question.tokens)
+    return matcher.allowed_after()[0]
 
 
 def _report_deaths(children: dict[int, Connection]) -> None:
