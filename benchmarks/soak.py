@@ -7,12 +7,14 @@ Afterwards each case is decoded alone, with no speculation, to check the answers
 """
 
 import copy
+import json
 import math
 import random
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
+from itertools import chain, cycle
 from pathlib import Path
 
 import psutil
@@ -20,7 +22,8 @@ import typer
 
 from benchmarks.server_process import ServerProcess
 from benchmarks.serving import load_prompts
-from benchmarks.soak_clients import Case, SoakClient, Tally
+from benchmarks.soak_clients import CONSTRAINED, Case, SoakClient, Tally
+from benchmarks.structured import load_tasks
 from eaglejax.cli.flags import ModelFlags, with_flag_groups
 from eaglejax.config import MAX_TREE_SIZE
 from eaglejax.engine.core import Engine
@@ -35,10 +38,18 @@ PAGE_TOKENS = 16
 POOL_SEQUENCES = 8  # of average length, unless --num-blocks is given: far fewer than the clients
 PREEMPTIONS_A_MINUTE = 10  # at least
 FLAT = 0.02  # the most that memory may grow from the second quarter of the soak to the last
+OTHER_CONSTRAINTS = [
+    ("json_object", True),
+    ("regex", r"The answer is \d{1,4}, because [a-z ]{20,200}\."),
+    ("choice", ("I can help with that.", "I cannot help with that.", "Please say more.")),
+    ("grammar", 'start: item item item\nitem: "- " /[A-Za-z ,]{5,80}/ "\\n"'),
+]
 
 
 def make_cases(prompts):
     rng = random.Random(0)
+    schemas = (("json", json.dumps(schema)) for _, schema in load_tasks())
+    constraints = cycle(chain.from_iterable(zip(schemas, cycle(OTHER_CONSTRAINTS))))
     return [
         Case(
             tuple(prompt.token_ids),
@@ -47,6 +58,7 @@ def make_cases(prompts):
             top_k=rng.choice([0, 40]),
             seed=seed,
             n=rng.choice([1, 1, 1, 2]),
+            constraint=None if seed % round(1 / CONSTRAINED) else next(constraints),
         )
         for seed, prompt in enumerate(prompts)
     ]
@@ -87,7 +99,7 @@ def compare_with_solo(pair, options, answers):
     longest = SamplingParams(max_tokens=LONGEST_ANSWER)
     options = replace(options, max_num_seqs=1, num_blocks=None)
     engine = Engine(plain, sized_for_one(options, plain, list(prompts.values()), longest))
-    solo = {c: timed_run(engine, [prompts[c]], SamplingParams(**c.sampling)) for c in cases}
+    solo = {c: timed_run(engine, [prompts[c]], c.params) for c in cases}
     expected, served = [], []
     for case, index, token_ids in answers.elements():
         request = copy.copy(alone := solo[case].requests[index])
@@ -114,8 +126,9 @@ def main(
         before, ready_log = server.metrics(), server.wait_for("ready on .*\n").string
         tally, memory = soak(server, cases, clients, 60 * minutes)
         after, logged = settled_metrics(server), server.log.removeprefix(ready_log)
+        children = psutil.Process(server.process.pid).children(recursive=True)
         server.process.terminate()
-        status = server.process.wait(60)
+        status, left = server.process.wait(60), psutil.wait_procs(children, 10)[1]
     equality = compare_with_solo(pair, options, tally.answers) if tally.answers else None
 
     quarter = len(memory) // 4
@@ -140,6 +153,7 @@ def main(
         f"flat memory: {early / 1e6:.0f} MB, then {late / 1e6:.0f} MB": late <= early * (1 + FLAT),
         f"nothing logged: {logged[:2000]!r}": not logged,
         f"SIGTERM ends it cleanly: status {status}": status == 0,
+        f"grammars' processes: {len(children)} when idle, {len(left)} after the end": not left,
     }
     print(
         f"{minutes:g} minutes, {clients} clients, {len(cases)} cases: {dict(tally.calls)}; "

@@ -1,9 +1,12 @@
-"""The soak's clients. Each call is honest, cancelled or malformed, on either service."""
+"""The soak's clients. Each call is honest, cancelled or malformed, on either service.
+
+A fifth of each kind have a grammar. Those of the malformed calls are bad.
+"""
 
 import random
 import time
 from collections import Counter
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from itertools import islice
 
 import grpc
@@ -11,10 +14,13 @@ from grpc import StatusCode
 from smg_grpc_proto import vllm_engine_pb2 as vllm
 from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineStub
 
+from benchmarks import bad_grammars
+from eaglejax import SamplingParams, StructuredOutputsParams
 from eaglejax.serve import v1
+from eaglejax.serve.client import request_for
 from eaglejax.serve.options import MAX_MESSAGE_BYTES, MAX_SAMPLES
 
-CANCELLED, MALFORMED = 0.2, 0.1
+CANCELLED, MALFORMED, CONSTRAINED = 0.2, 0.1, 0.2
 PATIENCE_SECONDS = 300
 VLLM_GENERATE = "/vllm.grpc.engine.VllmEngine/Generate"
 
@@ -35,8 +41,18 @@ BAD_MESSAGES = [
     (_message(logprobs=1000), StatusCode.INVALID_ARGUMENT),
     (_message(stop=["stop"] * 1000), StatusCode.INVALID_ARGUMENT),
     (_message(logit_bias={-1: 1}), StatusCode.INVALID_ARGUMENT),
-    (_message(regex="a+"), StatusCode.UNIMPLEMENTED),
+    (_message(structural_tag="{}"), StatusCode.UNIMPLEMENTED),
     (_message(stop=["x" * MAX_MESSAGE_BYTES]), StatusCode.RESOURCE_EXHAUSTED),
+]
+BAD_GRAMMARS = [
+    _message(json_schema=bad_grammars.OVERFLOWS_THE_STACK),
+    _message(json_schema=bad_grammars.FAILS_AS_IF_FINISHED),
+    _message(json_schema=bad_grammars.COMPILES_SLOWLY),
+    _message(json_schema="{"),
+    _message(regex=bad_grammars.MASKS_SLOWLY),
+    _message(regex="a(?=b)"),
+    _message(grammar=bad_grammars.FAILS_LATER),
+    _message(grammar=bad_grammars.SLOWS_DOWN, min_tokens=200),
 ]
 
 
@@ -48,10 +64,25 @@ class Case:
     top_k: int
     seed: int
     n: int
+    constraint: tuple[str, object] | None = None  # a field of `StructuredOutputsParams`
 
     @property
-    def sampling(self):
-        return {name: value for name, value in asdict(self).items() if name != "token_ids"}
+    def params(self):
+        form = self.constraint and StructuredOutputsParams(**dict([self.constraint]))
+        return SamplingParams(**self._scalars, structured_outputs=form)
+
+    @property
+    def vllm_params(self):
+        match self.constraint:
+            case "json", schema:
+                return self._scalars | {"json_schema": schema}
+            case "choice", choices:
+                return self._scalars | {"choice": {"choices": choices}}
+        return self._scalars | dict([self.constraint] if self.constraint else [])
+
+    @property
+    def _scalars(self):
+        return {k: v for k, v in vars(self).items() if k not in ("token_ids", "constraint")}
 
 
 @dataclass
@@ -76,6 +107,7 @@ class SoakClient:
             act = self._malformed if draw < MALFORMED else self._finished
             act = self._cancelled if draw > 1 - CANCELLED else act
             self._tally.calls[kind := act.__name__.lstrip("_")] += 1
+            self._tally.calls[f"{kind} with a grammar"] += case.constraint is not None
             try:
                 surprise = act(case)
             except grpc.RpcError as error:
@@ -95,9 +127,7 @@ class SoakClient:
         way = self._random.choice(["text", "streamed", "whole"])
         answers = [[] for _ in range(case.n)]
         if way == "text":
-            request = v1.GenerateRequest(
-                prompt_token_ids=case.token_ids, sampling_params=case.sampling
-            )
+            request = request_for({"prompt_token_ids": case.token_ids}, case.params)
             for response in v1.method(self._channel, "Generate")(request, PATIENCE_SECONDS):
                 answers[response.index] += response.token_ids
         else:
@@ -133,6 +163,8 @@ class SoakClient:
 
     def _malformed(self, case):
         data, expected = self._random.choice(BAD_MESSAGES)
+        if case.constraint:
+            data, expected = self._random.choice(BAD_GRAMMARS), StatusCode.INVALID_ARGUMENT
         try:
             list(self._channel.unary_stream(VLLM_GENERATE)(data, PATIENCE_SECONDS))
         except grpc.RpcError as error:
@@ -145,7 +177,7 @@ class SoakClient:
         request = vllm.GenerateRequest(
             request_id=request_id,
             tokenized={"input_ids": case.token_ids},
-            sampling_params=case.sampling,
+            sampling_params=case.vllm_params,
             stream=stream,
         )
         return self._stub.Generate(request, timeout)

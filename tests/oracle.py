@@ -59,16 +59,19 @@ def penalised(logits, prompt, output, params, stop_ids):
     return logits
 
 
-def processed(logits, prompt, output, params, stop_ids=()):
+def processed(logits, prompt, output, params, stop_ids=(), allowed=None):
     """What the next token is drawn from. vLLM lifts a tiny temperature."""
     scores = penalised(logits, prompt, output, params, stop_ids)
+    if allowed is not None:
+        is_legal = np.isin(np.arange(len(scores)), allowed(output))
+        scores = np.where(is_legal, scores if scores[is_legal].max() > -np.inf else logits, -np.inf)
     if not params.temperature:
         return scores
     temperature = max(params.temperature, 0.01)
     return truncated(scores, temperature, params.top_k, params.top_p, params.min_p)
 
 
-def decode(target, prompt, params: SamplingParams, limit=WIDTH, key=None, likely=()):
+def decode(target, prompt, params: SamplingParams, limit=WIDTH, key=None, likely=(), allowed=None):
     """The new tokens. One pass serves for as long as they agree with `likely`, to save time."""
     key = key if key is not None else (0, params.seed or 0)
     eos, stops = set(target.config.eos_token_ids), set(params.stop_token_ids or ())
@@ -77,7 +80,7 @@ def decode(target, prompt, params: SamplingParams, limit=WIDTH, key=None, likely
     while len(prompt) + len(output) < limit and len(output) != params.max_tokens:
         agrees = output == likely[: len(output)]
         logits = ahead[len(output)] if agrees else all_logits(target, [*prompt, *output])[-1]
-        scores = processed(logits, prompt, output, params, eos | stops)
+        scores = processed(logits, prompt, output, params, eos | stops, allowed)
         if params.temperature:
             scores += noise(key, len(prompt) + len(output), len(scores))
         output.append(int(scores.argmax()))

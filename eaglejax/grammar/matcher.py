@@ -1,5 +1,6 @@
 """llguidance, with its silent failures made loud. Only a grammar's own process imports this."""
 
+import copy
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -26,7 +27,7 @@ class Alphabet:
         self._bytes = 4 * mask_words(vocabulary.size)
 
     def mask(self, found: bytes, may_end: bool) -> tuple[Mask, int]:
-        """With its count. An EOS ends the answer, even one that the grammar could take as text."""
+        """An EOS ends the answer, even one that the grammar could take as text."""
         bits = int.from_bytes(found, "little") & self._text_bits | self._eos_bits * may_end
         return bits.to_bytes(self._bytes, "little"), bits.bit_count()
 
@@ -47,12 +48,17 @@ class Matcher:
                 self._matcher.consume_token(token)
         self._check()
 
-    def allowed_after(self, drafts: Sequence[int] = ()) -> tuple[Mask, int]:
-        """No draft may be an EOS: undoing one would undo the token before it."""
-        self.advance(drafts)
+    def after(self, draft: int) -> "Matcher":
+        """A copy. After `rollback`, llguidance 1.9 may answer with another branch's cached mask."""
+        branch = copy.copy(self)
+        branch._matcher = self._matcher.deep_copy()
+        branch.advance([draft])
+        return branch
+
+    def allowed(self) -> tuple[Mask, int]:
+        """The next token's mask, and how many it allows."""
         with time_limit():
             found, may_end = self._matcher.compute_bitmask(), self._matcher.is_accepting()
-            self._matcher.rollback(len(drafts))
         self._check()
         mask, count = self.alphabet.mask(found, may_end)
         if not count:
@@ -85,7 +91,7 @@ def _definition(grammar: Grammar) -> str:
 
 def _lark_regex(pattern: str) -> str:
     r"""`\d` is an ASCII digit, as in a schema's `pattern`."""
-    return f"start: /(?:{llguidance.regex_to_lark(pattern, 'd')})/"
+    return f"start: /{llguidance.regex_to_lark(pattern, 'd') or '()'}/"
 
 
 def _literal(text: str) -> str:

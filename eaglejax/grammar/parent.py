@@ -78,7 +78,7 @@ def _answer(question: Follow | Offer, matcher: Matcher, habits: Habits) -> Mask 
         return regrow(matcher, habits, question)
     matcher.advance(question.tokens)
     habits.learn(question.tokens)
-    return matcher.allowed_after()[0]
+    return matcher.allowed()[0]
 
 
 def _report_deaths(children: dict[int, Connection]) -> None:

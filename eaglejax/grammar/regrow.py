@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from eaglejax.errors import EaglejaxError
 from eaglejax.grammar.habits import Habits
 from eaglejax.grammar.matcher import Matcher
 from eaglejax.grammar.messages import Mask, MaskedTree, Offer
@@ -28,17 +29,24 @@ class Candidate(NamedTuple):
     parent: int  # in the new tree
 
 
-def regrow(matcher: Matcher, habits: Habits, offer: Offer) -> MaskedTree:
+def regrow(root: Matcher, habits: Habits, offer: Offer) -> MaskedTree:
     tree, guesses = MaskedTree([], [], []), _guesses_by_path(offer)
+    matchers: list[Matcher] = []
     candidates, until = [Candidate(0.0, (), 0)], time.process_time() + TREE_SECONDS
     while candidates:
-        best, node = heapq.heappop(candidates), len(tree.tokens)
-        mask, count = matcher.allowed_after(best.path)
-        tree.tokens.append(best.path[-1] if best.path else 0)
+        best, node = heapq.heappop(candidates), len(matchers)
+        try:
+            matcher = matchers[best.parent].after(best.path[-1]) if node else root
+            mask, count = matcher.allowed()
+        except EaglejaxError:  # which counts only if the target takes this path
+            if not node:
+                raise
+            continue
+        matchers.append(matcher)
+        tree.tokens.append(best.path[-1] if node else 0)
         tree.parents.append(best.parent)
         tree.masks.append(mask)
-        room = offer.size - len(tree.tokens)
-        if not room or time.process_time() > until:
+        if not (room := offer.size - len(matchers)) or time.process_time() > until:
             break
         odds = _legal_part(guesses[best.path], mask)
         if count <= FEW:
@@ -47,7 +55,7 @@ def regrow(matcher: Matcher, habits: Habits, offer: Offer) -> MaskedTree:
         for token in heapq.nlargest(room, odds, key=odds.__getitem__):
             cost = best.cost - math.log(odds[token]) if odds[token] else math.inf
             # Nothing follows an EOS, so it needs no node.
-            if -cost > offer.floor and token not in matcher.alphabet.eos_ids:
+            if -cost > offer.floor and token not in root.alphabet.eos_ids:
                 heapq.heappush(candidates, Candidate(cost, (*best.path, token), node))
     return tree
 

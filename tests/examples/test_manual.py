@@ -29,7 +29,7 @@ def tiny(tmp_path_factory):
 def test_no_page_with_an_example_is_left_out():
     here = {"README", "library", "loops", "targets", "heads", "compile-cache"}
     names = {page.removeprefix("docs/").removesuffix(".md") for page in PAGES if examples(page)}
-    assert names == here | {"server", "sharding"}
+    assert names == here | {"server", "sharding", "structured"}
 
 
 def test_the_readme(tiny, capsys):

@@ -1,0 +1,38 @@
+"""One tiny model with an EOS, and the same shapes throughout, so that the programs compile once."""
+
+import pytest
+
+from eaglejax import LLM
+from eaglejax.grammar import guide
+from tests.goldens import GOLDEN, write_chat_model
+from tests.grammar.languages import EOS
+
+TREE = {"num_speculative_tokens": 5, "eagle_topk": 2, "num_draft_tokens": 8}
+SIZES = {"max_model_len": 64, "max_num_seqs": 4, "max_num_batched_tokens": 16, "block_size": 4}
+
+
+@pytest.fixture(scope="session")
+def formal_settings(tmp_path_factory):
+    folder = write_chat_model(tmp_path_factory.mktemp("formal") / "model", eos_token_id=EOS)
+    head = TREE | {"model": str(GOLDEN / "eagle3-original/head")}
+    return {"model": str(folder), "speculative_config": head, "num_blocks": 20, **SIZES}
+
+
+@pytest.fixture(scope="session")
+def _llm(formal_settings):
+    with LLM(**formal_settings) as llm:
+        yield llm
+
+
+@pytest.fixture
+def llm(_llm):
+    """Each test that uses it also checks that no page is left behind."""
+    yield _llm
+    _llm._engine.settle()
+    assert not any(_llm._engine.scheduler.ledger.held)
+
+
+@pytest.fixture
+def patient(monkeypatch):
+    """So that a busy machine costs no drafts."""
+    monkeypatch.setattr(guide, "PATIENCE", 60)

@@ -1,0 +1,287 @@
+"""Grammars in their own processes, with SmolLM2's vocabulary and no model."""
+
+import json
+import math
+import subprocess
+import sys
+from contextlib import closing
+
+import llguidance
+import numpy as np
+import psutil
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from benchmarks import bad_grammars
+from benchmarks.structured import schema_of
+from eaglejax import EaglejaxError, StructuredOutputsParams
+from eaglejax.engine.grammars import Grammars
+from eaglejax.grammar.guide import Guide, wait_for_any
+from eaglejax.grammar.messages import Offer
+from eaglejax.grammar.params import WHITESPACE
+from eaglejax.models.tokenizer import load_tokenizer
+from tests.engine.smol import smol_folder
+from tests.serve.servers import until
+
+VOCAB, EOS_IDS = 49_152, (0, 2)
+SCHEMA = schema_of(
+    {"first_name": "string", "tags": {"items": ["a b", "c"], "most": 2}, "n": "number"}
+)
+NO_GUESS = Offer([0], [0], [0.0], size=8, floor=math.log(0.07))
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return load_tokenizer(smol_folder())
+
+
+@pytest.fixture(scope="module")
+def grammars(tokenizer):
+    with closing(Grammars(tokenizer, VOCAB, EOS_IDS)) as grammars:
+        yield grammars
+
+
+def guide_for(grammars, text, **form):
+    grammar = StructuredOutputsParams(**form).as_grammar()
+    return closing(Guide(grammars._processes, grammar, text, 0))
+
+
+def answered(guide):
+    while guide.busy:
+        wait_for_any([guide], None)
+    return guide
+
+
+def next_tokens(guide):
+    guide.follow()
+    return members(answered(guide).mask)
+
+
+def tree_for(guide, offer):
+    guide.follow()
+    answered(guide)._debt = 0  # whatever a busy machine made of it
+    guide.offer(offer)
+    return answered(guide).tree
+
+
+def members(mask):
+    return np.flatnonzero(np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")).tolist()
+
+
+def paths(tree):
+    found = [[]]
+    for token, parent in zip(tree.tokens[1:], tree.parents[1:], strict=True):
+        found.append([*found[parent], token])
+    return found
+
+
+def accepts(grammars, tokenizer, text, **form):
+    with guide_for(grammars, tokenizer.encode(text), **form) as guide:
+        return set(EOS_IDS) <= set(next_tokens(guide))
+
+
+def test_each_nodes_mask_is_that_of_a_matcher_that_took_only_its_path(grammars, tokenizer):
+    alphabet = llguidance.LLTokenizer(tokenizer.pipeline.to_str(), VOCAB, list(EOS_IDS))
+    spacing = {"whitespace_pattern": WHITESPACE}
+    definition = llguidance.LLMatcher.grammar_from_json_schema(SCHEMA, defaults=spacing)
+    straight, rng, nodes = llguidance.LLMatcher(alphabet, definition), np.random.default_rng(0), 0
+    for _ in range(4):
+        text, matcher = [], straight.deep_copy()
+        with guide_for(grammars, text, json=SCHEMA) as guide:
+            while len(text) < 60 and not matcher.is_stopped():
+                guesses = [0, *rng.choice(next_tokens(guide), 2), *rng.integers(0, 99, 3), 2]
+                scores = [0.0, *-np.sort(rng.random(6))]
+                offer = Offer(list(map(int, guesses)), [0, 0, 0, 1, 1, 2, 3], scores, 12, -math.inf)
+                tree = tree_for(guide, offer)
+                for path, mask in zip(paths(tree), tree.masks, strict=True):
+                    ahead = matcher.deep_copy()
+                    assert ahead.consume_tokens(path)
+                    assert members(mask) == members(ahead.compute_bitmask())
+                nodes += len(tree.masks)
+                node = rng.integers(len(tree.masks))
+                legal = members(tree.masks[node])
+                closing_quote = [token for token in tokenizer.encode('"') if token in legal]
+                new = [*paths(tree)[node], int(rng.choice(closing_quote or legal))]
+                matcher.consume_tokens(new)
+                text += new
+    assert nodes > 200
+
+
+def test_a_node_does_not_get_the_mask_of_its_sibling_in_the_same_terminal(grammars, tokenizer):
+    grammar = 'start: "a" WORD "1" | "c" WORD "2"\nWORD: /[x-z]+/'
+    az, cz, one, two = (tokenizer.encode(text)[0] for text in ("az", "cz", "1", "2"))
+    with guide_for(grammars, [], grammar=grammar) as guide:
+        tree = tree_for(guide, Offer([0, az, cz], [0, 0, 0], [0, -0.7, -0.7], 3, -math.inf))
+    digits = {t: {one, two} & {*members(m)} for t, m in zip(tree.tokens, tree.masks, strict=True)}
+    assert digits == {0: set(), az: {one}, cz: {two}}
+
+
+def test_a_draft_that_ends_the_process_costs_only_the_drafts(grammars, tokenizer):
+    a, b = tokenizer.encode("a") + tokenizer.encode("b")
+    grammar = f'start: "a" /{bad_grammars.MASKS_SLOWLY.replace("a", "q")}/ | "b" "1"'
+    with guide_for(grammars, text := [], grammar=grammar) as guide:
+        assert tree_for(guide, Offer([0, a], [0, 0], [0, 0], 2, -math.inf)) is None
+        text.append(b)
+        assert (next_tokens(guide), guide.failure) == (tokenizer.encode("1"), None)
+
+
+def test_illegal_guesses_are_dropped_and_their_odds_go_to_the_legal_one(grammars, tokenizer):
+    seven, word, more = (tokenizer.encode(text)[0] for text in ("7", "cat", "fish"))
+    scores = np.log([1, 0.9, 0.8, 0.05, 0.04]).tolist()
+    offer = Offer([0, seven, word, word, more], [0, 0, 1, 0, 3], scores, 8, math.log(0.3))
+    with guide_for(grammars, [], regex="[a-z]+") as guide:
+        assert paths(tree_for(guide, offer)) == [[], [word], [word, more]]
+
+
+def test_usual_punctuation_is_drafted_and_then_the_answers_own(grammars, tokenizer):
+    schema = schema_of({"one": "null", "two": "null", "three": "null"})
+    for start, ahead in [('{\n  "one', '": null'), ('{"one":null,"two', '":null,"three')]:
+        with guide_for(grammars, tokenizer.encode(start), json=schema) as guide:
+            drafts = map(tokenizer.decode, paths(tree_for(guide, NO_GUESS)))
+            assert ahead in list(drafts)
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "is_accepted"),
+    [
+        ('{"a":1}', {}, True),
+        ('{\n\t"a": [\n' + " " * 32 + "1]\n\n}", {}, True),
+        ('{\n' + " " * 33 + '"a": 1}', {}, False),
+        ('{\n\n\n"a": 1}', {}, False),
+        ('{\n \n "a": 1}', {}, False),
+        ('{"a": 1} ', {}, False),
+        ("[1]", {}, False),
+        ('{"a": [1, 2]}', {"disable_any_whitespace": True}, True),
+        ('{"a":1}', {"disable_any_whitespace": True}, False),
+        ('{"a":1}', {"whitespace_pattern": ""}, True),
+        ('{"a": 1}', {"whitespace_pattern": ""}, False),
+        ('{"a":' + " " * 50 + "1}", {"whitespace_pattern": " +"}, True),
+    ],
+)  # fmt: skip
+def test_whitespace_is_bounded_unless_stated(grammars, tokenizer, text, options, is_accepted):
+    assert accepts(grammars, tokenizer, text, json_object=True, **options) == is_accepted
+
+
+def test_a_digit_is_an_ascii_one(grammars, tokenizer):
+    found = [accepts(grammars, tokenizer, text, regex=r"^\d[\d]$") for text in ("34", "٣4", "3٤")]
+    assert found == [True, False, False]
+
+
+@settings(max_examples=40)
+@given(st.lists(st.text('ab.*\\/"|()[]{}^$ \n\t-é漢😀', max_size=6), min_size=2, unique=True))
+def test_choices_are_taken_literally(grammars, tokenizer, texts):
+    *choices, other = texts
+    assert accepts(grammars, tokenizer, choices[-1], choice=choices)
+    assert not accepts(grammars, tokenizer, other, choice=choices)
+
+
+def test_ten_thousand_choices_and_128_tools_are_within_the_limits(grammars, tokenizer):
+    assert accepts(grammars, tokenizer, "no. 9999", choice=[f"no. {i}" for i in range(10_000)])
+    tools = [schema_of({"name": [f"tool{i}"], "arguments": {"x": "string"}}) for i in range(128)]
+    call = json.dumps([{"name": "tool99", "arguments": {"x": "y"}}])
+    assert accepts(grammars, tokenizer, call, json={"type": "array", "items": {"anyOf": tools}})
+
+
+@pytest.mark.parametrize(
+    ("form", "cause"),
+    [
+        ({"json": bad_grammars.OVERFLOWS_THE_STACK}, "nest too deeply"),
+        ({"json": bad_grammars.FAILS_AS_IF_FINISHED}, "allows no next token"),
+        ({"json": bad_grammars.COMPILES_SLOWLY}, "more than 2 seconds to compile"),
+        ({"regex": bad_grammars.MASKS_SLOWLY}, "more than 0.25 seconds"),
+        ({"json": '{"items":' * 100 + "{}" + "}" * 100}, "nests more than 100 deep"),
+        ({"json": "[" * 100_000}, "nests more than 100 deep"),
+        ({"json": '{"type": '}, "not JSON"),
+        ({"json": "[]"}, "must be a JSON object"),
+        ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json": {"$ref": "other.json"}}, "other.json"),
+        ({"json": {"enum": []}}, "Unsatisfiable"),
+        ({"regex": "a(?=b)"}, "look-ahead"),
+        ({"regex": "a)(b"}, "unopened group"),
+        ({"regex": "\ud800"}, "surrogate"),
+        ({"grammar": "start: nothing"}, "unknown name"),
+        ({"grammar": "root ::= " + "(" * 5000}, "cannot be used"),
+    ],
+    ids=lambda value: str(value)[:40].encode(errors="replace").decode(),
+)
+def test_a_bad_grammar_is_refused_with_its_cause_and_harms_no_other(
+    grammars, tokenizer, form, cause
+):
+    with guide_for(grammars, text := [], regex="[0-9]+") as bystander:
+        digits = next_tokens(bystander)
+        with pytest.raises(EaglejaxError, match=cause) as caught:
+            grammars.check(StructuredOutputsParams(**form).as_grammar())
+        assert len(str(caught.value)) < 400
+        assert "\n" not in str(caught.value)
+        text += tokenizer.encode("1")
+        assert next_tokens(bystander) == sorted([*EOS_IDS, *digits])
+
+
+def test_a_grammar_that_grows_slow_first_loses_its_drafts_and_then_fails(grammars, tokenizer):
+    was_in_debt = False
+    with guide_for(grammars, text := [], grammar=bad_grammars.SLOWS_DOWN) as guide:
+        while next_tokens(guide) and len(text) < 500:
+            guide.offer(NO_GUESS)
+            was_in_debt |= not guide.busy and guide._drafts
+            answered(guide)
+            text += tokenizer.encode(" the")
+    assert was_in_debt
+    assert "more than 0.25 seconds" in guide.failure
+
+
+@pytest.mark.parametrize("vocab", [VOCAB - 100, VOCAB + 100])
+def test_a_mask_has_only_tokens_that_both_the_model_and_the_tokenizer_have(tokenizer, vocab):
+    with (
+        closing(Grammars(tokenizer, vocab, EOS_IDS)) as grammars,
+        guide_for(grammars, [], regex="(?s:.+)") as guide,
+    ):
+        tokens = next_tokens(guide)
+        assert max(tokens) == min(vocab, VOCAB) - 1
+        assert not tokenizer.special_ids & set(tokens)
+        assert len(guide.mask) == 4 * math.ceil(vocab / 32)
+
+
+@pytest.mark.parametrize(("has_tokenizer", "eos_ids"), [(False, EOS_IDS), (True, ())])
+def test_a_model_needs_a_tokenizer_and_an_eos(tokenizer, has_tokenizer, eos_ids):
+    grammars = Grammars(tokenizer if has_tokenizer else None, VOCAB, eos_ids)
+    with pytest.raises(EaglejaxError, match="needs an EOS" if has_tokenizer else "needs a token"):
+        grammars.check(StructuredOutputsParams(regex="a").as_grammar())
+
+
+HOLDER = """
+import sys
+from eaglejax.grammar.guide import Guide, wait_for_any
+from eaglejax.grammar.messages import Grammar, Vocabulary
+from eaglejax.grammar.processes import Processes
+processes = Processes(lambda: Vocabulary(open(sys.argv[1]).read(), 49152, 49152, (2,)))
+guide = Guide(processes, Grammar("regex", "a", None), [], 0)
+guide.follow()
+print(wait_for_any([guide], None), flush=True)
+sys.stdin.read()
+"""
+
+
+@pytest.mark.parametrize("ending", ["exits", "is killed"])
+def test_no_process_is_left_when_the_program(ending):
+    command = [sys.executable, "-c", HOLDER, smol_folder() / "tokenizer.json"]
+    with psutil.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        assert holder.stdout.readline() == b"True\n"
+        others = holder.children(recursive=True)
+        assert len(others) == 2
+        if ending == "is killed":
+            holder.kill()
+    until(lambda: not any(map(is_alive, others)))
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_a_process_cannot_take_more_than_its_memory():
+    code = "from eaglejax.grammar.limits import *; confine_this_process(); bytes({} * 2**20)"
+    runs = [subprocess.run([sys.executable, "-c", code.format(mib)]) for mib in (400, 600)]
+    assert [each.returncode for each in runs] == [0, 1]
