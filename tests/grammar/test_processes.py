@@ -117,12 +117,15 @@ def test_a_node_does_not_get_the_mask_of_its_sibling_in_the_same_terminal(gramma
     assert digits == {0: set(), az: {one}, cz: {two}}
 
 
-def test_a_draft_that_ends_the_process_costs_only_the_drafts(grammars, tokenizer):
-    a, b = tokenizer.encode("a") + tokenizer.encode("b")
-    grammar = f'start: "a" /{bad_grammars.MASKS_SLOWLY.replace("a", "q")}/ | "b" "1"'
-    with guide_for(grammars, text := [], grammar=grammar) as guide:
-        assert tree_for(guide, Offer([0, a], [0, 0], [0, 0], 2, -math.inf)) is None
-        text.append(b)
+def test_a_process_that_dies_on_a_draft_costs_only_the_drafts(grammars, tokenizer):
+    with guide_for(grammars, text := [], regex="[ab]1") as guide:
+        next_tokens(guide)
+        processes = psutil.Process(grammars._processes._parent._process.pid).children()
+        for process in processes:
+            process.kill()
+        psutil.wait_procs(processes)
+        assert tree_for(guide, NO_GUESS) is None
+        text += tokenizer.encode("b")
         assert (next_tokens(guide), guide.failure) == (tokenizer.encode("1"), None)
 
 
