@@ -18,14 +18,14 @@ START_SECONDS = 1800
 class ServerProcess:
     """`settings` are `LLM`'s arguments. `launcher` is what follows `python`."""
 
-    def __init__(self, settings, *flags, launcher=("-m", "eaglejax.serve")):
+    def __init__(self, settings, *flags, launcher=("-m", "eaglejax.serve"), **popen):
         self._folder = tempfile.TemporaryDirectory()
         config, self._log = Path(self._folder.name, "config.json"), Path(self._folder.name, "log")
         config.write_text(json.dumps(settings))
         flags = ("--config", config, "--port", 0, "--metrics-port", 0, *flags)
         with self._log.open("w") as log:
             command = [sys.executable, *launcher, *map(str, flags)]
-            self.process = subprocess.Popen(command, stdout=log, stderr=log)
+            self.process = subprocess.Popen(command, stdout=log, stderr=log, **popen)
 
     def __enter__(self):
         return self
@@ -43,6 +43,11 @@ class ServerProcess:
     def address(self):
         """Waits until the server is ready."""
         return self.wait_for(r"ready on (\S+);")[1]
+
+    @property
+    def http_url(self):
+        """Waits until the server, which needs `--http-port`, is ready."""
+        return self.wait_for(r"(?s)OpenAI's API at (\S+) .*ready on")[1]
 
     def metrics(self):
         return read_metrics(self.wait_for(r"metrics at (\S+)\n")[1])

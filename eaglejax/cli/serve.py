@@ -26,6 +26,9 @@ def serve(
     host: Annotated[str, Option(help="The address to listen on.")] = ServerOptions.host,
     port: Annotated[int, Option(help="0 picks a free one.")] = ServerOptions.port,
     metrics_port: Annotated[int | None, Option(help="Serve Prometheus metrics here.")] = None,
+    http_port: Annotated[int | None, Option(help="Serve OpenAI's API here, through smg.")] = None,
+    tool_call_parser: Annotated[str | None, Option(help="smg's name for one.")] = None,
+    reasoning_parser: Annotated[str | None, Option(help="smg's name for one.")] = None,
     served_model_name: Annotated[str | None, Option(help="What clients call the model.")] = None,
     api_key: Annotated[
         str | None, Option(help=f"Require this bearer token. Or set {API_KEY_VARIABLE}.")
@@ -42,12 +45,15 @@ def serve(
         float, Option(help="How long open calls get after SIGTERM.")
     ] = ServerOptions.drain_seconds,
 ) -> None:
-    """Serve a model over gRPC, in vLLM's protocol and in eaglejax.v1."""
+    """Serve a model over gRPC, in vLLM's protocol and in eaglejax.v1, and in OpenAI's API."""
     options = ServerOptions(
         model_name=served_model_name or str(model_flags.arguments()["model"]),
         host=host,
         port=port,
         metrics_port=metrics_port,
+        http_port=http_port,
+        tool_call_parser=tool_call_parser,
+        reasoning_parser=reasoning_parser,
         # Not by typer, which takes an empty variable for none, and so would leave the door open.
         api_key=os.environ.get(API_KEY_VARIABLE) if api_key is None else api_key,
         allow_unauthenticated=allow_unauthenticated,

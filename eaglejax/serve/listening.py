@@ -1,5 +1,6 @@
 """Ports, TLS and the bearer token."""
 
+import asyncio
 import errno
 import hmac
 import ipaddress
@@ -7,7 +8,7 @@ import os
 import socket
 import ssl
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,39 @@ def open_server(options: ServerOptions) -> tuple[Any, str]:
         else:
             port = server.add_secure_port(wanted, credentials)
     return server, _address(options.host, port)
+
+
+def open_private_server(path: Path) -> Any:
+    """One that asks for no token, on a Unix socket that its folder's permissions guard."""
+    server = grpc.aio.server(options=list(TRANSPORT.items()))
+    with _binding(str(path)):
+        server.add_insecure_port(f"unix:{path}")
+    return server
+
+
+class HeldPort:
+    """Kept for a process that starts later. Meanwhile, whoever connects is hung up on."""
+
+    def __init__(self, host: str, port: int) -> None:
+        with _binding(_address(host, port)):
+            _try_port(host, port)
+            # Only one of a name's addresses can be held, and IPv4's is the surest to work.
+            found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+            family, *_, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+            self._socket = socket.create_server(address, family=family)
+        self.host, self.number = self._socket.getsockname()[:2]
+        self.address = _address(self.host, self.number)
+        self._socket.setblocking(False)
+        asyncio.get_running_loop().add_reader(self._socket.fileno(), self._hang_up)
+
+    def release(self) -> None:
+        if self._socket.fileno() >= 0:
+            asyncio.get_running_loop().remove_reader(self._socket.fileno())
+            self._socket.close()
+
+    def _hang_up(self) -> None:
+        with suppress(OSError):
+            self._socket.accept()[0].close()
 
 
 @contextmanager

@@ -25,6 +25,9 @@ class ServerOptions:
     host: str = "127.0.0.1"
     port: int = 50051  # 0 picks a free one
     metrics_port: int | None = None
+    http_port: int | None = None  # for OpenAI's API
+    tool_call_parser: str | None = None  # one of smg's; None is the model's own
+    reasoning_parser: str | None = None
     api_key: str | None = field(default=None, repr=False)
     allow_unauthenticated: bool = False  # may listen beyond loopback with no key
     ssl_certfile: Path | None = None
@@ -38,6 +41,10 @@ class ServerOptions:
         check_integer("port", self.port, 0, 65535)
         if self.metrics_port is not None:
             check_integer("metrics_port", self.metrics_port, 0, 65535)
+        if self.http_port is not None:
+            check_integer("http_port", self.http_port, 0, 65535)
+        elif self.tool_call_parser is not None or self.reasoning_parser is not None:
+            raise EaglejaxError("--tool-call-parser and --reasoning-parser need --http-port")
         check_integer("max_queue", self.max_queue, 0)
         check_number("drain_seconds", self.drain_seconds, 0)
         if self.api_key is not None:

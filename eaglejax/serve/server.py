@@ -5,7 +5,7 @@ import logging
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,7 @@ from eaglejax.engine.prompts import Prompt
 from eaglejax.errors import EaglejaxError
 from eaglejax.serve import v1, vllm_service
 from eaglejax.serve.calls import Calls
+from eaglejax.serve.gateway import Gateway, GatewayFailure
 from eaglejax.serve.listening import metrics_server, open_server
 from eaglejax.serve.metrics import Metrics
 from eaglejax.serve.options import API_KEY_VARIABLE, ServerOptions
@@ -48,6 +49,9 @@ class Server:
         self._load, self._options = load, options
         self._worker = Worker()
         self._calls = Calls(self._worker, Metrics(options.model_name), options)
+        self.gateway: Gateway | None = None
+        if options.http_port is not None:
+            self.gateway = Gateway(self._calls, options, options.http_port)
         self._health = health.aio.HealthServicer()
         self._stop, self._stop_now = asyncio.Event(), asyncio.Event()
 
@@ -60,14 +64,15 @@ class Server:
 
     @property
     def serving(self) -> bool:
-        return self._calls.unavailable is None
+        has_gateway_started = self.gateway is None or self.gateway.started.is_set()
+        return has_gateway_started and self._calls.unavailable is None
 
     def stop(self) -> None:
         """Drain; or, the second time, stop waiting for that."""
         (self._stop_now if self._stop.is_set() else self._stop).set()
 
     async def run(self) -> Ending:
-        """A mistake in the model's settings is raised. A failure of the engine is logged."""
+        """A mistake in the model's settings is raised. Any other failure is logged."""
         await self._set_health(health_pb2.HealthCheckResponse.NOT_SERVING)
         await self._grpc.start()
         with ExitStack() as resources:
@@ -75,22 +80,24 @@ class Server:
                 error = await self._serve_until_the_end(resources)
                 await self._end_calls(error)
             finally:
+                if self.gateway:
+                    await self.gateway.close(CLOSING_SECONDS)
                 await self._grpc.stop(CLOSING_SECONDS)
                 stopped = await self._worker.stop(CLOSING_SECONDS)
         return Ending(failed=error is not None, stuck=not stopped)
 
     async def _serve_until_the_end(self, resources: ExitStack) -> BaseException | None:
-        """What went wrong with the engine, if anything."""
+        """What went wrong with the engine or the gateway, if anything."""
         if (port := self._options.metrics_port) is not None:
             page = metrics_server(self._options, port, self._calls.metrics.registry)
             self.metrics_url = resources.enter_context(page)
-        failure = asyncio.create_task(self._engine_failure())
+        failure = asyncio.create_task(self._failure())
         try:
             await _first_of(failure, self._stop.wait(), self._serve(resources))
             if not failure.done():
                 await self._refuse_calls("the server is shutting down")
                 log.info("draining %d calls", len(self._calls.open))
-                drained = self._calls.none_open.wait(), self._stop_now.wait()
+                drained = self._drain(), self._stop_now.wait()
                 await _first_of(failure, asyncio.sleep(self._options.drain_seconds), *drained)
             return failure.result() if failure.done() else None
         finally:
@@ -99,15 +106,44 @@ class Server:
     async def _serve(self, resources: ExitStack) -> None:
         """Until cancelled."""
         engine = await self._worker.ask(self._load)
+        if self.gateway:
+            self.gateway.prepare(engine.pair.tokenizer)
         log.info("warming up")
         await self._worker.ask(partial(_warm_up, engine))
         resources.enter_context(self._calls.metrics.watching(engine))
         self._calls.start(engine)
+        if self.gateway:
+            await self._start_gateway(self.gateway)
         await self._set_health(health_pb2.HealthCheckResponse.SERVING)
         if self.metrics_url:
             log.info("metrics at %s", self.metrics_url)
         log.info("ready on %s; try: %s", self.address, self._call_to_try(engine))
         await asyncio.Event().wait()
+
+    async def _start_gateway(self, gateway: Gateway) -> None:
+        self._calls.unavailable = "the gateway is starting"
+        await gateway.start()
+        self._calls.unavailable = None
+        log.info(
+            "OpenAI's API at %s serves %r; tool-call parser %s, reasoning parser %s",
+            *(gateway.url, self._options.model_name, *astuple(gateway.parsers)),
+        )
+
+    async def _drain(self) -> None:
+        if self.gateway:
+            self.gateway.drain()
+        await self._calls.none_open.wait()
+        if self.gateway:
+            await self.gateway.delivered()
+
+    async def _failure(self) -> BaseException:
+        watches = [self._engine_failure(), *([self.gateway.failure()] if self.gateway else [])]
+        tasks = list(map(asyncio.create_task, watches))
+        try:
+            return await next(asyncio.as_completed(tasks))
+        finally:
+            for task in tasks:
+                task.cancel()
 
     async def _engine_failure(self) -> BaseException:
         limit = self._options.step_seconds
@@ -123,9 +159,13 @@ class Server:
             return
         if isinstance(error, EaglejaxError) and not self._calls.started:
             raise error
-        log.error("the engine failed:\n%s", "".join(traceback.format_exception(error)).rstrip())
-        await self._refuse_calls("the engine failed")
-        self._calls.fail_all(Refusal(StatusCode.INTERNAL, "the engine failed"))
+        if isinstance(error, GatewayFailure):
+            log.error("%s: %s", reason := "the gateway failed", error)
+        else:
+            trace = "".join(traceback.format_exception(error)).rstrip()
+            log.error("%s:\n%s", reason := "the engine failed", trace)
+        await self._refuse_calls(reason)
+        self._calls.fail_all(Refusal(StatusCode.INTERNAL, reason))
 
     async def _refuse_calls(self, reason: str) -> None:
         self._calls.unavailable = reason
