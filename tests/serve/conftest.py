@@ -1,10 +1,15 @@
 """Every engine here has the same shapes, so the programs compile once, even for subprocesses."""
 
+from dataclasses import replace
+
 import pytest
 
 from eaglejax.cli.flags import ModelFlags
 from eaglejax.engine.core import Engine
+from eaglejax.models.tokenizer import load_tokenizer
+from eaglejax.serve import vllm_service
 from tests.goldens import GOLDEN, write_chat_model
+from tests.serve.gateways import CHARACTERS, write_json_model
 from tests.serve.servers import Gate, Running, until
 
 
@@ -48,3 +53,23 @@ def server(engine):
         engine.release()
         until(lambda: not running.open_calls() and not engine.busy)
         assert not any(engine.scheduler.ledger.held)
+
+
+@pytest.fixture(scope="session")
+def json_settings(settings, tmp_path_factory):
+    """Of the same target, with a tokenizer that has braces and an EOS."""
+    return settings | {"model": str(write_json_model(tmp_path_factory.mktemp("json") / "model"))}
+
+
+@pytest.fixture(scope="session")
+def json_engine(json_settings):
+    """Makes one that has the tokenizer and the chat template in a folder."""
+    pair, options = ModelFlags(**json_settings).load()
+    return lambda folder: Gate(Engine(replace(pair, tokenizer=load_tokenizer(folder)), options))
+
+
+@pytest.fixture
+def terse(monkeypatch):
+    """The tiny model closes each string, object and array as soon as it may, or it never would."""
+    read, bias = vllm_service.read_params, {CHARACTERS.index(closer): 100 for closer in '"}]'}
+    monkeypatch.setattr(vllm_service, "read_params", lambda m: replace(read(m), logit_bias=bias))

@@ -85,6 +85,10 @@ class Running:
     def serving(self):
         return self._server.serving
 
+    @property
+    def http_url(self):
+        return self._server.gateway.url
+
     def ready(self):
         until(lambda: self.ending.done() or self.serving)
         assert not self.ending.done(), self.ending.result()

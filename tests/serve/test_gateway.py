@@ -15,6 +15,7 @@ from eaglejax import SamplingParams
 from tests import oracle
 from tests.goldens import golden, ids_of, text_of
 from tests.manual import examples, run_example
+from tests.serve.gateways import listening
 from tests.serve.servers import PATIENCE, until
 
 CHAT = {
@@ -49,10 +50,6 @@ def gateway(addresses, log):
         process.wait()
 
 
-def listening(process):
-    return [each.laddr for each in process.net_connections() if each.status == psutil.CONN_LISTEN]
-
-
 def test_openais_client_is_served_by_two_replicas_and_then_by_one(server, settings, tmp_path):
     greedy = SamplingParams(temperature=0, max_tokens=8)
     expected = text_of(oracle.decode(golden().target, ids_of("u:Hi\na:"), greedy))
@@ -79,7 +76,7 @@ def test_openais_client_is_served_by_two_replicas_and_then_by_one(server, settin
         *chunks, last = chat(**CHAT, stream=True, stream_options={"include_usage": True})
         assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected
         assert (last.usage.prompt_tokens, last.usage.completion_tokens) == (7, 8)
-        _, example = examples("docs/server.md")
+        _, example = examples("docs/openai.md")
         names = run_example(example, {"http://127.0.0.1:30000/v1": url, "smol": "tiny"})
         names["client"].close()
         assert names["reply"].usage.completion_tokens == 32
