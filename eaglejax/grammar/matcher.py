@@ -9,8 +9,9 @@ import llguidance
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from eaglejax.errors import EaglejaxError
-from eaglejax.grammar.limits import MAX_NESTING, time_limit
+from eaglejax.grammar.limits import time_limit
 from eaglejax.grammar.messages import Grammar, Mask, Vocabulary, mask_words
+from eaglejax.grammar.schemas import forbid_unnamed_keys, read_schema
 
 NO_WAY_ON = "it allows no next token, although the answer is not complete"
 
@@ -75,13 +76,13 @@ class Matcher:
 def _definition(grammar: Grammar) -> str:
     match grammar.kind:
         case "json":
-            _check_schema(grammar.text)
+            forbid_unnamed_keys(schema := read_schema(grammar.text))
             spacing: Any = {"whitespace_pattern": grammar.whitespace}
             if not grammar.whitespace:
                 spacing = {"whitespace_flexible": False}
             if grammar.whitespace is None:
                 spacing |= {"item_separator": ", ", "key_separator": ": "}
-            return LLMatcher.grammar_from_json_schema(grammar.text, defaults=spacing)
+            return LLMatcher.grammar_from_json_schema(json.dumps(schema), defaults=spacing)
         case "regex":
             return _lark_regex(grammar.text)
         case "choice":  # as one regex: a rule for each choice would allow only 2,000
@@ -96,20 +97,3 @@ def _lark_regex(pattern: str) -> str:
 
 def _literal(text: str) -> str:
     return "".join(c if c.isalnum() else rf"\x{{{ord(c):x}}}" for c in text)
-
-
-def _check_schema(text: str) -> None:
-    too_deep = EaglejaxError(f"the schema nests more than {MAX_NESTING} deep")
-    try:
-        level = [json.loads(text)]
-    except RecursionError:
-        raise too_deep from None
-    except ValueError as error:
-        raise EaglejaxError(f"the schema is not JSON: {error}") from None
-    if not isinstance(level[0], dict):
-        raise EaglejaxError("a schema must be a JSON object")
-    for _ in range(MAX_NESTING):
-        inner = (x for each in level for x in (each.values() if isinstance(each, dict) else each))
-        level = [x for x in inner if isinstance(x, dict | list)]
-    if level:
-        raise too_deep

@@ -166,6 +166,34 @@ def test_whitespace_is_bounded_unless_stated(grammars, tokenizer, text, options,
     assert accepts(grammars, tokenizer, text, json_object=True, **options) == is_accepted
 
 
+A, B = ({"type": "object", "properties": {key: {"type": "integer"}}} for key in "ab")
+
+
+@pytest.mark.parametrize(
+    ("schema", "value", "is_accepted"),
+    [
+        (A, {"a": 1}, True),
+        (A, {"a": 1, "b": 2}, False),
+        ({"items": {"type": "object", "anyOf": [A, B]}}, [{"a": 1}, {"b": 2}], True),
+        ({"items": {"type": "object", "anyOf": [A, B]}}, [{"a": 1, "c": 2}], False),
+        ({"$defs": {"a": A}, "properties": {"x": {"$ref": "#/$defs/a"}}}, {"x": {"c": 1}}, False),
+        ({"properties": {"enum": A, "required": B}}, {"enum": {"c": 1}}, False),
+        ({"properties": {"x": {"const": A}}}, {"x": A}, True),
+        ({"type": "object", "properties": {}}, {"c": 1}, True),
+        (A | {"additionalProperties": True}, {"a": 1, "b": 2}, True),
+        (A | {"required": ["b"]}, {"a": 1, "b": 2}, True),
+        (A | {"minProperties": 2, "required": ["a"]}, {"a": 1, "b": 2}, True),
+        ({"allOf": [A, B]}, {"a": 1, "b": 2}, True),
+        (A | {"anyOf": [B]}, {"a": 1, "b": 2}, True),
+        (A | {"$ref": "#/$defs/b", "$defs": {"b": B}}, {"a": 1, "b": 2}, True),
+    ],
+)
+def test_unnamed_keys_are_left_out_unless_the_schema_may_need_them(
+    grammars, tokenizer, schema, value, is_accepted
+):
+    assert accepts(grammars, tokenizer, json.dumps(value), json=schema) == is_accepted
+
+
 def test_a_digit_is_an_ascii_one(grammars, tokenizer):
     found = [accepts(grammars, tokenizer, text, regex=r"^\d[\d]$") for text in ("34", "٣4", "3٤")]
     assert found == [True, False, False]

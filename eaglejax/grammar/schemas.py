@@ -1,0 +1,73 @@
+"""Reading a JSON schema, and keeping an answer to the keys that it names."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from eaglejax.errors import EaglejaxError
+from eaglejax.grammar.limits import MAX_NESTING
+
+Schema = dict[str, Any]
+
+_MAPS_OF_SCHEMAS = ("properties", "$defs", "definitions")
+_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "allOf")  # or lists of them
+_SHAPING = {
+    "properties",
+    "required",
+    "additionalProperties",
+    "minProperties",
+    "items",
+    "prefixItems",
+}
+_DELEGATING = {"$ref", "anyOf", "allOf", "const", "enum"}
+_OVERLAPPING = {"oneOf", "patternProperties"}
+
+
+def read_schema(text: str) -> Schema:
+    too_deep = EaglejaxError(f"the schema nests more than {MAX_NESTING} deep")
+    try:
+        level = [schema := json.loads(text)]
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise EaglejaxError(f"the schema is not JSON: {error}") from None
+    if not isinstance(schema, dict):
+        raise EaglejaxError("a schema must be a JSON object")
+    for _ in range(MAX_NESTING):
+        inner = (x for each in level for x in (each.values() if isinstance(each, dict) else each))
+        level = [x for x in inner if isinstance(x, dict | list)]
+    if level:
+        raise too_deep
+    return schema
+
+
+def forbid_unnamed_keys(schema: Schema) -> None:
+    """Where it names some, and says nothing of others. A model would invent them without end.
+
+    If two parts may describe one object, each would forbid the other's keys, so nothing changes.
+    """
+    parts = list(_parts(schema))
+    if any(map(_combines_descriptions, parts)):
+        return
+    for part in parts:
+        named, required = part.get("properties"), part.get("required", [])
+        if not (named and isinstance(named, dict) and isinstance(required, list)):
+            continue
+        if "minProperties" not in part and all(str(key) in named for key in required):
+            part.setdefault("additionalProperties", False)
+
+
+def _parts(schema: Any) -> Iterator[Schema]:
+    if isinstance(schema, list):
+        for each in schema:
+            yield from _parts(each)
+    elif isinstance(schema, dict):
+        yield schema
+        maps = (schema[key] for key in _MAPS_OF_SCHEMAS if isinstance(schema.get(key), dict))
+        yield from _parts([*map(schema.get, _SCHEMAS), *(list(each.values()) for each in maps)])
+
+
+def _combines_descriptions(part: Schema) -> bool:
+    descriptions = len(part.keys() & _DELEGATING) + bool(part.keys() & _SHAPING)
+    several = isinstance(part.get("allOf"), list) and len(part["allOf"]) > 1
+    return descriptions > 1 or several or bool(part.keys() & _OVERLAPPING)
