@@ -179,6 +179,7 @@ def test_check_says_how_the_head_was_read(command, model):
     assert re.search(r"Accepted +\d+% \d+% \d+% by position.*\nSame as plain +yes", out)
 
 
+@pytest.mark.exhaustive
 def test_check_finds_the_reading_that_works(command, model, tmp_path):
     """A list converted without its shift, as some public heads have."""
     head = shutil.copytree(CHAIN["model"], tmp_path / "head", copy_function=shutil.copyfile)

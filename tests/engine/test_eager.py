@@ -61,7 +61,7 @@ def ran_eagerly(monkeypatch):
     ("top", "own", "eager"),
     [
         (False, None, set()),
-        (False, True, {"propose", "extend"}),
+        pytest.param(False, True, {"propose", "extend"}, marks=pytest.mark.exhaustive),
         (True, None, {"run", "propose", "extend"}),
         (True, False, {"run"}),
     ],

@@ -444,13 +444,8 @@ TestTraffic = Traffic.TestCase
 TestTraffic.settings = settings(max_examples=30, stateful_step_count=25)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        name if name == "dflash-original" else pytest.param(name, marks=pytest.mark.exhaustive)
-        for name in PARALLEL_CASES
-    ],
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", PARALLEL_CASES)
 def test_traffic_with_a_head_that_drafts_in_one_pass(name):
     machine = type("Traffic", (Traffic,), {"case": name})
     run_state_machine_as_test(machine, settings=settings(max_examples=12, stateful_step_count=25))

@@ -70,10 +70,18 @@ def suited(case, backend):
     return replace(case, dtype="bfloat16", **sizes)
 
 
+SLOWEST = {("mosaic", "wide window"), ("mosaic", "long contexts")}
+
+
 @pytest.mark.parametrize(
     ("backend", "case"),
     [
-        pytest.param(backend, suited(case, backend), id=f"{backend}-{name}")
+        pytest.param(
+            backend,
+            suited(case, backend),
+            id=f"{backend}-{name}",
+            marks=[pytest.mark.exhaustive] * ((backend, name) in SLOWEST),
+        )
         for backend in RUNNABLE
         for name, case in (MOSAIC_CASES if backend == "mosaic" else CASES).items()
     ],

@@ -82,7 +82,7 @@ def answer(models):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[pytest.mark.exhaustive] * (name in ("dflash2", "peagle")))
+        pytest.param(name, marks=[pytest.mark.exhaustive] * (name not in ("layers", "dspark")))
         for name in HEADS
     ],
 )
