@@ -33,7 +33,7 @@ class Tally:
 
 def measure(sizes: Sizes) -> Iterator[Row]:
     tally, chosen = Tally(), IN_REHEARSAL if sizes.is_rehearsal else ON_A_DEVICE
-    status = pytest.main(["-q", *CHECKS, "-k", chosen], plugins=[tally])
+    status = pytest.main(["-q", *CHECKS, "-k", chosen, "-m", ""], plugins=[tally])  # exhaustive too
     for file, counts in tally.outcomes.items():
         yield {"Tests of": CHECKS[file], "Passed": counts["passed"], "Failed": counts["failed"]}
     if status != pytest.ExitCode.OK:
