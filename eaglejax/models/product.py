@@ -11,12 +11,13 @@ from jax.typing import DTypeLike
 from eaglejax.cpu.packed import native_product
 from eaglejax.cpu.panels import Panels
 from eaglejax.cpu.product import Products, Rows, Weight, dense_product
+from eaglejax.models.low_rank import Adapted, adapted_product
 from eaglejax.models.packed_product import packed_product
 from eaglejax.packed import Packed
 
 
 def project(
-    x: Rows, *weights: Weight | Packed | Panels, out_dtype: DTypeLike | None = None
+    x: Rows, *weights: Weight | Packed | Panels | Adapted, out_dtype: DTypeLike | None = None
 ) -> Products:
     """`x @ w.T` for each weight, summed in float32 and returned as `out_dtype` (default: x's)."""
     if any(w.shape[1:] != x.shape[-1:] for w in weights):
@@ -32,4 +33,8 @@ def _panels_product(dtype: DTypeLike, x: Rows, *weights: Panels) -> Products:
     return tuple(y.astype(dtype) for y in native_product(x, *weights))
 
 
-_PRODUCTS: dict[Any, Callable[..., Products]] = {Packed: packed_product, Panels: _panels_product}
+_PRODUCTS: dict[Any, Callable[..., Products]] = {
+    Packed: packed_product,
+    Panels: _panels_product,
+    Adapted: adapted_product,
+}

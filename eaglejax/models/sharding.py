@@ -33,6 +33,7 @@ from eaglejax.kvcache.mesh import (
 )
 from eaglejax.kvcache.paged import PagedAttend
 from eaglejax.models.config import LayerConfig
+from eaglejax.models.low_rank import Adapted
 from eaglejax.models.quantised.joining import regrouped
 from eaglejax.packed import Packed
 
@@ -64,6 +65,9 @@ def weight_specs(models: Any, mesh: AnyMesh | None) -> Any:
     """A `PartitionSpec` in place of each weight, for a model or any tree of models."""
 
     def specs(weight: Any, spec: P) -> Any:
+        if isinstance(weight, Adapted):  # only the factor that has the split axis is split
+            down, up = (spec, P()) if _splits_inputs(spec) else (P(), spec)
+            return Adapted(spec, down, up)  # type: ignore[arg-type]
         return packed_specs(weight, spec, mesh) if isinstance(weight, Packed) else spec
 
     return _map_weights(specs, models, mesh)
@@ -202,14 +206,14 @@ def bytes_on_each_device(tree: Any) -> int:
 
 
 def _map_weights(function: Callable[[Any, P], Any], models: Any, mesh: AnyMesh | None) -> Any:
-    """`function(weight, spec)` for each array, or packed matrix."""
+    """`function(weight, spec)` for each array, or packed or adapted matrix."""
 
     def in_module(node: Any) -> Any:
         split = node.split if isinstance(node, Splittable) else None
         return jax.tree.map(
             lambda weight: function(weight, split.spec(weight, mesh) if split else P()),
             node,
-            is_leaf=lambda weight: isinstance(weight, Packed),
+            is_leaf=lambda weight: isinstance(weight, Packed | Adapted),
         )
 
     return jax.tree.map(in_module, models, is_leaf=lambda x: isinstance(x, Splittable | Packed))
