@@ -25,7 +25,7 @@ NEWEST_JAX_TESTS = tests/test_sampling.py tests/test_package.py tests/cpu/test_p
 LONG_TESTS = tests/train/test_processes.py tests/examples/test_scripts.py
 
 .PHONY: demo test test-one-device test-sharding test-long test-exhaustive test-peft lint test-newest-jax
-.PHONY: test-speculators test-tpu-compile test-gpu-compile compile-presets accelerator-check
+.PHONY: test-speculators test-tunix test-tpu-compile test-gpu-compile compile-presets accelerator-check
 
 demo: .venv/.installed
 	.venv/bin/eaglejax generate --compare --color --temperature 0 --max-tokens 200 "$(DEMO_PROMPT)"
@@ -58,6 +58,10 @@ test-speculators: .venv/.dev-installed
 		speculators==0.9.0 hs-connectors==0.9.0 loguru pydantic-settings python-dotenv \
 		datasets dill httpcore httpx multiprocess pandas pyarrow xxhash
 	PYTHONPATH=.venv/speculators .venv/bin/python -m pytest -q tests/train/speculators_oracle.py
+
+# Our rollouts in tunix itself. CI does not run it.
+test-tunix: .venv-tunix/.installed
+	.venv-tunix/bin/python -m pytest -q -W ignore::DeprecationWarning tests/tunix
 
 lint: .venv/.dev-installed
 	.venv/bin/ruff check .
@@ -123,6 +127,15 @@ endif
 	.venv-$*/bin/python -m pip install -q --no-compile -e ".[$*]" pytest || { \
 		echo "Cannot check: the $* extra, which holds the compiler, did not install. pip's reason is above." >&2; \
 		exit 1; }
+	touch $@
+
+# Tunix's own pins would replace our safetensors, and later versions ask for libtpu. So it comes
+# with no dependencies, and only what it imports is added.
+.venv-tunix/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-tunix
+	.venv-tunix/bin/python -m pip install -q --no-compile -e . pytest einops pandas perfetto sentencepiece
+	.venv-tunix/bin/python -m pip install -q --no-compile --no-deps \
+		google-tunix==0.1.7 qwix==0.1.10 google-metrax==0.2.4 clu tensorboardX wrapt
 	touch $@
 
 # llama.cpp is built for this CPU: ready-made builds may lack its vector instructions.

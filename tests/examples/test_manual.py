@@ -1,4 +1,4 @@
-"""The docs' examples. Those that need a server or a mesh run beside the tests that have one."""
+"""The docs' examples. Those that need a server, a mesh or tunix run beside such tests."""
 
 import jax
 import numpy as np
@@ -29,7 +29,7 @@ def tiny(tmp_path_factory):
 def test_no_page_with_an_example_is_left_out():
     here = {"README", "library", "loops", "targets", "heads", "compile-cache"}
     names = {page.removeprefix("docs/").removesuffix(".md") for page in PAGES if examples(page)}
-    assert names == here | {"server", "sharding", "structured"}
+    assert names == here | {"openai", "server", "sharding", "structured", "tunix"}
 
 
 def test_the_readme(tiny, capsys):

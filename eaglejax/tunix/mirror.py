@@ -1,0 +1,165 @@
+"""A target that follows an actor: a copy of its weights, in our layout and on our devices."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding, Sharding, SingleDeviceSharding
+from jaxtyping import Array, Float
+
+from eaglejax.errors import EaglejaxError
+from eaglejax.models.low_rank import Adapted
+from eaglejax.models.sharding import weight_specs
+from eaglejax.models.target import Target
+from eaglejax.models.tensors import Tensor
+from eaglejax.models.weights import abstract, check_tensors, named_variables
+from eaglejax.tunix.families import VISION, Origin, Reading
+
+Weights = Mapping[str, Array]  # by the actor's names
+
+# qwix keeps a weight's two factors beside it: [inputs..., rank] and [rank, outputs...].
+LORA_A, LORA_B = "_lora_a", "_lora_b"
+
+
+def named_weights(state: nnx.State) -> dict[str, Array]:
+    """The parameters that text passes through, LoRA's among them."""
+    if not isinstance(state, nnx.State):
+        raise EaglejaxError(f"the weights must be an nnx.State, not a {type(state).__name__}")
+    named = {
+        ".".join(map(str, path)): variable.get_value()
+        for path, variable in nnx.to_flat_state(state)
+        if isinstance(variable, nnx.Param)
+    }
+    return {name: weight for name, weight in named.items() if not name.startswith(VISION)}
+
+
+def is_factor(name: str) -> bool:
+    return name.endswith((LORA_A, LORA_B))
+
+
+def on_device(weight: Array) -> Array:
+    """With `offload_to_cpu`, tunix hands over weights that lie in the host's memory."""
+    if isinstance(weight, jax.Array) and weight.sharding.memory_kind == "pinned_host":
+        return jax.device_put(weight, weight.sharding.with_memory_kind("device"))
+    return weight
+
+
+class Mirror:
+    """`target` shares no buffer with the actor, whose trainer donates them all at each step."""
+
+    def __init__(
+        self, reading: Reading, weights: Weights, lora_alpha: float | None, mesh: Mesh
+    ) -> None:
+        self._origins, self._lora_alpha = reading.origins, lora_alpha
+        self._shapes = {name: (weight.shape, weight.dtype) for name, weight in weights.items()}
+        self.target = abstract(partial(Target, reading.config))
+        self._variables = named_variables(self.target)
+        self._check_readable(weights)
+        self._layout = self._plan_layout(mesh)
+        self.update(weights)
+
+    def update(self, weights: Weights) -> None:
+        """Take every weight anew, or LoRA's factors alone. Shapes, dtypes and places all stay."""
+        factors = {name: shape for name, shape in self._shapes.items() if is_factor(name)}
+        only_factors = bool(factors) and all(map(is_factor, weights))
+        found = {name: Tensor(x.shape, x.dtype, x.__array__) for name, x in weights.items()}
+        check_tensors(factors if only_factors else self._shapes, found, "the new weights")
+        for name, variable in self._variables.items():
+            origin, layout = self._origins[name], self._layout[name]
+            if isinstance(layout, Adapted):
+                base = variable.get_value().base if only_factors else None
+                variable.set_value(self._adapted(origin, layout, weights, base))
+            elif not only_factors:
+                variable.set_value(_copied(origin, layout, weights))
+
+    def _adapted(self, origin: Origin, layout: Any, weights: Weights, base: Any) -> Adapted:
+        (name,), rank = origin.names, layout.down.shape[0]
+        assert self._lora_alpha is not None
+        a, b = on_device(weights[name + LORA_A]), on_device(weights[name + LORA_B])
+        down, up = _factors(a, b, self._lora_alpha / rank, origin.part, origin.parts)
+        return Adapted(
+            _copied(origin, layout.base, weights) if base is None else base,
+            _placed(down.astype(layout.down.dtype), layout.down.sharding),
+            _placed(up.astype(layout.up.dtype), layout.up.sharding),
+        )
+
+    def _check_readable(self, weights: Weights) -> None:
+        """Each of the actor's weights must have a place here, or we would be another model."""
+        known = {name for origin in self._origins.values() for name in origin.names}
+        matrices = (self._origins[name] for name, x in self._variables.items() if x.ndim == 2)
+        adaptable = [origin.names[0] for origin in matrices if origin.inputs]
+        known |= {name + factor for name in adaptable for factor in (LORA_A, LORA_B)}
+        if unknown := sorted(weights.keys() - known):
+            raise EaglejaxError(
+                f"the actor's weight {unknown[0]!r} is not supported: a rollout takes unquantised "
+                "weights, with LoRA on any matrix but the embedding and the experts"
+            )
+        for ours, origin in self._origins.items():
+            found = sum(weights[name].size for name in origin.names if name in weights)
+            if found != self._variables[ours].size * origin.parts:
+                raise EaglejaxError(f"the actor's {origin.names[0]!r} does not fit its config")
+
+    def _plan_layout(self, mesh: Mesh) -> dict[str, Any]:
+        """The shape, dtype and sharding of each weight, or of each part of an adapted one."""
+        arithmetic = jnp.dtype(self.target.config.dtype)
+        for name, variable in self._variables.items():
+            source, shape = self._origins[name].names[0], variable.shape
+            stored = self._shapes[source][1]
+            # Norms are applied in float32, and float32 arithmetic reads bfloat16 as it is.
+            keeps = len(shape) == 1 or (stored == jnp.bfloat16 and arithmetic == jnp.float32)
+            like = partial(jax.ShapeDtypeStruct, dtype=stored if keeps else arithmetic)
+            weight: Any = like(shape)
+            if source + LORA_A in self._shapes:
+                (outputs, inputs), rank = shape, self._shapes[source + LORA_A][0][-1]
+                factor = partial(jax.ShapeDtypeStruct, dtype=arithmetic)
+                weight = Adapted(weight, factor((rank, inputs)), factor((outputs, rank)))  # type: ignore[arg-type]
+            variable.set_value(weight)
+        placed = jax.tree.map(
+            lambda like, sharding: like.update(sharding=sharding),
+            self.target,
+            shardings(self.target, mesh),
+        )
+        return {name: variable.get_value() for name, variable in named_variables(placed).items()}
+
+
+def shardings(model: nnx.Module, mesh: Mesh) -> Any:
+    """One in place of each weight. A lone device needs no mesh, nor anything that a mesh costs."""
+    if mesh.size == 1:
+        return jax.tree.map(lambda _: SingleDeviceSharding(mesh.devices.item()), model)
+    return jax.tree.map(partial(NamedSharding, mesh), weight_specs(model, mesh))
+
+
+def _copied(origin: Origin, like: jax.ShapeDtypeStruct, weights: Weights) -> Array:
+    arrays = [on_device(weights[name]) for name in origin.names]
+    # Without its names, one layer's origin is like the next one's, and they share a program.
+    arranged = _arranged(arrays, replace(origin, names=()), like.shape, like.dtype)
+    return _placed(arranged, like.sharding)
+
+
+def _placed(weight: Array, sharding: Sharding) -> Array:
+    """Waiting frees each weight's passing copies before the next one's are made."""
+    return jax.block_until_ready(jax.device_put(weight, sharding))
+
+
+@partial(jax.jit, static_argnames=("origin", "shape", "dtype"))
+def _arranged(arrays: list[Array], origin: Origin, shape: tuple[int, ...], dtype: Any) -> Array:
+    last = range(-len(origin.inputs), 0)
+    moved = jnp.moveaxis(jnp.concatenate(arrays, axis=-1), origin.inputs, last)
+    return moved.reshape(origin.parts, *shape)[origin.part].astype(dtype)
+
+
+@partial(jax.jit, static_argnames=("part", "parts"))
+def _factors(
+    a: Float[Array, "*inputs rank"],
+    b: Float[Array, "rank *outputs"],
+    scale: float,
+    part: int,
+    parts: int,
+) -> tuple[Float[Array, "rank in"], Float[Array, "out rank"]]:
+    rank = len(b)
+    up = b.reshape(rank, parts, -1)[:, part].T.astype(jnp.float32) * scale
+    return a.reshape(-1, rank).T, up

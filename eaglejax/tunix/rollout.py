@@ -1,0 +1,202 @@
+"""`eaglejax.tunix.Rollout`: tunix's rollout interface, over `generate` and `score`."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
+from jaxtyping import Array, Float, Int32
+from tunix.rl.rollout.base_rollout import BaseRollout, RolloutConfig, RolloutOutput
+
+from eaglejax.config import SpeculativeConfig
+from eaglejax.decode.arguments import checked_models
+from eaglejax.decode.generate import generate
+from eaglejax.draft.kinds import AnyHead
+from eaglejax.draft.load import load_head
+from eaglejax.errors import EaglejaxError
+from eaglejax.kvcache.mesh import ignoring_set_mesh
+from eaglejax.models.hub import ModelName
+from eaglejax.models.low_rank import without_adapters
+from eaglejax.models.target import Target
+from eaglejax.models.weights import on_host
+from eaglejax.tunix import settings
+from eaglejax.tunix.families import readings
+from eaglejax.tunix.mirror import Mirror, named_weights, shardings
+from eaglejax.tunix.probe import proven_reading
+from eaglejax.tunix.tokens import PAD, encoded, padded, trained_logprobs
+
+
+class Rollout(BaseRollout):
+    """Pass it, or a `functools.partial` of it, as `ClusterConfig(rollout_engine=...)`.
+
+    Tunix supplies the first four arguments. `head` is a Hub name, a folder or `load_head`'s result.
+    `speculative_config` is `generate`'s, but "auto" drafts by lookup if there is no head, and None
+    decodes plainly. `lora_alpha` is needed only if it cannot be read from the actor.
+
+    The KV pool exists only inside `generate`'s program, so the trainer has its memory in between.
+    """
+
+    @ignoring_set_mesh
+    def __init__(
+        self,
+        *,
+        rollout_actor: nnx.Module,
+        tokenizer: Any,
+        mesh: Mesh,
+        rollout_config: RolloutConfig,
+        head: ModelName | AnyHead | None = None,
+        speculative_config: Mapping[str, Any] | str | None = "auto",
+        lora_alpha: float | None = None,
+    ) -> None:
+        settings.check_config(rollout_config, rollout_config)
+        head, self._speculation = _drafting(head, speculative_config)
+        candidates = readings(rollout_actor)
+        dtype = settings.rollout_dtype(rollout_config, candidates[0].config)
+        mesh = settings.rollout_mesh(rollout_config, mesh, candidates[0].config)
+        lora_alpha = settings.lora_alpha_of(rollout_actor, lora_alpha)
+
+        reading = proven_reading(rollout_actor, candidates, lora_alpha, mesh)
+        reading = replace(reading, config=replace(reading.config, dtype=dtype))
+        self._mirror = Mirror(reading, named_weights(nnx.state(rollout_actor)), lora_alpha, mesh)
+        self._head = _beside(self._mirror.target, head, self._speculation, mesh)
+        checked_models("Rollout", self._mirror.target, self._head, self._speculation)
+        self._tokenizer, self._training = tokenizer, rollout_config
+        self._calls = itertools.count()
+        self.tokens_a_round = 1.0  # in the last call; 1 if no draft was accepted
+
+    @ignoring_set_mesh
+    def generate(
+        self, prompts: Sequence[str], rollout_config: RolloutConfig, **unknown: Any
+    ) -> RolloutOutput:
+        """As tunix's own sampler answers: the token that ends an answer is left out of it."""
+        if unknown:
+            raise EaglejaxError(f"Rollout.generate takes no {min(unknown)!r}")
+        settings.check_config(rollout_config, self._training)
+        rows = self._encoded(prompts)
+        longest, stated = max(map(len, rows)), rollout_config.max_prompt_length
+        width = stated if longest <= stated else _power_of_two(longest)
+        answers = self._answers(rows, width, rollout_config)
+        prompt_ids, logprobs = padded(rows, width, left=True), None
+        if rollout_config.return_logprobs:
+            # Not `generate`'s own, which come either before temperature or after top-k and top-p.
+            answer_ids = padded(answers, self._new_tokens(rollout_config))
+            temperature = settings.rating_temperature(rollout_config)
+            rated = trained_logprobs(self._mirror.target, prompt_ids, answer_ids, temperature)
+            logprobs = [row[: len(answer)] for row, answer in zip(rated, answers, strict=True)]
+        return RolloutOutput(
+            text=[self._tokenizer.decode(answer.tolist()) for answer in answers],
+            logits=None,
+            tokens=answers,
+            left_padded_prompt_tokens=prompt_ids,
+            logprobs=logprobs,
+        )
+
+    @ignoring_set_mesh
+    def get_per_token_logps(
+        self,
+        prompt_tokens: Int32[Array, "rows prompt"],
+        completion_tokens: Int32[Array, "rows answer"],
+    ) -> Float[Array, "rows answer"]:
+        """At the training config's temperature, like those that the trainer divides them by."""
+        prompts, answers = on_host(prompt_tokens), on_host(completion_tokens)
+        if prompts.ndim != 2 or answers.ndim != 2 or not 0 < len(prompts) == len(answers):
+            raise EaglejaxError(
+                "prompt_tokens and completion_tokens must be [batch, length] for one batch, "
+                f"not {list(prompts.shape)} and {list(answers.shape)}"
+            )
+        temperature = settings.rating_temperature(self._training)
+        return jnp.asarray(trained_logprobs(self._mirror.target, prompts, answers, temperature))
+
+    @ignoring_set_mesh
+    def update_params(self, params: nnx.State, filter_types: Any = None) -> None:
+        """All of the actor's weights, or LoRA's alone: their names say which."""
+        if isinstance(params, nnx.State) and not params:
+            return  # with `offload_to_cpu`, tunix keeps sending back the state of `model()`
+        with jax.transfer_guard("allow"):  # on a CPU, tunix forbids moving even a scalar
+            self._mirror.update(named_weights(params))
+
+    def pad_id(self) -> int:
+        return PAD
+
+    def eos_id(self) -> int:
+        return self._tokenizer.eos_id()
+
+    def model(self) -> None:
+        """Given the actor, tunix would think that we share its weights, and never send new ones."""
+
+    def _encoded(self, prompts: Sequence[str]) -> list[list[int]]:
+        if isinstance(prompts, str) or not len(prompts):
+            raise EaglejaxError("prompts must be a list of strings, with at least one")
+        if others := [prompt for prompt in prompts if not isinstance(prompt, str)]:
+            raise EaglejaxError(f"each prompt must be a string, not a {type(others[0]).__name__}")
+        return [encoded(self._tokenizer, prompt) for prompt in prompts]
+
+    def _answers(
+        self, rows: list[list[int]], width: int, config: RolloutConfig
+    ) -> list[Int32[np.ndarray, "tokens"]]:
+        stop_ids = config.eos_tokens or [self.eos_id()]
+        # Tunix's seed is the same at every call. `generate` folds in the row.
+        key = jax.random.fold_in(settings.seed_key(config.seed), next(self._calls))
+        out = generate(
+            self._mirror.target,
+            self._head,
+            padded(rows, width).clip(0),
+            np.array([len(row) for row in rows], np.int32),
+            key=key,
+            max_new_tokens=self._new_tokens(config),
+            eos_token_ids=stop_ids,
+            speculative_config=self._speculation,
+            **settings.sampling(config),
+        )
+        tokens, lengths, rounds = map(on_host, (out.tokens, out.lengths, out.rounds))
+        # The first new token comes from the prompt's pass, which is not a round.
+        self.tokens_a_round = float((lengths - 1).sum() / rounds.sum()) if rounds.any() else 1.0
+        lengths = lengths - np.isin(tokens[np.arange(len(rows)), lengths - 1], stop_ids)
+        lengths = np.minimum(lengths, config.max_tokens_to_generate)
+        return [row[:length].copy() for row, length in zip(tokens, lengths, strict=True)]
+
+    def _new_tokens(self, config: RolloutConfig) -> int:
+        """An agent asks for whatever is left of its budget. Rounding up keeps the programs few."""
+        asked, budget = config.max_tokens_to_generate, self._training.max_tokens_to_generate
+        return asked if asked >= budget else min(_power_of_two(asked), budget)
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (int(least) - 1).bit_length()
+
+
+def _drafting(
+    head: ModelName | AnyHead | None, speculative_config: Any
+) -> tuple[ModelName | AnyHead | None, dict[str, Any] | None]:
+    """The head, which the config may name as it does for `LLM`, and the config for `generate`."""
+    if speculative_config is None:
+        if head is not None:
+            raise EaglejaxError("speculative_config=None decodes plainly: leave out the head")
+        return None, None
+    keys = {} if speculative_config == "auto" else speculative_config
+    named = SpeculativeConfig.parse(keys).model
+    if head is not None and named is not None:
+        raise EaglejaxError("name the head once: as `head`, or as speculative_config's 'model'")
+    return named if head is None else head, {**keys, "model": None}
+
+
+def _beside(
+    target: Target, head: Any, speculation: Mapping[str, Any] | None, mesh: Mesh
+) -> AnyHead | None:
+    """The head, on the target's devices."""
+    if speculation is None or head is None:
+        return None
+    if not isinstance(head, AnyHead):
+        # A head may copy rows of the output layer. It was trained on the model with no adapter.
+        return load_head(head, without_adapters(target), aux_layers=speculation.get("aux_layers"))
+    if head.config.dtype != target.config.dtype:
+        raise EaglejaxError(
+            f"the head computes in {head.config.dtype}, and the rollout in {target.config.dtype}: "
+            "pass the head's name or folder instead"
+        )
+    return jax.device_put(head, shardings(head, mesh))
