@@ -71,7 +71,7 @@ class Rollout(BaseRollout):
 
     @ignoring_set_mesh
     def generate(
-        self, prompts: Sequence[str], rollout_config: RolloutConfig, **unknown: Any
+        self, prompts: str | Sequence[str], rollout_config: RolloutConfig, **unknown: Any
     ) -> RolloutOutput:
         """As tunix's own sampler answers: the token that ends an answer is left out of it."""
         if unknown:
@@ -129,8 +129,9 @@ class Rollout(BaseRollout):
     def model(self) -> None:
         """Given the actor, tunix would think that we share its weights, and never send new ones."""
 
-    def _encoded(self, prompts: Sequence[str]) -> list[list[int]]:
-        if isinstance(prompts, str) or not len(prompts):
+    def _encoded(self, prompts: str | Sequence[str]) -> list[list[int]]:
+        prompts = [prompts] if isinstance(prompts, str) else prompts  # as agents send theirs
+        if not len(prompts):
             raise EaglejaxError("prompts must be a list of strings, with at least one")
         if others := [prompt for prompt in prompts if not isinstance(prompt, str)]:
             raise EaglejaxError(f"each prompt must be a string, not a {type(others[0]).__name__}")

@@ -56,8 +56,7 @@ def cluster_of(actor, steps, actor_mesh, rollout_mesh, training=None, **options)
         role_to_mesh=meshes,
         rollout_engine=Rollout,
         training_config=training,
-        rollout_config=config(),
-        **options,
+        **{"rollout_config": config()} | options,
     )
     return RLCluster(actor=sharded(actor, actor_mesh), tokenizer=Letters(), cluster_config=cluster)
 
@@ -128,13 +127,15 @@ def test_the_agentic_learner_which_trains_on_our_logprobs():
         assistant_token = ""
 
         def parse(self, messages, **_):
-            return "".join(message["content"] for message in messages)
+            return "".join(np.hstack([message["content"] for message in messages]))
 
-    cluster, differences = cluster_of(qwen(), 2, mesh_of(), mesh_of()), []
-    cluster.with_external_metrics_logger(lambda logged: print(logged.metrics))
+    brief = config(eos_tokens=list(range(8)))  # it drops any answer that runs to the limit
+    cluster, logged = cluster_of(qwen(), 2, mesh_of(), mesh_of(), rollout_config=brief), []
+    cluster.with_external_metrics_logger(lambda step: logged.append(step.metrics))
     settings = AgenticGRPOConfig(num_generations=4, beta=0.0, max_response_length=24)
     AgenticGRPOLearner(cluster, settings, vowels, chat_parser=Plain()).train(batches(2))
-    assert is_on_policy(cluster)
+    differences = [metrics["sampler_trainer/logp_diff_max"][0] for metrics in logged[:2]]
+    assert [0 < max(step) < 1e-3 for step in differences] == [True, True]
 
 
 def test_a_resumed_run_is_on_policy_once_it_sends_its_weights(tmp_path):

@@ -184,7 +184,7 @@ def test_a_config_that_cannot_be_honoured_is_refused(rollout, changes, message):
 
 
 def test_bad_calls_are_refused(rollout):
-    for prompts in "a", [], [[1, 2]]:
+    for prompts in [], [[1, 2]]:
         with pytest.raises(EaglejaxError, match="string"):
             rollout.generate(prompts, config())
     with pytest.raises(EaglejaxError, match="takes no 'images'"):
