@@ -124,8 +124,8 @@ def lora_alpha_of(actor: nnx.Module, stated: float | None) -> float | None:
         alphas = {rule.alpha for rule in rules if hasattr(rule, "alpha")}
         if len(alphas) != 1:
             raise EaglejaxError(
-                "the actor's LoRA must have one alpha for all its weights, and none was found: "
-                "state it, as functools.partial(Rollout, lora_alpha=...)"
+                f"the actor's LoRA must have one alpha, but {len(alphas)} were found: "
+                "state the one that it uses, as functools.partial(Rollout, lora_alpha=...)"
             )
         (stated,) = alphas
     check_number("lora_alpha", stated, 0, above=True)
