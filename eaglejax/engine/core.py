@@ -47,7 +47,7 @@ class Engine:
         eager = Eager.of(options.enforce_eager, pair.config)
         capacity = options.fit(models, trees, eager)
         self.pair = pair
-        self._grammars = Grammars(pair.tokenizer, config.vocab_size, config.eos_token_ids)
+        self.grammars = Grammars(pair.tokenizer, config.vocab_size, config.eos_token_ids)
         self.rules = RequestRules(
             config.vocab_size,
             config.eos_token_ids,
@@ -55,7 +55,7 @@ class Engine:
             capacity.pool_tokens,
             pair.tokenizer,
             seeds=seed_source(options.seed),
-            check_grammar=self._grammars.check,
+            check_grammar=self.grammars.check,
         )
         self.scheduler = Scheduler(capacity, options.enable_prefix_caching)
         self.runner = Runner(
@@ -80,7 +80,7 @@ class Engine:
         with self._lock, uninterrupted():
             if not self._closed:
                 self._closed, self._in_flight = True, None
-                self._grammars.close()
+                self.grammars.close()
                 self.runner.close()
                 self.pair.delete()
 
@@ -116,7 +116,7 @@ class Engine:
             if previous is not None:
                 self._complete(previous, away)
             elif self._in_flight is None:
-                self._grammars.idle()
+                self.grammars.idle()
             self._last_return = time.perf_counter()
             self._interrupted = False
 
@@ -183,13 +183,13 @@ class Engine:
         # One that was moving between two queues is in both.
         scheduler.waiting.extend(dict.fromkeys(old.requests))
         self.scheduler, self._in_flight = scheduler, None
-        self._grammars.prepare(())
+        self.grammars.prepare(())
         self.runner.reset()
         self._interrupted = False
 
     def _dispatch(self) -> InFlight | None:
         scheduler, began = self.scheduler, time.perf_counter()
-        self._grammars.prepare(scheduler.upcoming)
+        self.grammars.prepare(scheduler.upcoming)
         tree = self.policy.choose(len(scheduler.decoding), measurable=not scheduler.has_prompts)
         schedule = scheduler.schedule(tree)
         if not schedule.work:

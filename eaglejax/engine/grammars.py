@@ -1,16 +1,19 @@
 """The grammars of an engine's requests. A request whose mask is late sits the step out."""
 
+import threading
 from collections.abc import Iterable
-from functools import lru_cache, partial
+from contextlib import closing
+from functools import partial
 
 from eaglejax.engine.request import Request
 from eaglejax.errors import EaglejaxError, GrammarError
 from eaglejax.grammar.guide import PATIENCE, Guide, wait_for, wait_for_any
-from eaglejax.grammar.messages import Grammar, Vocabulary
+from eaglejax.grammar.limits import COMPILE_SECONDS, COMPILES_SLOWLY
+from eaglejax.grammar.messages import Failure, Grammar, Vocabulary
 from eaglejax.grammar.processes import Processes
 from eaglejax.models.tokenizer import Tokenizer
 
-CHECKS_KEPT = 32
+VERDICTS_KEPT = 32
 
 
 class Grammars:
@@ -21,16 +24,30 @@ class Grammars:
     ) -> None:
         self._lacking = "a tokenizer" if tokenizer is None else None if eos_ids else "an EOS token"
         self._processes = Processes(partial(_vocabulary, tokenizer, vocab_size, eos_ids))
-        self._try = lru_cache(CHECKS_KEPT)(partial(_try, self._processes))
+        self._verdicts: dict[Grammar, Failure | None] = {}
+        self._lock = threading.Lock()  # for those
         self._guided: dict[Request, Guide] = {}
 
-    def check(self, grammar: Grammar) -> None:
-        """Refuse one that does not compile, or has no first token. This may take seconds."""
+    def check(self, grammar: Grammar, seconds: float = COMPILE_SECONDS) -> bool:
+        """Refuse one that does not compile, or has no first token.
+
+        False if it needs more `seconds` to tell, and the limit has more.
+        """
         if self._lacking:
             raise EaglejaxError(
                 f"structured_outputs needs {self._lacking}, and this model has none"
             )
-        self._try(grammar)
+        with self._lock:
+            is_known, failure = grammar in self._verdicts, self._verdicts.get(grammar)
+        if not is_known:
+            failure = self._try(grammar, seconds)
+            if failure and failure.cause == COMPILES_SLOWLY and seconds < COMPILE_SECONDS:
+                return False
+            if not (failure and failure.from_outside):
+                self._keep(grammar, failure)
+        if failure:
+            raise GrammarError.because(failure.cause)
+        return True
 
     def prepare(self, requests: Iterable[Request]) -> None:
         """Get the next token's mask for these, and give up the processes of all others."""
@@ -48,7 +65,7 @@ class Grammars:
         wait_for(self._guided.values())
         for request, guide in self._guided.items():
             if guide.failure is not None:
-                request.fail_grammar(guide.failure)
+                request.fail_grammar(guide.failure.cause)
 
     def idle(self) -> None:
         """Pass a little time, or less if a late answer comes."""
@@ -59,21 +76,22 @@ class Grammars:
         self.prepare(())
         self._processes.close()
 
+    def _try(self, grammar: Grammar, seconds: float) -> Failure | None:
+        with closing(Guide(self._processes, grammar, (), 0, seconds)) as guide:
+            while not guide.ready and guide.failure is None:
+                guide.follow()
+                if guide.busy:
+                    wait_for_any([guide], None)
+        return guide.failure
 
-def _try(processes: Processes, grammar: Grammar) -> None:
-    guide = Guide(processes, grammar, (), 0)
-    try:
-        guide.follow()
-        if guide.busy:
-            wait_for_any([guide], None)
-    finally:
-        guide.close()
-    if guide.failure is not None:
-        raise GrammarError.because(guide.failure)
+    def _keep(self, grammar: Grammar, failure: Failure | None) -> None:
+        with self._lock:
+            self._verdicts[grammar] = failure
+            if len(self._verdicts) > VERDICTS_KEPT:
+                del self._verdicts[next(iter(self._verdicts))]
 
 
 def _vocabulary(tokenizer: Tokenizer | None, size: int, eos_ids: tuple[int, ...]) -> Vocabulary:
     assert tokenizer is not None
-    pipeline = tokenizer.pipeline
     tokenizer.encode("")  # this turns off any padding or truncation that its file asks for
-    return Vocabulary(pipeline.to_str(), pipeline.get_vocab_size(), size, eos_ids)
+    return Vocabulary(tokenizer.pipeline.to_str(), size, eos_ids)

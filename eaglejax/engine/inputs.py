@@ -77,11 +77,11 @@ class StepInputs:
             chunks[row], score_prompt[row] = known, is_scored
         count: Any = np.int32(alternatives)
         if size not in self._resident:
-            self._resident[size] = self.send(self.all_allowed(size))
+            self._resident[size] = self.send(self.unconstrained(size))
         plan = self.send(VerifyPlan(chunks, score_prompt, count, size))
         return replace(plan, allowed=self._resident[size])
 
-    def all_allowed(self, size: int) -> Allowed:
+    def unconstrained(self, size: int) -> Allowed:
         """Host arrays, with a row for every node that a step of this size can hold."""
         sequences = self.capacity.sequences
         shape = min(size, sequences * self.largest.size), mask_words(self.vocab_size)

@@ -97,7 +97,7 @@ class Runner:
             flat.keep_drafted(pools)
         plan = plans.verify
         if schedule.guided:
-            blank_masks = self._inputs.all_allowed(plan.tokens)
+            blank_masks = self._inputs.unconstrained(plan.tokens)
             tree, allowed = self._send(constrained(schedule, tree, blank_masks))
             plan = replace(plan, allowed=allowed)
         flat.all.leaves, report = run(check, plan.tokens, flat.all, self.tables, tree, plan)

@@ -1,5 +1,7 @@
 """One answer's grammar, as the engine sees it: questions go out, and answers may come late."""
 
+import os
+import threading
 import time
 from collections import deque
 from collections.abc import Iterable, Sequence
@@ -7,6 +9,7 @@ from contextlib import suppress
 from multiprocessing import connection as connections
 
 from eaglejax.errors import EaglejaxError
+from eaglejax.grammar.limits import ANSWER_SECONDS, COMPILE_SECONDS, MEAN_TOKEN_SECONDS
 from eaglejax.grammar.messages import Failure, Follow, Grammar, Mask, MaskedTree, Offer
 from eaglejax.grammar.processes import Processes
 
@@ -20,9 +23,14 @@ class Guide:
     """`text` goes on growing, and the grammar applies from `start`. Only `wait_for` blocks."""
 
     def __init__(
-        self, processes: Processes, grammar: Grammar, text: Sequence[int], start: int
+        self,
+        processes: Processes,
+        grammar: Grammar,
+        text: Sequence[int],
+        start: int,
+        compile_seconds: float = COMPILE_SECONDS,
     ) -> None:
-        self.failure: str | None = None
+        self.failure: Failure | None = None
         self.mask: Mask = b""  # of the next token, once it is `ready`
         self.tree: MaskedTree | None = None  # the answer to an `offer` since then
         self.deadline = 0.0  # for the last question, by `time.monotonic`
@@ -30,7 +38,9 @@ class Guide:
         self._connection: connections.Connection | None = None
         self._followed = start
         self._unanswered: deque[Follow | Offer] = deque()
-        self._debt, self._drafts = 0.0, True
+        self._compile_seconds = compile_seconds
+        self._seconds = self._debt = 0.0
+        self._drafts = self._may_restart = True
 
     @property
     def busy(self) -> bool:
@@ -46,7 +56,7 @@ class Guide:
         if self.failure is None and (is_new or self._followed < len(self._text)):
             tokens = list(self._text[self._start if is_new else self._followed :])
             self._followed, self.mask, self.tree = len(self._text), b"", None
-            self._ask(Follow(tokens, self._grammar if is_new else None))
+            self._ask(Follow(tokens, self._grammar if is_new else None, self._compile_seconds))
 
     def offer(self, offer: Offer) -> None:
         if self._drafts and self._debt < CREDIT:
@@ -62,41 +72,64 @@ class Guide:
         try:
             answer = self._connection.recv()
         except (EOFError, OSError):
-            answer = Failure("its process was ended from outside")
+            answer = Failure("its process was ended from outside", from_outside=True)
         if isinstance(answer, Failure):
-            return self._fail(answer.cause)
+            self._fail(answer)
+            return
         self._debt = max(self._debt + answer.seconds - ALLOWANCE, 0)
-        if isinstance(self._unanswered.popleft(), Follow):
+        if isinstance(self._unanswered[0], Offer):
+            self.tree = answer.value if len(self._unanswered) == 1 else None  # or the text moved on
+        elif self._overspends(answer.seconds):
+            self._fail(Failure(f"it keeps taking more than {MEAN_TOKEN_SECONDS:g} seconds a token"))
+            return
+        else:
             self.mask = answer.value
-        elif not self.busy:  # or else the text has moved on
-            self.tree = answer.value
+        self._unanswered.popleft()
 
     def close(self) -> None:
-        if (connection := self._connection) is not None:
-            self._connection = None
-            connection.close() if self.busy else self._processes.take_back(connection)
+        connection, self._connection = self._connection, None
+        if connection is not None and self.busy:
+            connection.close()
+        elif connection is not None:
+            self._processes.take_back(connection)
         self._unanswered.clear()
+
+    def _overspends(self, seconds: float) -> bool:
+        """A slow grammar delays no step, but it keeps a place in the batch from others."""
+        self._seconds += seconds
+        return self._seconds > ANSWER_SECONDS + MEAN_TOKEN_SECONDS * (self._followed - self._start)
 
     def _ask(self, question: Follow | Offer) -> None:
         self._unanswered.append(question)
-        try:
-            self._connection = self._connection or self._processes.lend()
-        except EaglejaxError as error:
-            return self._fail(str(error))
-        except (EOFError, OSError) as error:
-            return self._fail(f"no process could be started for it ({error!r})")
-        with suppress(OSError):  # it has died, and `listen` will tell why
-            self._connection.send(question)
+        if self._connection is not None:
+            _send(self._connection, question)
+        else:
+            try:
+                self._connection = self._processes.lend()
+                own = connections.Connection(os.dup(self.fileno()))
+            except (EaglejaxError, EOFError, OSError) as error:
+                self._may_restart = False
+                self._fail(Failure(f"no process could be started: {error}", from_outside=True))
+                return
+            # A grammar, or a long answer so far, can fill the socket before the process reads it.
+            threading.Thread(target=_send, args=(own, question), daemon=True).start()
         self.deadline = time.monotonic() + PATIENCE * (self._debt < CREDIT)
 
-    def _fail(self, cause: str) -> None:
-        """Plain decoding might never have gone where a draft did, so that is no failure yet."""
+    def _fail(self, failure: Failure) -> None:
+        """Unless it is final, `follow` starts a new process."""
         on_a_draft = isinstance(self._unanswered[0], Offer)
         self.close()
-        if on_a_draft:
-            self._drafts = False  # `follow` starts a new process
+        if on_a_draft:  # plain decoding might never have gone there
+            self._drafts = False
+        elif failure.from_outside and self._may_restart:
+            self._may_restart = False
         else:
-            self.failure = cause
+            self.failure = failure
+
+
+def _send(connection: connections.Connection, question: Follow | Offer) -> None:
+    with suppress(OSError):  # the process has died, and `listen` will tell why
+        connection.send(question)
 
 
 def wait_for(guides: Iterable[Guide]) -> None:

@@ -8,19 +8,24 @@ from contextlib import contextmanager
 
 import psutil
 
+from eaglejax.grammar.messages import Failure
+
 MAX_CHARACTERS = 2**20
 MAX_CHOICES = 10_000
 MAX_NESTING = 100  # objects and arrays in a schema's text
 COMPILE_SECONDS = 2.0
+QUICK_COMPILE_SECONDS = 0.1  # a server tries this first, so that slow ones have their own queue
 TOKEN_SECONDS = 0.25  # for one mask, which usually takes well under a millisecond
+ANSWER_SECONDS, MEAN_TOKEN_SECONDS = 2.0, 0.05  # all its masks: so much, and so much a token
 STACK_BYTES = 8 * 2**20
 MEMORY_BYTES = 512 * 2**20
 NICENESS = 10  # on a CPU, the model needs the same cores
 
 # The kernel ends a process whose time is up, with a signal that tells which limit it was.
 _COMPILE_TIMER, _TOKEN_TIMER = signal.ITIMER_PROF, signal.ITIMER_VIRTUAL
-_CAUSES = {
-    signal.SIGPROF: f"it takes more than {COMPILE_SECONDS:g} seconds to compile",
+COMPILES_SLOWLY = f"it takes more than {COMPILE_SECONDS:g} seconds to compile"
+_CAUSES: dict[int, str] = {
+    signal.SIGPROF: COMPILES_SLOWLY,
     signal.SIGVTALRM: f"it takes more than {TOKEN_SECONDS:g} seconds to find the next tokens",
     signal.SIGSEGV: f"its rules or $refs nest too deeply for a stack of {STACK_BYTES >> 20} MiB",
     signal.SIGABRT: f"it needs more than {MEMORY_BYTES >> 20} MiB of memory",
@@ -43,15 +48,17 @@ def confine_this_process() -> None:
 
 
 @contextmanager
-def time_limit(compiling: bool = False) -> Iterator[None]:
-    timer = _COMPILE_TIMER if compiling else _TOKEN_TIMER
-    signal.setitimer(timer, COMPILE_SECONDS if compiling else TOKEN_SECONDS)
+def time_limit(compile_seconds: float | None = None) -> Iterator[None]:
+    """That of one token, unless this is a compile."""
+    timer = _COMPILE_TIMER if compile_seconds else _TOKEN_TIMER
+    signal.setitimer(timer, compile_seconds or TOKEN_SECONDS)
     try:
         yield
     finally:
         signal.setitimer(timer, 0)
 
 
-def cause_of_death(wait_status: int) -> str:
+def cause_of_death(wait_status: int) -> Failure:
     code = os.waitstatus_to_exitcode(wait_status)
-    return _CAUSES.get(-code, f"its process ended with status {code}")  # type: ignore[call-overload]
+    cause = _CAUSES.get(-code, f"its process ended with status {code}")
+    return Failure(cause, from_outside=code == -signal.SIGKILL)

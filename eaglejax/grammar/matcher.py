@@ -6,39 +6,23 @@ from collections.abc import Sequence
 from typing import Any
 
 import llguidance
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits
 
 from eaglejax.errors import EaglejaxError
+from eaglejax.grammar.alphabet import Alphabet
 from eaglejax.grammar.limits import time_limit
-from eaglejax.grammar.messages import Grammar, Mask, Vocabulary, mask_words
-from eaglejax.grammar.schemas import forbid_unnamed_keys, read_schema
+from eaglejax.grammar.messages import Grammar, Mask
+from eaglejax.grammar.schemas import allow_for_rounding, forbid_unnamed_keys, read_schema
 
 NO_WAY_ON = "it allows no next token, although the answer is not complete"
-
-
-class Alphabet:
-    """A vocabulary, indexed for masking. That takes a second or so."""
-
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        size, eos_ids = max(vocabulary.size, vocabulary.tokenizer_size), list(vocabulary.eos_ids)
-        self.tokenizer = LLTokenizer(vocabulary.tokenizer_json, size, eos_ids)
-        self.eos_ids = frozenset(eos_ids)
-        self._eos_bits = sum(1 << token for token in self.eos_ids)
-        self._text_bits = (1 << vocabulary.size) - 1 & ~self._eos_bits
-        self._bytes = 4 * mask_words(vocabulary.size)
-
-    def mask(self, found: bytes, may_end: bool) -> tuple[Mask, int]:
-        """An EOS ends the answer, even one that the grammar could take as text."""
-        bits = int.from_bytes(found, "little") & self._text_bits | self._eos_bits * may_end
-        return bits.to_bytes(self._bytes, "little"), bits.bit_count()
 
 
 class Matcher:
     """A grammar, and how far an answer has come in it."""
 
-    def __init__(self, alphabet: Alphabet, grammar: Grammar) -> None:
+    def __init__(self, alphabet: Alphabet, grammar: Grammar, seconds: float) -> None:
         self.alphabet, limits = alphabet, LLParserLimits(verbose_errors=False)
-        with time_limit(compiling=True):
+        with time_limit(seconds):
             definition = _definition(grammar)
             self._matcher = LLMatcher(alphabet.tokenizer, definition, log_level=0, limits=limits)
         self._check()
@@ -76,7 +60,9 @@ class Matcher:
 def _definition(grammar: Grammar) -> str:
     match grammar.kind:
         case "json":
-            forbid_unnamed_keys(schema := read_schema(grammar.text))
+            schema = read_schema(grammar.text)
+            allow_for_rounding(schema)
+            forbid_unnamed_keys(schema)
             spacing: Any = {"whitespace_pattern": grammar.whitespace}
             if not grammar.whitespace:
                 spacing = {"whitespace_flexible": False}

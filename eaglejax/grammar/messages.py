@@ -11,8 +11,7 @@ def mask_words(vocab_size: int) -> int:
 
 class Vocabulary(NamedTuple):
     tokenizer_json: str
-    tokenizer_size: int
-    size: int  # of the logits, which may be either more or fewer
+    size: int  # of the logits
     eos_ids: tuple[int, ...]
 
 
@@ -27,6 +26,7 @@ class Follow(NamedTuple):
 
     tokens: list[int]
     grammar: Grammar | None  # if stated, a new answer begins
+    compile_seconds: float
 
 
 class Offer(NamedTuple):
@@ -54,3 +54,4 @@ class Failure(NamedTuple):
     """A process's last word."""
 
     cause: str
+    from_outside: bool = False  # and so no fault of the grammar's

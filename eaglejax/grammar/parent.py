@@ -12,9 +12,10 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 
 from eaglejax.errors import one_line
+from eaglejax.grammar.alphabet import Alphabet
 from eaglejax.grammar.habits import USUAL_JSON, Habits
 from eaglejax.grammar.limits import cause_of_death, confine_this_process
-from eaglejax.grammar.matcher import Alphabet, Matcher
+from eaglejax.grammar.matcher import Matcher
 from eaglejax.grammar.messages import Answer, Failure, Follow, Mask, MaskedTree, Offer
 from eaglejax.grammar.regrow import regrow
 
@@ -22,6 +23,8 @@ MAX_CAUSE = 300  # characters: llguidance may quote the whole grammar
 
 
 def main(control: socket.socket) -> None:
+    # A service manager signals every process at once, while the server has calls to finish.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     with Connection(os.dup(control.fileno())) as engine:
         try:
             alphabet = Alphabet(engine.recv())
@@ -63,7 +66,7 @@ def _answer_all(engine: Connection, alphabet: Alphabet) -> None:
             question = engine.recv()
             try:
                 if isinstance(question, Follow) and question.grammar:
-                    matcher = Matcher(alphabet, question.grammar)
+                    matcher = Matcher(alphabet, question.grammar, question.compile_seconds)
                     usual = USUAL_JSON if question.grammar.kind == "json" else ()
                     habits = Habits(map(alphabet.tokenizer.tokenize_str, usual))
                 began = time.process_time()
@@ -86,7 +89,7 @@ def _report_deaths(children: dict[int, Connection]) -> None:
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
             with children.pop(ended[0]) as connection, suppress(OSError):
                 os.set_blocking(connection.fileno(), False)  # the engine may not be reading
-                connection.send(Failure(cause_of_death(ended[1])))
+                connection.send(cause_of_death(ended[1]))
 
 
 def _cause(error: Exception) -> str:

@@ -1,6 +1,7 @@
-"""Reading a JSON schema, and keeping an answer to the keys that it names."""
+"""Reading a JSON schema, and narrowing it to what a user means and llguidance can hold."""
 
 import json
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,8 +10,8 @@ from eaglejax.grammar.limits import MAX_NESTING
 
 Schema = dict[str, Any]
 
-_MAPS_OF_SCHEMAS = ("properties", "$defs", "definitions")
-_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "allOf")  # or lists of them
+_MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "allOf", "oneOf")
 _SHAPING = {
     "properties",
     "required",
@@ -19,8 +20,9 @@ _SHAPING = {
     "items",
     "prefixItems",
 }
-_DELEGATING = {"$ref", "anyOf", "allOf", "const", "enum"}
-_OVERLAPPING = {"oneOf", "patternProperties"}
+_DELEGATING = {"$ref", "anyOf", "allOf", "oneOf", "const", "enum"}
+_INWARDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
+EXACT_INTEGERS = 2**53
 
 
 def read_schema(text: str) -> Schema:
@@ -41,8 +43,27 @@ def read_schema(text: str) -> Schema:
     return schema
 
 
+def allow_for_rounding(schema: Schema) -> None:
+    """llguidance holds each number as a float, and would enforce a large integer's neighbour."""
+    for part in _parts(schema):
+        for number in _integers([part.get(key) for key in ("const", "enum", "multipleOf")]):
+            if abs(number) > EXACT_INTEGERS:
+                raise EaglejaxError(f"an integer past 2**53 cannot be held exactly: {number}")
+        for key, inwards in _INWARDS.items():
+            if isinstance(bound := part.get(key), int) and EXACT_INTEGERS <= abs(bound) < 2**1000:
+                part[key] = math.nextafter(bound, inwards * math.inf)
+
+
+def _integers(value: Any) -> Iterator[int]:
+    if isinstance(value, int):
+        yield value
+    elif isinstance(value, dict | list):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _integers(each)
+
+
 def forbid_unnamed_keys(schema: Schema) -> None:
-    """Where it names some, and says nothing of others. A model would invent them without end.
+    """Where it has `properties`, and says nothing of others. A model would invent them without end.
 
     If two parts may describe one object, each would forbid the other's keys, so nothing changes.
     """
@@ -51,7 +72,7 @@ def forbid_unnamed_keys(schema: Schema) -> None:
         return
     for part in parts:
         named, required = part.get("properties"), part.get("required", [])
-        if not (named and isinstance(named, dict) and isinstance(required, list)):
+        if not (isinstance(named, dict) and isinstance(required, list)):
             continue
         if "minProperties" not in part and all(str(key) in named for key in required):
             part.setdefault("additionalProperties", False)
@@ -70,4 +91,6 @@ def _parts(schema: Any) -> Iterator[Schema]:
 def _combines_descriptions(part: Schema) -> bool:
     descriptions = len(part.keys() & _DELEGATING) + bool(part.keys() & _SHAPING)
     several = isinstance(part.get("allOf"), list) and len(part["allOf"]) > 1
-    return descriptions > 1 or several or bool(part.keys() & _OVERLAPPING)
+    # Narrower alternatives could let through what fits two of the stated ones, which is invalid.
+    may_overlap = "oneOf" in part and "discriminator" not in part
+    return descriptions > 1 or several or may_overlap or "patternProperties" in part

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequenc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager
 from functools import partial
+from typing import Any
 
 from grpc import StatusCode
 
@@ -15,6 +16,7 @@ from eaglejax.engine.outputs import FAILED, CompletionOutput
 from eaglejax.engine.params import SamplingParams
 from eaglejax.engine.request import Request
 from eaglejax.errors import GrammarError, NonFiniteError
+from eaglejax.grammar.limits import QUICK_COMPILE_SECONDS
 from eaglejax.serve.call import Call
 from eaglejax.serve.metrics import Metrics
 from eaglejax.serve.options import MAX_OPEN_BYTES, ServerOptions, check_limits
@@ -22,7 +24,7 @@ from eaglejax.serve.rpc import Refusal
 from eaglejax.serve.worker import Worker
 
 LONG_MESSAGE_BYTES = 64 * 2**10
-GRAMMARS_AT_ONCE = 16
+GRAMMARS_AT_ONCE = 8
 Rounds = list[tuple[Call, CompletionOutput]]
 
 
@@ -41,7 +43,9 @@ class Calls:
         self._rounds: Rounds = []  # belongs to the engine's thread
         # Long prompts have a thread to themselves, so that they hold up only one another.
         self._short_prompts, self._long_prompts = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
-        self._grammars = ThreadPoolExecutor(GRAMMARS_AT_ONCE)  # each may wait out a slow compile
+        # So have grammars that are slow to compile. These threads only wait, for a process.
+        self._grammars = ThreadPoolExecutor(GRAMMARS_AT_ONCE)
+        self._slow_grammars = ThreadPoolExecutor(1)
 
     @property
     def started(self) -> bool:
@@ -65,9 +69,13 @@ class Calls:
         """`read` makes the requests from a message of `size` bytes. Leaving cancels them."""
         with self._admitted(request_id, params, size) as call:
             pool = self._long_prompts if size > LONG_MESSAGE_BYTES else self._short_prompts
-            pool = self._grammars if params.structured_outputs else pool
-            # A pool keeps a cancelled job until its turn, so it must not keep the job's message.
-            requests = await asyncio.get_running_loop().run_in_executor(pool, weakref.proxy(read))
+            if form := params.structured_outputs:
+                check = partial(
+                    self.engine.grammars.check, form.as_grammar(), QUICK_COMPILE_SECONDS
+                )
+                is_quick = await _in_turn(self._grammars, check)
+                pool = self._grammars if is_quick else self._slow_grammars
+            requests = await _in_turn(pool, read)
             call.begin(requests)
             for request in requests:
                 request.on_round = partial(self._collect, call)
@@ -159,6 +167,11 @@ class Calls:
         else:
             error = NonFiniteError.in_dtype(self.engine.pair.target.config.dtype, "this request")
             call.fail(Refusal(StatusCode.INTERNAL, str(error)))
+
+
+async def _in_turn(pool: ThreadPoolExecutor, job: Callable[[], Any]) -> Any:
+    """A pool keeps a cancelled job until its turn, so it must not keep the job's message."""
+    return await asyncio.get_running_loop().run_in_executor(pool, weakref.proxy(job))
 
 
 def _cancel(engine: Engine, requests: Sequence[Request]) -> None:

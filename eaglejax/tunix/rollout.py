@@ -140,7 +140,8 @@ class Rollout(BaseRollout):
     def _answers(
         self, rows: list[list[int]], width: int, config: RolloutConfig
     ) -> list[Int32[np.ndarray, "tokens"]]:
-        stop_ids = config.eos_tokens or [self.eos_id()]
+        stated = () if config.eos_tokens is None else config.eos_tokens
+        stop_ids = list(stated) or [self.eos_id()]
         # Tunix's seed is the same at every call. `generate` folds in the row.
         key = jax.random.fold_in(settings.seed_key(config.seed), next(self._calls))
         out = generate(

@@ -194,7 +194,7 @@ def test_others_go_on_while_a_grammar_does_not_answer(llm):
 
 
 def is_parent_of(llm, process):
-    return process.pid == llm._engine._grammars._processes._parent._process.pid
+    return process.pid == llm._engine.grammars._processes._parent._process.pid
 
 
 def test_grammars_work_again_after_their_processes_were_killed_and_after_ctrl_c(llm, monkeypatch):

@@ -125,6 +125,16 @@ def test_a_bad_grammar_is_its_senders_invalid_argument(server, expected):
         list(server.generate("Hi", choice={}))
 
 
+def test_slow_compiles_hold_up_only_one_another(server, expected):
+    slow = [
+        server.generate("Hi", json_schema=bad_grammars.optional_keys(12_000 + i)) for i in range(10)
+    ]
+    until(lambda: server.open_calls() == len(slow))
+    good = server.generate("Hi", regex=f"{LANGUAGES['regex'].form.regex}()")  # not yet seen
+    assert answer(good).output_ids == expected("regex")
+    assert sum(call.cancel() for call in slow) > len(slow) // 2
+
+
 def test_the_command_takes_flags_and_files_as_people_save_them(command, expected, tmp_path):
     def answers(kind, *flags):
         return command("Hi", *flags)[:2] == (0, text_of(expected(kind)[:-1]) + "\n")

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import subprocess
 import sys
 from contextlib import closing
@@ -10,6 +11,7 @@ import llguidance
 import numpy as np
 import psutil
 import pytest
+import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -167,6 +169,7 @@ def test_whitespace_is_bounded_unless_stated(grammars, tokenizer, text, options,
 
 
 A, B = ({"type": "object", "properties": {key: {"type": "integer"}}} for key in "ab")
+TAGGED = [A | {"properties": {"kind": {"const": key}}, "required": ["kind"]} for key in "ab"]
 
 
 @pytest.mark.parametrize(
@@ -179,7 +182,10 @@ A, B = ({"type": "object", "properties": {key: {"type": "integer"}}} for key in 
         ({"$defs": {"a": A}, "properties": {"x": {"$ref": "#/$defs/a"}}}, {"x": {"c": 1}}, False),
         ({"properties": {"enum": A, "required": B}}, {"enum": {"c": 1}}, False),
         ({"properties": {"x": {"const": A}}}, {"x": A}, True),
-        ({"type": "object", "properties": {}}, {"c": 1}, True),
+        ({"type": "object", "properties": {}}, {"c": 1}, False),
+        ({"type": "object"}, {"c": 1}, True),
+        ({"oneOf": TAGGED, "discriminator": {}}, {"kind": "a", "c": 1}, False),
+        ({"oneOf": TAGGED}, {"kind": "a", "c": 1}, True),
         (A | {"additionalProperties": True}, {"a": 1, "b": 2}, True),
         (A | {"required": ["b"]}, {"a": 1, "b": 2}, True),
         (A | {"minProperties": 2, "required": ["a"]}, {"a": 1, "b": 2}, True),
@@ -192,6 +198,58 @@ def test_unnamed_keys_are_left_out_unless_the_schema_may_need_them(
     grammars, tokenizer, schema, value, is_accepted
 ):
     assert accepts(grammars, tokenizer, json.dumps(value), json=schema) == is_accepted
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("key", ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"])
+def test_a_large_bound_is_never_passed(grammars, tokenizer, key, sign):
+    for bound in (sign * (2**53 + 1), sign * (2**58 - 1)):
+        schema, inwards = {"type": "integer", key: bound}, 1 if "inimum" in key else -1
+        outside = bound if "exclusive" in key else bound - inwards
+        assert not accepts(grammars, tokenizer, str(outside), json=schema)
+        assert accepts(grammars, tokenizer, str(bound + inwards * 10_000), json=schema)
+
+
+def test_fixed_text_is_spelt_exactly_whatever_the_tokenizer_would_make_of_it():
+    tokenizer = load_tokenizer(smol_folder())
+    tokenizer.pipeline.normalizer = tokenizers.normalizers.NFC()
+    with closing(Grammars(tokenizer, VOCAB, EOS_IDS)) as grammars:
+        for fixed in ("x <filename> y", "<|im_end|>", "e\u0301 and \u2126", "plain words"):
+            with guide_for(grammars, text := [], choice=[fixed]) as guide:
+                while (tokens := next_tokens(guide)) != list(EOS_IDS):
+                    text.append(tokens[0])
+            assert tokenizer.decode(text) == fixed
+        assert text == tokenizer.encode("plain words")
+
+
+def test_a_process_outlasts_sigterm_and_is_replaced_once_if_it_is_killed(grammars, tokenizer):
+    with guide_for(grammars, text := [], regex="1[0-9]+") as guide:
+        next_tokens(guide)
+        parent = psutil.Process(grammars._processes._parent._process.pid)
+        for process in (parent, *parent.children()):
+            process.terminate()
+        for survives in (True, False):
+            text += tokenizer.encode("1")
+            assert next_tokens(guide)
+            for process in (children := parent.children()):
+                process.kill()
+            psutil.wait_procs(children)
+            text += tokenizer.encode("1")
+            next_tokens(guide)
+            assert bool(next_tokens(guide)) == survives
+    assert guide.failure.from_outside
+
+
+def test_a_large_grammar_is_sent_without_waiting_for_its_process(grammars):
+    grammars.check(StructuredOutputsParams(regex="so that one is idle").as_grammar())
+    idle = psutil.Process(grammars._processes._parent._process.pid).children()
+    with guide_for(grammars, [], json={"type": "null", "title": "x" * 10**6}) as guide:
+        for process in idle:
+            process.suspend()
+        guide.follow()
+        for process in idle:
+            process.resume()
+        assert answered(guide).ready
 
 
 def test_a_digit_is_an_ascii_one(grammars, tokenizer):
@@ -227,6 +285,7 @@ def test_ten_thousand_choices_and_128_tools_are_within_the_limits(grammars, toke
         ({"json": "[]"}, "must be a JSON object"),
         ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json": {"$ref": "other.json"}}, "other.json"),
+        ({"json": {"items": {"enum": [1, {"id": 2**53 + 1}]}}}, "cannot be held exactly"),
         ({"json": {"enum": []}}, "Unsatisfiable"),
         ({"regex": "a(?=b)"}, "look-ahead"),
         ({"regex": "a)(b"}, "unopened group"),
@@ -258,7 +317,16 @@ def test_a_grammar_that_grows_slow_first_loses_its_drafts_and_then_fails(grammar
             answered(guide)
             text += tokenizer.encode(" the")
     assert was_in_debt
-    assert "more than 0.25 seconds" in guide.failure
+    assert re.search("more than 0.(25|05) seconds", guide.failure.cause)
+
+
+def test_a_grammar_that_is_always_a_little_slow_fails_too(grammars, tokenizer, monkeypatch):
+    monkeypatch.setattr("eaglejax.grammar.guide.ANSWER_SECONDS", 0.02)
+    monkeypatch.setattr("eaglejax.grammar.guide.MEAN_TOKEN_SECONDS", 0.001)
+    with guide_for(grammars, text := [], grammar=bad_grammars.SLOWS_DOWN) as guide:
+        while next_tokens(guide):
+            text += tokenizer.encode(" the")
+    assert "keeps taking" in guide.failure.cause
 
 
 @pytest.mark.parametrize("vocab", [VOCAB - 100, VOCAB + 100])
@@ -285,7 +353,7 @@ import sys
 from eaglejax.grammar.guide import Guide, wait_for_any
 from eaglejax.grammar.messages import Grammar, Vocabulary
 from eaglejax.grammar.processes import Processes
-processes = Processes(lambda: Vocabulary(open(sys.argv[1]).read(), 49152, 49152, (2,)))
+processes = Processes(lambda: Vocabulary(open(sys.argv[1]).read(), 49152, (2,)))
 guide = Guide(processes, Grammar("regex", "a", None), [], 0)
 guide.follow()
 print(wait_for_any([guide], None), flush=True)
