@@ -51,7 +51,7 @@ def allow_for_rounding(schema: Schema) -> None:
                 raise EaglejaxError(f"an integer past 2**53 cannot be held exactly: {number}")
         for key, inwards in _INWARDS.items():
             if isinstance(bound := part.get(key), int) and EXACT_INTEGERS <= abs(bound) < 2**1000:
-                part[key] = math.nextafter(bound, inwards * math.inf)
+                part[key] = int(math.nextafter(bound, inwards * math.inf))
 
 
 def _integers(value: Any) -> Iterator[int]:

@@ -1,5 +1,6 @@
 """vLLM's service, as the server's own gateway sees it."""
 
+import json
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -13,6 +14,18 @@ from eaglejax.serve.vllm_service import VllmService
 
 THINK, END_THINK = "<think>", "</think>"
 RAW_PROMPT_IDS = ("cmpl-", "gnt-")  # of smg's routes that have no template and no parser
+
+# How smg's schema for `tool_choice="required"` begins. Its parser would stream any space before the
+# closing bracket as `content`, so these calls get fixed separators.
+CALLS_SCHEMA = (
+    '{"type":"array","minItems":1,"items":{"type":"object","anyOf":[{"properties":{"name"'
+)
+ONE_LINE = {
+    "whitespace_pattern": None,
+    "whitespace_flexible": False,
+    "item_separator": ", ",
+    "key_separator": ": ",
+}
 
 
 @dataclass(frozen=True)
@@ -79,6 +92,10 @@ class GatewayService:
 
     async def Generate(self, message: Any) -> AsyncIterator[Any]:
         self.reached = True
+        if (schema := message.sampling_params.json_schema).startswith(CALLS_SCHEMA):
+            message.sampling_params.json_schema = (
+                f'{{"x-guidance":{json.dumps(ONE_LINE)},{schema[1:]}'
+            )
         lead: list[int] = []
         if self._skip is not None and self._skip.applies_to(message):
             message.tokenized.input_ids.extend(self._skip.prompt_ids)

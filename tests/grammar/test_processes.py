@@ -210,6 +210,12 @@ def test_a_large_bound_is_never_passed(grammars, tokenizer, key, sign):
         assert accepts(grammars, tokenizer, str(bound + inwards * 10_000), json=schema)
 
 
+def test_the_range_of_a_64_bit_integer_is_served(grammars, tokenizer):
+    schema = {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}
+    assert accepts(grammars, tokenizer, "-1234567890123456789", json=schema)
+    assert not accepts(grammars, tokenizer, str(2**63), json=schema)
+
+
 def test_fixed_text_is_spelt_exactly_whatever_the_tokenizer_would_make_of_it():
     tokenizer = load_tokenizer(smol_folder())
     tokenizer.pipeline.normalizer = tokenizers.normalizers.NFC()

@@ -70,6 +70,10 @@ def json_engine(json_settings):
 
 @pytest.fixture
 def terse(monkeypatch):
-    """The tiny model closes each string, object and array as soon as it may, or it never would."""
-    read, bias = vllm_service.read_params, {CHARACTERS.index(closer): 100 for closer in '"}]'}
+    """The tiny model closes each string, object and array as soon as it may, or it never would.
+
+    Returns the bias that makes it.
+    """
+    read, bias = vllm_service.read_params, {CHARACTERS.index(closer): 70 for closer in '"}]'}
     monkeypatch.setattr(vllm_service, "read_params", lambda m: replace(read(m), logit_bias=bias))
+    return bias

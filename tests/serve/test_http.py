@@ -18,6 +18,7 @@ from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineStub
 
 from tests.manual import examples, run_example
 from tests.serve.gateways import (
+    CHARACTERS,
     HI,
     KEY,
     complete,
@@ -108,6 +109,16 @@ def test_a_required_tool_is_called(client):
     (call,) = choice.message.tool_calls
     jsonschema.validate(json.loads(call.function.arguments), SCHEMAS[call.function.name])
     assert choice.finish_reason == "tool_calls"
+
+
+def test_a_required_tool_streams_no_text_however_the_model_likes_to_space(client, terse):
+    terse[CHARACTERS.index("\n")] = 100
+    chunks = client.chat.completions.create(**HI, tools=TOOLS, tool_choice="required", stream=True)
+    deltas = [chunk.choices[0].delta for chunk in chunks]
+    assert not any(delta.content for delta in deltas)
+    name, *pieces = (each.function for delta in deltas for each in delta.tool_calls or ())
+    arguments = "".join(piece.arguments or "" for piece in (name, *pieces))
+    jsonschema.validate(json.loads(arguments), SCHEMAS[name.name])
 
 
 @pytest.mark.parametrize("name", SCHEMAS)

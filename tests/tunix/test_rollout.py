@@ -55,7 +55,7 @@ def test_a_greedy_rollout_is_that_of_tunixs_sampler(rollout, changes):
 
 def test_an_answer_ends_before_any_of_the_eos_tokens(rollout):
     stops = list(range(3, 19))
-    out = rollout.generate(PROMPTS * 4, config(eos_tokens=stops))
+    out = rollout.generate(PROMPTS * 4, config(eos_tokens=np.array(stops)))
     assert not np.isin(np.concatenate(out.tokens), stops).any()
     assert min(map(len, out.tokens)) == 0 < max(map(len, out.tokens)) < 24
     assert gap(actor(), rollout, out) < 1e-4
