@@ -87,8 +87,8 @@ def test_and_with_every_drafter(formal_settings, changes):
 def test_and_with_a_head_that_drafts_in_one_pass(formal_settings, tmp_path):
     case, folder = golden("dflash-original"), tmp_path / "model"
     folder.mkdir()
-    for file in case.target_folder.iterdir():
-        (folder / file.name).symlink_to(file)
+    for name in ("config.json", "model.safetensors"):
+        (folder / name).symlink_to(case.target_folder / name)
     for name in ("tokenizer.json", "tokenizer_config.json", "generation_config.json"):
         (folder / name).symlink_to(f"{formal_settings['model']}/{name}")
     changes = {"model": folder, "speculative_config": {"model": case.folder / "head"}}
