@@ -18,7 +18,10 @@ DRAFTERS = {
 }
 
 
-@pytest.mark.parametrize("drafter", DRAFTERS)
+@pytest.mark.parametrize(
+    "drafter",
+    ["plain", "default", "lookup", pytest.param("64 nodes", marks=pytest.mark.exhaustive)],
+)
 def test_every_seed_gives_plain_decodings_tokens(drafter):
     (target, head), (uses_head, config) = models(), DRAFTERS[drafter]
     cases = [

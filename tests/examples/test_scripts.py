@@ -19,6 +19,7 @@ def run(name, capsys, *arguments):
     return capsys.readouterr().out.splitlines()
 
 
+@pytest.mark.exhaustive
 def test_grpo_learns_in_one_compile_and_a_head_that_follows_accepts_more(capsys):
     _, _, *table, compiles = run("grpo.py", capsys)
     _, frozen_reward, frozen, reward, updated = np.loadtxt(table).T

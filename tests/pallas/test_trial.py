@@ -151,6 +151,7 @@ def test_llm_gives_the_right_tokens_in_spite_of_a_wrong_kernel(install, caplog):
         make(attention_backend="gpu")
 
 
+@pytest.mark.exhaustive
 def test_so_does_generate_under_a_trace(install, caplog):
     install(lambda *arguments: -xla.attend(*arguments))
     generate = partial(eaglejax.generate, max_new_tokens=48, temperature=0)

@@ -18,7 +18,7 @@ def load(case, folder, mesh):
     return model, eaglejax.load_target(folder, mesh=mesh)
 
 
-@pytest.mark.parametrize(("case", "way"), decodings("gemma4-shared plain"))
+@pytest.mark.parametrize(("case", "way"), decodings())
 def test_decoding_matches_with_fewer_kv_heads_than_devices(case, way, tmp_path):
     model, target = load(case, tmp_path, mesh := auto_mesh(model=4))
     head = place(tiny_head(target), mesh) if way == "tree" else None

@@ -75,6 +75,7 @@ def test_the_unroll_gives_the_exported_heads_draft_logits(target, head, tmp_path
     assert accepted[-1] == 1  # the text is the head's own chain
 
 
+@pytest.mark.exhaustive
 def test_the_unroll_serves_eagle_1_with_two_layers_and_a_window(target):
     layers = (tiny_layer(window=4), tiny_layer())
     head = tiny_head(target, method="eagle", layers=layers, aux_layers=(FINAL_STATE,))
