@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from eaglejax.checks import check_aux_layers, check_flag, check_integer
-from eaglejax.errors import EaglejaxError, unknown_name
+from eaglejax.errors import EaglejaxError, check_names, unknown_name
 
 MAX_TREE_SIZE = 64
 METHODS = ("dflash", "dspark", "eagle", "eagle3", "mtp", "ngram")
@@ -57,10 +57,7 @@ class SpeculativeConfig:
     def parse(cls, keys: Mapping[str, Any]) -> "SpeculativeConfig":
         if not isinstance(keys, Mapping):
             raise EaglejaxError(f"speculative_config must be a dict of settings, not {keys!r}")
-        known = [field.name for field in fields(cls)]
-        for key in keys:
-            if key not in known:
-                raise unknown_name("speculative_config key", key, known)
+        check_names("speculative_config key", keys, [field.name for field in fields(cls)])
         return cls(**keys)
 
     def __post_init__(self) -> None:

@@ -19,6 +19,12 @@ def unknown_name(kind: str, name: object, known: Iterable[str]) -> EaglejaxError
     )
 
 
+def check_names(kind: str, names: Iterable[object], known: Sequence[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise unknown_name(kind, name, known)
+
+
 def one_line(error: object) -> str:
     return " ".join(str(error).split())
 

@@ -12,7 +12,7 @@ from typer import Option
 
 from eaglejax.cli.terminal import notes
 from eaglejax.engine.params import SamplingParams
-from eaglejax.errors import EaglejaxError, unknown_name
+from eaglejax.errors import EaglejaxError, check_names
 from eaglejax.presets import DEFAULT_MODEL, preset_names, read_config
 
 if TYPE_CHECKING:
@@ -73,9 +73,7 @@ class ModelFlags:
         """Those of `LLM`: the config file's, then the flags'."""
         stored = read_config(self.config).arguments if self.config is not None else {}
         known = [field.name for field in fields(self) if field.name != "config"]
-        for key in stored:
-            if key not in known:
-                raise unknown_name(f"setting in {self.config}:", key, known)
+        check_names(f"setting in {self.config}:", stored, known)
         arguments = {"model": DEFAULT_MODEL} | stored | _stated(self)
         arguments.pop("config", None)
         if self.model in preset_names() and not Path(self.model).exists():

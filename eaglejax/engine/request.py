@@ -45,9 +45,7 @@ class RequestRules:
     tokenizer: Tokenizer | None
     skip_special_tokens: bool = True  # in the text, and so for stop strings
     seeds: random.Random = field(default_factory=seed_source)
-    check_grammar: Callable[[Grammar], object] = lambda grammar: (
-        None
-    )  # raises, if it cannot be used
+    check_grammar: Callable[[Grammar], object] = lambda grammar: None  # raises for a bad one
 
     def samples(
         self, prompt: Sequence[int], params: SamplingParams, cache_salt: str | None = None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from eaglejax.checks import check_flag
-from eaglejax.errors import EaglejaxError, one_line, unknown_name
+from eaglejax.errors import EaglejaxError, check_names, one_line
 from eaglejax.grammar.limits import MAX_CHARACTERS, MAX_CHOICES, MAX_NESTING
 from eaglejax.grammar.messages import Grammar
 
@@ -31,10 +31,7 @@ class StructuredOutputsParams:
     def parse(cls, keys: object) -> "StructuredOutputsParams":
         if not isinstance(keys, Mapping):
             raise EaglejaxError('structured_outputs must be an object, such as {"regex": "[0-9]+"}')
-        known = [field.name for field in fields(cls)]
-        for key in keys:
-            if key not in known:
-                raise unknown_name("structured_outputs key", key, known)
+        check_names("structured_outputs key", keys, [field.name for field in fields(cls)])
         return cls(**keys)
 
     def __post_init__(self) -> None:
