@@ -138,10 +138,12 @@ class PagedAttend:
     ) -> tuple[Array, Pool]:
         pool = memory if k is None or v is None else self.keep(spec, memory, k, v)
         seen, scale = self._visibility(spec.window), spec.head_size**-0.5
-        return paged_attention(q, pool, seen, scale=scale, backend=self.pages.backend), pool
+        options = {"backend": self.pages.backend, "value_size": spec.value_size}
+        return paged_attention(q, pool, seen, scale=scale, **options), pool
 
     def keep(self, spec: KVSpec, memory: Pool, k: Array, v: Array) -> Pool:
-        return write_rows(memory, *self.places[self.pages.sizes.table_of(spec.window)], k, v)
+        places = self.places[self.pages.sizes.table_of(spec.window)]
+        return write_rows(memory, *places, k, v[..., :0] if spec.values_in_keys else v)
 
     @cached_property
     def _visibility(self) -> Callable[[int | None], Visibility]:

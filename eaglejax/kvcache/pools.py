@@ -25,6 +25,12 @@ class KVSpec:
     window: int | None
     is_draft: bool
     parts: int = 1  # devices may share the layer if they divide this: as a rule, its query heads
+    own_value_size: int | None = None  # None: that of the keys
+    values_in_keys: bool = False  # a value is the start of its key, and is not stored again
+
+    @property
+    def value_size(self) -> int:
+        return self.own_value_size or self.head_size
 
     def share(self, devices: int) -> "KVSpec":
         """What each of that many devices keeps. KV heads are repeated until they divide."""
@@ -43,7 +49,8 @@ class KVSpec:
         return jax.ShapeDtypeStruct(stored.pool_shape(sizes), self.dtype, sharding=sharding)
 
     def pool_shape(self, sizes: PoolSizes) -> tuple[int, int, int, int]:
-        return sizes.pages_of(self.window), self.kv_heads, sizes.page_size, 2 * self.head_size
+        row = self.head_size + (0 if self.values_in_keys else self.value_size)
+        return sizes.pages_of(self.window), self.kv_heads, sizes.page_size, row
 
     @property
     def bytes_per_token(self) -> int:

@@ -14,11 +14,37 @@ class ExpertsConfig:
     chosen: int  # by each token
     intermediate_size: int
     shared_size: int = 0  # of an MLP that every token runs too
+    gates_shared: bool = False  # a sigmoid of the token weighs that MLP
     sigmoid: bool = False  # scores are sigmoids, not a softmax, and a bias steers the choice
     normalise: bool = True  # a token's weights sum to 1, before `scale`
     scale: float = 1.0
     groups: int = 1  # a token chooses only within its `chosen_groups` best groups
     chosen_groups: int = 1
+
+
+@dataclass(frozen=True)
+class LatentConfig:
+    """Attention whose keys and values are all made from one short row for each token.
+
+    The layer's `head_size` is then only the part of a query or key that is rotated.
+    """
+
+    rank: int  # of that row, less its rotated key
+    query_rank: int | None  # None: one projection makes the queries
+    unrotated_size: int  # of a query or key
+    value_size: int
+    interleaved: bool  # RoPE turns neighbours, not halves
+
+
+@dataclass(frozen=True)
+class RecurrentConfig:
+    """A Gated DeltaNet in place of attention. A key head serves neighbouring value heads."""
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int  # of its convolution
 
 
 @dataclass(frozen=True)
@@ -45,6 +71,9 @@ class LayerConfig:
     sandwich: bool = False  # a `SandwichLayer`, which alone can have the two below
     layer_input_size: int = 0  # of the embedding that the model makes for this layer alone
     output_scalar: bool = False  # a stored number scales the layer's output
+    gates_output: bool = False  # each head's query comes with a gate for its result
+    latent: LatentConfig | None = None
+    recurrent: RecurrentConfig | None = None
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from eaglejax.kvcache.paged import Attend
 from eaglejax.models.attention import Attention
 from eaglejax.models.config import LayerConfig
 from eaglejax.models.experts import Experts, Mixture
+from eaglejax.models.latent import LatentAttention
 from eaglejax.models.layers import ACTIVATIONS, MLP, Buffer, Hidden, Linear, RMSNorm
 from eaglejax.models.rope import Rotation
 from eaglejax.models.routers import NormedRouter
@@ -34,7 +35,8 @@ class Block(nnx.Module):
         self, config: LayerConfig, inputs: int, dtype: str, is_draft: bool, rngs: nnx.Rngs
     ) -> None:
         self.config, self.dtype = config, dtype
-        self.self_attn = Attention(config, inputs, dtype, is_draft, rngs)
+        attention = LatentAttention if config.latent else Attention
+        self.self_attn: Any = attention(config, inputs, dtype, is_draft, rngs)
         self.post_attention_layernorm = RMSNorm.of(config)
         self.mlp = Mixture(config, config.experts, rngs) if config.experts else MLP(config, rngs)
 

@@ -19,7 +19,7 @@ from typing import Any
 import jax
 
 from eaglejax.errors import EaglejaxError, one_line
-from eaglejax.models.config import ExpertsConfig, LayerConfig
+from eaglejax.models.config import ExpertsConfig, LatentConfig, LayerConfig, RecurrentConfig
 from eaglejax.models.orbax_store import open_arrays, write_arrays
 from eaglejax.models.rope import LinearScaling, Llama3Scaling, Rope, YarnScaling
 from eaglejax.models.settings import Settings
@@ -29,7 +29,8 @@ MANIFEST = "eaglejax.json"
 # A new config field with a default needs no new version; any other change to the format does.
 FORMAT_VERSION = 1
 
-_CONFIG_PARTS = (LayerConfig, ExpertsConfig, Rope, LinearScaling, Llama3Scaling, YarnScaling)
+_LAYER_PARTS = LayerConfig, ExpertsConfig, LatentConfig, RecurrentConfig
+_CONFIG_PARTS = *_LAYER_PARTS, Rope, LinearScaling, Llama3Scaling, YarnScaling
 _WORKING_FILE = re.compile(r"weights-[0-9a-f]{32}.*")
 _SWEEPS, _SETTLING_SECONDS = 20, 0.25
 

@@ -12,7 +12,7 @@ from eaglejax.pallas.primitives import chosen_late
 __all__ = ["BACKENDS", "check_backend", "paged_attention"]
 
 
-@partial(jax.jit, static_argnames=("scale", "backend"))
+@partial(jax.jit, static_argnames=("scale", "backend", "value_size"))
 def paged_attention(
     q: Float[Array, "tokens heads head_size"],
     pool: Pool,
@@ -20,6 +20,7 @@ def paged_attention(
     *,
     scale: float,
     backend: str = "auto",
+    value_size: int | None = None,
 ) -> Float[Array, "tokens heads head_size"]:
     """Attend to a pool that already holds this step's keys and values. Padding gives zeros.
 

@@ -29,6 +29,25 @@ EXPERTS = {"moe_intermediate_size": 12, "num_experts_per_tok": 3, "head_dim": 16
 GEMMA = {"head_dim": 8, "sliding_window": WINDOW, "layer_types": [SLIDING, FULL]}
 GEMMA4 = GEMMA | {"global_head_dim": 16, "final_logit_softcapping": 3.0}
 KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+LATENT = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 16,
+    "qk_nope_head_dim": 12,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 10,
+    "n_routed_experts": 8,
+    "moe_intermediate_size": 12,
+    "num_experts_per_tok": 2,
+}
+RECURRENT = {
+    "layer_types": ["linear_attention", FULL],
+    "head_dim": 16,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 6,
+}
+GATED_EXPERTS = EXPERTS | {"num_experts": 8, "shared_expert_intermediate_size": 20}
 CASES = {
     "llama-biases-tied": (
         "llama",
@@ -76,6 +95,30 @@ CASES = {
         | {"n_routed_experts": 4, "norm_topk_prob": False}
         | {"rope_parameters": YARN | ORIGINAL | {"partial_rotary_factor": 0.75}},
     ),
+    "deepseek": (
+        "deepseek_v3",
+        LATENT
+        | {"q_lora_rank": 24, "n_group": 4, "topk_group": 2, "first_k_dense_replace": 1}
+        | {"rope_parameters": YARN | ORIGINAL | {"mscale": 1.0, "mscale_all_dim": 0.7}},
+    ),
+    "deepseek-one-query-projection": (
+        "deepseek_v3",
+        LATENT
+        | {"q_lora_rank": None, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 2}
+        | {"rope_interleave": False, "attention_bias": True, "rms_norm_eps": 1e-2},
+    ),
+    "glm-flash": ("glm4_moe_lite", LATENT | {"q_lora_rank": 24, "attention_bias": True}),
+    "qwen3.5": ("qwen3_5_text", RECURRENT | {"tie_word_embeddings": True}),
+    "qwen3.5-moe": (
+        "qwen3_5_moe_text",
+        RECURRENT | GATED_EXPERTS | {"linear_conv_kernel_dim": 3, "attention_bias": True},
+    ),
+    "qwen3-next": (
+        "qwen3_next",
+        RECURRENT
+        | GATED_EXPERTS
+        | {"linear_num_key_heads": 2, "mlp_only_layers": [1], "norm_topk_prob": False},
+    ),
     "gemma3": (
         "gemma3_text",
         GEMMA
@@ -121,6 +164,8 @@ def randomised(model):
         is_gain = "norm" in name or "scal" in name
         if weight.is_floating_point():
             weight.uniform_(0.5, 1.5) if is_gain else weight.normal_(0, 0.2)
+        if name.endswith("A_log"):  # or the state would forget within a token
+            weight.uniform_(-4, 0)
     return model
 
 

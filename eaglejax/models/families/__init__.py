@@ -8,11 +8,17 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from eaglejax.errors import EaglejaxError
 from eaglejax.models.config import TargetConfig
 from eaglejax.models.dtypes import arithmetic_dtype
-from eaglejax.models.families import gemma, glm, llama, qwen
+from eaglejax.models.families import deepseek, gemma, glm, llama, qwen
 from eaglejax.models.families.reading import Family
-from eaglejax.models.families.refusals import check_shared_kv, own_code, refuse_attention
+from eaglejax.models.families.refusals import (
+    check_shared_kv,
+    own_code,
+    refuse_attention,
+    refuse_by_name,
+)
 from eaglejax.models.quantised.config import read_scheme
 from eaglejax.models.settings import Settings
 
@@ -23,6 +29,8 @@ FAMILIES = {
     "qwen3": qwen.QWEN3,
     "qwen3_moe": qwen.QWEN3_MOE,
     "glm4_moe": glm.GLM4_MOE,
+    "glm4_moe_lite": deepseek.GLM4_MOE_LITE,
+    "deepseek_v3": deepseek.DEEPSEEK_V3,
     "gemma3_text": gemma.GEMMA3,
     "gemma4_text": gemma.GEMMA4,
     "gemma4_unified_text": gemma.GEMMA4_UNIFIED,
@@ -36,7 +44,8 @@ MULTIMODAL = {
 # What a multimodal config decides for its text model.
 _OUTER_KEYS = ("eos_token_id", "tie_word_embeddings")
 _MAKES_TEXT = re.compile(
-    r"ForCausalLM|ForConditionalGeneration|^(Llama|Mistral|Qwen\d|Glm4)(Moe)?Model$"
+    r"ForCausalLM|ForConditionalGeneration"
+    r"|^(Llama|Mistral|Qwen\d|Qwen3_5|Qwen3Next|Glm4|DeepseekV3)(Moe)?(Lite|Text)?Model$"
 )
 
 
@@ -54,15 +63,27 @@ def target_config(hf_config: Mapping[str, Any] | Settings, dtype: str = "auto") 
 
 def _text_model(config: Settings) -> tuple[Family, Settings]:
     # Before the name is looked up, so that the error says what the model would need.
-    refuse_attention(config | config.section("text_config"))
+    stated = config | config.section("text_config")
+    refuse_by_name(stated)
+    known = FAMILIES.get(_named_family(config))
+    refuse_attention(stated, known.attention if known else None)
     if (name := _model_type(config)) in FAMILIES:
         return FAMILIES[name], config
     text = config.section("text_config")
-    if (stated := text.text("model_type", f"{name}_text")) != f"{name}_text":
-        raise config.error(f"a {name!r} model with a text model of {stated!r} is not supported")
+    if (inner := text.text("model_type", f"{name}_text")) != f"{name}_text":
+        raise config.error(f"a {name!r} model with a text model of {inner!r} is not supported")
     if name == "gemma3":  # Transformers' multimodal class has no cap, whatever the config says
         text = text.without("final_logit_softcapping")
-    return FAMILIES[stated], text | Settings({key: config.values.get(key) for key in _OUTER_KEYS})
+    return FAMILIES[inner], text | Settings({key: config.values.get(key) for key in _OUTER_KEYS})
+
+
+def _named_family(config: Settings) -> str:
+    """Empty if the model is of none."""
+    try:
+        name = _model_type(config)
+    except EaglejaxError:
+        return ""
+    return name if name in FAMILIES else f"{name}_text"
 
 
 def _model_type(config: Settings) -> str:

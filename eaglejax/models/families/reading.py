@@ -98,6 +98,7 @@ class Family:
     finish: Callable[[Settings, TargetConfig], TargetConfig] | None = None
     layer_keys: tuple[str, ...] = ()  # those that `per_layer_config` may change
     unread: tuple[str, ...] = ("mlp_bias",)  # other families' keys, which Transformers ignores here
+    attention: str | None = None  # a kind that `refuse_attention` refuses in other families
 
     def complete(self, config: Settings) -> Settings:
         """Here a null differs from an absent key: it stays, and may turn something off."""

@@ -4,9 +4,14 @@ from eaglejax.models.config import TargetConfig
 from eaglejax.models.rope_config import read_rope
 from eaglejax.models.settings import Settings
 
+LATENT, LINEAR = "latent attention (MLA)", "linear attention"
+_KNOWN_MODELS = {
+    "deepseek_v32": "DeepSeek-V3.2 is not supported: its attention picks tokens by an index",
+    "deepseek_v4": "DeepSeek-V4 is not supported: its attention reads compressed rows",
+}
 _ATTENTION_KEYS = {
-    "latent attention (MLA)": ("kv_lora_rank",),
-    "linear attention": (
+    LATENT: ("kv_lora_rank",),
+    LINEAR: (
         "linear_num_value_heads",
         "linear_attn_config",
         "attn_type_list",
@@ -18,15 +23,30 @@ _ATTENTION_KEYS = {
 }
 
 
-def refuse_attention(config: Settings) -> None:
-    """Any but causal softmax attention over keys and values, whole or in a sliding window."""
+def refuse_by_name(config: Settings) -> None:
+    """Near relatives of a family. A V3.2 may have been given V3's `model_type`."""
+    names = [config.text("model_type", ""), *config.texts("architectures")]
+    if names[0] == "deepseek_v3" and "index_topk" in config:
+        names.append("deepseek_v32")
+    for name in names:
+        for known, problem in _KNOWN_MODELS.items():
+            if _plain(name).removesuffix("forcausallm") == _plain(known):
+                raise config.error(problem)
+
+
+def _plain(name: str) -> str:
+    return name.lower().replace("_", "")
+
+
+def refuse_attention(config: Settings, own: str | None = None) -> None:
+    """Any but causal softmax attention over keys and values, and the family's `own` kind."""
     found = [
         f"{kind} ({key!r})"
         for kind, keys in _ATTENTION_KEYS.items()
         for key in keys
-        if config.values.get(key)
+        if config.values.get(key) and kind != own
     ]
-    if "linear_attention" in config.texts("layer_types"):
+    if "linear_attention" in config.texts("layer_types") and own != LINEAR:
         found.append("linear attention ('layer_types')")
     # "vision" leaves text causal.
     if config.values.get("use_bidirectional_attention") not in (None, False, "vision"):
@@ -35,7 +55,7 @@ def refuse_attention(config: Settings) -> None:
         found.append("bidirectional attention ('is_causal')")
     if found:
         model_type = config.text("model_type", "")
-        problem = f"model_type {model_type!r} has {found[0]}, which is not supported"
+        problem = f"model_type {model_type!r} has {found[0]}, which is not supported for it"
         raise config.error(problem + own_code(config))
 
 
