@@ -13,6 +13,7 @@ class DeviceDefaults:
     logit_rows: int
     max_num_seqs: int
     max_num_batched_tokens: int
+    state_lanes: int
     page_size: int = 16
 
 
@@ -22,12 +23,14 @@ CPU = DeviceDefaults(
     logit_rows=16,
     max_num_seqs=32,
     max_num_batched_tokens=256,
+    state_lanes=1,
 )
 ACCELERATOR = DeviceDefaults(
     trees=(TreeShape(1, 4, 2), TreeShape(3, 4, 4), TreeShape(4, 4, 8), TreeShape(6, 4, 32)),
     logit_rows=256,
     max_num_seqs=128,
     max_num_batched_tokens=2048,
+    state_lanes=32,
 )
 
 

@@ -1,7 +1,7 @@
 """`eaglejax.generate`: the round in a `lax.while_loop`, as one traceable function."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
@@ -109,7 +109,7 @@ def generate(
         models,
         sequences,
         checked_pad_id(pad_token_id),
-        RoundSettings(shape, backend, defaults.logit_rows, logprobs_mode=logprobs_mode),
+        RoundSettings(shape, backend, defaults.logit_rows, 0, logprobs_mode, defaults.state_lanes),
         max_new_tokens,
         defaults.page_size,
     )
@@ -241,4 +241,4 @@ def _rings(
     written = max(chunk, shape.lookahead) + 1  # a head may store each row one slot later
     rings = [(window, pages(window_slots(window) + written)) for window in windows]
     sizes = PoolSizes.of(page_size, pages(slots + shape.lookahead), rings)
-    return sizes, chunk if sizes.sliding else width
+    return replace(sizes, sequences=batch), chunk if sizes.sliding else width

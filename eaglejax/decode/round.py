@@ -24,6 +24,7 @@ from eaglejax.decode.state import (
 )
 from eaglejax.draft.protocol import Brief, Carry, Committed
 from eaglejax.draft.tree import Tree
+from eaglejax.kvcache.commit import Accepted
 from eaglejax.kvcache.paged import PageTables
 from eaglejax.kvcache.pools import KVCache
 from eaglejax.kvcache.ragged import Ragged
@@ -91,11 +92,11 @@ def verify(
     plan: VerifyPlan,
     settings: RoundSettings,
 ) -> tuple[State, Outcome, Committed]:
-    """Score all prompts and trees in one pass, accept a path in each, and compact its KV."""
+    """Score all prompts and trees in one pass, accept a path in each, and commit it."""
     target, sequences = models.target, state.sequences
     nodes = Nodes.lay_out(sequences, tree, plan)
     pages = settings.pages(tables, state.cache)
-    states, pools = target.run(
+    states, memories = target.run(
         nodes.tokens,
         nodes.rows.zero_padding(target.embed(nodes.tokens)),
         nodes.positions,
@@ -107,13 +108,11 @@ def verify(
 
     kept, source = _kept_rows(nodes, path)
     positions = nodes.positions[source]
-    if min(settings.largest.size, plan.tokens) > 1:
-        # A node was stored by its index in the tree, and belongs at its depth.
-        pools = pages.move(target.kv_specs, pools, kept, nodes.queries.slots[source], positions)
+    accepted = Accepted(pages, nodes.queries, kept, source, positions)
+    cache = state.cache.committed(target.kv_specs, memories, accepted)
     choices = jax.tree.map(lambda column: column[source], choices)
     features = kept.zero_padding(states.features(models.drafter.aux_layers)[source])
 
-    cache = state.cache.with_pools(target.kv_specs, pools)
     outcome = Outcome(
         starts=kept.starts,
         choices=choices,

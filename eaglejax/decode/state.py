@@ -14,8 +14,9 @@ from eaglejax.draft.protocol import Carry, Drafter
 from eaglejax.errors import unknown_name
 from eaglejax.kvcache.mesh import mesh_of
 from eaglejax.kvcache.paged import Pages, PageTables
-from eaglejax.kvcache.pools import KVCache, KVSpec
+from eaglejax.kvcache.pools import KVCache
 from eaglejax.kvcache.sizes import PoolSizes
+from eaglejax.kvcache.specs import Spec
 from eaglejax.models.target import Target
 from eaglejax.sampling import Sampler
 
@@ -37,12 +38,17 @@ class Models:
     drafter: Drafter
 
     @property
-    def kv_specs(self) -> tuple[KVSpec, ...]:
+    def kv_specs(self) -> tuple[Spec, ...]:
         return self.target.kv_specs + self.drafter.kv_specs
 
     @property
     def windows(self) -> set[int]:
         return {spec.window for spec in self.kv_specs if spec.window is not None}
+
+    @property
+    def has_states(self) -> bool:
+        """Whether a sequence's cache can only move forward."""
+        return any(spec.bytes_per_sequence for spec in self.kv_specs)
 
     def empty_cache(self, sizes: PoolSizes) -> KVCache:
         return self._lending(KVCache.empty(self.kv_specs, sizes, mesh_of(self)))
@@ -144,6 +150,7 @@ class RoundSettings:
     logit_rows: int  # how many rows of logits exist at a time
     max_alternatives: int = 0
     logprobs_mode: str = RAW  # PROCESSED rates a drawn token by the distribution it came from
+    state_lanes: int = 1  # how many sequences a recurrent layer works on at once
 
     def pages(self, tables: PageTables, cache: KVCache) -> Pages:
-        return Pages(tables, cache.sizes, self.attention_backend)
+        return Pages(tables, cache.sizes, self.attention_backend, self.state_lanes)

@@ -13,7 +13,7 @@ from eaglejax.draft.growth import Children, Level, children_among, children_of, 
 from eaglejax.draft.protocol import Brief, Carry, Committed, HeadDrafter
 from eaglejax.draft.tree import Guesses
 from eaglejax.kvcache.paged import Pages, Queries
-from eaglejax.kvcache.pools import KVSpec
+from eaglejax.kvcache.specs import KVSpec
 from eaglejax.models.layers import Hidden
 from eaglejax.models.target import Target
 from eaglejax.pallas.layout import Pool

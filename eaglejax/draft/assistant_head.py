@@ -6,7 +6,7 @@ the state that the target would hand on.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int32
 
 from eaglejax.kvcache.paged import Attend
-from eaglejax.kvcache.pools import KVSpec
+from eaglejax.kvcache.specs import KVSpec
 from eaglejax.models.config import FINAL_STATE, LayerConfig
 from eaglejax.models.decoder import decoder_layer, rotations
 from eaglejax.models.layers import Buffer, Hidden, Linear, RMSNorm, token_table
@@ -81,7 +81,7 @@ class Assistant(nnx.Module):
     @property
     def kv_specs(self) -> tuple[KVSpec, ...]:
         """What each layer attends to. None of it is its own."""
-        return tuple(layer.self_attn.kv_spec for layer in self.layers)
+        return tuple(cast(KVSpec, layer.kv_spec) for layer in self.layers)
 
     def output_layer(self, target: Target) -> Linear:
         return self.lm_head

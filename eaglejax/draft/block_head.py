@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Float, Int32
 from eaglejax.draft.block_parts import BlockLayer, MarkovBias, Selector
 from eaglejax.draft.vocabulary import blank_offsets, target_ids
 from eaglejax.kvcache.paged import Attend, Keeper
-from eaglejax.kvcache.pools import KVSpec
+from eaglejax.kvcache.specs import KVSpec
 from eaglejax.models.config import LayerConfig
 from eaglejax.models.decoder import rotations
 from eaglejax.models.layers import Hidden, Linear, RMSNorm, project_all, token_table

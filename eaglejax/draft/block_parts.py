@@ -9,7 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int32
 
 from eaglejax.kvcache.paged import Attend
-from eaglejax.kvcache.pools import KVSpec
+from eaglejax.kvcache.specs import KVSpec
 from eaglejax.models.config import LayerConfig
 from eaglejax.models.decoder import DecoderLayer, rotations
 from eaglejax.models.layers import Hidden, Linear, token_table

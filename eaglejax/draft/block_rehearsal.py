@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float, Int32
 
 from eaglejax.draft.block_head import BlockHead
 from eaglejax.draft.rehearsal import KV, Batch, at_rows, attend_jointly
-from eaglejax.kvcache.pools import KVSpec
+from eaglejax.kvcache.specs import KVSpec
 from eaglejax.models.target import Target
 
 Heads = Float[Array, "lanes rows block heads head_size"]

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int32
 
 from eaglejax.draft.head import Head
 from eaglejax.draft.rehearsal import KV, Batch, at_rows, attend_jointly
-from eaglejax.kvcache.pools import KVSpec
+from eaglejax.kvcache.specs import KVSpec
 from eaglejax.models.target import Target
 
 Heads = Float[Array, "lanes rows heads head_size"]

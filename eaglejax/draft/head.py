@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int32
 
 from eaglejax.draft.vocabulary import blank_offsets, target_ids
 from eaglejax.kvcache.paged import Attend
-from eaglejax.kvcache.pools import KVSpec
+from eaglejax.kvcache.specs import KVSpec
 from eaglejax.models.config import FINAL_STATE, LayerConfig
 from eaglejax.models.decoder import Block, DecoderLayer, rotations
 from eaglejax.models.dtypes import saturated

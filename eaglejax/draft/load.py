@@ -29,7 +29,14 @@ from eaglejax.draft.head import HeadConfig
 from eaglejax.draft.head_config import head_config, read_head_config
 from eaglejax.draft.kinds import KINDS, AnyConfig, AnyHead, build_head
 from eaglejax.draft.locate import bundled_folder
-from eaglejax.draft.mtp_checkpoint import is_mtp, mtp_config, mtp_spelling, mtp_tensors
+from eaglejax.draft.mtp_checkpoint import (
+    apart_spelling,
+    is_apart,
+    is_mtp,
+    mtp_config,
+    mtp_spelling,
+    mtp_tensors,
+)
 from eaglejax.draft.pairing import check_pair
 from eaglejax.draft.reading import HeadReading, describe
 from eaglejax.draft.refusals import refuse_files
@@ -206,6 +213,8 @@ def _with_vocabulary(
 def _mtp(settings: Settings, stored: Tensors, target: Target, folder: Path) -> Found:
     config, depth = mtp_config(settings, target.config), len(target.layers)
     tensors = mtp_tensors(stored, depth, len(config.layers), folder)
+    if is_apart(stored):
+        return Found(config, tensors, "Qwen", apart_spelling)
     return Found(config, tensors, "DeepSeek", partial(mtp_spelling, depth))
 
 

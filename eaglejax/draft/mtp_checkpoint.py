@@ -1,6 +1,11 @@
-"""MTP layers in a target's checkpoint, where their numbers carry on from its last layer's."""
+"""MTP layers in a target's checkpoint.
+
+DeepSeek and GLM number them on from the target's last layer. Qwen keeps them under `mtp.`, where
+all share one input projection and its norms.
+"""
 
 import re
+from itertools import product
 from pathlib import Path
 
 from eaglejax.draft.mtp_head import MtpConfig
@@ -9,6 +14,7 @@ from eaglejax.errors import EaglejaxError
 from eaglejax.models.checkpoint import open_checkpoint
 from eaglejax.models.config import TargetConfig
 from eaglejax.models.families import target_config
+from eaglejax.models.families.reading import FULL
 from eaglejax.models.kinds import is_head
 from eaglejax.models.naming import mtp_layer_numbers, stack_experts
 from eaglejax.models.saved import Saved
@@ -17,19 +23,33 @@ from eaglejax.models.tensors import Tensors
 
 _IN_LAYER = re.compile(r"layers\.(\d+)\.(.*)")
 _COPIES = ("embed_tokens.weight", "shared_head.head.weight")  # of the target's own tables
+_MARKS = ("num_nextn_predict_layers", "kv_lora_rank", "linear_num_value_heads")  # of such a family
+_APART = "mtp."
+_SHARED_NAMES = {
+    "enorm": "pre_fc_norm_embedding",
+    "hnorm": "pre_fc_norm_hidden",
+    "eh_proj": "fc",
+    "shared_head.norm": "norm",
+}
 
 
 def is_mtp(config: Settings, stored: Tensors, folder: Path) -> bool:
     """Whether a folder that is given as a head is a target, named for its MTP layers."""
-    is_stated = "num_nextn_predict_layers" in config and not is_head(folder)
-    return is_stated or any(name.endswith(".eh_proj.weight") for name in stored)
+    keys = config | config.section("text_config")
+    is_stated = any(key in keys for key in _MARKS) and not is_head(folder)
+    return is_stated or is_apart(stored) or any(name.endswith(".eh_proj.weight") for name in stored)
+
+
+def is_apart(stored: Tensors) -> bool:
+    return any(name.startswith(f"{_APART}fc.") for name in stored)
 
 
 def has_mtp_layers(folder: Path, target: TargetConfig) -> bool:
     """A config alone does not tell: most tools that save a model keep the key and drop them."""
     if not target.mtp_layers or Saved.find(folder):
         return False
-    return len(target.layers) in mtp_layer_numbers(open_checkpoint(folder))
+    stored = open_checkpoint(folder)
+    return is_apart(stored) or len(target.layers) in mtp_layer_numbers(stored)
 
 
 def mtp_config(config: Settings, target: TargetConfig) -> MtpConfig:
@@ -37,7 +57,13 @@ def mtp_config(config: Settings, target: TargetConfig) -> MtpConfig:
     owner = target_config(config)
     if not owner.mtp_layers:
         raise config.error("it states no MTP layers that eaglejax can run")
-    routed = Settings({"num_hidden_layers": owner.mtp_layers, "first_k_dense_replace": 0})
+    if (config | config.section("text_config")).flag("mtp_use_dedicated_embeddings"):
+        raise config.error("'mtp_use_dedicated_embeddings' is not supported")
+    count = owner.mtp_layers
+    routed = Settings({"num_hidden_layers": count, "first_k_dense_replace": 0})
+    routed |= Settings({"layer_types": [FULL] * count, "mlp_layer_types": ["sparse"] * count})
+    if "text_config" in config:
+        routed = Settings({"text_config": (config.section("text_config") | routed).values})
     head = MtpConfig(target_config(config | routed).layers, owner.vocab_size, target.dtype)
     check_pair(head, target, config.source, len(owner.layers))
     return head
@@ -45,7 +71,8 @@ def mtp_config(config: Settings, target: TargetConfig) -> MtpConfig:
 
 def mtp_tensors(stored: Tensors, depth: int, count: int, source: object) -> Tensors:
     """Those of the first `count` MTP layers: a config may state fewer than are stored."""
-    layers = tuple(f"layers.{depth + index}." for index in range(count))
+    first, prefix = (0, _APART) if is_apart(stored) else (depth, "")
+    layers = tuple(f"{prefix}layers.{first + index}." for index in range(count))
     own = {
         name: tensor
         for name, tensor in stored.items()
@@ -54,10 +81,19 @@ def mtp_tensors(stored: Tensors, depth: int, count: int, source: object) -> Tens
     if not own:
         raise EaglejaxError(
             f"{source} holds no MTP layers, though its config states some: "
-            f"no tensor's name begins with 'model.layers.{depth}.'"
+            f"no tensor's name begins with 'model.layers.{depth}.' or 'mtp.fc.'"
         )
+    for index, module in product(range(count), _SHARED_NAMES):
+        if shared := stored.get(apart_spelling(f"layers.0.{module}.weight")):
+            own[apart_spelling(f"layers.{index}.{module}.weight")] = shared
     return stack_experts(own, source)
 
 
 def mtp_spelling(depth: int, name: str) -> str:
     return _IN_LAYER.sub(lambda found: f"layers.{depth + int(found[1])}.{found[2]}", name)
+
+
+def apart_spelling(name: str) -> str:
+    """The first layer takes what is shared by its stored name. Later ones get copies."""
+    module = name.removeprefix("layers.0.").removesuffix(".weight")
+    return _APART + (f"{_SHARED_NAMES[module]}.weight" if module in _SHARED_NAMES else name)

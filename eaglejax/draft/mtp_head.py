@@ -1,7 +1,7 @@
-"""DeepSeek-style MTP layers, which are trained with their target and stored after its last layer.
+"""MTP layers, which are trained with their target and stored in its checkpoint.
 
-Each is a whole layer of the target's kind. At position t it reads token t, and the state at t-1 of
-the layer before it, which for the first is the target. It predicts token t+1.
+Each is like an attention layer of the target. At position t it reads token t, and the state at t-1
+of the layer before it, which for the first is the target. It predicts token t+1.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from flax import nnx
 from jaxtyping import Array, Int32
 
 from eaglejax.kvcache.paged import Attend
-from eaglejax.kvcache.pools import KVSpec
+from eaglejax.kvcache.specs import KVSpec
 from eaglejax.models.config import FINAL_STATE, LayerConfig
 from eaglejax.models.decoder import DecoderLayer, rotations
 from eaglejax.models.layers import Hidden, Linear, RMSNorm
@@ -83,7 +83,7 @@ class MtpHead(nnx.Module):
     def read_to_extend(self) -> tuple[Sequence[Any], Sequence[Any]]:
         """The layers that run whole, and the other weights. Of the last, only KV is needed."""
         last = self.layers[-1]
-        return self.layers[:-1], (last.eh_proj, last.self_attn.k_proj, last.self_attn.v_proj)
+        return self.layers[:-1], (last.eh_proj, *last.self_attn.kv_weights())
 
     def read_to_draft(self, target: Target) -> tuple[Sequence[Any], Sequence[Any]]:
         return self.layers, (self.output_layer(target),)

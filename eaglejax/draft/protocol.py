@@ -12,8 +12,8 @@ from eaglejax.config import TreeShape
 from eaglejax.draft.rehearsal import Batch, Bias, Loss
 from eaglejax.draft.tree import Guesses
 from eaglejax.kvcache.paged import Pages, Queries
-from eaglejax.kvcache.pools import KVSpec
 from eaglejax.kvcache.ragged import Ragged
+from eaglejax.kvcache.specs import KVSpec
 from eaglejax.models.target import Target
 from eaglejax.pallas.layout import Pool
 from eaglejax.sampling import Sampler

@@ -1,4 +1,4 @@
-"""Dividing one memory budget between the pools of the full table and those of each window."""
+"""Dividing one memory budget between the full table, each window, and recurrent states."""
 
 from bisect import bisect
 from collections.abc import Mapping
@@ -11,6 +11,15 @@ from eaglejax.kvcache.sizes import PoolSizes, window_slots
 # When memory is short, sliding pools are sized as if no sequence were longer than this many
 # windows. Sized for the longest context, they would let few short requests run at once.
 PLANNED_WINDOWS = 8
+SPARE_SNAPSHOTS = 8  # beside two for each sequence: of its prompt, and of its answer
+
+
+def state_slots(affordable: int, sequences: int) -> tuple[int, int]:
+    """How many sequences and snapshots get a state. If short, snapshots keep a third."""
+    wanted = 2 * sequences + SPARE_SNAPSHOTS
+    slots = max(affordable, 2)
+    snapshots = min(max(slots - sequences, -(-slots // 3)), wanted)
+    return min(sequences, slots - snapshots), snapshots
 
 
 @dataclass(frozen=True)

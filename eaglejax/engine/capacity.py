@@ -1,11 +1,12 @@
 """How much the engine holds at once, fitted to the device where the user has not said."""
 
+import logging
 import os
 import sys
 from collections import Counter
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +16,20 @@ from eaglejax.checks import INT32_MAX, check_flag, check_integer, check_number, 
 from eaglejax.config import COMPILED, Eager, TreeShape
 from eaglejax.decode.defaults import CPU, DeviceDefaults, device_defaults
 from eaglejax.decode.state import RAW, Models, check_logprobs_mode
-from eaglejax.engine.budget import Demand
+from eaglejax.engine.budget import Demand, state_slots
 from eaglejax.errors import EaglejaxError
 from eaglejax.kvcache.sizes import PoolSizes
+from eaglejax.kvcache.specs import Spec
 from eaglejax.models.sharding import bytes_on_each_device, model_devices
 from eaglejax.pallas.attention import check_backend
 from eaglejax.pallas.layout import MAX_PAGE_BYTES
 
+log = logging.getLogger(__name__)
+
 CPU_POOL_BYTES = 384 * 2**20
 CPU_POOL_TOKENS = 4096  # the least, where the bytes above hold fewer
+CPU_SNAPSHOTS = 4  # likewise
+NODES_SHARE = 1 / 16  # of a device, for the traces of a step's nodes in recurrent layers
 EAGER_COPIES = 3  # op by op, a pool is copied at each update, and is not updated in place
 TABLE_ENTRIES = 2**17  # half of a TPU's scalar memory
 FULLEST = 0.9  # of a device, counting other arrays too, unless `gpu_memory_utilization` is higher
@@ -39,10 +45,12 @@ class Capacity:
     pages: int
     sliding: tuple[tuple[int, int], ...] = ()  # as in `PoolSizes`
     rerun_tokens: int = 1  # of a prefix hit, whose states the drafter needs
+    snapshots: int = 0  # of recurrent states
 
     @property
     def sizes(self) -> PoolSizes:
-        return PoolSizes(self.page_size, self.pages, self.sliding)
+        states = self.sequences, self.snapshots, self.rerun_tokens
+        return PoolSizes(self.page_size, self.pages, self.sliding, *states)
 
     @property
     def pool_tokens(self) -> int:
@@ -125,17 +133,37 @@ class EngineOptions:
             raise EaglejaxError(f"max_model_len {context} exceeds the model's limit of {positions}")
         sequences = self.max_num_seqs or defaults.max_num_seqs
         step_tokens = self.max_num_batched_tokens or max(
-            defaults.max_num_batched_tokens, 2 * sequences * trees[0].size
+            _step_tokens(models, hardware), 2 * sequences * trees[0].size
         )
         page_size = self.block_size or _page_size(models, defaults.page_size, sequences * context)
         token_bytes = _token_bytes(models, eager)
         demand = Demand(token_bytes, page_size, sequences, context, step_tokens, trees[-1])
-        sizes = self._pool_sizes(models, demand, hardware)
-        pools = page_size, sizes.pages, sizes.sliding
-        return Capacity(context, sequences, step_tokens, *pools, models.drafter.rerun_tokens)
+        spare, snapshots = self._spare_bytes(models, demand, hardware), 0
+        if models.has_states:
+            each = sum(spec.bytes_per_sequence for spec in _own_specs(models))
+            each *= EAGER_COPIES if eager.target else 1
+            sequences, snapshots = self._state_slots(each, demand, spare, hardware)
+            spare -= (sequences + snapshots) * each
+        sizes = self._pool_sizes(models, replace(demand, sequences=sequences), spare, hardware)
+        pools = page_size, sizes.pages, sizes.sliding, models.drafter.rerun_tokens, snapshots
+        return Capacity(context, sequences, step_tokens, *pools)
 
-    def _pool_sizes(self, models: Models, demand: Demand, hardware: Hardware) -> PoolSizes:
-        page_size, spare = demand.page_size, self._spare_bytes(models, demand, hardware)
+    def _state_slots(
+        self, each: int, demand: Demand, spare: int, hardware: Hardware
+    ) -> tuple[int, int]:
+        """States get half of the budget at most, or what a stated `num_blocks` leaves."""
+        budget = spare - demand.cost(self.num_blocks) if self.num_blocks else spare // 2
+        sequences, snapshots = state_slots(budget // each, demand.sequences)
+        if sequences < demand.sequences:
+            log.info("memory holds the recurrent states of %d sequences at once", sequences)
+        if hardware.defaults is CPU:
+            snapshots = min(snapshots, max(CPU_POOL_BYTES // each, CPU_SNAPSHOTS))
+        return sequences, snapshots
+
+    def _pool_sizes(
+        self, models: Models, demand: Demand, spare: int, hardware: Hardware
+    ) -> PoolSizes:
+        page_size = demand.page_size
         each = demand.context + demand.largest.lookahead + page_size
         pages = demand.affordable(spare, self.num_blocks or demand.sequences * each // page_size)
         if pages < (self.num_blocks or 1):
@@ -175,6 +203,8 @@ class EngineOptions:
         drafted = demand.sequences * models.drafter.cost(models.target, demand.largest).logits
         verified = 8 * min(hardware.defaults.logit_rows, step_tokens) * config.vocab_size
         temporaries = 4 * (2 * step_tokens * widest + max(verified, drafted))
+        nodes = min(step_tokens, demand.sequences * demand.largest.size)
+        temporaries += nodes * sum(spec.bytes_per_node for spec in _own_specs(models))
         weights, share = bytes_on_each_device(models), self.gpu_memory_utilization
         return min(
             int(min(share * total - weights, max(share, FULLEST) * total - in_use)) - temporaries
@@ -190,9 +220,24 @@ def _host_bytes() -> int:
     return min(limits)
 
 
+def _own_specs(models: Models) -> list[Spec]:
+    """One device's part of each."""
+    return [spec.share(model_devices(models)) for spec in models.kv_specs]
+
+
+def _step_tokens(models: Models, hardware: Hardware) -> int:
+    """The usual number, halved while what its nodes hold until their commit is too much."""
+    tokens = hardware.defaults.max_num_batched_tokens
+    each = sum(spec.bytes_per_node for spec in _own_specs(models))
+    smallest = min((total for total, _ in hardware.memories), default=sys.maxsize)
+    while tokens > CPU.max_num_batched_tokens and tokens * each > NODES_SHARE * smallest:
+        tokens //= 2
+    return tokens
+
+
 def _page_size(models: Models, size: int, table_tokens: int) -> int:
     """Doubled until the page table is small, or a page is as large as a kernel can take."""
-    widest = max(spec.share(model_devices(models)).bytes_per_token for spec in models.kv_specs)
+    widest = max(spec.bytes_per_token for spec in _own_specs(models))
     while table_tokens > TABLE_ENTRIES * size and 2 * size * widest <= MAX_PAGE_BYTES:
         size *= 2
     return size

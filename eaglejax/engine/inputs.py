@@ -51,7 +51,8 @@ class StepInputs:
     def blank_tables(self) -> Any:
         sizes = self.capacity.sizes
         pages = sizes.pages_for(self.capacity.longest + self.largest.lookahead)
-        return np.zeros((len(sizes.tables), self.capacity.sequences, pages), np.int32)
+        tables = len(sizes.tables) + bool(sizes.snapshots)
+        return np.zeros((tables, self.capacity.sequences, pages), np.int32)
 
     def plans(self, parts: Sequence[Part], alternatives: int, shape: TreeShape) -> Plans:
         trees = [(row, size) for row, _, size, _ in parts if size > 1]

@@ -23,6 +23,7 @@ from eaglejax.engine.schedule import Schedule, Seat, Work
 from eaglejax.engine.steps import Report, Room, blank, check, draft, seat
 from eaglejax.engine.weights import delete_arrays
 from eaglejax.kvcache.mesh import mesh_of
+from eaglejax.kvcache.sizes import NO_SNAPSHOT
 
 PLANS_KEPT = 32
 
@@ -43,8 +44,9 @@ class Runner:
         self._capacity = capacity
         self._inputs = StepInputs(capacity, largest, models.target.config.vocab_size, self._send)
         backend = trusted_backend(attention_backend, models, capacity.page_size, largest)
+        defaults = device_defaults()
         self.settings = RoundSettings(
-            largest, backend, device_defaults().logit_rows, MAX_LOGPROBS, logprobs_mode
+            largest, backend, defaults.logit_rows, MAX_LOGPROBS, logprobs_mode, defaults.state_lanes
         )
         self.programs = Programs(models, self.settings, eager)
         # While the same sequences decode, the same few plans recur. Each is sent only once.
@@ -122,6 +124,8 @@ class Runner:
             sequences = self.programs.run(seat, 1, state.sequences, np.int32(seated.row), row)
             state = replace(state, sequences=sequences)
             self._mapped_pages[seated.row] = 0
+            if self._capacity.snapshots:
+                self._host_tables[-1, seated.row] = NO_SNAPSHOT
         self.state = state
 
     def _map_new_pages(self, work: Sequence[Work]) -> None:
@@ -132,8 +136,17 @@ class Runner:
             for table, pages in enumerate(seated.lease.rows):
                 self._host_tables[table, seated.row, start : len(pages)] = pages[start:]
             self._mapped_pages[seated.row] = seated.lease.end
-        if grown:
+        if (self._capacity.snapshots and self._map_snapshots(work)) or grown:
             self._send_tables()
+
+    def _map_snapshots(self, work: Sequence[Work]) -> bool:
+        """Whether any is new. Entries that were given back stay too: no sequence returns there."""
+        table, first, changed = self._host_tables[-1], self._capacity.sequences, False
+        for seated in (each.seat for each in work):
+            for pages, snapshot in seated.lease.snapshots.held.items():
+                changed |= table[seated.row, pages - 1] != first + snapshot
+                table[seated.row, pages - 1] = first + snapshot
+        return changed
 
     def _send_tables(self) -> None:
         # A copy, since a CPU device would go on reading the array that we edit.

@@ -22,7 +22,7 @@ from eaglejax.kvcache.ledger import Ledger
 class Scheduler:
     def __init__(self, capacity: Capacity, prefix_caching: bool) -> None:
         self.capacity, self.prefix_caching = capacity, prefix_caching
-        self.ledger = Ledger(capacity.sizes, capacity.rerun_tokens)
+        self.ledger = Ledger(capacity.sizes)
         self.waiting: deque[Request] = deque()
         self.running: list[Seat] = []  # oldest first
         # Each waits until a seat has published so many pages, rather than compute them too.
@@ -70,9 +70,11 @@ class Scheduler:
         """Decoding sequences first, so that no prompt stalls them; prompts get what is left."""
         self.release_finished()
         self._requeue_followers()
-        if self.capacity.sliding:
-            self._slide_windows()
+        if self.capacity.sliding or self.capacity.snapshots:
+            self._slide()
         decodes = self._decode(shape)
+        for work in decodes:
+            self._plan_snapshots(work.seat, work.seat.longest - 1 + work.tree_size)
         budget = self.capacity.step_tokens - sum(work.tokens for work in decodes)
         admitted = self._admit(budget)
         prefills = self._prefill(budget)
@@ -109,7 +111,7 @@ class Scheduler:
         self.waiting = deque(request for request in self.waiting if not request.finished)
         self._following = [entry for entry in self._following if not entry[0].finished]
 
-    def _slide_windows(self) -> None:
+    def _slide(self) -> None:
         """Prompts too need new pages as they go. Each gets a token's worth, so none can stall."""
         for seat in self.running:
             self.ledger.slide(seat.lease, seat.computed)
@@ -153,7 +155,7 @@ class Scheduler:
             hashes = self._hashes(request, len(request.token_ids))
             hits = 0 if request.scores_prompt else self.ledger.match(hashes)
             if not request.finished and not self._follow(request, hits):
-                if (seat := self._seat(request, hashes[:hits])) is None:
+                if (seat := self._seat(request, hashes, hits)) is None:
                     break
                 admitted.append(seat)
                 self.running.append(seat)
@@ -167,6 +169,7 @@ class Scheduler:
             if seat.prefill_ready and not request.scores_prompt:
                 common = common_pages(request.page_hashes, seat.request.page_hashes)
                 if common > max(hits, seat.lease.published):
+                    seat.lease.snapshots.branches.add(common)
                     self._following.append((request, seat, common))
                     return True
         return False
@@ -181,14 +184,13 @@ class Scheduler:
                 self._following.append((request, seat, pages))
         self._following.reverse()
 
-    def _seat(self, request: Request, hit: list[bytes]) -> Seat | None:
+    def _seat(self, request: Request, hashes: list[bytes], hits: int) -> Seat | None:
         """Pages for the known text, or None if there are too few."""
         length = len(request.token_ids)
-        if (lease := self.ledger.open(hit, length)) is None:
+        if (lease := self.ledger.open(hashes, hits, length)) is None:
             self._short_of_pages = True
             return None
-        shared = len(hit) * self.capacity.page_size
-        start = self.ledger.resumes_at(len(hit))
+        shared, start = hits * self.capacity.page_size, self.ledger.sizes.resumes_at(hits)
         if request.cached_tokens is None:
             request.cached_tokens, request.admitted_at = start, time.monotonic()
         return Seat(request, self._free_rows.pop(), lease, shared, start, start, length)
@@ -208,10 +210,15 @@ class Scheduler:
         ]
         for seat, chunk in chunks.items():
             seat.prefilled += chunk
+            self._plan_snapshots(seat, seat.prefilled)
             self._publish(seat, seat.prefilled)
             if self.capacity.sliding and not seat.prefill_left:
                 self._short_of_pages = False  # the pages that its chunks took are about to return
         return work
+
+    def _plan_snapshots(self, seat: Seat, computed: int) -> None:
+        if self.capacity.snapshots:
+            self.ledger.snapshots.plan(seat.lease.snapshots, computed)
 
     def _publish(self, seat: Seat, computed: int) -> None:
         self.ledger.publish(seat.lease, self._hashes(seat.request, computed), computed)

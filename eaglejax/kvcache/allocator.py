@@ -73,6 +73,11 @@ class PageAllocator:
         if name not in self._page_of:
             self._page_of[name], self._hash_of[page] = page, name
 
+    def demote(self, name: bytes) -> None:
+        """If that page is cached, it goes first."""
+        if (page := self._page_of.get(name, -1)) in self._cached:
+            self._cached.move_to_end(page, last=False)
+
     def _vacate(self) -> int:
         if self._free:
             return self._free.pop()

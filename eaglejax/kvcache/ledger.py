@@ -1,4 +1,4 @@
-"""Which pages each sequence holds, in all the page tables at once."""
+"""Which pages and snapshots each sequence holds, in all the tables at once."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from functools import partial
 
 from eaglejax.kvcache.allocator import PageAllocator
 from eaglejax.kvcache.sizes import PoolSizes, oldest_needed
+from eaglejax.kvcache.snapshots import Itinerary, Snapshots
 
 
 @dataclass(eq=False)
@@ -15,6 +16,7 @@ class Lease:
     rows: list[list[int]]
     first: list[int]  # in each row: earlier entries are not held, and no query sees their slots
     published: int  # leading pages offered to the prefix cache
+    snapshots: Itinerary
 
     @property
     def end(self) -> int:
@@ -23,8 +25,8 @@ class Lease:
 
 
 class Ledger:
-    def __init__(self, sizes: PoolSizes, rerun_tokens: int = 1) -> None:
-        self.sizes, self._rerun_tokens = sizes, rerun_tokens
+    def __init__(self, sizes: PoolSizes) -> None:
+        self.sizes, self.snapshots = sizes, Snapshots(sizes)
         self.allocators = [PageAllocator(pages) for _, pages in sizes.tables]
 
     @property
@@ -33,31 +35,31 @@ class Ledger:
         both = zip(self.sizes.tables, self.allocators, strict=True)
         return [pages - allocator.available for (_, pages), allocator in both]
 
+    @property
+    def held_snapshots(self) -> int:
+        return self.sizes.snapshots - self.snapshots.allocator.available
+
     def match(self, hashes: Sequence[bytes]) -> int:
         """The most leading pages after which a sequence can resume, in every table."""
         hits, tried = len(self.allocators[0].match(hashes)), None
         while hits != tried:  # a missing page rules out every length whose window has it
-            tried = hits
+            tried, hits = hits, self.snapshots.last_hit(hashes, hits)
             for table in range(1, len(self.allocators)):
                 first, pages = self._cached(table, hashes, hits)
                 hits = first + len(pages)
         return hits
 
-    def resumes_at(self, hits: int) -> int:
-        """The end of a hit runs again: the drafter needs its states for the row after it."""
-        return max(hits * self.sizes.page_size - self._rerun_tokens, 0)
-
-    def open(self, hit: Sequence[bytes], length: int) -> Lease | None:
+    def open(self, hashes: Sequence[bytes], hits: int, length: int) -> Lease | None:
         """Hold the matched pages, and fresh ones for a text of `length`; or, if too few, none.
 
         Sliding tables start with a window's worth, and `grow` as the text is read.
         """
-        sizes, hits = self.sizes, len(hit)
+        sizes, branch = self.sizes, len(self.allocators[0].match(hashes))
         narrowest = min((window for window, _ in sizes.sliding), default=length)
         in_window = min(length, max(hits * sizes.page_size, narrowest))
         firsts, wants = [], []
         for table, allocator in enumerate(self.allocators):
-            first, shared = self._cached(table, hit, hits)
+            first, shared = self._cached(table, hashes, hits)
             # One slot more, since a head may store each token's row in the next.
             fresh = sizes.pages_for((in_window if table else length) + 1) - hits
             if not allocator.can_take(fresh, shared):
@@ -65,7 +67,7 @@ class Ledger:
             firsts.append(first)
             wants.append(partial(allocator.take, fresh, shared))
         rows = [[0] * first + take() for first, take in zip(firsts, wants, strict=True)]
-        return Lease(rows, firsts, published=hits)
+        return Lease(rows, firsts, hits, self.snapshots.open(hashes[:hits], length, branch))
 
     def reach(self, lease: Lease) -> int:
         """The most slots that `grow` could give it now."""
@@ -83,7 +85,8 @@ class Ledger:
         return True
 
     def slide(self, lease: Lease, computed: int) -> None:
-        """Give back what has left each window. `computed` may be too low, but never too high."""
+        """Give back what the sequence has passed. `computed` may be too low, but never too high."""
+        self.snapshots.release_passed(lease.snapshots, lease.published, computed)
         for table in range(1, len(self.allocators)):
             if (first := self._first_needed(table, computed)) > lease.first[table]:
                 self.allocators[table].release(lease.rows[table][lease.first[table] : first])
@@ -93,15 +96,17 @@ class Ledger:
         while lease.published < computed // self.sizes.page_size:
             for row, allocator in zip(lease.rows, self.allocators, strict=True):
                 allocator.publish(row[lease.published], hashes[lease.published])
+            self.snapshots.publish(lease.snapshots, lease.published + 1, hashes[lease.published])
             lease.published += 1
 
     def close(self, lease: Lease) -> None:
+        self.snapshots.close(lease.snapshots)
         for row, first, allocator in zip(lease.rows, lease.first, self.allocators, strict=True):
             allocator.release(row[first:])
 
     def _cached(self, table: int, hashes: Sequence[bytes], hits: int) -> tuple[int, list[int]]:
         """The first entry that a hit of so many pages needs, and the cached run from there."""
-        first = self._first_needed(table, self.resumes_at(hits))
+        first = self._first_needed(table, self.sizes.resumes_at(hits))
         return first, self.allocators[table].match(hashes[first:hits])
 
     def _first_needed(self, table: int, computed: int) -> int:

@@ -1,25 +1,24 @@
-"""A model's view of the cache during one pass: write this pass's KV, then attend."""
+"""A model's view of the cache during one pass: write this pass's KV, then attend; or recur."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Bool, Float, Int32
 
-from eaglejax.kvcache.mesh import MODEL, always_compiled, mesh_of, on_each_device, split_if_even
-from eaglejax.kvcache.pools import KVSpec
 from eaglejax.kvcache.ragged import Ragged
+from eaglejax.kvcache.recurrence import Pending, Runs, recur
 from eaglejax.kvcache.sizes import PoolSizes
+from eaglejax.kvcache.specs import KVSpec, StateSpec
 from eaglejax.pallas.attention import paged_attention
 from eaglejax.pallas.layout import Pool, Visibility, pack_bits
-from eaglejax.pallas.rows import move_rows, write_rows
+from eaglejax.pallas.rows import write_rows
 
 PageTable = Int32[Array, "sequences max_pages"]
-PageTables = Int32[Array, "tables sequences max_pages"]  # in the order of `PoolSizes.tables`
+PageTables = Int32[Array, "tables sequences max_pages"]  # in the order that `PoolSizes` gives
 Places = tuple[Int32[Array, "tokens"], Int32[Array, "tokens"]]  # each slot's page and offset
 
 
@@ -84,36 +83,26 @@ class Pages:
     tables: PageTables
     sizes: PoolSizes = field(metadata={"static": True})
     backend: str = field(metadata={"static": True})
+    lanes: int = field(default=1, metadata={"static": True})  # states that are worked on at once
 
     def table(self, window: int | None) -> PageTable:
         """The table of every layer with this window, whichever model it belongs to."""
         return self.tables[self.sizes.table_of(window)]
 
     def attend(self, queries: Queries) -> "PagedAttend":
-        places = self._locate(queries.rows, queries.slots, queries.writes)
+        places = self.locate(queries.rows, queries.slots, queries.writes)
         return PagedAttend(self, queries, places)
 
-    def move(
-        self,
-        specs: Sequence[KVSpec],
-        pools: list[Pool],
-        rows: Ragged,
-        from_slots: Int32[Array, "tokens"],
-        to_slots: Int32[Array, "tokens"],
-    ) -> list[Pool]:
-        sources = self._locate(rows, from_slots, rows.live)
-        moves = rows.live & (from_slots != to_slots)
-        destinations = self._locate(rows, to_slots, moves)
-        tables = [self.sizes.table_of(spec.window) for spec in specs]
-        routes = [(sources[table], destinations[table]) for table in tables]
+    def runs(self, queries: Queries) -> Runs:
+        """Where no root has come yet, the last row stands for one."""
+        starts, counts = queries.rows.starts, queries.rows.counts
+        start, root = queries.slots[starts[:-1]], queries.tree_start[starts[1:] - 1]
+        certain = jnp.where(counts > 0, root - start, 0)
+        snapshots = self.tables[-1] if self.sizes.snapshots else None
+        layout = starts[:-1], start, certain, counts - certain, queries.ancestors
+        return Runs(*layout, snapshots, self.sizes, self.lanes)
 
-        def move_all(_: Array, pools: list[Pool]) -> list[Pool]:
-            return (_move_on_mesh if mesh_of(pools) else _move)(pools, routes)
-
-        # Most steps move nothing. A loop of no or one turn skips them, and copies no pool.
-        return jax.lax.fori_loop(0, moves.any().astype(jnp.int32), move_all, pools)
-
-    def _locate(
+    def locate(
         self, rows: Ragged, slots: Int32[Array, "tokens"], wanted: Bool[Array, "tokens"]
     ) -> list[Places]:
         """The slots' places in each table. Unwanted ones point past the pool, where writes drop."""
@@ -145,6 +134,13 @@ class PagedAttend:
         places = self.places[self.pages.sizes.table_of(spec.window)]
         return write_rows(memory, *places, k, v[..., :0] if spec.values_in_keys else v)
 
+    def recur(self, spec: StateSpec, memory: Any, weights: Any, rows: Any) -> tuple[Array, Pending]:
+        return recur(spec, self._runs, memory, weights, rows)
+
+    @cached_property
+    def _runs(self) -> Runs:
+        return self.pages.runs(self.queries)
+
     @cached_property
     def _visibility(self) -> Callable[[int | None], Visibility]:
         """Worked out once for all layers with the same window."""
@@ -156,14 +152,3 @@ def ring_tables(sizes: PoolSizes, sequences: int) -> PageTables:
     rows, entries = jnp.indices((sequences, sizes.pages // sequences), jnp.int32)
     runs = [pages // sequences for _, pages in sizes.tables]
     return jnp.stack([rows * run + entries % run for run in runs])
-
-
-def _move(pools: list[Pool], routes: list[tuple[Places, Places]]) -> list[Pool]:
-    return [move_rows(pool, *old, *new) for pool, (old, new) in zip(pools, routes, strict=True)]
-
-
-@always_compiled
-def _move_on_mesh(pools: list[Pool], routes: list[tuple[Places, Places]]) -> list[Pool]:
-    mesh = mesh_of(pools)
-    specs = [P(None, split_if_even(mesh, MODEL, pool.shape[1])) for pool in pools]
-    return on_each_device(_move, mesh, (specs, P()), specs)(pools, routes)

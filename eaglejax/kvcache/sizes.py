@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+NO_SNAPSHOT = 0  # in the table of snapshots: slot 0 is always a sequence's own
+
 
 def window_slots(window: int) -> int:
     """How many slots before a sequence's next token must be kept.
@@ -22,12 +24,16 @@ def oldest_needed(computed: int, window: int) -> int:
 class PoolSizes:
     """Table 0 covers every token of every sequence, whether or not some layer attends to all.
 
-    A window that is not listed in `sliding` uses table 0, and is only a mask.
+    A window that is not listed in `sliding` uses table 0, and is only a mask. A pool of states has
+    a slot for each of `sequences`, and then the `snapshots`, whose table comes last.
     """
 
     page_size: int
     pages: int
     sliding: tuple[tuple[int, int], ...] = ()  # a window, and the pages of its table
+    sequences: int = 1
+    snapshots: int = 0
+    rerun_tokens: int = 1  # of a prefix hit, whose states the drafter needs
 
     @classmethod
     def of(cls, page_size: int, pages: int, sliding: Iterable[tuple[int, int]]) -> "PoolSizes":
@@ -41,6 +47,10 @@ class PoolSizes:
 
     def pages_for(self, slots: int) -> int:
         return -(-slots // self.page_size)
+
+    def resumes_at(self, hits: int) -> int:
+        """The end of a hit runs again: the drafter needs its states for the row after it."""
+        return max(hits * self.page_size - self.rerun_tokens, 0)
 
     def table_of(self, window: int | None) -> int:
         return next((i for i, (own, _) in enumerate(self.tables) if own == window), 0)

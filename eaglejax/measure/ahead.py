@@ -90,6 +90,7 @@ class AbsentEngine:
             ACCELERATOR.logit_rows,
             MAX_LOGPROBS,
             options.logprobs_mode,
+            ACCELERATOR.state_lanes,
         )
         room = Room(capacity.sequences, capacity.sizes)
         make = partial(blank, room=room, settings=self._settings)

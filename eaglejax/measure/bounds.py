@@ -19,6 +19,7 @@ import jax
 from eaglejax.config import TreeShape
 from eaglejax.decode.state import Models
 from eaglejax.draft.protocol import Pass
+from eaglejax.kvcache.specs import KVSpec
 from eaglejax.measure.devices import Accelerator
 from eaglejax.models.decoder import Block, Layer
 from eaglejax.models.sharding import bytes_on_each_device, shard_shape
@@ -94,11 +95,13 @@ class Workload:
                 share = experts.chosen / experts.count
                 read -= round(bytes_on_each_device(stacks) * (1 - share) ** rows)  # chosen by none
                 flops += round(2 * rows * share * sum(math.prod(own_shape(w)) for w in stacks))
-            attention = layer.self_attn
-            spec = attention.kv_spec.share(self.devices)
+            spec = layer.kv_spec.share(self.devices)
             seen = min(self.context, spec.window or self.context)
-            read += self.batch * seen * spec.bytes_per_token
-            flops += 4 * rows * seen * own_shape(attention.q_proj.weight.get_value())[0]
+            # A state is read for the pass, and then read and written for the commit.
+            read += self.batch * (seen * spec.bytes_per_token + 3 * spec.bytes_per_sequence)
+            if isinstance(spec, KVSpec):
+                heads = layer.config.heads // (1 if layer.kv_spec == spec else self.devices)
+                flops += 2 * rows * seen * heads * (spec.head_size + spec.value_size)
         if self.kind is None:
             return Bound(read, flops)
         seconds = max(read / self.kind.bytes_per_second, flops / self.kind.flops_per_second)

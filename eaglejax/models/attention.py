@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from eaglejax.kvcache.mesh import MODEL
 from eaglejax.kvcache.paged import Attend
-from eaglejax.kvcache.pools import KVSpec
+from eaglejax.kvcache.specs import KVSpec
 from eaglejax.models.config import LayerConfig
 from eaglejax.models.layers import Hidden, Linear, RMSNorm, normalise, project_all
 from eaglejax.models.rope import Rotation
@@ -36,12 +36,12 @@ class Attention(nnx.Module):
         size, heads, kv_heads = config.head_size, config.heads, config.kv_heads
         has_keys = not config.shares_kv
 
-        def projection(count: int) -> Linear:
-            return Linear(inputs, count * size, rngs, config.qkv_bias, Split(OUTPUTS, count, size))
+        def projection(count: int, each: int = size) -> Linear:
+            return Linear(inputs, count * each, rngs, config.qkv_bias, Split(OUTPUTS, count, each))
 
         self.config = config
         self.whole_spec = KVSpec(kv_heads, size, dtype, config.window, is_draft)
-        self.q_proj = projection(heads)
+        self.q_proj = projection(heads, 2 * size if config.gates_output else size)
         self.k_proj = projection(kv_heads) if has_keys else None
         self.v_proj = projection(kv_heads) if has_keys and not config.keys_as_values else None
         self.o_proj = Linear(
@@ -68,14 +68,23 @@ class Attention(nnx.Module):
         q, *kv = self._products(x)
         # Where one projection makes both, the first and the last are the same.
         k, v = self.keys_and_values(kv[0], kv[-1], rotate) if kv else (None, None)
-        q = self._queries(self._by_head(q), rotate)
+        q, gates = self._by_head(q), None
+        if self.config.gates_output:
+            q, gates = q[..., 0::2, :], q[..., 1::2, :]
+        q = self._queries(q, rotate)
         q = jnp.where(jnp.isinf(q), jnp.nan, q)  # scores of minus infinity would hide an overflow
         attended, memory = attend(self.kv_spec, memory, q, k, v)
+        if gates is not None:
+            attended *= jax.nn.sigmoid(gates)
         return self.o_proj(attended.reshape(*x.shape[:-1], -1), dtype), memory
+
+    def kv_weights(self) -> list[Linear]:
+        """All that a head reads to extend its KV."""
+        return [layer for layer in (self.k_proj, self.v_proj) if layer is not None]
 
     def _products(self, x: Float[Array, "*tokens in"]) -> list[Array]:
         """A head that only extends its KV needs no queries. Apart, the compiler can drop them."""
-        kv = [layer for layer in (self.k_proj, self.v_proj) if layer is not None]
+        kv = self.kv_weights()
         if self.whole_spec.is_draft and kv:
             return [*project_all(x, self.q_proj), *project_all(x, *kv)]
         return project_all(x, self.q_proj, *kv)

@@ -100,7 +100,7 @@ class TargetConfig:
 
     @property
     def kv_layers(self) -> tuple[LayerConfig, ...]:
-        """Those that keep KV, and so have a pool."""
+        """Those that keep KV or a state, and so have a pool."""
         return tuple(layer for layer in self.layers if not layer.shares_kv)
 
     def kv_source(self, reader: LayerConfig) -> int | None:

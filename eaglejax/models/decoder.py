@@ -14,8 +14,10 @@ from flax import nnx
 from jaxtyping import Array, Float, Int32
 
 from eaglejax.kvcache.paged import Attend
+from eaglejax.kvcache.specs import KVSpec, StateSpec
 from eaglejax.models.attention import Attention
-from eaglejax.models.config import LayerConfig
+from eaglejax.models.config import LayerConfig, RecurrentConfig
+from eaglejax.models.delta_net import DeltaNet
 from eaglejax.models.experts import Experts, Mixture
 from eaglejax.models.latent import LatentAttention
 from eaglejax.models.layers import ACTIVATIONS, MLP, Buffer, Hidden, Linear, RMSNorm
@@ -38,7 +40,11 @@ class Block(nnx.Module):
         attention = LatentAttention if config.latent else Attention
         self.self_attn: Any = attention(config, inputs, dtype, is_draft, rngs)
         self.post_attention_layernorm = RMSNorm.of(config)
-        self.mlp = Mixture(config, config.experts, rngs) if config.experts else MLP(config, rngs)
+        self.mlp = _mlp(config, rngs)
+
+    @property
+    def kv_spec(self) -> KVSpec:
+        return self.self_attn.kv_spec
 
     def update(
         self,
@@ -66,6 +72,31 @@ class DecoderLayer(Block):
         return self.update(x, self.input_layernorm(x, self.dtype), rotate, attend, memory)
 
 
+class RecurrentLayer(nnx.Module):
+    """A pre-norm layer with a `DeltaNet` in place of attention. It needs no positions."""
+
+    def __init__(
+        self, config: LayerConfig, recurrent: RecurrentConfig, dtype: str, rngs: nnx.Rngs
+    ) -> None:
+        self.config, self.dtype = config, dtype
+        self.input_layernorm = RMSNorm.of(config)
+        self.linear_attn = DeltaNet(config, recurrent, dtype, rngs)
+        self.post_attention_layernorm = RMSNorm.of(config)
+        self.mlp = _mlp(config, rngs)
+
+    @property
+    def kv_spec(self) -> StateSpec:
+        return self.linear_attn.kv_spec
+
+    def __call__(
+        self, x: Hidden, rotate: Rotation, attend: Attend, memory: Any, own_input: LayerInput = None
+    ) -> tuple[Hidden, Any]:
+        normed = self.input_layernorm(x, self.dtype)
+        recalled, memory = self.linear_attn(normed, attend, memory, x.dtype)
+        x += recalled
+        return x + self.mlp(self.post_attention_layernorm(x, self.dtype), x.dtype), memory
+
+
 class SandwichLayer(nnx.Module):
     """A norm after each branch as well as before. Experts run beside the MLP, not in its place."""
 
@@ -89,6 +120,10 @@ class SandwichLayer(nnx.Module):
             self.post_per_layer_input_norm = RMSNorm.of(config)
         if config.output_scalar:
             self.layer_scalar = Buffer(jnp.ones(1, jnp.float32))
+
+    @property
+    def kv_spec(self) -> KVSpec:
+        return self.self_attn.kv_spec
 
     def __call__(
         self, x: Hidden, rotate: Rotation, attend: Attend, memory: Any, own_input: LayerInput = None
@@ -114,10 +149,12 @@ class SandwichLayer(nnx.Module):
         return self.post_feedforward_layernorm_1(dense) + self.post_feedforward_layernorm_2(routed)
 
 
-Layer = DecoderLayer | SandwichLayer
+Layer = DecoderLayer | RecurrentLayer | SandwichLayer
 
 
 def decoder_layer(config: LayerConfig, dtype: str, is_draft: bool, rngs: nnx.Rngs) -> Layer:
+    if config.recurrent:
+        return RecurrentLayer(config, config.recurrent, dtype, rngs)
     return (SandwichLayer if config.sandwich else DecoderLayer)(config, dtype, is_draft, rngs)
 
 
@@ -126,3 +163,7 @@ def rotations(layers: Iterable[LayerConfig], positions: Int32[Array, "*tokens"])
     kinds = [(layer.rope, layer.head_size) for layer in layers]
     computed = {(rope, size): rope.at(positions, size) for rope, size in dict.fromkeys(kinds)}
     return [computed[kind] for kind in kinds]
+
+
+def _mlp(config: LayerConfig, rngs: nnx.Rngs) -> MLP | Mixture:
+    return Mixture(config, config.experts, rngs) if config.experts else MLP(config, rngs)

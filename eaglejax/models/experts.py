@@ -11,7 +11,7 @@ from eaglejax.kvcache.mesh import MODEL
 from eaglejax.models.config import ExpertsConfig, LayerConfig
 from eaglejax.models.dtypes import branch_dtype
 from eaglejax.models.expert_tiles import run_experts
-from eaglejax.models.layers import MLP, Hidden
+from eaglejax.models.layers import MLP, Hidden, Linear
 from eaglejax.models.routers import Router, Routes
 from eaglejax.models.sharding import Split, Splittable
 
@@ -56,8 +56,15 @@ class Mixture(nnx.Module):
         self.gate = Router(layer.hidden_size, config, rngs)
         self.experts = Experts(layer, config, rngs)
         shared = replace(layer, intermediate_size=config.shared_size)
-        self.shared_experts = MLP(shared, rngs) if config.shared_size else None
+        mlp, gated = MLP(shared, rngs) if config.shared_size else None, config.gates_shared
+        # Checkpoints name it by whether it has a gate.
+        self.shared_expert = mlp if gated else None
+        self.shared_experts = None if gated else mlp
+        self.shared_expert_gate = Linear(layer.hidden_size, 1, rngs) if gated else None
 
     def __call__(self, x: Hidden, dtype: DTypeLike | None = None) -> Hidden:
         routed = self.experts(x, self.gate.route(x), dtype)
+        if self.shared_expert is not None and self.shared_expert_gate is not None:
+            share = jax.nn.sigmoid(self.shared_expert_gate(x, dtype))
+            return routed + share * self.shared_expert(x, dtype)
         return routed if self.shared_experts is None else routed + self.shared_experts(x, dtype)

@@ -10,6 +10,7 @@ from eaglejax.errors import EaglejaxError
 from eaglejax.kvcache.mesh import MODEL, axis_size
 from eaglejax.models.checkpoint import open_checkpoint
 from eaglejax.models.config import TargetConfig
+from eaglejax.models.delta_tensors import arrange_delta_nets
 from eaglejax.models.dtypes import arithmetic_dtype, weight_dtype, with_param_dtype
 from eaglejax.models.families import target_config
 from eaglejax.models.hub import ModelName
@@ -68,6 +69,8 @@ def load_target(
         # The sums were never stored. Round them no more than the arithmetic would.
         held = config.dtype if held == "auto" else held
     config, tensors = _settle_tying(config, stack_experts(tensors, source))
+    if not saved:
+        tensors = arrange_delta_nets(tensors, config, source)
     tensors = held_tensors(tensors, quantization, rounds_inputs=dtype != "float32")
     float_dtype = partial(weight_dtype, dtype=held)
     return load_weights(partial(Target, config), tensors, float_dtype, source, mesh=mesh)

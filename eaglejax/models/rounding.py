@@ -18,7 +18,7 @@ QUANTIZATIONS = (INT8, "awq", "compressed-tensors", "fp8", "gptq")
 
 # A near tie decides which experts run, and a router is too small to be worth rounding.
 # A convolution's taps are no matrix.
-_KEPT = re.compile(r"\.(?:gate\.weight|router\.proj\.weight|base_kernel)$")
+_KEPT = re.compile(r"\.(?:gate\.weight|router\.proj\.weight|base_kernel|taps)$")
 
 
 def check_quantization_name(quantization: str | None) -> None:

@@ -9,7 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int32
 
 from eaglejax.kvcache.paged import Attend
-from eaglejax.kvcache.pools import KVSpec
+from eaglejax.kvcache.specs import Spec
 from eaglejax.models.config import FINAL_STATE, TargetConfig
 from eaglejax.models.decoder import decoder_layer, rotations
 from eaglejax.models.dense import attend_causally
@@ -53,9 +53,9 @@ class Target(nnx.Module):
         return self.logits(self.states(token_ids).final)
 
     @property
-    def kv_specs(self) -> tuple[KVSpec, ...]:
-        """One for each layer that keeps KV."""
-        return tuple(each.self_attn.kv_spec for each in self.layers if not each.config.shares_kv)
+    def kv_specs(self) -> tuple[Spec, ...]:
+        """One for each layer that keeps KV or a state."""
+        return tuple(each.kv_spec for each in self.layers if not each.config.shares_kv)
 
     @property
     def output_layer(self) -> Linear:

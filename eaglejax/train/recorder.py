@@ -63,9 +63,12 @@ class Recorder:
         pages_each = -(-capacity // defaults.page_size)
         self.models = Models(target, Listener(aux_layers))
         backend = trusted_backend("auto", self.models, defaults.page_size, PLAIN)
-        self.settings = RoundSettings(PLAIN, backend, defaults.logit_rows)
+        self.settings = RoundSettings(
+            PLAIN, backend, defaults.logit_rows, state_lanes=defaults.state_lanes
+        )
         # No window gives pages back, since a row may go back to any part of its old text.
-        self.cache = self.models.empty_cache(PoolSizes(defaults.page_size, rows * pages_each))
+        sizes = PoolSizes(defaults.page_size, rows * pages_each, sequences=rows)
+        self.cache = self.models.empty_cache(sizes)
         self.sequences = _on_host(_idle_sequences(rows, capacity, target.config.eos_token_ids))
         self.prompt_lengths, self.first_answers, self.numbers = np.zeros((3, rows), np.int32)
         self.only_reads = np.zeros(rows, bool)  # its answer was given
@@ -78,7 +81,9 @@ class Recorder:
         prompt = [*cue.prompt, *cue.answer][: capacity - 1]
         reusable = min(rows.computed[row], len(prompt) - 1)
         agrees = rows.tokens[row, :reusable] == prompt[:reusable]
-        rows.computed[row] = np.logical_and.accumulate(agrees).sum()
+        common = np.logical_and.accumulate(agrees).sum()
+        is_rewound = common < rows.computed[row]
+        rows.computed[row] = 0 if is_rewound and self.models.has_states else common
         rows.tokens[row, : len(prompt)] = prompt
         rows.lengths[row], self.numbers[row] = len(prompt), number
         self.prompt_lengths[row] = min(len(cue.prompt), len(prompt))

@@ -1,7 +1,8 @@
 from dataclasses import replace
 
-from eaglejax.kvcache.pools import KVCache, KVSpec
+from eaglejax.kvcache.pools import KVCache
 from eaglejax.kvcache.sizes import PoolSizes
+from eaglejax.kvcache.specs import KVSpec
 
 FULL = KVSpec(2, 8, "float32", window=None, is_draft=False)
 TARGET = [FULL, replace(FULL, window=4), FULL]

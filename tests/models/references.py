@@ -181,11 +181,15 @@ PROMPTS, LENGTHS, NEW = np.int32(TOKENS[:, :12]), np.int32([12, 3]), 8 * WINDOW
 TREE = {"num_speculative_tokens": 3, "eagle_topk": 2, "num_draft_tokens": 6}
 
 
+FAMILIES = "mistral", "qwen3-moe", "glm", "gemma3", "gemma4-shared", "gemma4-moe"
+RECURRENT_CASES = "qwen3.5", "qwen3.5-moe", "qwen3-next"
+
+
 def decodings(*usual):
     """Every family, plain and with a tree. Each is a compile, so few are in the usual run."""
     return [
         pytest.param(case, way, marks=() if f"{case} {way}" in usual else pytest.mark.exhaustive)
-        for case in ("mistral", "qwen3-moe", "glm", "gemma3", "gemma4-shared", "gemma4-moe")
+        for case in (*FAMILIES, *RECURRENT_CASES)
         for way in ("plain", "tree")
     ]
 

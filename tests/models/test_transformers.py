@@ -47,7 +47,8 @@ def respell_for_version_4(path):
         config["rope_theta"], kind = rope.pop("rope_theta"), rope.pop("rope_type")
         config["partial_rotary_factor"] = rope.pop("partial_rotary_factor", 1)
         config["rope_scaling"] = None if kind == "default" else {"type": kind, **rope}
-        config.pop("layer_types", None)
+        if "linear_attention" in config.pop("layer_types", ()):
+            config["full_attention_interval"] = 2
     path.write_text(json.dumps(config))
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from eaglejax.errors import EaglejaxError
 from eaglejax.models.config import TargetConfig
 from eaglejax.models.dtypes import arithmetic_dtype
-from eaglejax.models.families import deepseek, gemma, glm, llama, qwen
+from eaglejax.models.families import deepseek, gemma, glm, llama, qwen, qwen_hybrid
 from eaglejax.models.families.reading import Family
 from eaglejax.models.families.refusals import (
     check_shared_kv,
@@ -28,6 +28,9 @@ FAMILIES = {
     "qwen2": qwen.QWEN2,
     "qwen3": qwen.QWEN3,
     "qwen3_moe": qwen.QWEN3_MOE,
+    "qwen3_next": qwen_hybrid.QWEN3_NEXT,
+    "qwen3_5_text": qwen_hybrid.QWEN3_5,
+    "qwen3_5_moe_text": qwen_hybrid.QWEN3_5_MOE,
     "glm4_moe": glm.GLM4_MOE,
     "glm4_moe_lite": deepseek.GLM4_MOE_LITE,
     "deepseek_v3": deepseek.DEEPSEEK_V3,
@@ -37,6 +40,8 @@ FAMILIES = {
 }
 # Each has a `text_config` of the family that has its `model_type` and "_text".
 MULTIMODAL = {
+    "qwen3_5": "Qwen3_5ForConditionalGeneration",
+    "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration",
     "gemma3": "Gemma3ForConditionalGeneration",
     "gemma4": "Gemma4ForConditionalGeneration",
     "gemma4_unified": "Gemma4UnifiedForConditionalGeneration",

@@ -1,0 +1,156 @@
+"""What a layer keeps: rows for each token, or one state for each sequence.
+
+A spec says how large that is, how devices share it, and how an accepted path is committed to it.
+That also settles where a prefix hit may end. Rows serve a hit of any length, if its window is still
+there. A state cannot be rewound, so a hit needs a snapshot of it.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+from jaxtyping import Array, Bool
+
+from eaglejax.kvcache.mesh import MODEL, AnyMesh, axis_size, split_if_even
+from eaglejax.kvcache.sizes import PoolSizes
+
+
+class AcceptedPath(Protocol):
+    """The nodes that a verify step keeps, and the two ways of committing them to a group."""
+
+    def compact(self, spec: "KVSpec", pools: list[Any]) -> list[Any]: ...
+
+    def fold(self, spec: "StateSpec", pending: list[Any]) -> list[Any]: ...
+
+
+@dataclass(frozen=True)
+class KVSpec:
+    """What one attention layer keeps for each token."""
+
+    kv_heads: int
+    head_size: int
+    dtype: str
+    window: int | None
+    is_draft: bool
+    parts: int = 1  # devices may share the layer if they divide this: as a rule, its query heads
+    own_value_size: int | None = None  # None: that of the keys
+    values_in_keys: bool = False  # a value is the start of its key, and is not stored again
+
+    bytes_per_sequence: ClassVar = 0
+    bytes_per_node: ClassVar = 0  # a node's row is in the pool already
+
+    @property
+    def value_size(self) -> int:
+        return self.own_value_size or self.head_size
+
+    def share(self, devices: int) -> "KVSpec":
+        """What each of that many devices keeps. KV heads are repeated until they divide."""
+        if devices == 1 or self.parts % devices:
+            return self
+        return replace(self, kv_heads=math.lcm(self.kv_heads, devices) // devices, parts=1)
+
+    def partition(self, mesh: AnyMesh | None) -> PartitionSpec:
+        return _by_head(mesh, self.parts)
+
+    def abstract_pool(self, sizes: PoolSizes, mesh: AnyMesh | None) -> jax.ShapeDtypeStruct:
+        devices = axis_size(mesh, MODEL) if self.partition(mesh) else 1
+        stored = replace(self, kv_heads=math.lcm(self.kv_heads, devices))
+        sharding = None if mesh is None else NamedSharding(mesh, self.partition(mesh))
+        return jax.ShapeDtypeStruct(stored.pool_shape(sizes), self.dtype, sharding=sharding)
+
+    def pool_shape(self, sizes: PoolSizes) -> tuple[int, int, int, int]:
+        row = self.head_size + (0 if self.values_in_keys else self.value_size)
+        return sizes.pages_of(self.window), self.kv_heads, sizes.page_size, row
+
+    @property
+    def bytes_per_token(self) -> int:
+        return math.prod(self.pool_shape(PoolSizes(1, 1))) * jnp.dtype(self.dtype).itemsize
+
+    def commit(self, pools: list[Any], path: AcceptedPath) -> list[Any]:
+        """A node was stored by its index in the tree, and belongs at its depth."""
+        return path.compact(self, pools)
+
+
+class Rule(Protocol):
+    """One head of a recurrent layer. States, weights, rows and traces are pytrees of its own.
+
+    It must be hashable. A *trace* is what each row leaves for `fold`, and is far smaller than a
+    state.
+    """
+
+    @property
+    def state_shapes(self) -> Any:
+        """A sequence starts with zeros of these."""
+
+    @property
+    def trace_shapes(self) -> Any:
+        """Of one row."""
+
+    def read(
+        self, state: Any, weights: Any, rows: Any, ancestors: Bool[Array, "rows rows"]
+    ) -> tuple[Array, Any]:
+        """Each row's output, after the state and its ancestors alone; and the rows' trace."""
+
+    def fold(self, state: Any, trace: Any, path: Bool[Array, "rows"]) -> Any:
+        """The state after these rows, of which each is the child of the one before."""
+
+
+@dataclass(frozen=True)
+class StateSpec:
+    """What one recurrent layer keeps for each sequence. Its pool is `[slots, heads, ...]`."""
+
+    heads: int
+    rule: Rule
+    is_draft: bool
+    parts: int = 1  # as in `KVSpec`
+
+    window: ClassVar = None
+    bytes_per_token: ClassVar = 0
+
+    def share(self, devices: int) -> "StateSpec":
+        if devices == 1 or self.parts % devices:
+            return self
+        return replace(self, heads=self.heads // devices, parts=1)
+
+    def partition(self, mesh: AnyMesh | None) -> PartitionSpec:
+        return _by_head(mesh, self.parts)
+
+    def abstract_pool(self, sizes: PoolSizes, mesh: AnyMesh | None) -> Any:
+        sharding = None if mesh is None else NamedSharding(mesh, self.partition(mesh))
+        leading = sizes.sequences + sizes.snapshots, self.heads
+        return jax.tree.map(
+            lambda one: jax.ShapeDtypeStruct((*leading, *one.shape), one.dtype, sharding=sharding),
+            self.rule.state_shapes,
+        )
+
+    @property
+    def bytes_per_sequence(self) -> int:
+        return self.heads * _bytes(self.rule.state_shapes)
+
+    @property
+    def bytes_per_node(self) -> int:
+        """Held from a pass until its commit."""
+        return self.heads * _bytes(self.rule.trace_shapes)
+
+    def commit(self, pending: list[Any], path: AcceptedPath) -> list[Any]:
+        """The pass left each state at its tree's root."""
+        return path.fold(self, pending)
+
+
+Spec = KVSpec | StateSpec
+
+
+def zeros(shapes: Any, *leading: int) -> Any:
+    return jax.tree.map(lambda one: jnp.zeros((*leading, *one.shape), one.dtype), shapes)
+
+
+def _by_head(mesh: AnyMesh | None, parts: int) -> PartitionSpec:
+    axis = split_if_even(mesh, MODEL, parts)
+    return PartitionSpec(None, axis) if axis else PartitionSpec()
+
+
+def _bytes(shapes: Any) -> int:
+    return sum(one.size * one.dtype.itemsize for one in jax.tree.leaves(shapes))

@@ -1,0 +1,151 @@
+"""The gated delta rule for one key head, over a tree of rows in one pass.
+
+A token decays the state S by e^g, and then adds k uᵀ, where u = b (v - e^g Sᵀk). Its output is Sᵀq.
+Unrolled along node i's path, with G the sum of its g's and D[i, j] the decay from ancestor j,
+
+    S_i = e^G_i S + Σ_j D[i, j] k_j u_jᵀ
+
+So each u depends linearly on those of its ancestors, and one triangular system gives them all. A
+prompt's chunk is a tree with no branch, and plain decoding a tree of one node.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int32
+
+UNIT_EPS = 1e-6
+
+# A state sums thousands of tokens, so it is float32 whatever the model's dtype.
+_product = partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
+
+
+class State(NamedTuple):
+    matrix: Float[Array, "group key_size value_size"]
+    recent: Float[Array, "earlier_taps channels"]  # the convolution's last inputs
+
+
+class Rows(NamedTuple):
+    inputs: Float[Array, "rows channels"]  # the query, the key and the values, not yet convolved
+    log_decay: Float[Array, "rows group"]  # g
+    strength: Float[Array, "rows group"]  # b
+
+
+class Trace(NamedTuple):
+    inputs: Float[Array, "rows channels"]
+    log_decay: Float[Array, "rows group"]
+    keys: Float[Array, "rows key_size"]
+    updates: Float[Array, "rows group value_size"]  # u
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    group: int  # the value heads that share this key head
+    key_size: int
+    value_size: int
+    taps: int
+    dtype: str  # of the inputs
+
+    @property
+    def state_shapes(self) -> State:
+        matrix = _shape("float32", self.group, self.key_size, self.value_size)
+        return State(matrix, _shape(self.dtype, self.taps - 1, self.channels))
+
+    @property
+    def trace_shapes(self) -> Trace:
+        sizes = (self.group,), (self.key_size,), (self.group, self.value_size)
+        return Trace(_shape(self.dtype, self.channels), *(_shape("float32", *s) for s in sizes))
+
+    def read(
+        self,
+        state: State,
+        weights: Float[Array, "taps channels"],
+        rows: Rows,
+        ancestors: Bool[Array, "rows rows"],
+    ) -> tuple[Float[Array, "rows group value_size"], Trace]:
+        # A weight of zero does not hide an overflow. So it is taken out, and then put back as NaN
+        # in just the rows that descend from it.
+        parts = self._convolved(state, weights, rows, ancestors), rows.log_decay, rows.strength
+        is_sound = jnp.isfinite(jnp.concatenate(parts, axis=-1)).all(-1)
+        mixed, g, b = (jnp.where(is_sound[:, None], part, 0) for part in parts)
+        q, k, v = jnp.split(mixed, [self.key_size, 2 * self.key_size], axis=-1)
+        q, k = _unit(q) * self.key_size**-0.5, _unit(k)
+        v = v.reshape(len(v), self.group, -1).swapaxes(0, 1)
+
+        # Summing the g's between two nodes is more exact than subtracting their totals.
+        on_path = ancestors * g.T[:, None, :]
+        decay = jnp.exp(_product("gim,jm->gij", on_path, 1.0 - ancestors)) * ancestors
+        from_state = jnp.exp(on_path.sum(-1, keepdims=True))
+        both, b = jnp.concatenate([k, q]), b.T[..., None]
+        k_state, q_state = jnp.split(_product("ik,gkv->giv", both, state.matrix), 2, axis=1)
+        k_keys, q_keys = jnp.split(_product("ik,jk->ij", both, k), 2)
+        updates = _solve(b * decay * k_keys, b * (v - from_state * k_state))
+        outputs = from_state * q_state + _product("gij,gjv->giv", decay * q_keys, updates)
+
+        is_spoilt = (ancestors & ~is_sound).any(-1)[:, None, None]
+        outputs, updates = (
+            jnp.where(is_spoilt, jnp.nan, x.swapaxes(0, 1)) for x in (outputs, updates)
+        )
+        return outputs, Trace(rows.inputs, g, k, updates)
+
+    def fold(self, state: State, trace: Trace, path: Bool[Array, "rows"]) -> State:
+        g, k = (jnp.where(path[:, None], x, 0) for x in (trace.log_decay, trace.keys))
+        to_end = jnp.exp(_product("ji,jg->ig", np.tri(len(g), k=-1, dtype=np.float32), g))
+        updates = jnp.where(path[:, None, None], trace.updates * to_end[..., None], 0)
+        kept = jnp.exp(g.sum(0))[:, None, None] * state.matrix
+        inputs = jnp.concatenate([state.recent, trace.inputs])
+        recent = inputs[_last_on(path, self.taps - 1, saved=self.taps - 1)]
+        return State(kept + _product("ik,igv->gkv", k, updates), recent)
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_size + self.group * self.value_size
+
+    def _convolved(
+        self, state: State, weights: Array, rows: Rows, ancestors: Array
+    ) -> Float[Array, "rows channels"]:
+        """A node's taps read its ancestors, and past the root the state's recent inputs."""
+        inputs = jnp.concatenate([state.recent, rows.inputs]).astype(jnp.float32)
+        sources = _last_on(ancestors, self.taps, saved=self.taps - 1)
+        taps = (inputs[sources[:, tap]] * weights[tap] for tap in range(self.taps))
+        return jax.nn.silu(sum(taps))
+
+
+def _last_on(path: Bool[Array, "*paths rows"], count: int, saved: int) -> Int32[Array, "*paths n"]:
+    """Where the last `count` rows of a path lie, oldest first, if `saved` rows precede them all."""
+    ranks = path.cumsum(-1)
+    wanted = ranks[..., -1:] + np.arange(1 - count, 1)
+    rows = (ranks[..., None, :] < wanted[..., None]).sum(-1)
+    return saved + jnp.where(wanted > 0, rows, wanted - 1)
+
+
+def _solve(
+    matrix: Float[Array, "group rows rows"], right: Float[Array, "group rows value_size"]
+) -> Float[Array, "group rows value_size"]:
+    """The x for which (I + L) x = `right`, where L is what lies below the matrix's diagonal.
+
+    The inverse is built on ever larger diagonal blocks, by products alone. Unlike the series
+    I - L + L² - ..., no step holds numbers larger than the result's.
+    """
+    i, j = np.indices(matrix.shape[1:])
+
+    def joining(size: int) -> Array:
+        """The part of L that joins two neighbouring blocks of this size into one."""
+        return matrix * ((i // size == j // size + 1) & (i // size % 2 == 1))
+
+    inverse = np.float32(i == j) - joining(1)
+    for level in range(1, (len(i) - 1).bit_length()):
+        inverse -= _product("gij,gjk,gkl->gil", inverse, joining(2**level), inverse)
+    return _product("gij,gjv->giv", inverse, right)
+
+
+def _unit(x: Float[Array, "rows key_size"]) -> Float[Array, "rows key_size"]:
+    return x * jax.lax.rsqrt((x * x).sum(-1, keepdims=True) + UNIT_EPS)
+
+
+def _shape(dtype: str, *sizes: int) -> Any:
+    return jax.ShapeDtypeStruct(sizes, jnp.dtype(dtype))
