@@ -7,6 +7,7 @@ import importlib.util
 import os
 import shutil
 import tempfile
+from functools import cache
 
 import pytest
 
@@ -52,3 +53,16 @@ def compilations(monkeypatch):
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield seen
     jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture(scope="session")
+def reference(tmp_path_factory):
+    """`reference(name)` is one of `mtp_references.CASES`, written once."""
+    from tests.draft.mtp_references import CASES  # skips where there is no torch
+
+    @cache
+    def written(name):
+        family, variant = CASES[name]
+        return family.write(tmp_path_factory.mktemp(name), variant)
+
+    return written

@@ -1,15 +1,30 @@
 """Tiny random models, built in memory."""
 
+from dataclasses import replace
+from functools import cache
+
 from flax import nnx
 
 from eaglejax.draft.head import Head, HeadConfig
-from eaglejax.models.config import LayerConfig, TargetConfig
+from eaglejax.draft.mtp_head import MtpConfig, MtpHead
+from eaglejax.models.config import LatentConfig, LayerConfig, RecurrentConfig, TargetConfig
 from eaglejax.models.rope import Rope
 from eaglejax.models.target import Target
 
 
 def tiny_layer(width=32, window=None):
     return LayerConfig(width, 48, 4, 2, 8, 1e-6, Rope(), window)
+
+
+RECURRENT = replace(tiny_layer(), recurrent=RecurrentConfig(2, 4, 8, 6, taps=4))
+LATENT = replace(tiny_layer(), latent=LatentConfig(16, 12, 6, 10, interleaved=True))
+
+
+@cache
+def tiny_pair(*layers, vocab=96):
+    """A target of these layers, and an MTP layer like its last."""
+    target = Target(TargetConfig(layers, vocab, 256, tied_embeddings=False), nnx.Rngs(0))
+    return target, MtpHead(MtpConfig(layers[-1:], vocab), nnx.Rngs(1))
 
 
 def tiny_target(seed=0, vocab=32, layers=2, window=None, **config):

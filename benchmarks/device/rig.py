@@ -25,6 +25,7 @@ from eaglejax.engine.runner import Runner
 from eaglejax.engine.schedule import Schedule, Seat, Work
 from eaglejax.engine.steps import check, draft, seat
 from eaglejax.kvcache.ledger import Lease
+from eaglejax.kvcache.snapshots import Itinerary
 from eaglejax.measure.shapes import own_speculation, randomised, shaped_pair
 
 Name, Result = TypeVar("Name"), TypeVar("Result")
@@ -125,5 +126,5 @@ class Decoder:
         (request,) = self._rules.samples(prompt.tolist(), params)
         pages = list(range(row * self._pages_each, (row + 1) * self._pages_each))
         known = self.context  # as if all cached: only the last token is still to run
-        lease = Lease([pages], first=[0], published=0)
+        lease = Lease([pages], first=[0], published=0, snapshots=Itinerary(0, 0, set()))
         return Seat(request, row, lease, known, known - 1, prefilled=known, prefill_length=known)

@@ -45,11 +45,15 @@ class Accepted:
     def fold(self, spec: StateSpec, pending: list[recurrence.Pending]) -> list[Any]:
         runs, last = self.pages.runs(self.queries), self.source[self.kept.starts[1:] - 1]
         paths = self.queries.ancestors[last, : runs.tree_size] & (self.kept.counts > 0)[:, None]
-        return _anywhere(recurrence.fold, spec, pending, runs, paths)
+        return _anywhere(_fold, spec, pending, runs, paths)
 
 
 def _move(spec: KVSpec, pools: list[Pool], old: Places, new: Places) -> list[Pool]:
     return [move_rows(pool, *old, *new) for pool in pools]
+
+
+def _fold(spec: StateSpec, pending: list[recurrence.Pending], *shared: Any) -> list[Any]:
+    return [recurrence.fold(spec, layer, *shared) for layer in pending]
 
 
 def _anywhere(commit: Any, spec: Spec, group: list[Any], *shared: Any) -> list[Any]:

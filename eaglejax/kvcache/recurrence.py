@@ -100,24 +100,22 @@ def recur(spec: StateSpec, runs: Runs, pool: Any, weights: Any, rows: Any) -> tu
     return outputs, Pending(pool, trace)
 
 
-def fold(
-    spec: StateSpec, layers: list[Pending], runs: Runs, paths: Bool[Array, "sequences nodes"]
-) -> list[Any]:
-    """The pools of these layers, with each state at the end of its accepted path."""
+@partial(jax.jit, static_argnums=0)
+def fold(spec: StateSpec, layer: Pending, runs: Runs, paths: Bool[Array, "sequences nodes"]) -> Any:
+    """The layer's pool, with each state at the end of its accepted path.
+
+    Each layer has a loop of its own. In a common one, XLA would hold all their states at once.
+    """
     positions = runs.root[:, None] + paths.cumsum(-1) - 1
 
-    def advance(who: Lanes, start: Lanes, end: Lanes, pools: list[Any]) -> list[Any]:
+    def advance(who: Lanes, start: Lanes, end: Lanes, pool: Any) -> Any:
         path = paths[who] & (positions[who] >= start[:, None]) & (positions[who] < end[:, None])
-        places, folded = runs.trace_rows(who), []
-        for pool, layer in zip(pools, layers, strict=True):
-            trace = _take(layer.trace, places)
-            states = _fold(spec.rule, runs.load(pool, who, start), trace, path)
-            folded.append(runs.store(pool, states, who, start, end))
-        return folded
+        trace = _take(layer.trace, runs.trace_rows(who))
+        states = _fold(spec.rule, runs.load(pool, who, start), trace, path)
+        return runs.store(pool, states, who, start, end)
 
-    span = runs.root, runs.root + paths.sum(-1)
-    lanes, pools = runs.lanes(TOKENS_FOR_A_TREE_LANE), [layer.pool for layer in layers]
-    return _in_stretches(runs, *span, runs.tree_size, lanes, advance, pools)
+    span, lanes = (runs.root, runs.root + paths.sum(-1)), runs.lanes(TOKENS_FOR_A_TREE_LANE)
+    return _in_stretches(runs, *span, runs.tree_size, lanes, advance, layer.pool)
 
 
 def recur_whole(spec: StateSpec, weights: Any, rows: Any) -> Array:

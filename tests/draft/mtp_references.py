@@ -13,6 +13,7 @@ import eaglejax
 from tests.models.folders import random_tensors, write_folder
 from tests.models.references import (
     FULL,
+    OWN_DRAFTERS,
     SHAPE,
     SLIDING,
     VOCAB,
@@ -99,6 +100,39 @@ class Glm(Reference):
         return found[1][0].detach().numpy()
 
 
+class OneMore(Glm):
+    """A target of two layers, and one MTP layer that begins as the third of a deeper one."""
+
+    @classmethod
+    def write(cls, folder, case):
+        config, is_qwen = reference_config(case), "qwen" in case
+        config.num_hidden_layers = 3
+        lists = {"layer_types": FULL, "mlp_layer_types": "sparse"}
+        lists = {key: kind for key, kind in lists.items() if getattr(config, key, None)}
+        for key, kind in lists.items():
+            getattr(config, key).append(kind)
+        randomised(transformers.AutoModelForCausalLM.from_config(config)).save_pretrained(folder)
+        keys, tensors = read_folder(folder)
+        keys |= {key: keys[key][:2] for key in lists} | {"num_hidden_layers": 2}
+        names = "enorm", "hnorm", "shared_head.norm", "eh_proj"
+        prefix = "model.layers.2."
+        if is_qwen:
+            tensors = {name.replace(prefix, "mtp.layers.0."): x for name, x in tensors.items()}
+            names, prefix = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm", "fc"), "mtp."
+        shapes = zip(names, [(WIDTH,)] * 3 + [(WIDTH, 2 * WIDTH)], strict=True)
+        extras = random_tensors({f"{prefix}{name}.weight": shape for name, shape in shapes})
+        write_folder(folder, keys, tensors | extras)
+
+        target = transformers.AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
+        target.config.num_mtp_layers = 1
+        for key, kind in lists.items():
+            setattr(target.config, f"mtp_{key}", [kind])
+        if not is_qwen:
+            target._keys_to_ignore_on_load_unexpected = [r"model\.layers\.2.*"]
+        head = transformers.modeling_layers.MtpModel.from_pretrained(target)
+        return cls(folder, folder, target, head.eval().requires_grad_(False))
+
+
 class Gemma(Reference):
     @classmethod
     def write(cls, folder, clustered):
@@ -164,6 +198,7 @@ class Gemma(Reference):
 CASES = {
     "one-layer": (Glm, 1),
     "three-layers": (Glm, 3),
+    **{case: (OneMore, case) for case in OWN_DRAFTERS},
     "assistant": (Gemma, False),
     "clustered": (Gemma, True),
 }

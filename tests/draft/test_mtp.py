@@ -5,7 +5,7 @@ import pytest
 
 from eaglejax.config import TreeShape
 from tests.drafting import Stepper, eagle2, paths_of
-from tests.models.references import TOKENS, VOCAB, WINDOW
+from tests.models.references import OWN_DRAFTERS, TOKENS, VOCAB, WINDOW, sampled
 
 TREE = TreeShape(depth=5, width=2, size=19)  # all that grows, so every level runs
 IDS, TEXT = np.arange(VOCAB), TOKENS[0].tolist()
@@ -19,7 +19,7 @@ def best_nodes_logits(stepper, levels):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param("one-layer", marks=pytest.mark.exhaustive), "three-layers", "clustered"]
+    "name", ["three-layers", "clustered", *sampled(["one-layer", *OWN_DRAFTERS])]
 )
 def test_trees_and_logits_are_transformers_in_every_round(reference, name):
     """From a prompt past the window, read in chunks; and from one shorter than the head is deep."""

@@ -25,11 +25,21 @@ OPTIONS = EngineOptions(
 )
 TREE = SpeculativeConfig(num_speculative_tokens=DEPTH, eagle_topk=2, num_draft_tokens=8)
 GREEDY = SamplingParams(temperature=0, max_tokens=20)
+SAMPLING_OPTIONS = [
+    {"temperature": 1.5, "top_k": 4},
+    {"temperature": 1.5, "top_p": 0.8},
+    {"temperature": 2, "min_p": 0.1},
+    {"logit_bias": {83: -100}},  # the third greedy token
+    {"logit_bias": {7: 30}, "frequency_penalty": 2},  # repeats one token until that costs too much
+    {"temperature": 1, "presence_penalty": -1.5},
+    {"repetition_penalty": 3},
+    {"stop_token_ids": [83, 50], "min_tokens": 4},
+]
 
 
-def make_engine(pair=None, prefix_caching=True, **smaller):
-    """`smaller` lowers the scheduler's `pages` or `step_tokens`. The pools start as NaN."""
-    engine = Engine(pair or Pair(golden().target, golden().head, TREE), OPTIONS)
+def make_engine(pair=None, prefix_caching=True, options=OPTIONS, **smaller):
+    """`smaller` lowers fields of the scheduler's `Capacity`. The pools start as NaN."""
+    engine = Engine(pair or Pair(golden().target, golden().head, TREE), options)
     capacity = replace(engine.scheduler.capacity, **smaller)
     engine.scheduler = Scheduler(capacity, prefix_caching)
     engine.rules = replace(engine.rules, pool_tokens=capacity.pool_tokens)
@@ -52,6 +62,12 @@ def assert_all_pages_return(engine):
             engine.step()
     assert not engine.busy
     assert not any(engine.scheduler.ledger.held)
+    assert not engine.scheduler.ledger.held_snapshots
+
+
+def draft_kv(engine, seat, slots):
+    pool = np.asarray(engine.runner.state.cache.pools(engine.pair.head.kv_specs)[0])
+    return pool[np.array(seat.lease.rows[0])[slots // PAGE], :, slots % PAGE]
 
 
 def random_prompt(length, seed=0):

@@ -1,6 +1,7 @@
 """The round's reads and writes in plain Python, to try the scheduler on thousands of steps.
 
-A slot holds the text up to and including its own token, so any wrong read shows.
+A slot holds the text up to and including its own token, and a recurrent state the text that it has
+taken in. So any wrong read shows.
 """
 
 from dataclasses import dataclass
@@ -26,7 +27,7 @@ class Row:
 class PretendDevice:
     def __init__(self, sizes, random):
         self.sizes, self.random = sizes, random
-        self.rows, self.slots = {}, {}
+        self.rows, self.slots, self.states = {}, {}, {}
 
     def run(self, schedule):
         """As on a device, all of a step's writes come before its reads."""
@@ -39,11 +40,25 @@ class PretendDevice:
             if work.tree_size > 1:
                 self._propose(work.seat, schedule.shape)
         results = {work: self._verify_and_extend(work) for work in live}
+        if self.sizes.snapshots:
+            self._recur(starts)
         for work, start in starts.items():
             end = self.rows[work.seat].computed
             self._read(work.seat, TARGET, start, end)
             self._read(work.seat, DRAFT, start + 1, end + 1)
         return [results.get(work, Result([], [], 0)) for work in schedule.work]
+
+    def _recur(self, starts):
+        """In any order of sequences, since a device promises none."""
+        for work, start in self.random.sample(list(starts.items()), len(starts)):
+            seat, row = work.seat, self.rows[work.seat]
+            held = seat.lease.snapshots.held
+            homes = {pages * self.sizes.page_size - 1: slot for pages, slot in held.items()}
+            own = f"row {seat.row}"
+            assert not start or self.states[homes.get(start, own)] == row.text[:start]
+            for computed in range(start + 1, row.computed + 1):
+                if computed in homes or computed == row.computed:
+                    self.states[homes.get(computed, own)] = row.text[:computed]
 
     def _propose(self, seat, shape):
         root = self.rows[seat].computed

@@ -9,36 +9,25 @@ from types import SimpleNamespace
 import jax
 import numpy as np
 import pytest
-from hypothesis import settings
-from hypothesis import strategies as st
-from hypothesis.stateful import (
-    RuleBasedStateMachine,
-    initialize,
-    precondition,
-    rule,
-    run_state_machine_as_test,
-)
 
 from eaglejax import EaglejaxError, SamplingParams
-from eaglejax.config import PLAIN, TreeShape
 from eaglejax.engine.batch import Batch
-from eaglejax.engine.pair import Pair
 from eaglejax.engine.prompts import Prompt
 from tests import oracle
-from tests.drafting import Stepper, chain
 from tests.engine.engines import (
     DEPTH,
     GREEDY,
     LIMIT,
     PAGE,
-    TREE,
+    SAMPLING_OPTIONS,
     assert_all_pages_return,
+    draft_kv,
     make_engine,
     outputs,
     random_prompt,
     results,
 )
-from tests.goldens import PARALLEL_CASES, golden
+from tests.goldens import golden
 
 PROMPT = [24, 5, 80, 17, 91]
 
@@ -64,20 +53,11 @@ def test_unseeded_calls_vary_and_a_seeded_one_is_the_same_in_every_slot():
         assert outputs(engine, [PROMPT] * 4, params)[slot].token_ids == plain(PROMPT, seeded)
 
 
-OPTIONS = [
-    {"temperature": 1.5, "top_k": 4},
-    {"temperature": 1.5, "top_p": 0.8},
-    {"temperature": 2, "min_p": 0.1},
-    {"logit_bias": {83: -100}},  # the third greedy token
-    {"logit_bias": {7: 30}, "frequency_penalty": 2},  # repeats one token until that costs too much
-    {"temperature": 1, "presence_penalty": -1.5},
-    {"repetition_penalty": 3},
-    {"stop_token_ids": [83, 50], "min_tokens": 4},
-]
-
-
 def test_each_sampling_option_gives_plain_decodings_result_in_one_batch():
-    params = [replace(GREEDY, seed=seed, max_tokens=40, **own) for seed, own in enumerate(OPTIONS)]
+    params = [
+        replace(GREEDY, seed=seed, max_tokens=40, **own)
+        for seed, own in enumerate(SAMPLING_OPTIONS)
+    ]
     for own, out in zip(
         params, outputs(make_engine(), [PROMPT] * len(params), params), strict=True
     ):
@@ -151,11 +131,6 @@ def test_a_pool_for_two_of_four_requests_gives_the_same_outputs(monkeypatch):
     assert preempted
     assert tight == [plain(p, params, likely=t) for p, t in zip(prompts, tight, strict=True)]
     assert_all_pages_return(engine)
-
-
-def draft_kv(engine, seat, slots):
-    pool = np.asarray(engine.runner.state.cache.pools(engine.pair.head.kv_specs)[0])
-    return pool[np.array(seat.lease.rows[0])[slots // PAGE], :, slots % PAGE]
 
 
 @pytest.mark.parametrize("tail", [[], [1], [1, 2, 3, 4, 5]])
@@ -367,85 +342,3 @@ def test_a_bad_request_is_refused_before_any_is_queued(prompt, settings, message
     with pytest.raises(EaglejaxError, match=message):
         outputs(engine, [PROMPT, prompt], [GREEDY, SamplingParams(**settings)])
     assert not engine.busy
-
-
-class Traffic(RuleBasedStateMachine):
-    """Arrivals, cancels and changes of tree, on a tiny pool and in tiny chunks."""
-
-    case = "eagle3-original"
-
-    @initialize(pages=st.integers(6, 30), step_tokens=st.integers(1, 32), caching=st.booleans())
-    def start(self, pages, step_tokens, caching):
-        case = golden(self.case)
-        self.depth = min(DEPTH, case.depth) if case.head.config.is_parallel else DEPTH
-        pair = Pair(case.target, case.head, replace(TREE, num_speculative_tokens=self.depth))
-        self.engine = make_engine(pair, caching, pages=pages, step_tokens=step_tokens)
-        self.limit, self.requests = min(LIMIT, pages * PAGE), []
-        (self.tree,) = pair.trees
-        self.engine.policy.choose = lambda batch, measurable: self.tree
-        self.engine.policy.observe = lambda *seen: None
-
-    @rule(
-        story=st.integers(0, 1),
-        length=st.integers(1, 23),
-        n=st.integers(1, 3),
-        seed=st.integers(0, 3),
-        max_tokens=st.integers(1, 30),
-        options=st.sampled_from([{}, {}, {"temperature": 1}, *OPTIONS]),
-    )
-    def arrive(self, story, length, n, seed, max_tokens, options):
-        prompt = golden().prompts[story]["token_ids"][:length]  # so that prefixes are shared
-        max_tokens = max(max_tokens, options.get("min_tokens", 0))
-        params = replace(GREEDY, n=n, seed=seed, max_tokens=max_tokens, **options)
-        samples = self.engine.rules.samples(prompt, params)
-        self.engine.submit(samples)
-        self.requests += samples
-
-    @precondition(lambda self: self.requests)
-    @rule(data=st.data())
-    def cancel(self, data):
-        data.draw(st.sampled_from(self.requests)).cancel()
-
-    @rule(depth=st.integers(0, DEPTH), size=st.integers(2, 8), floor=st.sampled_from([0, 0.2]))
-    def change_tree(self, depth, size, floor):
-        shape = TreeShape(min(depth, self.depth), 2, size, floor)
-        self.tree = self.engine.pair.models.drafter.shapes(shape, ())[0] if depth else PLAIN
-
-    @rule(steps=st.integers(1, 6))
-    def step(self, steps):
-        for _ in range(steps):
-            self.engine.step()
-
-    @rule()
-    def draft_kv_equals_a_fresh_prefill(self):
-        pair = self.engine.pair
-        for seat in self.engine.scheduler.running[-1:]:
-            state = jax.device_get(self.engine.runner.state.sequences)
-            text = state.tokens[seat.row, : state.computed[seat.row] + 1].tolist()
-            if len(text) > max(seat.shared, 1):
-                expected = Stepper(pair.target, pair.head, text, chain(1)).draft_kv()
-                slots = np.arange(len(text) - 1) + pair.models.drafter.token_shift
-                found = draft_kv(self.engine, seat, slots)
-                np.testing.assert_allclose(found, expected[:-1], atol=1e-4, equal_nan=False)
-
-    def teardown(self):
-        if not hasattr(self, "engine"):
-            return
-        assert_all_pages_return(self.engine)
-        for request in self.requests:
-            output, prompt = request.output, request.token_ids[: request.prompt_length]
-            params = replace(request.params, seed=request.params.seed + output.index)
-            limit = len(request.token_ids) if output.finish_reason == "abort" else self.limit
-            target, found = self.engine.pair.target, output.token_ids
-            assert found == oracle.decode(target, prompt, params, limit, likely=found)
-
-
-TestTraffic = Traffic.TestCase
-TestTraffic.settings = settings(max_examples=30, stateful_step_count=25)
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("name", PARALLEL_CASES)
-def test_traffic_with_a_head_that_drafts_in_one_pass(name):
-    machine = type("Traffic", (Traffic,), {"case": name})
-    run_state_machine_as_test(machine, settings=settings(max_examples=12, stateful_step_count=25))

@@ -21,13 +21,17 @@ TREES = PLAIN, TreeShape(2, 1, 3), TreeShape(4, 2, 5)
 class Traffic:
     """The engine's loop: a step is dispatched before the last is read."""
 
-    def __init__(self, windows, page_size, pages, step_tokens, budget, caching=True, seed=0):
+    def __init__(
+        self, windows, page_size, pages, step_tokens, budget, caching=True, seed=0, snapshots=0
+    ):
         token_bytes = dict.fromkeys(windows, 1)
         demand = Demand(token_bytes, page_size, SEATS, CONTEXT, step_tokens, TREES[-1])
         sizes = demand.sizes(pages, budget)
-        capacity = Capacity(CONTEXT, SEATS, step_tokens, page_size, pages, sizes.sliding)
+        capacity = Capacity(
+            CONTEXT, SEATS, step_tokens, page_size, pages, sizes.sliding, 1, snapshots
+        )
         self.scheduler, self.random = Scheduler(capacity, caching), Random(seed)
-        self.device = PretendDevice(sizes, self.random)
+        self.device = PretendDevice(capacity.sizes, self.random)
         self.rules = RequestRules(3, (), CONTEXT, capacity.pool_tokens, None)
         self.requests, self.in_flight = [], None
 
@@ -51,6 +55,8 @@ class Traffic:
             held = Counter(page for own in leases for page in own.rows[table][own.first[table] :])
             assert held == {page: count for page, count in enumerate(allocator._holders) if count}
             assert ledger.held[table] == len(held)
+        routes = (seat.lease.snapshots for seat in self.scheduler.running)
+        assert ledger.held_snapshots == len({slot for own in routes for slot in own.held.values()})
 
     def finish(self):
         for _ in range(5000):
@@ -60,7 +66,7 @@ class Traffic:
         raise AssertionError("the scheduler is stuck")
 
 
-@settings(max_examples=100)
+@settings(max_examples=120)
 @given(
     windows=st.sets(st.integers(1, 20), max_size=2),
     page_size=st.sampled_from([1, 2, 4, 7]),
@@ -69,6 +75,7 @@ class Traffic:
     budget=st.sampled_from([0, 60, 1000]),  # 0 leaves each sliding pool room for one sequence
     caching=st.booleans(),
     seed=st.integers(0, 1000),
+    snapshots=st.sampled_from([0, 0, 1, 3, 20]),  # 0: there is no recurrent state
 )
 def test_no_page_is_leaked_or_given_back_too_soon_and_every_request_ends(
     page_size, pool_tokens, **options
@@ -86,6 +93,7 @@ def test_no_page_is_leaked_or_given_back_too_soon_and_every_request_ends(
             random.choice(traffic.requests).cancel()
     traffic.finish()
     assert not any(traffic.scheduler.ledger.held)
+    assert not traffic.scheduler.ledger.held_snapshots
     for request in traffic.requests:
         text = request.token_ids
         assert request.output.finish_reason == "abort" or len(text) == request.max_length
@@ -118,3 +126,38 @@ def test_a_request_kept_out_by_a_prompts_chunks_gets_in_when_that_prompt_is_read
     while second.cached_tokens is None:
         traffic.step()
     assert len(first.output.token_ids) < 3
+
+
+def with_states(snapshots=8):
+    return Traffic((), page_size=4, pages=200, step_tokens=16, budget=0, snapshots=snapshots)
+
+
+def cached_tokens(traffic, *prompts, max_tokens=1):
+    requests = [traffic.arrive(prompt, max_tokens=max_tokens)[0] for prompt in prompts]
+    traffic.finish()
+    return [request.cached_tokens for request in requests]
+
+
+def test_a_state_is_kept_at_the_last_page_of_a_prompt_and_of_its_answer():
+    traffic, prompt = with_states(snapshots=5), [0] * 14
+    cached_tokens(traffic, prompt, max_tokens=50)  # which passes more pages than there are slots
+    whole = traffic.requests[0].token_ids
+    assert cached_tokens(traffic, prompt, [*whole, 1]) == [11, 59]
+
+
+def test_a_state_is_kept_where_a_second_text_branches_off():
+    traffic, common = with_states(), [0] * 21
+    prompts = [common + [a, b] * 6 for a, b in ((1, 1), (1, 2), (2, 2))]
+    assert [cached_tokens(traffic, prompt) for prompt in prompts] == [[0], [0], [19]]
+
+
+def test_prompts_that_arrive_together_compute_their_common_start_once():
+    prompts = [[0] * 41 + [a, b] * 6 for a, b in ((1, 1), (1, 2), (2, 2))]
+    assert cached_tokens(with_states(), *prompts) == [0, 39, 39]
+
+
+def test_a_long_answer_evicts_its_own_old_snapshots_before_those_of_a_prompt():
+    traffic = with_states(snapshots=6)
+    cached_tokens(traffic, [1] * 9)
+    cached_tokens(traffic, [0] * 5, max_tokens=70)
+    assert cached_tokens(traffic, [1] * 9) == [7]

@@ -7,7 +7,7 @@ HASHES = [bytes([page]) for page in range(10)]
 def ledger_after_reading(pages):
     """Pages of 4 and a window of 6, so a hit needs its last 2 pages in the sliding table."""
     ledger = Ledger(PoolSizes(4, 40, sliding=((6, 12),)))
-    lease = ledger.open([], 4 * pages)
+    lease = ledger.open([], 0, 4 * pages)
     assert ledger.grow(lease, 4 * pages)
     ledger.publish(lease, HASHES, 4 * pages)
     return ledger, lease
@@ -16,7 +16,7 @@ def ledger_after_reading(pages):
 def test_a_hit_holds_every_full_page_but_only_the_windows_sliding_ones():
     ledger, lease = ledger_after_reading(10)
     ledger.close(lease)
-    hit = ledger.open(HASHES[: ledger.match(HASHES)], 41)
+    hit = ledger.open(HASHES, ledger.match(HASHES), 41)
     assert ledger.held == [11, 3]
     assert hit.rows[0][:10] == lease.rows[0][:10]
     assert hit.rows[1][8:10] == lease.rows[1][8:10]
@@ -37,5 +37,5 @@ def test_a_table_that_is_short_of_pages_leaves_the_others_untouched():
     assert ledger.held == [11, 10]
     assert not ledger.grow(lease, 13 * 4)
     assert ledger.grow(lease, 11 * 4)
-    assert ledger.open([], 20) is None
+    assert ledger.open([], 0, 20) is None
     assert ledger.held == [11, 11]

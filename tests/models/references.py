@@ -183,6 +183,12 @@ TREE = {"num_speculative_tokens": 3, "eagle_topk": 2, "num_draft_tokens": 6}
 
 FAMILIES = "mistral", "qwen3-moe", "glm", "gemma3", "gemma4-shared", "gemma4-moe"
 RECURRENT_CASES = "qwen3.5", "qwen3.5-moe", "qwen3-next"
+OWN_DRAFTERS = *RECURRENT_CASES, "deepseek", "glm-flash"
+
+
+def sampled(cases, *usual):
+    """As parameters, of which all but the `usual` are for the exhaustive run."""
+    return [pytest.param(c, marks=() if c in usual else pytest.mark.exhaustive) for c in cases]
 
 
 def decodings(*usual):

@@ -1,0 +1,119 @@
+"""What a tree costs a model with recurrent layers, in time and in memory. Weights are random.
+
+python -m benchmarks.recurrent
+"""
+
+import statistics
+import time
+from dataclasses import dataclass, replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import typer
+
+from eaglejax import SamplingParams
+from eaglejax.config import SpeculativeConfig, TreeShape
+from eaglejax.decode.state import Models
+from eaglejax.draft.protocol import NoDrafter
+from eaglejax.draft.tree import ROOT, Guesses
+from eaglejax.engine.batch import Batch
+from eaglejax.engine.capacity import EngineOptions
+from eaglejax.engine.core import Engine
+from eaglejax.engine.pair import Pair
+from eaglejax.engine.panels import move_to_panels, runs_natively
+from eaglejax.engine.prompts import Prompt
+from eaglejax.engine.steps import check
+from eaglejax.measure.shapes import randomised, shaped_pair
+from eaglejax.models.target import Target
+from eaglejax.models.weights import abstract
+from eaglejax.progress import progress_bar
+
+PROMPT, NEW = 128, 49
+# Three guesses are right, and lie between two wrong ones, so that the commit has all its work.
+PARENTS, DEPTHS, IS_WRONG = np.array([[ROOT, ROOT, 1, 1, 3], [0, 0, 1, 1, 2], [1, 0, 1, 0, 0]])
+SIX_NODES = SpeculativeConfig(num_speculative_tokens=3, eagle_topk=2, num_draft_tokens=6)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Prophet(NoDrafter):
+    """Knows the text to come, and costs nothing."""
+
+    text: jax.Array
+
+    def propose(self, target, brief, pages, pools):
+        tokens = self.text[brief.lengths[:, None] + DEPTHS] ^ IS_WRONG
+        parents = jnp.broadcast_to(PARENTS, tokens.shape)
+        return Guesses(tokens, parents, jnp.zeros(tokens.shape)), pools
+
+
+@dataclass(frozen=True)
+class Foretold(Pair):
+    text: tuple[int, ...] = ()
+
+    @property
+    def models(self) -> Models:
+        return Models(self.target, Prophet(jnp.array(self.text)))
+
+
+def answer(engine: Engine, prompt: list[int]) -> tuple[list[int], float, int]:
+    """The tokens; and the median seconds and the number of the rounds after the prompt."""
+    params = SamplingParams(temperature=0, max_tokens=NEW, ignore_eos=True)
+    tokens, times = [], []
+    for delta in Batch(engine, [Prompt(prompt)], params).rounds():
+        tokens += delta.token_ids
+        times.append(time.perf_counter())
+    engine.settle()
+    return tokens, float(np.median(np.diff(times))), len(times) - 1
+
+
+def time_a_pass(target: Target, turns: int) -> None:
+    if runs_natively(target):
+        move_to_panels(target)
+    prompt = np.random.default_rng(0).integers(0, target.config.vocab_size, PROMPT).tolist()
+    options = EngineOptions(max_model_len=1024)
+    plain = Engine(Pair(target), options)
+    tokens, _, _ = answer(plain, prompt)
+    tree = Engine(Foretold(target, None, SIX_NODES, text=(*prompt, *tokens)), options)
+    found, _, rounds = answer(tree, prompt)
+    print(f"Plain decoding's tokens: {found == tokens}; {(NEW - 1) / rounds:.1f} a round")
+    with progress_bar() as bar:
+        seconds = [
+            [answer(engine, prompt)[1] for engine in (plain, tree)]
+            for _ in bar.track(range(turns), description="Timing")
+        ]
+    step, whole = np.median(seconds, axis=0) * 1e3
+    ratios = sorted(six / one for one, six in seconds)
+    print(
+        f"A plain step: {step:.1f} ms. A 6-node pass: {whole:.1f} ms, or "
+        f"{statistics.median(ratios):.2f} plain steps ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+    )
+
+
+def weigh_a_tree(target: Target, nodes: int = 32) -> None:
+    """The temporaries of the engine's whole step, for a model of the recurrent layers alone."""
+    layers = tuple(layer for layer in target.config.layers if layer.recurrent)
+    config = replace(target.config, layers=layers, vocab_size=128)
+    shapes = abstract(partial(Target, config))
+    bare = randomised(jax.tree.map(lambda weight: weight.update(dtype=jnp.bfloat16), shapes))
+    chain = SpeculativeConfig(method="ngram", num_speculative_tokens=nodes - 1)
+    engine = Engine(Pair(bare, None, chain), EngineOptions(max_model_len=1024))
+    assert engine.pair.trees == (TreeShape(nodes - 1, 1, nodes),)  # its parents are data
+    state = sum(spec.bytes_per_sequence for spec in bare.kv_specs)
+    print(f"A sequence's state: {state / 2**20:.1f} MiB")
+    for job in engine.runner.compile_jobs():
+        if job.args[0] is check and (size := job.args[1]) in (1, nodes):
+            held = job().memory_analysis().temp_size_in_bytes
+            print(f"A step of {size}: {held / 2**20:.1f} MiB more, or {held / state:.2f} copies")
+
+
+def main(preset: str = "qwen3.5-0.8b", turns: int = 7):
+    target = shaped_pair(preset, None, "auto").target
+    weigh_a_tree(target)
+    time_a_pass(randomised(target), turns)
+
+
+if __name__ == "__main__":
+    typer.run(main)
