@@ -1,4 +1,4 @@
-"""The experts on an NVIDIA GPU: two calls of a kernel, if it can serve when they are lowered."""
+"""The experts on an accelerator: two calls of its kernel, if that can serve when lowered."""
 
 import importlib
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters import batching
+from jax.interpreters import batching, mlir
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int32
 
@@ -21,7 +21,8 @@ Rows = Float[Array, "rows hidden"]
 Owners = Int32[Array, "rows"]
 Loop = Callable[[str, int, Rows, Owners, Any], Rows]
 
-PLATFORM, KERNEL = "cuda", "eaglejax.pallas.experts_gpu"
+# By platform. Each module has a `Tiling`, an `obstacle` and a `multiply`.
+KERNELS = {"cuda": "eaglejax.pallas.experts_gpu", "tpu": "eaglejax.pallas.experts_tpu"}
 
 
 def gated(activation: str, gate_up: Float[Array, "rows two_inner"]) -> Float[Array, "rows inner"]:
@@ -29,7 +30,7 @@ def gated(activation: str, gate_up: Float[Array, "rows two_inner"]) -> Float[Arr
     return ACTIVATIONS[activation](gate) * up
 
 
-def run_on_gpu(
+def run_in_kernel(
     loop: Loop, activation: str, size: int, rows: Rows, owners: Owners, stacks: Any
 ) -> Rows:
     """What `loop` gives for the other arguments, which are one device's. There is no gradient."""
@@ -37,15 +38,21 @@ def run_on_gpu(
 
 
 def _run(
-    rows: Rows, owners: Owners, *stacks: Array, loop: Loop, activation: str, size: int
+    platform: str,
+    rows: Rows,
+    owners: Owners,
+    *stacks: Array,
+    loop: Loop,
+    activation: str,
+    size: int,
 ) -> Rows:
     dtypes = rows.dtype, branch_dtype(rows.dtype)
     products = list(zip(stacks, dtypes, strict=True))
     for stack, dtype in products:
-        if obstacle := _obstacle(rows, stack, dtype, size):
+        if obstacle := _obstacle(platform, rows, stack, dtype, size):
             warn_once(f"experts run in a loop of products, which is slow: {obstacle}")
             return loop(activation, size, rows, owners, stacks)
-    kernel = importlib.import_module(KERNEL)
+    kernel = importlib.import_module(KERNELS[platform])
 
     def multiply(x: Array, stack: Array, dtype: DTypeLike) -> Array:
         return kernel.multiply(x, owners, stack, dtype, kernel.Tiling.of(x, stack, size))
@@ -54,13 +61,12 @@ def _run(
     return multiply(gated(activation, multiply(rows, *gate_up)), *down)
 
 
-def _obstacle(rows: Rows, stack: Array, dtype: DTypeLike, size: int) -> str | None:
-    if obstacle := triton_obstacle(PLATFORM, KERNEL):
+def _obstacle(platform: str, rows: Rows, stack: Array, dtype: DTypeLike, size: int) -> str | None:
+    if platform == "cuda" and (obstacle := triton_obstacle(platform, KERNELS[platform])):
         return obstacle
-    kernel = importlib.import_module(KERNEL)
-    tiling = kernel.Tiling.of(rows, stack, size)
-    return kernel.obstacle(stack) or experts_trial.failure(
-        kernel, PLATFORM, rows, stack, dtype, tiling
+    kernel = importlib.import_module(KERNELS[platform])
+    return kernel.obstacle(rows, stack) or experts_trial.failure(
+        kernel, platform, rows, stack, dtype, kernel.Tiling.of(rows, stack, size)
     )
 
 
@@ -78,5 +84,14 @@ def _batched(arrays: tuple, axes: tuple, **params: Any) -> tuple[Array, int]:
     return jax.vmap(partial(_in_loop, **params), tuple(axes))(*arrays), 0
 
 
-_primitive = chosen_late("experts", _result, {None: _in_loop, PLATFORM: _run})
+def _lower(platform: str, context: Any, *arrays: Any, **params: Any) -> Any:
+    """`jit`'s own shardings show in no array's type, and a TPU refuses to partition a kernel."""
+    devices = getattr(context.module_context.axis_context, "num_devices", 1)  # none in `shard_map`
+    form = partial(_run, platform) if devices == 1 else _in_loop
+    return mlir.lower_fun(form, multiple_results=False)(context, *arrays, **params)
+
+
+_primitive = chosen_late("experts", _result, {None: _in_loop})
+for _platform in KERNELS:
+    mlir.register_lowering(_primitive, partial(_lower, _platform), _platform)
 batching.primitive_batchers[_primitive] = _batched

@@ -1,9 +1,9 @@
 """Running only the experts that tokens chose, on any back end.
 
 Each choice is a row. The rows are sorted by expert, and a loop takes one *tile* at a time: the next
-few rows that share an expert. So an expert that no token chose is never read. A GPU has a
-kernel for the same work, in `expert_kernel.py`.
-`jax.lax.ragged_dot` would not do: on a CPU it multiplies every row by every expert.
+few rows that share an expert. So an expert that no token chose is never read. A GPU and a TPU
+have kernels for the same work, in `expert_kernel.py`.
+`jax.lax.ragged_dot` would not do: on a CPU or a GPU it multiplies every row by every expert.
 """
 
 import math
@@ -18,7 +18,7 @@ from jaxtyping import Array, Bool, Float, Int32
 
 from eaglejax.kvcache.mesh import is_whole
 from eaglejax.models.dtypes import branch_dtype
-from eaglejax.models.expert_kernel import Owners, Rows, gated, run_on_gpu
+from eaglejax.models.expert_kernel import KERNELS, Owners, Rows, gated, run_in_kernel
 from eaglejax.models.product import project
 from eaglejax.packed import Packed
 
@@ -94,11 +94,11 @@ def _for_each_tile(
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _run_sorted(activation: str, size: int, rows: Rows, owners: Owners, stacks: Stacks) -> Rows:
     in_loop = partial(_run_in_loop, activation, size)
-    # The kernel reads no packed codes, and XLA would gather its operands from a mesh.
+    # The kernels read no packed codes, and XLA would gather their operands from a mesh.
     if any(isinstance(stack, Packed) for stack in stacks) or not is_whole((rows, stacks)):
         return in_loop(rows, owners, stacks)
-    on_gpu = partial(run_on_gpu, _run_in_loop, activation, size)
-    return lax.platform_dependent(rows, owners, stacks, cuda=on_gpu, default=in_loop)
+    kernels = dict.fromkeys(KERNELS, partial(run_in_kernel, _run_in_loop, activation, size))
+    return lax.platform_dependent(rows, owners, stacks, default=in_loop, **kernels)
 
 
 def _run_in_loop(activation: str, size: int, rows: Rows, owners: Owners, stacks: Stacks) -> Rows:

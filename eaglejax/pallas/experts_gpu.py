@@ -60,7 +60,7 @@ class Tiles(NamedTuple):
         return cls(expert, first_row, jnp.minimum(first_row + size, edges[expert + 1]))
 
 
-def obstacle(stack: Stack) -> str | None:
+def obstacle(x: Rows, stack: Stack) -> str | None:
     """Why the kernel cannot take these shapes, if it cannot."""
     if any(size % MIN_BLOCK for size in stack.shape[1:]):
         return f"an expert's shape {stack.shape[1:]} is not a multiple of {MIN_BLOCK}"

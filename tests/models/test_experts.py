@@ -58,8 +58,8 @@ def test_results_and_gradients_are_right_and_unchosen_experts_are_never_read(exp
         np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
 
-@pytest.mark.parametrize("platform", ["tpu", "cuda"])
-def test_no_product_on_an_accelerator_spans_the_experts(experts, platform):
+@pytest.mark.parametrize("platform", ["tpu", "cuda", "cpu"])
+def test_no_product_spans_the_experts(experts, platform):
     def products(function):
         traced = jax.jit(jax.grad(lambda *inputs: (function(*inputs) ** 2).sum())).trace(
             experts, X, WEIGHTS

@@ -1,4 +1,4 @@
-"""The experts' kernel and its trial. Without a GPU it is interpreted, and the CPU stands in."""
+"""The experts' GPU kernel and its trial. Without a GPU it is interpreted, on the CPU."""
 
 from functools import partial
 
@@ -77,19 +77,15 @@ def expected(x=X):
 def install(monkeypatch, tmp_path):
     """Makes `multiply` this device's kernel, as in a new process. The result lists its calls."""
     monkeypatch.setenv("EAGLEJAX_CACHE_DIR", str(tmp_path))
-    choose = jax.lax.platform_dependent
-
-    def as_on_a_gpu(*operands, **forms):
-        return forms["cuda"](*operands) if "cuda" in forms else choose(*operands, **forms)
 
     if not ON_GPU:
         monkeypatch.setattr(native, "available", lambda: False)  # or a verdict's key would build it
-        monkeypatch.setattr(expert_kernel, "PLATFORM", "cpu")
-        lowering = mlir.lower_fun(expert_kernel._run, multiple_results=False)
+        lowering = partial(expert_kernel._lower, "cpu")
         mlir.register_lowering(expert_kernel._primitive, lowering, platform="cpu")
 
     def install(multiply):
-        monkeypatch.setattr(jax.lax, "platform_dependent", as_on_a_gpu)
+        if not ON_GPU:
+            monkeypatch.setitem(expert_kernel.KERNELS, "cpu", experts_gpu.__name__)
         calls = []
 
         def counted(x, owners, stack, dtype, tiling):
