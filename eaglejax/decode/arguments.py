@@ -1,5 +1,6 @@
 """Checks on the arguments of decoding: shapes always, and values unless they are traced."""
 
+import math
 from collections.abc import Callable, Mapping, Set
 from typing import Any
 
@@ -11,12 +12,14 @@ from jaxtyping import Array, Int32, PRNGKeyArray, Shaped
 
 from eaglejax.checks import INT32_MAX, SAMPLING_CHECKS, check_integer, check_token_ids
 from eaglejax.config import PLAIN, SpeculativeConfig, TreeShape
+from eaglejax.decode.default_tree import default_tree
 from eaglejax.decode.defaults import device_defaults
 from eaglejax.decode.state import Models
 from eaglejax.draft.kinds import AnyHead
 from eaglejax.draft.pairing import check_pair
 from eaglejax.draft.select import check_borrower, check_draft_size, select_drafter
 from eaglejax.errors import EaglejaxError
+from eaglejax.kvcache.mesh import DATA, axis_size, mesh_of
 from eaglejax.models.config import TargetConfig
 from eaglejax.models.sharding import model_devices
 from eaglejax.models.target import Target
@@ -35,9 +38,13 @@ def check_32_bits() -> None:
 
 
 def checked_models(
-    caller: str, target: Target, head: AnyHead | None, speculative_config: Mapping[str, Any] | None
+    caller: str,
+    target: Target,
+    head: AnyHead | None,
+    speculative_config: Mapping[str, Any] | None,
+    prompt_ids: ArrayLike = 0,
 ) -> tuple[Models, TreeShape]:
-    """The target with its drafter, and the tree to draft."""
+    """The target with its drafter, and the tree to draft: for these prompts, or else for one."""
     if not isinstance(target, Target) or not isinstance(head, AnyHead | None):
         raise EaglejaxError(f"{caller} takes what load_target and load_head return")
     check_32_bits()
@@ -53,7 +60,14 @@ def checked_models(
         check_borrower(head.config, config, model_devices(target))
     check_draft_size(config, model_devices(target))
     drafter, stated = select_drafter(config, head), PLAIN if config is None else config.shape
-    return Models(target, drafter), drafter.shapes(stated, device_defaults().trees)[-1]
+    models, trees = Models(target, drafter), drafter.shapes(stated, device_defaults().trees)
+    return models, default_tree(models, trees, _rows_on_a_device(models, prompt_ids))
+
+
+def _rows_on_a_device(models: Models, prompt_ids: ArrayLike) -> int:
+    """Each index of a mesh's data axis reads the weights for its own rows alone."""
+    tokens = jnp.atleast_2d(as_array("prompt_ids", prompt_ids))  # `checked_prompts` judges them
+    return max(math.ceil(len(tokens) / axis_size(mesh_of((models, tokens)), DATA)), 1)
 
 
 def checked_prompts(

@@ -92,7 +92,7 @@ def generate(
     `logprobs_mode="processed_logprobs"`, each is rated by the distribution that it was drawn from.
     Logits that are not finite raise an error; under a trace, which cannot, they set `failed`.
     """
-    models, shape = checked_models("generate", target, head, speculative_config)
+    models, shape = checked_models("generate", target, head, speculative_config, prompt_ids)
     check_backend(attention_backend)
     check_logprobs_mode(logprobs_mode)
     check_integer("max_new_tokens", max_new_tokens, 1)
