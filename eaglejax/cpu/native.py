@@ -13,6 +13,7 @@ from eaglejax.cpu.build import BuildError, load_library
 logger = logging.getLogger(__name__)
 
 PROJECT = "eaglejax_project"
+PROJECT_EXPERTS = "eaglejax_project_experts"
 PROJECT_PACKED = "eaglejax_project_packed"
 ATTEND = "eaglejax_attend"
 ZEROS = "eaglejax_zeros"
@@ -50,6 +51,6 @@ def _register() -> bool:
         logger.warning("No native CPU kernels, so the slower XLA forms will run (%s)", error)
         return False
     library.eaglejax_use_threads(thread_count())
-    for name in (PROJECT, PROJECT_PACKED, ATTEND, ZEROS):
+    for name in (PROJECT, PROJECT_EXPERTS, PROJECT_PACKED, ATTEND, ZEROS):
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")
     return True

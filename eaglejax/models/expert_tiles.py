@@ -1,21 +1,22 @@
 """Running only the experts that tokens chose, on any back end.
 
 Each choice is a row. The rows are sorted by expert, and a loop takes one *tile* at a time: the next
-few rows that share an expert. So an expert that no token chose is never read. A GPU and a TPU
-have kernels for the same work, in `expert_kernel.py`.
+few rows that share an expert. So an expert that no token chose is never read. Kernels do the
+same work where they can: a CPU's in `cpu/experts.py`, and an accelerator's in `expert_kernel.py`.
 `jax.lax.ragged_dot` would not do: on a CPU or a GPU it multiplies every row by every expert.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
+from eaglejax.cpu import experts as cpu
 from eaglejax.kvcache.mesh import is_whole
 from eaglejax.models.dtypes import branch_dtype
 from eaglejax.models.expert_kernel import KERNELS, Owners, Rows, gated, run_in_kernel
@@ -98,7 +99,14 @@ def _run_sorted(activation: str, size: int, rows: Rows, owners: Owners, stacks: 
     if any(isinstance(stack, Packed) for stack in stacks) or not is_whole((rows, stacks)):
         return in_loop(rows, owners, stacks)
     kernels = dict.fromkeys(KERNELS, partial(run_in_kernel, _run_in_loop, activation, size))
+    if all(cpu.takes(rows, cast(Array, stack)) for stack in stacks):
+        kernels["cpu"] = partial(_run_natively, activation)
     return lax.platform_dependent(rows, owners, stacks, default=in_loop, **kernels)
+
+
+def _run_natively(activation: str, rows: Rows, owners: Owners, stacks: Sequence[Array]) -> Rows:
+    gate_up, down = stacks
+    return cpu.multiply(gated(activation, cpu.multiply(rows, owners, gate_up)), owners, down)
 
 
 def _run_in_loop(activation: str, size: int, rows: Rows, owners: Owners, stacks: Stacks) -> Rows:

@@ -33,6 +33,32 @@ ffi::Error project(Matrix x, ffi::RemainingArgs weights, ffi::RemainingRets outs
   return ffi::Error::Success();
 }
 
+template <typename Weight>
+void project_experts_as(Matrix x, Indices owners, ffi::AnyBuffer stack, float* out) {
+  int64_t rows = x.dimensions()[0], depth = x.dimensions()[1], columns = stack.dimensions()[1];
+  const auto* weights = static_cast<const Weight*>(stack.untyped_data());
+  const int32_t* owner = owners.typed_data();
+  for (int64_t begin = 0, end = 0; begin < rows; begin = end) {
+    int64_t expert = owner[begin];
+    while (end < rows && owner[end] == expert) ++end;
+    if (expert < 0 || expert >= stack.dimensions()[0]) {
+      std::fill(out + begin * columns, out + end * columns, 0.f);
+    } else {
+      Product<Weight>(x.typed_data() + begin * depth, end - begin, depth)
+          .run({{weights + expert * columns * depth, out + begin * columns, columns}});
+    }
+  }
+}
+
+// experts.py has checked the shapes and types.
+ffi::Error project_experts(Matrix x, Indices owners, ffi::AnyBuffer stack,
+                           ffi::Result<Matrix> out) {
+  auto as = stack.element_type() == ffi::BF16 ? project_experts_as<BFloat16>
+                                              : project_experts_as<float>;
+  as(x, owners, stack, out->typed_data());
+  return ffi::Error::Success();
+}
+
 // packed.py has checked the shapes, and that all the weights have one format. Each is either one
 // argument, the store of its panels, or three: scales, zeros and codes.
 ffi::Error project_packed(Matrix x, ffi::RemainingArgs parts, ffi::Span<const int64_t> first_lines,
@@ -99,6 +125,10 @@ extern "C" void eaglejax_use_threads(int threads) { create_thread_pool(threads);
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(eaglejax_project, project,
                               ffi::Ffi::Bind().Arg<Matrix>().RemainingArgs().RemainingRets());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    eaglejax_project_experts, project_experts,
+    ffi::Ffi::Bind().Arg<Matrix>().Arg<Indices>().Arg<ffi::AnyBuffer>().Ret<Matrix>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(eaglejax_project_packed, project_packed,
                               ffi::Ffi::Bind()
