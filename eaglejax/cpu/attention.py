@@ -10,7 +10,7 @@ from eaglejax.cpu import native
 
 def attend(
     q: Float[Array, "tokens heads head_size"],
-    pool: Float[Array, "pages kv_heads page_size two_head_sizes"],
+    pool: Float[Array, "pages kv_heads page_size row_size"],
     query_starts: Int32[Array, "sequences+1"],
     page_table: Int32[Array, "sequences max_pages"],
     kv_lengths: Int32[Array, "sequences"],
@@ -19,7 +19,8 @@ def attend(
     ancestors: UInt32[Array, "tokens words"],
     *,
     scale: float,
-) -> Float[Array, "tokens heads head_size"]:
+    value_size: int | None = None,
+) -> Float[Array, "tokens heads value_size"]:
     """Attention as `eaglejax.pallas.layout` defines it, in float32. Padding queries give zeros."""
     if not native.available():
         raise NotImplementedError("the native CPU kernels could not be built")
@@ -30,17 +31,19 @@ def attend(
     tokens, heads, head_size = q.shape
     pages, kv_heads, _, row_size = pool.shape
     sequences, _ = page_table.shape
+    value_size = head_size if value_size is None else value_size
     if not (
         pages > 0
         and heads % kv_heads == 0
-        and row_size == 2 * head_size
+        and value_size > 0
+        and (row_size == head_size + value_size or row_size == head_size >= value_size)
         and query_starts.shape == (sequences + 1,)
         and kv_lengths.shape == (sequences,)
         and first_visible.shape == tree_start.shape == ancestors.shape[:-1] == (tokens,)
     ):
         raise ValueError(f"queries {q.shape}, pool {pool.shape} and their visibility do not agree")
 
-    result = jax.ShapeDtypeStruct(q.shape, jnp.float32)
+    result = jax.ShapeDtypeStruct((tokens, heads, value_size), jnp.float32)
     kernel = jax.ffi.ffi_call(native.ATTEND, result, vmap_method="sequential")
     indices = (query_starts, page_table, kv_lengths, first_visible, tree_start)
     out = kernel(

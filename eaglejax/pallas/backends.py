@@ -35,6 +35,7 @@ TRITON_CAPABILITY = 8.0
 HOPPER_CAPABILITY = 9.0  # later cards lack its matrix instruction
 CAPABILITIES = {"V100": 7.0, "T4": 7.5, "H100": 9.0, "H200": 9.0, "H800": 9.0}
 MOSAIC_INTERPRETER_JAX = (0, 12, 1)
+HALVES_ONLY = "it reads only keys beside values of the same width, which latent attention lacks"
 
 
 def check_backend(name: str) -> None:
@@ -42,12 +43,37 @@ def check_backend(name: str) -> None:
         raise unknown_name("attention backend", name, BACKENDS)
 
 
-def choose(backend: str, platform: str, pool: Pool, seen: Visibility) -> Attend:
-    """The function that serves `backend` on `platform`. Only the arguments' shapes matter."""
-    if kernel := kernel_on(platform, backend, pool, seen):
-        return kernel_attend(kernel)
+def choose(
+    backend: str, platform: str, pool: Pool, seen: Visibility, own_values: int | None = None
+) -> Attend:
+    """The function that serves `backend` on `platform`. Only the arguments' shapes matter.
+
+    `own_values` is the width of the values, where they are not the second half of each row.
+    """
+    if own_values is not None:
+        refuse_kernel(backend)
+        if backend == "auto" and platform in PLATFORM_KERNELS:
+            kernel = PLATFORM_KERNELS[platform][0]
+            warn_once(f"attention runs in plain XLA, not the {kernel!r} kernel: {HALVES_ONLY}")
+        return partial(_without_pallas(backend, platform, pool), value_size=own_values)
+    if own := kernel_on(platform, backend, pool, seen):
+        return kernel_attend(own)
     if backend not in ("auto", "xla"):
         return partial(_import_kernel(backend).attend, interpret=True)
+    return _without_pallas(backend, platform, pool)
+
+
+def refuse_kernel(backend: str) -> None:
+    """For rows that are not cut in halves. No Pallas kernel reads those, even interpreted."""
+    if backend not in ("auto", "xla"):
+        raise _cannot_run(backend, HALVES_ONLY)
+
+
+def _cannot_run(backend: str, obstacle: str) -> EaglejaxError:
+    return EaglejaxError(f"attention backend {backend!r} cannot run: {obstacle}; use 'auto'")
+
+
+def _without_pallas(backend: str, platform: str, pool: Pool) -> Callable[..., Array]:
     if backend == "auto" and platform == "cpu" and pool.dtype in KERNEL_DTYPES["cpu"]:
         return _attend_natively if native.available() else xla.attend
     return xla.attend
@@ -59,7 +85,7 @@ def kernel_on(platform: str, backend: str, pool: Pool, seen: Visibility) -> str 
     if backend == "auto":
         return _first_able(own, platform, pool, seen)
     if backend != "xla" and (obstacle := _obstacle(backend, platform, pool, seen)):
-        raise EaglejaxError(f"attention backend {backend!r} cannot run: {obstacle}; use 'auto'")
+        raise _cannot_run(backend, obstacle)
     return backend if backend in own else None
 
 
@@ -78,8 +104,10 @@ def _first_able(kernels: Iterable[str], platform: str, pool: Pool, seen: Visibil
     return None
 
 
-def _attend_natively(q: Array, pool: Pool, seen: Visibility, scale: float) -> Array:
-    return cpu.attend(q, pool, **vars(seen), scale=scale)
+def _attend_natively(
+    q: Array, pool: Pool, seen: Visibility, scale: float, value_size: int | None = None
+) -> Array:
+    return cpu.attend(q, pool, **vars(seen), scale=scale, value_size=value_size)
 
 
 def _obstacle(kernel: str, platform: str, pool: Pool, seen: Visibility) -> str | None:

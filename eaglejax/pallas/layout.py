@@ -1,7 +1,8 @@
 """What every attention back end agrees on: how a pool is laid out, and what a query sees.
 
-A pool is `[pages, kv_heads, page_size, 2 * head_size]`, each row a key beside its value. So one
+A pool is `[pages, kv_heads, page_size, row_size]`, each row a key beside its value. So one
 copy fetches a page for all heads, and a head of size 64 still fills a TPU's 128 lanes.
+The value may have another width. If a row is only as wide as a key, its value is that key's start.
 A *slot* is a place in one sequence's cache: slot s is row `s % page_size` of the sequence's page
 `s // page_size`.
 """
@@ -12,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int32, UInt32
 
-Pool = Float[Array, "pages kv_heads page_size two_head_sizes"]
+Pool = Float[Array, "pages kv_heads page_size row_size"]
 
 MAX_PAGE_BYTES = 2**21  # the TPU kernel copies whole pages to its vector memory
 WORD_BITS = 32
@@ -35,6 +36,16 @@ class Visibility:
     first_visible: Int32[Array, "tokens"]  # at most tree_start
     tree_start: Int32[Array, "tokens"]
     ancestors: UInt32[Array, "tokens words"]  # bit i is bit i % 32 of word i // 32
+
+
+def value_columns(pool: Pool, head_size: int, value_size: int) -> slice:
+    """Where each row has its value."""
+    row_size = pool.shape[-1]
+    if 0 < value_size <= head_size == row_size:
+        return slice(0, value_size)
+    if 0 < value_size == row_size - head_size:
+        return slice(head_size, row_size)
+    raise ValueError(f"rows of {row_size} cannot be keys of {head_size} and values of {value_size}")
 
 
 def page_bytes(pool: Pool) -> int:

@@ -13,7 +13,7 @@ def write_rows(
     pages: Indices,
     offsets: Indices,
     keys: Float[Array, "tokens kv_heads head_size"],
-    values: Float[Array, "tokens kv_heads head_size"],
+    values: Float[Array, "tokens kv_heads value_size"],
 ) -> Pool:
     """Store each token's key and value. A page past the pool's end drops that write."""
     rows = jnp.concatenate([keys, values], axis=-1).astype(pool.dtype)

@@ -14,7 +14,7 @@ class Softmax(NamedTuple):
 
     peak: Float32[Array, "*heads rows 1"]
     total: Float32[Array, "*heads rows 1"]
-    weighted: Float32[Array, "*heads rows width"]
+    weighted: Float32[Array, "*heads rows value_width"]
 
     @classmethod
     def empty(cls, *shape: int) -> "Softmax":
@@ -25,7 +25,7 @@ class Softmax(NamedTuple):
         self,
         q: Float[Array, "rows width"],
         keys: Float[Array, "slots width"],
-        values: Float[Array, "slots width"],
+        values: Float[Array, "slots value_width"],
         sees: Bool[Array, "rows slots"],
         scale: float,
     ) -> "Softmax":
@@ -41,7 +41,7 @@ class Softmax(NamedTuple):
     def log_total(self) -> Float32[Array, "*heads rows 1"]:
         return self.peak + jnp.log(jnp.maximum(self.total, 1))
 
-    def result(self) -> Float32[Array, "*heads rows width"]:
+    def result(self) -> Float32[Array, "*heads rows value_width"]:
         """Zeros for a row that saw nothing. Any other total is at least 1, its peak's weight."""
         return self.weighted / jnp.maximum(self.total, 1)
 

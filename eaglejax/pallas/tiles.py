@@ -51,14 +51,14 @@ def split_into_tiles(
 
 
 def rows_to_tokens(
-    rows: Float[Array, "kv_heads rows head_size"], q: Array, seen: Visibility
-) -> Float[Array, "tokens heads head_size"]:
-    """Results in the shape and dtype of `q`. No tile wrote the padding, which becomes zero."""
+    rows: Float[Array, "kv_heads rows value_size"], q: Array, seen: Visibility
+) -> Float[Array, "tokens heads value_size"]:
+    """Results in the order and dtype of `q`. No tile wrote the padding, which becomes zero."""
     tokens, heads, _ = q.shape
     kv_heads = len(rows)
     out = rows[:, : tokens * heads // kv_heads].reshape(kv_heads, tokens, -1).swapaxes(0, 1)
     live = jnp.arange(tokens) < seen.query_starts[-1]
-    return jnp.where(live[:, None, None], out.reshape(q.shape), 0).astype(q.dtype)
+    return jnp.where(live[:, None, None], out.reshape(tokens, heads, -1), 0).astype(q.dtype)
 
 
 def visible(

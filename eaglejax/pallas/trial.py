@@ -21,7 +21,13 @@ from eaglejax.compile.key import describe
 from eaglejax.compile.store import Store
 from eaglejax.errors import EaglejaxError, one_line
 from eaglejax.pallas import xla
-from eaglejax.pallas.backends import PLATFORM_KERNELS, Attend, kernel_attend, kernel_on
+from eaglejax.pallas.backends import (
+    PLATFORM_KERNELS,
+    Attend,
+    kernel_attend,
+    kernel_on,
+    refuse_kernel,
+)
 from eaglejax.pallas.trial_cases import AttentionShape, trial_cases
 from eaglejax.progress import reported
 
@@ -41,9 +47,14 @@ class Fault(NamedTuple):
 
 def proven_backend(backend: str, shapes: Iterable[AttentionShape], device: Any) -> str:
     """`backend`, unless its kernel fails on `device`: then "xla" for "auto", or else an error."""
-    if backend == "xla" or _platform(device) not in PLATFORM_KERNELS:
+    has_kernel = _platform(device) in PLATFORM_KERNELS
+    if backend == "xla" or (backend == "auto" and not has_kernel):
         return backend
-    return _proven(backend, tuple(dict.fromkeys(shapes)), device)
+    distinct = tuple(dict.fromkeys(shapes))
+    halved = tuple(shape for shape in distinct if shape.is_halved)  # no kernel serves the others
+    if halved != distinct:
+        refuse_kernel(backend)
+    return _proven(backend, halved, device) if has_kernel else backend
 
 
 @cache

@@ -24,6 +24,7 @@ class AttentionShape:
     dtype: str
     page_size: int
     tree_size: int
+    is_halved: bool = True  # each row is a key beside a value of the same width
 
 
 class Query(NamedTuple):

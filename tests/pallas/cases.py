@@ -59,6 +59,8 @@ class Case:
     window: int | None = None
     first_slot: int = 0
     padding: int = 3
+    value_size: int | None = None  # None: that of the keys
+    values_in_keys: bool = False
 
     @property
     def scale(self):
@@ -72,20 +74,23 @@ class Case:
         lengths = [run.cached + run.drafted + run.count for run in self.runs]
         width = max(lengths) // self.page_size + 3
         table = rng.choice(GARBAGE_PAGES, (len(self.runs), width))
-        pool = np.full((table.size, self.kv_heads, self.page_size, 2 * self.head_size), np.nan)
+        value_size = self.value_size or self.head_size
+        row_size = self.head_size + (0 if self.values_in_keys else value_size)
+        pool = np.full((table.size, self.kv_heads, self.page_size, row_size), np.nan)
         page_ids = rng.permutation(table.size).reshape(table.shape)
         starts = np.cumsum([0, *map(len, queries)])
         q = self._random(rng, starts[-1] + self.padding, self.heads, self.head_size)
 
-        expected = np.zeros_like(q)
+        expected = np.zeros((*q.shape[:2], value_size))
         for b, length in enumerate(lengths):
-            kv = self._random(rng, length, self.kv_heads, 2 * self.head_size)
+            kv = self._random(rng, length, self.kv_heads, row_size)
+            apart = np.concatenate([kv, kv[..., :value_size]], -1) if self.values_in_keys else kv
             for token, query in enumerate(queries[b], starts[b]):
                 slots = seen_slots(*query)
                 pages, offsets = np.divmod(slots, self.page_size)
                 table[b, pages] = page_ids[b, pages]
                 pool[table[b, pages], :, offsets] = kv[slots]
-                expected[token] = oracle(q[token], kv[slots], self.scale)
+                expected[token] = oracle(q[token], apart[slots], self.scale)
         q[starts[-1] :] = np.nan
 
         padding = [(0, 5, np.ones(nodes, bool))] * self.padding
@@ -118,7 +123,7 @@ def seen_slots(first_visible, tree_start, ancestors):
 
 def oracle(q, kv, scale):
     """One token's attention over the rows that it sees, in float64."""
-    keys, values = np.split(kv.repeat(len(q) // kv.shape[1], axis=1), 2, axis=-1)
+    keys, values = np.split(kv.repeat(len(q) // kv.shape[1], axis=1), [q.shape[1]], axis=-1)
     scores = np.einsum("hd,shd->hs", q, keys) * scale
     weights = np.exp(scores - scores.max(-1, keepdims=True))
     return np.einsum("hs,shd->hd", weights / weights.sum(-1, keepdims=True), values)

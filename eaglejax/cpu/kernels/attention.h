@@ -52,14 +52,14 @@ inline void write(const Shape& shape, const Piece& piece, const RunningSums& sum
   int64_t group = shape.heads / shape.kv_heads;
   for (int64_t row = 0; row < piece.tokens * group; ++row) {
     int64_t token = piece.first_token + row / group, head = piece.kv_head * group + row % group;
-    sums.write_mean(row, out + (token * shape.heads + head) * shape.head_size, shape.head_size);
+    sums.write_mean(row, out + (token * shape.heads + head) * shape.value_size, shape.value_size);
   }
 }
 
 template <typename Element>
 void attend(const Problem<Element>& problem, float* out) {
   const Shape& shape = problem.shape;
-  std::fill_n(out, shape.tokens * shape.heads * shape.head_size, 0.f);
+  std::fill_n(out, shape.tokens * shape.heads * shape.value_size, 0.f);
   std::vector<Piece> pieces = plan(shape, problem.visibility);
   if (pieces.empty()) return;
   int64_t longest = 1;

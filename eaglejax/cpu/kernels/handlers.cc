@@ -90,6 +90,8 @@ ffi::Error attend(Heads q, ffi::AnyBuffer pool, Indices query_starts, Indices pa
       .tokens = q.dimensions()[0],
       .heads = q.dimensions()[1],
       .head_size = q.dimensions()[2],
+      .value_size = out->dimensions()[2],
+      .row_size = pool.dimensions()[3],
       .pages = pool.dimensions()[0],
       .kv_heads = pool.dimensions()[1],
       .page_size = pool.dimensions()[2],

@@ -14,7 +14,11 @@
 namespace eaglejax::attention {
 
 struct Shape {
-  int64_t tokens, heads, head_size, pages, kv_heads, page_size, sequences, max_pages, words;
+  int64_t tokens, heads, head_size, value_size, row_size;
+  int64_t pages, kv_heads, page_size, sequences, max_pages, words;
+
+  // A row that is only a key has its value at that key's start.
+  int64_t value_start() const { return row_size == head_size ? 0 : head_size; }
 };
 
 struct Visibility {
@@ -133,13 +137,12 @@ class PieceAttention {
         piece_(piece),
         group_(shape_.heads / shape_.kv_heads),
         rows_(piece.tokens * group_),
-        vectors_(ceil_div(shape_.head_size, kLanes)),
-        width_(ceil_div(vectors_, kTileWidth) * kTileWidth),
+        width_(ceil_div(shape_.value_size, kLanes * kTileWidth) * kTileWidth),
         queries_(new float[rows_ * shape_.head_size]),
-        keys_(new Floats[vectors_ * kLanes * kBlockVectors]),
+        keys_(new Floats[ceil_div(shape_.head_size, kLanes) * kLanes * kBlockVectors]),
         values_(new Floats[kBlock * width_]),
         scores_(new Floats[rows_ * kBlockVectors]),
-        zeros_(2 * shape_.head_size),
+        zeros_(shape_.row_size),
         sums_(rows_, width_) {}
 
   RunningSums run() && {
@@ -155,7 +158,7 @@ class PieceAttention {
   }
 
  private:
-  int64_t slot_bytes() const { return 2 * shape_.head_size * sizeof(Element); }
+  int64_t slot_bytes() const { return shape_.row_size * sizeof(Element); }
 
   void gather_queries() {
     int64_t size = group_ * shape_.head_size;
@@ -190,7 +193,7 @@ class PieceAttention {
       if (block.wanted >> i & 1) {
         int64_t page = std::clamp<int64_t>(table[entry], 0, shape_.pages - 1);
         int64_t row = (page * shape_.kv_heads + piece_.kv_head) * shape_.page_size + offset;
-        block.slots[i] = problem_.pool + row * 2 * shape_.head_size;
+        block.slots[i] = problem_.pool + row * shape_.row_size;
       }
       if (++offset == shape_.page_size) offset = 0, ++entry;
     }
@@ -235,12 +238,12 @@ class PieceAttention {
   }
 
   void stage_values(const Block& block, int64_t slots, Lookahead& lookahead) {
-    int64_t size = shape_.head_size;
+    int64_t start = shape_.value_start(), end = start + shape_.value_size;
     for (int64_t i = 0; i < slots; ++i) {
       lookahead.tick();
       Floats* to = &values_[i * width_];
       for (int64_t v = 0; v < width_; ++v) {
-        to[v] = load_floats<Element>(block.slots[i], size + v * kLanes, 2 * size);
+        to[v] = load_floats<Element>(block.slots[i], start + v * kLanes, end);
       }
     }
   }
@@ -249,7 +252,7 @@ class PieceAttention {
   const Shape shape_;
   const Piece piece_;
   const int64_t group_, rows_;
-  const int64_t vectors_, width_;  // in a head; and that rounded up to whole tiles
+  const int64_t width_;  // the vectors in a value, rounded up to whole tiles
   std::unique_ptr<float[]> queries_;
   std::unique_ptr<Floats[]> keys_, values_, scores_;
   std::vector<Element> zeros_;
