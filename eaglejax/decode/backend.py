@@ -9,6 +9,7 @@ import jax
 from eaglejax.config import TreeShape
 from eaglejax.decode.state import Models
 from eaglejax.models.attention import Attention
+from eaglejax.models.latent import LatentAttention
 from eaglejax.models.sharding import model_devices
 from eaglejax.pallas.trial import proven_backend
 from eaglejax.pallas.trial_cases import AttentionShape
@@ -22,13 +23,18 @@ def trusted_backend(backend: str, models: Models, page_size: int, largest: TreeS
 def _shapes(models: Models, page_size: int, tree_size: int) -> Iterator[AttentionShape]:
     """One device's part of each layer."""
     devices = model_devices(models)
-    for node in jax.tree.leaves(models, is_leaf=lambda node: isinstance(node, Attention)):
-        if isinstance(node, Attention):
+    for node in jax.tree.leaves(models, is_leaf=_attends):
+        if _attends(node):
             spec, own = node.kv_spec, node.kv_spec.share(devices)
             heads = node.config.heads // (1 if spec.parts % devices else devices)
+            is_halved = spec.value_size == spec.head_size and not spec.values_in_keys
             yield AttentionShape(
-                heads, own.kv_heads, own.head_size, own.dtype, page_size, tree_size
+                heads, own.kv_heads, own.head_size, own.dtype, page_size, tree_size, is_halved
             )
+
+
+def _attends(node: Any) -> bool:
+    return isinstance(node, Attention | LatentAttention)
 
 
 def _device(models: Models) -> Any:

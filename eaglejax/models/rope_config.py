@@ -18,8 +18,7 @@ def rope_kind(config: Settings) -> str:
 
 def read_rope(config: Settings, partial: bool = False) -> Rope:
     """`partial` is for the families whose attention can rotate just a part of each head."""
-    # Transformers 4 keeps theta beside `rope_scaling`; 5 has it all in `rope_parameters`.
-    stated = config.section("rope_parameters") | config.section("rope_scaling")
+    stated = _stated(config)
     if nested := [key for key, value in stated.values.items() if isinstance(value, dict)]:
         raise config.error(f"a RoPE for each layer type is not supported (found {nested})")
     if (kind := rope_kind(config)) not in _READERS:
@@ -45,6 +44,19 @@ def scaled_positions(rope: Rope, stated: int) -> int:
         case YarnScaling(factor, original_positions):
             return max(stated, int(original_positions * factor))
     return stated
+
+
+def score_gain(config: Settings) -> float:
+    """What `mscale_all_dim` does to a whole score in latent attention, rotated or not."""
+    rope = _stated(config)
+    if rope_kind(config) == "default" or not rope.values.get("mscale_all_dim"):
+        return 1.0
+    return _magnitude(rope.number("factor"), rope.number("mscale_all_dim")) ** 2
+
+
+def _stated(config: Settings) -> Settings:
+    """Transformers 4 keeps theta beside `rope_scaling`; 5 has it all in `rope_parameters`."""
+    return config.section("rope_parameters") | config.section("rope_scaling")
 
 
 def _plain(rope: Settings, theta: float) -> Rope:
@@ -78,10 +90,14 @@ def _yarn(rope: Settings, theta: float) -> Rope:
 
 
 def _yarn_amplitude(rope: Settings, factor: float) -> float:
-    growth = 0.1 * math.log(max(factor, 1))
     if rope.values.get("mscale") and rope.values.get("mscale_all_dim"):
-        return (1 + growth * rope.number("mscale")) / (1 + growth * rope.number("mscale_all_dim"))
-    return 1 + growth
+        rotated, whole = rope.number("mscale"), rope.number("mscale_all_dim")
+        return _magnitude(factor, rotated) / _magnitude(factor, whole)
+    return _magnitude(factor, 1)
+
+
+def _magnitude(factor: float, mscale: float) -> float:
+    return 1 + 0.1 * math.log(max(factor, 1)) * mscale
 
 
 def _original_positions(rope: Settings) -> int:

@@ -256,7 +256,10 @@ OTHER_FAMILIES_KEYS = [
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "case",
-    ["llama3", "mistral", "qwen2-window", "qwen3", "qwen3-moe", "glm", "gemma3", "gemma4-moe"],
+    [
+        *("llama3", "mistral", "qwen2-window", "qwen3", "qwen3-moe", "glm", "gemma3", "gemma4-moe"),
+        *("deepseek", "glm-flash"),
+    ],
 )
 def test_no_edit_of_a_config_gives_another_model_than_in_transformers(case, tmp_path):
     random_model(case).save_pretrained(tmp_path)

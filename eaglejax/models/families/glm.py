@@ -8,15 +8,16 @@ from eaglejax.models.settings import Settings
 
 
 def _layer(config: Settings, index: int, window: Window) -> LayerConfig:
+    is_routed = index >= config.index("first_k_dense_replace", 1)
     return replace(
         read_layer(config, index, window, partial_rope=True),
         output_bias=False,
         qk_norm=config.flag("use_qk_norm"),
-        experts=_experts(config) if index >= config.index("first_k_dense_replace", 1) else None,
+        experts=grouped_experts(config) if is_routed else None,
     )
 
 
-def _experts(config: Settings) -> ExpertsConfig:
+def grouped_experts(config: Settings) -> ExpertsConfig:
     if (scoring := config.text("scoring_func", "sigmoid")) != "sigmoid":
         raise config.error(f"'scoring_func' {scoring!r} is not supported (only sigmoid)")
     experts = read_experts(config, "n_routed_experts", "num_experts_per_tok")
@@ -37,7 +38,7 @@ def _experts(config: Settings) -> ExpertsConfig:
     )
 
 
-def _finish(config: Settings, target: TargetConfig) -> TargetConfig:
+def with_mtp_layers(config: Settings, target: TargetConfig) -> TargetConfig:
     count = config.index("num_nextn_predict_layers", config.index("num_mtp_layers", 1))
     return replace(target, mtp_layers=count)
 
@@ -57,4 +58,4 @@ _DEFAULTS = {
     "num_experts_per_tok": 8,
 }
 
-GLM4_MOE = Family("Glm4MoeForCausalLM", _DEFAULTS, _layer, finish=_finish)
+GLM4_MOE = Family("Glm4MoeForCausalLM", _DEFAULTS, _layer, finish=with_mtp_layers)

@@ -1,7 +1,8 @@
 """What the trainer needs to know about a kind of head, besides its drafter's loss."""
 
+import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -11,9 +12,11 @@ from jaxtyping import Float, Int32
 from eaglejax.models.config import LayerConfig, TargetConfig
 from eaglejax.models.layers import Linear
 from eaglejax.models.rope import Rope
+from eaglejax.models.sharding import most_devices
 from eaglejax.models.target import Target
 
 DRAFT_VOCAB_SIZE = 10_240
+KV_HEADS = 8  # at most, where the target has no KV heads to copy
 
 Keys = dict[str, Any]
 Matrix = Float[np.ndarray, "_out _in"]
@@ -67,6 +70,8 @@ def choose_aux_layers(target: TargetConfig, layout: str = "auto") -> tuple[int, 
 def plain_layer(target: TargetConfig, width: int | None) -> LayerConfig:
     """A Llama layer whatever the target's family, since every engine can run that."""
     like = min(target.layers, key=lambda layer: layer.head_size)
+    if like.latent:
+        like = _with_plain_heads(like, most_devices(target.layers))
     width, inner = width or target.hidden_size, max(map(_neurons_in_use, target.layers))
     if width != target.hidden_size:  # in proportion, and fit for any mesh that the heads fit
         inner = max(inner * width // target.hidden_size // like.heads, 1) * like.heads
@@ -79,6 +84,12 @@ def plain_layer(target: TargetConfig, width: int | None) -> LayerConfig:
         norm_eps=like.norm_eps,
         rope=Rope(max(layer.rope.theta for layer in target.layers)),  # it sees the whole text
     )
+
+
+def _with_plain_heads(layer: LayerConfig, devices: int) -> LayerConfig:
+    """Heads as wide as a latent layer's rotated key, enough to span it on any of its meshes."""
+    heads = math.ceil(layer.hidden_size / layer.head_size / devices) * devices
+    return replace(layer, heads=heads, kv_heads=math.gcd(heads, KV_HEADS))
 
 
 def _neurons_in_use(layer: LayerConfig) -> int:
