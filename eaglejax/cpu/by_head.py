@@ -32,7 +32,7 @@ class HeadRows:
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 @partial(jax.jit, static_argnums=0)
 def by_head_product(rows: HeadRows, x: Heads, weight: Matrix) -> Sums:
-    cpu, default = partial(_in_turn, rows), partial(_at_once, rows)
+    cpu, default = partial(_in_turn, rows), partial(_when_needed, rows)
     return lax.platform_dependent(x, weight, cpu=cpu, default=default)
 
 
@@ -48,22 +48,23 @@ def _at_once(rows: HeadRows, x: Heads, weight: Matrix) -> Sums:
         by_head = part.reshape(x.shape[1], -1, part.shape[-1])
         return by_head[:, rows.start : rows.start + rows.count]
 
-    # The rows wait for x. Or XLA would copy every layer's before a loop, and keep them all.
-    x, weight = lax.optimization_barrier((x, weight))
     return _product(rows, x, _map_rows(own, weight))
 
 
+def _when_needed(rows: HeadRows, x: Heads, weight: Matrix) -> Sums:
+    """The rows wait for x. Or XLA would copy every layer's before a loop, and keep them all."""
+    return _at_once(rows, *lax.optimization_barrier((x, weight)))
+
+
 def _in_turn(rows: HeadRows, x: Heads, weight: Matrix) -> Sums:
-    heads = x.shape[1]
+    heads, each = x.shape[1], len(weight) // x.shape[1]
 
     def one_head(inputs: tuple[Array, Array]) -> Array:
         head, own_x = inputs
         # Without the barrier, XLA widens the whole matrix before the loop.
-        whole, start = lax.optimization_barrier((weight, head * (len(weight) // heads)))
-        own = _map_rows(
-            lambda p: lax.dynamic_slice_in_dim(p, start + rows.start, rows.count), whole
-        )
-        return _product(rows, own_x, own)
+        whole, start = lax.optimization_barrier((weight, head * each + rows.start))
+        own = partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=rows.count)
+        return _product(rows, own_x, _map_rows(own, whole))
 
     return lax.map(one_head, (jnp.arange(heads), x.swapaxes(0, 1))).swapaxes(0, 1)
 

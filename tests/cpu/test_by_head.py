@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from eaglejax.cpu.by_head import HeadRows, _at_once, by_head_product
+from eaglejax.cpu.by_head import HeadRows, _when_needed, by_head_product
 from tests.pallas.packed_cases import Format
 
 HEADS, ROWS, COLUMNS = 5, 14, 64
@@ -24,7 +24,7 @@ def plain(dtype):
     return weight, np.float64(weight)
 
 
-@pytest.mark.parametrize("product", [by_head_product, _at_once])
+@pytest.mark.parametrize("product", [by_head_product, _when_needed])
 @pytest.mark.parametrize(
     "make",
     [
