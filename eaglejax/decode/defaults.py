@@ -9,7 +9,7 @@ from eaglejax.config import TreeShape
 
 @dataclass(frozen=True)
 class DeviceDefaults:
-    trees: tuple[TreeShape, ...]  # small to large, all of one width; `generate` takes the last
+    trees: tuple[TreeShape, ...]  # small to large, all of one width; `default_tree` picks from them
     logit_rows: int
     max_num_seqs: int
     max_num_batched_tokens: int

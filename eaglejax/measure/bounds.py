@@ -17,6 +17,7 @@ from typing import Any
 import jax
 
 from eaglejax.config import TreeShape
+from eaglejax.decode.default_tree import share_unread
 from eaglejax.decode.state import Models
 from eaglejax.draft.protocol import Pass
 from eaglejax.kvcache.specs import KVSpec
@@ -93,14 +94,14 @@ class Workload:
             if experts := layer.config.experts:
                 stacks = [weight for weight in whole_weights(layer) if weight.ndim == 3]
                 share = experts.chosen / experts.count
-                read -= round(bytes_on_each_device(stacks) * (1 - share) ** rows)  # chosen by none
+                read -= round(bytes_on_each_device(stacks) * share_unread(experts, rows))
                 flops += round(2 * rows * share * sum(math.prod(own_shape(w)) for w in stacks))
             spec = layer.kv_spec.share(self.devices)
             seen = min(self.context, spec.window or self.context)
             # A state is read for the pass, and then read and written for the commit.
             read += self.batch * (seen * spec.bytes_per_token + 3 * spec.bytes_per_sequence)
             if isinstance(spec, KVSpec):
-                heads = layer.config.heads // (1 if layer.kv_spec == spec else self.devices)
+                heads = -(-layer.config.heads // self.devices)
                 flops += 2 * rows * seen * heads * (spec.head_size + spec.value_size)
         if self.kind is None:
             return Bound(read, flops)

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Float32
 
 from eaglejax.cpu.by_head import HeadRows, by_head_product
 from eaglejax.kvcache.paged import Attend
-from eaglejax.kvcache.pools import KVSpec
+from eaglejax.kvcache.specs import KVSpec
 from eaglejax.models.attention import Heads
 from eaglejax.models.config import LatentConfig, LayerConfig
 from eaglejax.models.layers import Hidden, Linear, RMSNorm, project_all

@@ -32,7 +32,8 @@ struct FloatArithmetic {
   static INLINE Words unpack(Words word, int part) {
     constexpr int kRest = 32 - bits_of(kCode);
     Words top = word << (kRest - part * bits_of(kCode));
-    if constexpr (kCode == Code::kBFloat16) return top & 0xffff0000;
+    // GCC would mask the shifted half too, and with 16 registers it then spills six rows' sums.
+    if constexpr (kCode == Code::kBFloat16) return part == 0 ? top : top & 0xffff0000;
     if constexpr (kCode == Code::kFloat8) return from_float8(top);
     return Words(__builtin_convertvector(Ints(top) >> kRest, Floats));
   }

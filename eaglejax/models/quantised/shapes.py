@@ -27,7 +27,8 @@ def with_packed_shapes(model: Model, scheme: Scheme, scales: DTypeLike = jnp.flo
     for name, variable in named_variables(copy).items():
         shape, (module, _, last) = variable.get_value().shape, name.rpartition(".")
         module = f"{module}.{_STACKS[last]}" if last in _STACKS else module
-        if len(shape) > 1 and (layout := scheme.layout(module)):
+        is_matrix = len(shape) == 2 or last in _STACKS
+        if is_matrix and (layout := scheme.layout(module)):
             variable.set_value(packed_shapes(layout, shape, scales))
     return copy
 
