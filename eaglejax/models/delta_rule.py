@@ -21,7 +21,7 @@ from jaxtyping import Array, Bool, Float, Int32
 UNIT_EPS = 1e-6
 
 # A state sums thousands of tokens, so it is float32 whatever the model's dtype.
-_product = partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
+_product = partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
 
 
 class State(NamedTuple):
@@ -78,13 +78,13 @@ class DeltaRule:
 
         # Summing the g's between two nodes is more exact than subtracting their totals.
         on_path = ancestors * g.T[:, None, :]
-        decay = jnp.exp(_product("gim,jm->gij", on_path, 1.0 - ancestors)) * ancestors
+        decay = jnp.exp(_product(on_path, 1.0 - ancestors.T)) * ancestors
         from_state = jnp.exp(on_path.sum(-1, keepdims=True))
         both, b = jnp.concatenate([k, q]), b.T[..., None]
-        k_state, q_state = jnp.split(_product("ik,gkv->giv", both, state.matrix), 2, axis=1)
-        k_keys, q_keys = jnp.split(_product("ik,jk->ij", both, k), 2)
+        k_state, q_state = jnp.split(_product(self._for_each(both), state.matrix), 2, axis=1)
+        k_keys, q_keys = jnp.split(_product(both, k.T), 2)
         updates = _solve(b * decay * k_keys, b * (v - from_state * k_state))
-        outputs = from_state * q_state + _product("gij,gjv->giv", decay * q_keys, updates)
+        outputs = from_state * q_state + _product(decay * q_keys, updates)
 
         is_spoilt = (ancestors & ~is_sound).any(-1)[:, None, None]
         outputs, updates = (
@@ -94,16 +94,20 @@ class DeltaRule:
 
     def fold(self, state: State, trace: Trace, path: Bool[Array, "rows"]) -> State:
         g, k = (jnp.where(path[:, None], x, 0) for x in (trace.log_decay, trace.keys))
-        to_end = jnp.exp(_product("ji,jg->ig", np.tri(len(g), k=-1, dtype=np.float32), g))
+        to_end = jnp.exp(_product(np.tri(len(g), k=-1, dtype=np.float32).T, g))
         updates = jnp.where(path[:, None, None], trace.updates * to_end[..., None], 0)
         kept = jnp.exp(g.sum(0))[:, None, None] * state.matrix
         inputs = jnp.concatenate([state.recent, trace.inputs])
         recent = inputs[_last_on(path, self.taps - 1, saved=self.taps - 1)]
-        return State(kept + _product("ik,igv->gkv", k, updates), recent)
+        return State(kept + _product(self._for_each(k.T), updates.swapaxes(0, 1)), recent)
 
     @property
     def channels(self) -> int:
         return 2 * self.key_size + self.group * self.value_size
+
+    def _for_each(self, shared: Array) -> Array:
+        """For each value head. Otherwise XLA would transpose the states, to make one product."""
+        return jnp.broadcast_to(shared, (self.group, *shared.shape))
 
     def _convolved(
         self, state: State, weights: Array, rows: Rows, ancestors: Array
@@ -139,8 +143,8 @@ def _solve(
 
     inverse = np.float32(i == j) - joining(1)
     for level in range(1, (len(i) - 1).bit_length()):
-        inverse -= _product("gij,gjk,gkl->gil", inverse, joining(2**level), inverse)
-    return _product("gij,gjv->giv", inverse, right)
+        inverse -= _product(_product(inverse, joining(2**level)), inverse)
+    return _product(inverse, right)
 
 
 def _unit(x: Float[Array, "rows key_size"]) -> Float[Array, "rows key_size"]:
