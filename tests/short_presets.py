@@ -5,6 +5,15 @@ import yaml
 from eaglejax.presets import PRESETS
 
 SLIDING, FULL = "sliding_attention", "full_attention"
+# With latent or recurrent layers.
+MTP_PRESETS = (
+    "deepseek-v3",
+    "glm-4.7-flash",
+    "qwen3.5-0.8b",
+    "qwen3.5-27b",
+    "qwen3.5-35b-a3b",
+    "qwen3-next-80b",
+)
 
 
 def short_preset(name, folder, **speculation):
@@ -12,6 +21,9 @@ def short_preset(name, folder, **speculation):
     target = preset["shapes"]["target"]
     text = target.get("text_config", target)
     text["num_hidden_layers"] = 2
+    for key, value in {"first_k_dense_replace": 1, "full_attention_interval": 2}.items():
+        if key in text:
+            text[key] = value
     if name.startswith("gemma"):
         text["layer_types"] = [SLIDING, FULL]
     if text.get("num_kv_shared_layers"):

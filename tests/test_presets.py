@@ -9,10 +9,12 @@ from eaglejax.presets import preset_for, preset_names, read_config
 
 # The published sizes, in billions; of a multimodal model, its text model's.
 PARAMETERS = {
+    "deepseek-v3": 671.03,
     "gemma-3-4b": 3.88,
     "gemma-4-26b-a4b": 25.23,
     "gemma-4-e4b": 7.46,
     "glm-4.5-air": 106.85,
+    "glm-4.7-flash": 29.94,
     "llama-3.1-8b": 8.03,
     "llama-3.3-70b": 70.55,
     "mistral-7b": 7.24,
@@ -21,6 +23,10 @@ PARAMETERS = {
     "qwen3-4b": 4.02,
     "qwen3-8b": 8.19,
     "qwen3-8b-awq": 8.19,
+    "qwen3-next-80b": 79.67,
+    "qwen3.5-0.8b": 0.75,
+    "qwen3.5-27b": 26.9,
+    "qwen3.5-35b-a3b": 34.66,
     "smollm2-135m": 0.13,
 }
 # Each has the target of the preset that it is named after. Its method, and its longest draft:
@@ -34,9 +40,11 @@ BLOCKS = {
     "qwen3-8b-dflash-redhat": ("dflash", 7),
     "qwen3-8b-dspark": ("dspark", 7),
 }
-METHODS = {"gemma-4-e4b": "mtp", "glm-4.5-air": "mtp"} | dict.fromkeys(
-    ("gemma-3-4b", "gemma-4-26b-a4b", "mistral-7b")
-)
+METHODS = dict.fromkeys(("gemma-3-4b", "gemma-4-26b-a4b", "mistral-7b")) | {
+    name: "mtp"
+    for name in PARAMETERS
+    if name.startswith(("deepseek", "gemma-4-e4b", "glm", "qwen3-next", "qwen3.5"))
+}
 
 
 def test_the_presets_are_found_by_name_and_by_target():

@@ -39,6 +39,7 @@ def test_auto_takes_a_checkpoints_own_layers_if_it_has_them(reference, tmp_path,
     ("name", "dialect", "borrowed"),
     [
         ("three-layers", "DeepSeek", ("embedding", "output layer")),
+        ("qwen3.5-moe", "Qwen", ("embedding", "output layer")),
         ("clustered", "Gemma 4 assistant", ("embedding", "KV cache")),
     ],
 )
@@ -57,6 +58,8 @@ def test_a_head_is_described_and_saved(reference, tmp_path, name, dialect, borro
         ("one-layer", "model.layers.1.eh_proj.weight"),
         ("one-layer", "model.layers.1.shared_head.norm.weight"),
         ("one-layer", "model.layers.1.mlp.experts.3.up_proj.weight"),
+        ("qwen3.5-moe", "mtp.pre_fc_norm_hidden.weight"),
+        ("qwen3.5-moe", "mtp.layers.0.mlp.shared_expert_gate.weight"),
         ("assistant", "lm_head.weight"),
         ("clustered", "pre_projection.weight"),
         ("clustered", "model.embed_tokens.weight"),

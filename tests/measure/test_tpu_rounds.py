@@ -14,7 +14,7 @@ from eaglejax.measure.shapes import shaped_engine
 from eaglejax.pallas import xla
 from eaglejax.presets import PRESETS, read_config
 from tests.pallas.lowered import TPUS, assert_fits, mesh_of_one, tpu_kernels
-from tests.short_presets import short_preset
+from tests.short_presets import MTP_PRESETS, short_preset
 
 # One of each architecture. Gemma 4 has two, since they differ in their layers and drafters.
 FAMILIES = (
@@ -67,7 +67,8 @@ def test_every_presets_architecture_is_among_them():
     def architectures(names):
         return {read_config(name).shapes["target"]["model_type"] for name in names}
 
-    assert architectures(FAMILIES) == architectures(path.stem for path in PRESETS.glob("*.yaml"))
+    lowered = *FAMILIES, *MTP_PRESETS
+    assert architectures(lowered) == architectures(path.stem for path in PRESETS.glob("*.yaml"))
 
 
 @pytest.mark.filterwarnings("ignore:Some donated buffers were not usable")

@@ -61,7 +61,13 @@ def test_the_text_model_is_read_out_of_a_multimodal_checkpoint(model_type, case,
     assert_same_weights(tmp_path / "hub", tmp_path / "new")
 
 
-@pytest.mark.parametrize("model_type", ["gemma3_text", "gemma4_text", "gemma4_unified_text"])
+@pytest.mark.parametrize(
+    "model_type",
+    [
+        *("gemma3_text", "gemma4_text", "gemma4_unified_text"),
+        *("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"),
+    ],
+)
 def test_absent_keys_have_transformers_defaults(model_type):
     whole = json.loads(transformers.AutoConfig.for_model(model_type).to_json_string())
     assert target_config({"model_type": model_type}) == target_config(whole)
@@ -115,10 +121,7 @@ def test_a_wrong_expert_is_named(glm, tmp_path, expert, tensor, cause):
 @pytest.mark.parametrize(
     ("model_type", "cause"),
     [
-        ("deepseek_v3", "latent attention (MLA)"),
-        ("glm4_moe_lite", "latent attention (MLA)"),
-        ("qwen3_next", "linear attention"),
-        ("qwen3_5", "linear attention"),
+        ("deepseek_v2", "latent attention (MLA)"),
         ("minimax", "linear attention"),
     ],
 )

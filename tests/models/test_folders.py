@@ -258,7 +258,7 @@ OTHER_FAMILIES_KEYS = [
     "case",
     [
         *("llama3", "mistral", "qwen2-window", "qwen3", "qwen3-moe", "glm", "gemma3", "gemma4-moe"),
-        *("deepseek", "glm-flash"),
+        *("deepseek", "glm-flash", "qwen3.5", "qwen3.5-moe", "qwen3-next"),
     ],
 )
 def test_no_edit_of_a_config_gives_another_model_than_in_transformers(case, tmp_path):
