@@ -33,6 +33,7 @@ demo: .venv/.installed
 
 test: test-one-device test-sharding test-long
 
+test-one-device test-sharding: export QUICK_EMITTERS = 1
 test-one-device: .venv/.dev-installed
 	.venv/bin/python -m pytest $(PYTEST_FLAGS) $(addprefix --ignore ,tests/sharding $(LONG_TESTS))
 

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import glob
+import importlib.metadata
 import importlib.util
 import os
 import shutil
@@ -26,6 +27,9 @@ os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # or libtpu asks a cloud metadata server
 if importlib.util.find_spec("libtpu") is None:
     # Tiny models spend their time compiling. This skips LLVM's passes only, not XLA's own.
     flags = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+    # XLA's older emitters compile a quarter sooner. Only `make test` asks, for its tiny models.
+    if os.environ.get("QUICK_EMITTERS") and importlib.metadata.version("jaxlib") == "0.10.2":
+        flags += " --xla_cpu_use_fusion_emitters=false"
     os.environ.setdefault("XLA_FLAGS", flags)
 elif not glob.glob("/dev/accel*") + glob.glob("/dev/vfio/[0-9]*"):  # libtpu, but no TPU
     os.environ.update(

@@ -25,6 +25,7 @@ _IN_LAYER = re.compile(r"layers\.(\d+)\.(.*)")
 _COPIES = ("embed_tokens.weight", "shared_head.head.weight")  # of the target's own tables
 _MARKS = ("num_nextn_predict_layers", "kv_lora_rank", "linear_num_value_heads")  # of such a family
 _APART = "mtp."
+_SHARED = re.compile(r"mtp\.(?!layers\.|embed_tokens\.|lm_head\.)")
 _SHARED_NAMES = {
     "enorm": "pre_fc_norm_embedding",
     "hnorm": "pre_fc_norm_hidden",
@@ -83,6 +84,7 @@ def mtp_tensors(stored: Tensors, depth: int, count: int, source: object) -> Tens
             f"{source} holds no MTP layers, though its config states some: "
             f"no tensor's name begins with 'model.layers.{depth}.' or 'mtp.fc.'"
         )
+    own |= {name: tensor for name, tensor in stored.items() if _SHARED.match(name)}
     for index, module in product(range(count), _SHARED_NAMES):
         if shared := stored.get(apart_spelling(f"layers.0.{module}.weight")):
             own[apart_spelling(f"layers.{index}.{module}.weight")] = shared

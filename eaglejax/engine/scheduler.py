@@ -217,8 +217,10 @@ class Scheduler:
         return work
 
     def _plan_snapshots(self, seat: Seat, computed: int) -> None:
+        """For a step that may reach `computed`. A page that cannot be filled needs none."""
         if self.capacity.snapshots:
-            self.ledger.snapshots.plan(seat.lease.snapshots, computed)
+            last = seat.request.max_length - 1 - self.capacity.rerun_tokens
+            self.ledger.snapshots.plan(seat.lease.snapshots, min(computed, last))
 
     def _publish(self, seat: Seat, computed: int) -> None:
         self.ledger.publish(seat.lease, self._hashes(seat.request, computed), computed)

@@ -46,10 +46,10 @@ def test_states_and_pages_share_one_budget():
         assert 0.8 * gib * 2**30 < weights + pools < 0.9 * gib * 2**30
         return capacity
 
-    short, roomy = fitted(80), fitted(288)
+    short, roomy = fitted(76), fitted(288)
     assert 1 < short.snapshots < short.sequences < roomy.sequences == 128 < roomy.snapshots
     assert short.step_tokens < roomy.step_tokens == 2048
-    assert fitted(80, replace(options, num_blocks=1024)).sequences > short.sequences
+    assert fitted(76, replace(options, num_blocks=1024)).sequences > short.sequences
     with pytest.raises(EaglejaxError, match="do not fit"):
         fitted(56)
 

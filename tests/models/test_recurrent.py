@@ -14,6 +14,7 @@ from eaglejax.models.target import Target
 from eaglejax.packed import Packed
 from eaglejax.train.recorder import Recorder
 from eaglejax.train.scripts import Cue
+from tests import oracle
 from tests.draft.mtp_references import read_folder
 from tests.models.folders import assert_same, refused, without, write_folder
 from tests.models.latent_cases import BLOCK_FP8, write_quantised
@@ -56,9 +57,9 @@ def test_target_and_drafter_are_read_out_of_a_multimodal_checkpoint(case, refere
     with refused("holds no MTP layers", "'mtp.fc.'"):
         eaglejax.load_head(tmp_path, eaglejax.load_target(tmp_path))
 
-    stored = read_folder(reference(case).head_folder)[1]  # with its experts apart
+    stored = read_folder(reference(case).head_folder)[1]
     drafter = {name: x for name, x in stored.items() if name.startswith("mtp.")}
-    pair = load_pair(write_folder(tmp_path, keys, tensors | drafter))
+    pair = load_pair(write_folder(tmp_path, keys, tensors | drafter), dtype="float32")
     np.testing.assert_allclose(logits_of(pair.target), reference_logits(model), atol=2e-4)
     assert_same(pair.head, reference(case).head)
 
@@ -124,22 +125,39 @@ def test_the_gradient_of_a_score_matches_over_two_chunks(case, tmp_path):
 def test_block_fp8_stays_packed_though_its_rows_move(case, tmp_path):
     folder, model = write_quantised(tmp_path, BLOCK_FP8, case)
     target = eaglejax.load_target(folder, "float32")
-    assert all(isinstance(x, Packed) for name, x in weights_of(target).items() if "_proj" in name)
+    matrices = [
+        x for name, x in weights_of(target).items() if "linear_attn" in name and x.ndim == 2
+    ]
+    assert [type(matrix) for matrix in matrices] == [Packed] * 5
     np.testing.assert_allclose(logits_of(target), reference_logits(model), atol=2e-4)
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(
-    ("options", "tolerance"),
-    [({"dtype": "bfloat16"}, 0.3), ({"dtype": "float16"}, 0.05), ({"quantization": "int8"}, 0.3)],
-    ids=str,
-)
-def test_narrower_numbers_stay_close(options, tolerance, reference):
-    case = reference("qwen3.5")
-    out = decode(eaglejax.load_target(case.target_folder, **options), None)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_16_bit_arithmetic_errs_no_more_than_in_transformers(dtype, tmp_path):
+    (model := random_model("qwen3.5")).save_pretrained(tmp_path)
+    out = decode(eaglejax.load_target(tmp_path, dtype), None)
     text = np.concatenate([PROMPTS[0], out.tokens[0]])
-    expected = reference_logits(case.their_target, text[None])[0, -NEW - 1 : -1].log_softmax(-1)
-    np.testing.assert_allclose(out.logprobs[0], expected[range(NEW), text[-NEW:]], atol=tolerance)
+
+    def logprobs(model):
+        logits = reference_logits(model, text[None])[0, -NEW - 1 : -1].float()
+        return logits.log_softmax(-1).numpy()[range(NEW), text[-NEW:]]
+
+    exact, theirs = logprobs(model), logprobs(model.to(getattr(torch, dtype)))
+    assert np.abs(out.logprobs[0] - exact).mean() < 1.5 * np.abs(theirs - exact).mean()
+
+
+@pytest.mark.exhaustive
+def test_int8_in_the_engine_rounds_the_matrices_but_not_the_convolution(reference):
+    folder, prompt = reference("qwen3.5").target_folder, PROMPTS[0].tolist()
+    target = eaglejax.load_target(folder, "float32", quantization="int8")
+    layer = target.layers[0].linear_attn
+    assert isinstance(layer.in_proj.weight.get_value(), Packed)
+    assert not isinstance(layer.dynamics.taps.get_value(), Packed)
+    llm = eaglejax.LLM(folder, dtype="float32", quantization="int8", max_num_batched_tokens=8)
+    params = eaglejax.SamplingParams(temperature=0, max_tokens=NEW)
+    found = llm.generate([{"prompt_token_ids": prompt}], params)[0].outputs[0].token_ids
+    assert found == oracle.decode(target, prompt, params, likely=found)
 
 
 @pytest.mark.exhaustive
@@ -155,7 +173,7 @@ def test_an_adapter_is_merged_before_the_rows_move(tmp_path):
 def test_a_corpus_row_that_goes_back_in_its_text_starts_its_state_again():
     target = tiny_pair(RECURRENT)[0]
     recorder, first = Recorder(target, (1,), rows=16, capacity=16), TOKENS[0, :8].tolist()
-    for prompt in (first, first[:5] + [1, 2]):
+    for prompt in (first, [*first[:5], 1, 2]):
         recorder.start(0, 0, Cue(prompt, max_tokens=2, temperature=0.0), Random(0))
         while not recorder.is_finished(0):
             recorder.step()
