@@ -88,6 +88,7 @@ test-gpu-compile: .venv-cuda/.installed
 	.venv-cuda/$(COMPILE) --config llama-3.1-8b --device h100
 	.venv-cuda/$(COMPILE) --config qwen3-8b-dflash --device h100
 	.venv-cuda/$(COMPILE) --config qwen3-8b-dspark --device h100
+	.venv-cuda/$(COMPILE) --config qwen3.5-0.8b --device h100
 
 compile-presets: .venv-tpu/.installed test-gpu-compile
 	.venv-tpu/$(COMPILE) --config qwen3-4b --device v5e

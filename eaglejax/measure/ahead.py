@@ -26,6 +26,7 @@ from eaglejax.kvcache.mesh import MODEL
 from eaglejax.measure.bounds import Bound, Workload, own_shape, shard_shapes, whole_weights
 from eaglejax.measure.devices import Accelerator
 from eaglejax.measure.hlo import Program
+from eaglejax.models.delta_net import Dynamics
 from eaglejax.models.sharding import bytes_on_each_device, place
 from eaglejax.packed import Packed
 
@@ -193,7 +194,8 @@ class AbsentEngine:
 
     def _copies(self, program: Program, pools: list[tuple[int, ...]]) -> list[str]:
         """Of a packed matrix only the codes count: a product's sums outnumber its scales."""
-        matrices = [weight for weight in whole_weights(self._models) if weight.ndim >= 2]
+        nodes = jax.tree.leaves(self._models, lambda node: isinstance(node, Packed | Dynamics))
+        matrices = [node for node in nodes if not isinstance(node, Dynamics) and node.ndim >= 2]
         stored = shard_shapes([m.codes if isinstance(m, Packed) else m for m in matrices])
         unpacked = {math.prod(own_shape(m)[-2:]) for m in matrices if isinstance(m, Packed)}
         found = program.copies({*pools, *stored}) + program.unpackings(unpacked)
