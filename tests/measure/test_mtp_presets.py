@@ -49,7 +49,7 @@ def test_states_and_pages_share_one_budget():
     short, roomy = fitted(76), fitted(288)
     assert 1 < short.snapshots < short.sequences < roomy.sequences == 128 < roomy.snapshots
     assert short.step_tokens < roomy.step_tokens == 2048
-    assert fitted(76, replace(options, num_blocks=1024)).sequences > short.sequences
+    assert fitted(76, replace(options, num_blocks=128)).sequences > short.sequences
     with pytest.raises(EaglejaxError, match="do not fit"):
         fitted(56)
 
