@@ -92,8 +92,8 @@ def time_a_pass(target: Target, turns: int) -> None:
     )
 
 
-def weigh_a_tree(target: Target, nodes: int = 32) -> None:
-    """The temporaries of the engine's whole step, for a model of the recurrent layers alone."""
+def weigh_a_tree(target: Target, nodes: int = 32) -> float:
+    """In states: all the temporaries of an engine's step, for the recurrent layers alone."""
     layers = tuple(layer for layer in target.config.layers if layer.recurrent)
     config = replace(target.config, layers=layers, vocab_size=128)
     shapes = abstract(partial(Target, config))
@@ -102,16 +102,19 @@ def weigh_a_tree(target: Target, nodes: int = 32) -> None:
     engine = Engine(Pair(bare, None, chain), EngineOptions(max_model_len=1024))
     assert engine.pair.trees == (TreeShape(nodes - 1, 1, nodes),)  # its parents are data
     state = sum(spec.bytes_per_sequence for spec in bare.kv_specs)
-    print(f"A sequence's state: {state / 2**20:.1f} MiB")
-    for job in engine.runner.compile_jobs():
-        if job.args[0] is check and (size := job.args[1]) in (1, nodes):
-            held = job().memory_analysis().temp_size_in_bytes
-            print(f"A step of {size}: {held / 2**20:.1f} MiB more, or {held / state:.2f} copies")
+    (job,) = (job for job in engine.runner.compile_jobs() if job.args[:2] == (check, nodes))
+    held = job().memory_analysis().temp_size_in_bytes
+    print(
+        f"A state: {state / 2**20:.1f} MiB. A step of {nodes} nodes: {held / 2**20:.1f} MiB more, "
+        f"or {held / state:.2f} copies"
+    )
+    return held / state
 
 
 def main(preset: str = "qwen3.5-0.8b", turns: int = 7):
     target = shaped_pair(preset, None, "auto").target
-    weigh_a_tree(target)
+    if any(layer.recurrent for layer in target.config.layers):  # another can serve as a control
+        weigh_a_tree(target)
     time_a_pass(randomised(target), turns)
 
 

@@ -11,12 +11,12 @@ from eaglejax.kvcache.sizes import PoolSizes, window_slots
 # When memory is short, sliding pools are sized as if no sequence were longer than this many
 # windows. Sized for the longest context, they would let few short requests run at once.
 PLANNED_WINDOWS = 8
-SPARE_SNAPSHOTS = 8  # beside two for each sequence: of its prompt, and of its answer
+SPARE_SNAPSHOTS = 8  # beside a prefix cache's two for each sequence: its prompt and its answer
 
 
-def state_slots(affordable: int, sequences: int) -> tuple[int, int]:
+def state_slots(affordable: int, sequences: int, prefix_caching: bool) -> tuple[int, int]:
     """How many sequences and snapshots get a state. If short, snapshots keep a third."""
-    wanted = 2 * sequences + SPARE_SNAPSHOTS
+    wanted = 2 * sequences * prefix_caching + SPARE_SNAPSHOTS
     slots = max(affordable, 2)
     snapshots = min(max(slots - sequences, -(-slots // 3)), wanted)
     return min(sequences, slots - snapshots), snapshots

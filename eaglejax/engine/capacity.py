@@ -29,7 +29,8 @@ log = logging.getLogger(__name__)
 CPU_POOL_BYTES = 384 * 2**20
 CPU_POOL_TOKENS = 4096  # the least, where the bytes above hold fewer
 CPU_SNAPSHOTS = 4  # likewise
-NODES_SHARE = 1 / 16  # of a device, for the traces of a step's nodes in recurrent layers
+NODES_SHARE = 1 / 8  # of what the weights leave, for the traces of a step's nodes
+FEWEST_STEP_TOKENS = 128
 EAGER_COPIES = 3  # op by op, a pool is copied at each update, and is not updated in place
 TABLE_ENTRIES = 2**17  # half of a TPU's scalar memory
 FULLEST = 0.9  # of a device, counting other arrays too, unless `gpu_memory_utilization` is higher
@@ -132,8 +133,8 @@ class EngineOptions:
         if context > positions:
             raise EaglejaxError(f"max_model_len {context} exceeds the model's limit of {positions}")
         sequences = self.max_num_seqs or defaults.max_num_seqs
-        step_tokens = self.max_num_batched_tokens or max(
-            _step_tokens(models, hardware), 2 * sequences * trees[0].size
+        step_tokens = self.max_num_batched_tokens or self._step_tokens(
+            models, hardware, max(defaults.max_num_batched_tokens, 2 * sequences * trees[0].size)
         )
         page_size = self.block_size or _page_size(models, defaults.page_size, sequences * context)
         token_bytes = _token_bytes(models, eager)
@@ -148,12 +149,23 @@ class EngineOptions:
         pools = page_size, sizes.pages, sizes.sliding, models.drafter.rerun_tokens, snapshots
         return Capacity(context, sequences, step_tokens, *pools)
 
+    def _step_tokens(self, models: Models, hardware: Hardware, tokens: int) -> int:
+        """Halved while a step's nodes would hold too much until their commit."""
+        smallest = min((total for total, _ in hardware.memories), default=sys.maxsize)
+        room = self.gpu_memory_utilization * smallest - bytes_on_each_device(models)
+        each = sum(spec.bytes_per_node for spec in _own_specs(models))
+        while each and tokens >= 2 * FEWEST_STEP_TOKENS and tokens * each > NODES_SHARE * room:
+            tokens //= 2
+        return tokens
+
     def _state_slots(
         self, each: int, demand: Demand, spare: int, hardware: Hardware
     ) -> tuple[int, int]:
         """States get half of the budget at most, or what a stated `num_blocks` leaves."""
         budget = spare - demand.cost(self.num_blocks) if self.num_blocks else spare // 2
-        sequences, snapshots = state_slots(budget // each, demand.sequences)
+        sequences, snapshots = state_slots(
+            budget // each, demand.sequences, self.enable_prefix_caching
+        )
         if sequences < demand.sequences:
             log.info("memory holds the recurrent states of %d sequences at once", sequences)
         if hardware.defaults is CPU:
@@ -184,6 +196,8 @@ class EngineOptions:
         )
         if (others := in_use - bytes_on_each_device(models)) > total // 20:
             message += f" and {others / 2**30:.1f} GiB of other arrays; close() any earlier LLM"
+        if models.has_states:
+            message += "; recurrent layers also need room for each of max_num_batched_tokens"
         return EaglejaxError(message)
 
     def _spare_bytes(self, models: Models, demand: Demand, hardware: Hardware) -> int:
@@ -223,16 +237,6 @@ def _host_bytes() -> int:
 def _own_specs(models: Models) -> list[Spec]:
     """One device's part of each."""
     return [spec.share(model_devices(models)) for spec in models.kv_specs]
-
-
-def _step_tokens(models: Models, hardware: Hardware) -> int:
-    """The usual number, halved while what its nodes hold until their commit is too much."""
-    tokens = hardware.defaults.max_num_batched_tokens
-    each = sum(spec.bytes_per_node for spec in _own_specs(models))
-    smallest = min((total for total, _ in hardware.memories), default=sys.maxsize)
-    while tokens > CPU.max_num_batched_tokens and tokens * each > NODES_SHARE * smallest:
-        tokens //= 2
-    return tokens
 
 
 def _page_size(models: Models, size: int, table_tokens: int) -> int:

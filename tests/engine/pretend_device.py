@@ -32,7 +32,7 @@ class PretendDevice:
     def run(self, schedule):
         """As on a device, all of a step's writes come before its reads."""
         for seat in schedule.admitted:
-            request, start = seat.request, max(seat.shared - 1, 0)
+            request, start = seat.request, max(seat.shared - self.sizes.rerun_tokens, 0)
             self.rows[seat] = Row(list(request.token_ids), start, seat.shared, request.max_length)
         live = [w for w in schedule.work if len(self.rows[w.seat].text) < w.seat.request.max_length]
         starts = {work: self.rows[work.seat].computed for work in live}
@@ -53,7 +53,8 @@ class PretendDevice:
         for work, start in self.random.sample(list(starts.items()), len(starts)):
             seat, row = work.seat, self.rows[work.seat]
             held = seat.lease.snapshots.held
-            homes = {pages * self.sizes.page_size - 1: slot for pages, slot in held.items()}
+            size, early = self.sizes.page_size, self.sizes.rerun_tokens
+            homes = {pages * size - early: slot for pages, slot in held.items()}
             own = f"row {seat.row}"
             assert not start or self.states[homes.get(start, own)] == row.text[:start]
             for computed in range(start + 1, row.computed + 1):

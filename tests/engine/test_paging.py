@@ -22,14 +22,12 @@ class Traffic:
     """The engine's loop: a step is dispatched before the last is read."""
 
     def __init__(
-        self, windows, page_size, pages, step_tokens, budget, caching=True, seed=0, snapshots=0
+        self, windows, page_size, pages, step_tokens, budget, caching=True, seed=0, **states
     ):
         token_bytes = dict.fromkeys(windows, 1)
         demand = Demand(token_bytes, page_size, SEATS, CONTEXT, step_tokens, TREES[-1])
         sizes = demand.sizes(pages, budget)
-        capacity = Capacity(
-            CONTEXT, SEATS, step_tokens, page_size, pages, sizes.sliding, 1, snapshots
-        )
+        capacity = Capacity(CONTEXT, SEATS, step_tokens, page_size, pages, sizes.sliding, **states)
         self.scheduler, self.random = Scheduler(capacity, caching), Random(seed)
         self.device = PretendDevice(capacity.sizes, self.random)
         self.rules = RequestRules(3, (), CONTEXT, capacity.pool_tokens, None)
@@ -76,6 +74,7 @@ class Traffic:
     caching=st.booleans(),
     seed=st.integers(0, 1000),
     snapshots=st.sampled_from([0, 0, 1, 3, 20]),  # 0: there is no recurrent state
+    rerun_tokens=st.sampled_from([1, 1, 3]),  # as with three MTP layers
 )
 def test_no_page_is_leaked_or_given_back_too_soon_and_every_request_ends(
     page_size, pool_tokens, **options

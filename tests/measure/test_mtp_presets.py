@@ -5,6 +5,8 @@ from dataclasses import replace
 import jax
 import pytest
 
+from benchmarks.recurrent import weigh_a_tree
+from eaglejax.config import TreeShape
 from eaglejax.decode.defaults import ACCELERATOR
 from eaglejax.engine.capacity import EngineOptions, Hardware
 from eaglejax.engine.steps import draft
@@ -37,9 +39,9 @@ def test_states_and_pages_share_one_budget():
     state = 48 * (48 * 128 * 128 * 4 + 3 * 10240 * 2)  # 147 MiB
     weights = bytes_on_each_device(pair.models)
 
-    def fitted(gib, options=options):
+    def fitted(gib, options=options, trees=ACCELERATOR.trees):
         hardware = Hardware(ACCELERATOR, [(gib * 2**30, 0)])
-        capacity = options.fit(pair.models, ACCELERATOR.trees, hardware=hardware)
+        capacity = options.fit(pair.models, trees, hardware=hardware)
         pools = bytes_on_each_device(pair.models.abstract_cache(capacity.sizes))
         slots = capacity.sequences + capacity.snapshots
         assert pools == slots * state + capacity.pool_tokens * (16 + 1) * 4 * 512 * 2
@@ -50,8 +52,16 @@ def test_states_and_pages_share_one_budget():
     assert 1 < short.snapshots < short.sequences < roomy.sequences == 128 < roomy.snapshots
     assert short.step_tokens < roomy.step_tokens == 2048
     assert fitted(76, replace(options, num_blocks=128)).sequences > short.sequences
-    with pytest.raises(EaglejaxError, match="do not fit"):
+    assert fitted(76, trees=[TreeShape(6, 4, 64)]).sequences >= short.sequences - 1
+    assert fitted(288, replace(options, enable_prefix_caching=False)).snapshots == 8
+    assert fitted(60).sequences > 1  # what JAX takes of an 80 GB card
+    with pytest.raises(EaglejaxError, match=r"do not fit.*recurrent layers"):
         fitted(56)
+
+
+@pytest.mark.exhaustive
+def test_a_tree_of_32_nodes_takes_less_memory_than_two_states():
+    assert weigh_a_tree(shaped("qwen3.5-0.8b").target, nodes=32) < 2
 
 
 @pytest.mark.parametrize(
