@@ -65,9 +65,14 @@ def assert_all_pages_return(engine):
     assert not engine.scheduler.ledger.held_snapshots
 
 
+def draft_table(engine):
+    """That of the head's first layer, which may slide."""
+    return engine.scheduler.ledger.sizes.table_of(engine.pair.head.kv_specs[0].window)
+
+
 def draft_kv(engine, seat, slots):
     pool = np.asarray(engine.runner.state.cache.pools(engine.pair.head.kv_specs)[0])
-    return pool[np.array(seat.lease.rows[0])[slots // PAGE], :, slots % PAGE]
+    return pool[np.array(seat.lease.rows[draft_table(engine)])[slots // PAGE], :, slots % PAGE]
 
 
 def random_prompt(length, seed=0):

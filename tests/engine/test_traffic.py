@@ -29,6 +29,7 @@ from tests.engine.engines import (
     TREE,
     assert_all_pages_return,
     draft_kv,
+    draft_table,
     make_engine,
 )
 from tests.goldens import PARALLEL_CASES, golden
@@ -100,8 +101,9 @@ class Traffic(RuleBasedStateMachine):
             if len(text) > max(seat.shared, 1):
                 expected = Stepper(pair.target, pair.head, text, chain(1)).draft_kv()
                 slots = np.arange(len(text) - 1) + pair.models.drafter.token_shift
-                found = draft_kv(self.engine, seat, slots)
-                np.testing.assert_allclose(found, expected[:-1], atol=1e-4, equal_nan=False)
+                held = slots >= seat.lease.first[draft_table(self.engine)] * PAGE
+                found = draft_kv(self.engine, seat, slots[held])
+                np.testing.assert_allclose(found, expected[:-1][held], atol=1e-4, equal_nan=False)
 
     def teardown(self):
         if not hasattr(self, "engine"):
