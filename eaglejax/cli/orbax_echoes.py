@@ -41,7 +41,8 @@ def _repeats_the_error(record: logging.LogRecord) -> bool:
     message = str(record.msg)
     if "exception was never retrieved" in message and record.exc_info:
         error = record.exc_info[1]
-        return isinstance(error, ValueError) and _TENSORSTORE_STATUS.match(str(error)) is not None
+        both = error, getattr(error, "__cause__", None)  # Orbax wraps that of a shard's read
+        return any(isinstance(x, ValueError) and _TENSORSTORE_STATUS.match(str(x)) for x in both)
     if "was destroyed but it is pending" in message:
         return "/orbax/" in message
     return "_SignalingThread.run() raised" in message  # logged, and then raised to us

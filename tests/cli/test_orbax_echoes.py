@@ -39,6 +39,11 @@ resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))  # as a full disk
 refused(save, pathlib.Path("new"), "head", {}, arrays)
 refused(run.save, leaves, Effort(steps=2))
 
+# Only a race leaves this form behind.
+wrapped = Exception("Encountered error while reading array index")
+wrapped.__cause__ = ValueError("FAILED_PRECONDITION: Error reading local file")
+logging.getLogger("asyncio").error("Task exception was never retrieved", exc_info=wrapped)
+
 for name in ("absl", "asyncio"):
     logging.getLogger(name).error("another fault")
 
