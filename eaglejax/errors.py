@@ -62,3 +62,14 @@ class NonFiniteError(AnswerError):
         overflows = "it overflows float16: use dtype 'float32', or 'bfloat16' if the device has it"
         cause = overflows if dtype == "float16" else "its weights may be damaged, or have diverged"
         return cls(f"the model's logits for {whose} are not finite; {cause}")
+
+
+class InvalidTokenError(AnswerError):
+    """The device returned an id that is outside the vocabulary."""
+
+    @classmethod
+    def of(cls, token: int, vocab_size: int, whose: str) -> "InvalidTokenError":
+        return cls(
+            f"the device returned id {token} for {whose}, outside the vocabulary of {vocab_size}; "
+            "that is a fault of the compiler or the device, so its other answers may be wrong too"
+        )

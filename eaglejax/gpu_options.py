@@ -4,14 +4,17 @@ from typing import Any
 
 import jax
 
+_CAPTURED = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL"  # in CUDA graphs
+
 GPU_OPTIONS: dict[str, Any] = {
-    # Loops go in the CUDA graph too. Otherwise the host waits for each loop's condition, and so
-    # cannot prepare the next step while this one runs.
-    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE",
+    "xla_gpu_enable_command_buffer": _CAPTURED,
     "xla_gpu_graph_min_graph_size": 1,
     # Merging the products for q, k and v would copy their weights at every step.
     "xla_gpu_dot_merger_threshold_mb": 0,
 }
+# Captures loops too, so that the host can prepare the next step and not wait for their conditions.
+# XLA can order such a loop wrongly, so the engine first checks it: see `engine/graph_trial.py`.
+GRAPH_LOOPS: dict[str, Any] = {"xla_gpu_enable_command_buffer": f"{_CAPTURED},WHILE"}
 
 
 def compiler_options() -> dict[str, Any]:

@@ -6,6 +6,7 @@ that position is scored. Nothing here sorts the vocabulary.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -17,9 +18,11 @@ from jaxtyping import Array, Bool, Float, Int32, UInt32
 Scores = Float[Array, "rows vocab"]
 Mask = Bool[Array, "rows vocab"]
 Values = TypeVar("Values", np.ndarray, Array)
+Carry = TypeVar("Carry")
 
 MIN_TEMPERATURE = 0.01  # vLLM lifts a lower one to this
 MAX_TEMPERATURE = 1e12  # all is flat by now; much higher, and float32 loses the tokens' order
+MAX_ITERATIONS = 2**30  # no search comes near it
 
 
 @jax.tree_util.register_dataclass
@@ -147,6 +150,22 @@ def _mix(bits: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
     return bits ^ (bits >> 16)
 
 
+def _while_any(
+    pending: Callable[[Carry], Bool[Array, "*shape"]], body: Callable[[Carry], Carry], start: Carry
+) -> Carry:
+    """Repeats `body` while any element of `pending(carry)` is true.
+
+    The counter makes the condition need a kernel. For one row, `any()` alone compiles to none, and
+    a CUDA graph then starts the loop before its inputs are written.
+    """
+    _, carry = jax.lax.while_loop(
+        lambda loop: (loop[0] < MAX_ITERATIONS) & pending(loop[1]).any(),
+        lambda loop: (loop[0] + 1, body(loop[1])),
+        (jnp.int32(0), start),
+    )
+    return carry
+
+
 def _kth_largest(scores: Scores, k: Int32[Array, "rows"]) -> Float[Array, "rows"]:
     """A floor that the k best scores and their ties reach, by bisection. No score exceeds 0."""
 
@@ -162,7 +181,7 @@ def _kth_largest(scores: Scores, k: Int32[Array, "rows"]) -> Float[Array, "rows"
     # A grammar may leave fewer than k, and then no lower bound would ever be found.
     limited = (k > 0) & (k < (scores > -jnp.inf).sum(-1, dtype=jnp.float32))
     start = jnp.full(k.shape, -jnp.inf, jnp.float32), jnp.ones(k.shape, jnp.float32), limited
-    return jax.lax.while_loop(lambda bounds: bounds[2].any(), halve, start)[0]
+    return _while_any(lambda bounds: bounds[2], halve, start)[0]
 
 
 def _best_in_nucleus(
@@ -180,7 +199,7 @@ def _best_in_nucleus(
         outside = _fills_nucleus(scores, ahead, top_p)
         return jnp.where(outside, argmax(jnp.where(ahead, noisy, -jnp.inf)), winner), outside
 
-    return jax.lax.while_loop(lambda state: state[1].any(), check, (argmax(noisy), top_p < 1))[0]
+    return _while_any(lambda state: state[1], check, (argmax(noisy), top_p < 1))[0]
 
 
 def _cut_to_nucleus(
@@ -200,7 +219,7 @@ def _cut_to_nucleus(
 
     behind = ~_ahead_of(scores, member) & (ids != member[:, None])
     start = behind & (scores > -jnp.inf) & (top_p[:, None] < 1), jnp.zeros_like(behind)
-    _, cut = jax.lax.while_loop(lambda sets: sets[0].any(), split, start)
+    _, cut = _while_any(lambda sets: sets[0], split, start)
     return jnp.where(cut, -jnp.inf, scores)
 
 

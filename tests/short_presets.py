@@ -5,6 +5,17 @@ import yaml
 from eaglejax.presets import PRESETS
 
 SLIDING, FULL = "sliding_attention", "full_attention"
+# One of each architecture. Gemma 4 has two, since they differ in their layers and drafters.
+FAMILIES = (
+    "llama-3.1-8b",
+    "mistral-7b",
+    "qwen3-4b",
+    "qwen3-30b-a3b",
+    "glm-4.5-air",
+    "gemma-3-4b",
+    "gemma-4-e4b",
+    "gemma-4-26b-a4b",
+)
 # With latent or recurrent layers.
 MTP_PRESETS = (
     "deepseek-v3",

@@ -15,7 +15,7 @@ from eaglejax.compile.store import Key
 from eaglejax.cores import usable_cores
 from eaglejax.cpu import native
 from eaglejax.cpu.build import describe_cpu
-from eaglejax.gpu_options import GPU_OPTIONS
+from eaglejax.gpu_options import GPU_OPTIONS, GRAPH_LOOPS
 
 # XLA's options for the engine's steps. Programs get them through `step_options`, and so do keys.
 COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
@@ -49,8 +49,12 @@ JAX_SETTINGS = (
 )
 
 
-def step_options(platform: str) -> dict[str, Any]:
-    options = COMPILER_OPTIONS.get("gpu" if platform in ("cuda", "rocm") else platform, {})
+def step_options(platform: str, graph_loops: bool = False) -> dict[str, Any]:
+    """XLA's options for an engine step. `graph_loops` puts a GPU's loops in its CUDA graphs."""
+    platform = "gpu" if platform in ("cuda", "rocm") else platform
+    options = COMPILER_OPTIONS.get(platform, {})
+    if platform == "gpu" and graph_loops:
+        return options | GRAPH_LOOPS
     return options | UNSPLIT_LOOPS if platform == "cpu" and usable_cores() <= FEW_CORES else options
 
 

@@ -17,7 +17,7 @@ from eaglejax.pallas.trial_cases import AttentionShape
 
 def trusted_backend(backend: str, models: Models, page_size: int, largest: TreeShape) -> str:
     shapes = _shapes(models, page_size, max(largest.size, largest.block))
-    return proven_backend(backend, shapes, _device(models))
+    return proven_backend(backend, shapes, local_device(models))
 
 
 def _shapes(models: Models, page_size: int, tree_size: int) -> Iterator[AttentionShape]:
@@ -37,8 +37,8 @@ def _attends(node: Any) -> bool:
     return isinstance(node, Attention | LatentAttention)
 
 
-def _device(models: Models) -> Any:
-    """Traced weights are on no device yet: the default one stands for theirs."""
+def local_device(models: Models) -> Any:
+    """This process's first device with weights on it. For traced weights, the default device."""
     weight = models.target.norm.weight.get_value()
     if isinstance(weight, jax.Array) and not isinstance(weight, jax.core.Tracer):
         return min(weight.sharding.addressable_devices, key=attrgetter("id"))

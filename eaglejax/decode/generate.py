@@ -24,9 +24,9 @@ from eaglejax.decode.arguments import (
 )
 from eaglejax.decode.backend import trusted_backend
 from eaglejax.decode.defaults import device_defaults
+from eaglejax.decode.failures import outside_vocabulary, sampling_error
 from eaglejax.decode.round import propose, verify_and_extend
 from eaglejax.decode.state import (
-    NO_TOKEN,
     RAW,
     DraftPlan,
     Models,
@@ -38,7 +38,6 @@ from eaglejax.decode.state import (
 )
 from eaglejax.draft.kinds import AnyHead
 from eaglejax.draft.tree import Tree
-from eaglejax.errors import NonFiniteError
 from eaglejax.gpu_options import compiler_options
 from eaglejax.kvcache.mesh import (
     DATA,
@@ -64,7 +63,11 @@ class Generation:
     logprobs: Float[Array, "batch new"]  # as `logprobs_mode` says; 0 in the padding
     lengths: Int32[Array, "batch"]  # new tokens, EOS included
     rounds: Int32[Array, "batch"]  # after the prompt's pass
-    failed: Bool[Array, "batch"]  # its logits were not finite: it has no tokens, and NaN logprobs
+    failed: Bool[Array, "batch"]  # no valid token could be drawn: it has none, and NaN logprobs
+
+
+# With the first id outside the vocabulary in each row that failed, which tells the cause.
+Decoded = tuple[Generation, Int32[Array, "batch"]]
 
 
 def generate(
@@ -90,7 +93,8 @@ def generate(
     The sampling settings may be traced, and may be one value or one for each row. The tokens are
     those of plain decoding (`head=None`), whatever the head and the tree. With
     `logprobs_mode="processed_logprobs"`, each is rated by the distribution that it was drawn from.
-    Logits that are not finite raise an error; under a trace, which cannot, they set `failed`.
+    Logits that are not finite, or an id outside the vocabulary, raise an error; under a trace,
+    which cannot, they set `failed`.
     """
     models, shape = checked_models("generate", target, head, speculative_config, prompt_ids)
     check_backend(attention_backend)
@@ -105,7 +109,7 @@ def generate(
     backend = trusted_backend(attention_backend, models, defaults.page_size, shape)
     # Under any transformation that compiles, even constant prompts are traced by now.
     is_outermost = not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(sequences))
-    out = _jitted(is_outermost)(
+    out, invalid_ids = _jitted(is_outermost)(
         models,
         sequences,
         checked_pad_id(pad_token_id),
@@ -114,12 +118,13 @@ def generate(
         defaults.page_size,
     )
     if (failed := known_value(out.failed)) is not None and failed.any():
-        raise NonFiniteError.in_dtype(target.config.dtype, f"prompt {failed.argmax()}")
+        row = failed.argmax()
+        raise sampling_error(int(np.asarray(invalid_ids)[row]), target.config, f"prompt {row}")
     return out
 
 
 @cache
-def _jitted(is_outermost: bool) -> Callable[..., Generation]:
+def _jitted(is_outermost: bool) -> Callable[..., Decoded]:
     options = compiler_options() if is_outermost else None
     static = "settings", "new_tokens", "page_size"
     return jax.jit(_generate, static_argnames=static, compiler_options=options)
@@ -132,7 +137,7 @@ def _generate(
     settings: RoundSettings,
     new_tokens: int,
     page_size: int,
-) -> Generation:
+) -> Decoded:
     """On a mesh, each index of the data axis decodes its own rows, in pools of its own.
 
     The results are whole on every device, so that any process can read them, unless the prompts'
@@ -149,7 +154,7 @@ def _generate(
     padded = prompts if len(rows) == batch else jax.tree.map(lambda x: x[rows], prompts)
     specs = weight_specs(models, mesh), split, P()
 
-    def decode_and_share(*arguments: Any) -> Generation:
+    def decode_and_share(*arguments: Any) -> Decoded:
         own = decode(*arguments)
         whole = jax.lax.all_gather(own, DATA, tiled=True) if DATA in split else own
         return jax.tree.map(lambda column: column[:batch], whole)
@@ -165,7 +170,7 @@ def _decode(
     settings: RoundSettings,
     new_tokens: int,
     page_size: int,
-) -> Generation:
+) -> Decoded:
     (batch, capacity), shape = prompts.tokens.shape, settings.largest
     width = capacity - new_tokens
     sizes, chunk = _rings(models.windows, batch, width, capacity, shape, page_size)
@@ -202,7 +207,8 @@ def _decode(
         lambda loop: ~loop[0].sequences.finished.all(), next_round, (state, logprobs, 0 * ones)
     )
 
-    return _results(state.sequences, prompts.lengths, logprobs, rounds, pad_token_id, new_tokens)
+    done, vocab_size = state.sequences, models.target.config.vocab_size
+    return _results(done, prompts.lengths, logprobs, rounds, pad_token_id, new_tokens, vocab_size)
 
 
 def _results(
@@ -212,18 +218,21 @@ def _results(
     rounds: Int32[Array, "batch"],
     pad_token_id: Int32[Array, ""],
     new_tokens: int,
-) -> Generation:
+    vocab_size: int,
+) -> Decoded:
     places, each = starts[:, None] + jnp.arange(new_tokens), jnp.arange(len(starts))[:, None]
     tokens, written = done.tokens[each, places], places < done.lengths[:, None]
-    failed = (written & (tokens == NO_TOKEN)).any(-1)
+    invalid = written & outside_vocabulary(tokens, vocab_size)
+    failed = invalid.any(-1)
     logprobs = jnp.where(written, logprobs[each, places - 1], 0)
-    return Generation(
+    generation = Generation(
         tokens=jnp.where(written & ~failed[:, None], tokens, pad_token_id),
         logprobs=jnp.where(failed[:, None], jnp.nan, logprobs),
         lengths=jnp.where(failed, 0, done.lengths - starts),
         rounds=rounds,
         failed=failed,
     )
+    return generation, tokens[each[:, 0], invalid.argmax(-1)]
 
 
 def _rings(

@@ -151,6 +151,7 @@ class RoundSettings:
     max_alternatives: int = 0
     logprobs_mode: str = RAW  # PROCESSED rates a drawn token by the distribution it came from
     state_lanes: int = 1  # how many sequences a recurrent layer works on at once
+    graph_loops: bool = False  # whether the engine compiles loops into a GPU's CUDA graphs
 
     def pages(self, tables: PageTables, cache: KVCache) -> Pages:
         return Pages(tables, cache.sizes, self.attention_backend, self.state_lanes)

@@ -6,12 +6,13 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
+from eaglejax.decode.failures import sampling_error
 from eaglejax.engine.core import Engine
 from eaglejax.engine.outputs import FAILED, CompletionOutput, RequestOutput
 from eaglejax.engine.params import SamplingParams
 from eaglejax.engine.prompts import Prompt
 from eaglejax.engine.request import Request
-from eaglejax.errors import EaglejaxError, GrammarError, NonFiniteError, about
+from eaglejax.errors import EaglejaxError, GrammarError, about
 from eaglejax.progress import progress_bar
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -93,7 +94,7 @@ class Batch:
         whose += f" and {len(others)} more" if others else ""
         if (cause := failed[first].grammar_failure) is not None:
             raise GrammarError.because(cause, whose)
-        raise NonFiniteError.in_dtype(self._engine.pair.target.config.dtype, whose)
+        raise sampling_error(failed[first].invalid_id, self._engine.pair.target.config, whose)
 
 
 def _answer(request: Request) -> CompletionOutput:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-FAILED = "error"  # the logits were not finite, or the grammar failed
+FAILED = "error"  # no valid token could be drawn, or the grammar failed
 
 
 @dataclass(frozen=True)

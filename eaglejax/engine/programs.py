@@ -44,7 +44,7 @@ def lower(
         region,
         donate_argnums=1,
         keep_unused=step is blank,  # it reads no weight, but its results belong on their devices
-        compiler_options=step_options(platform or _device(models).platform),
+        compiler_options=step_options(platform or _device(models).platform, settings.graph_loops),
     )
     traced = jitted.trace(weights, *inputs)
     return traced.lower(lowering_platforms=(platform,) if platform else None)

@@ -28,6 +28,13 @@ class Choice:
     rank: int
     likeliest: Sequence[tuple[int, float]]
 
+    def invalid_id(self, vocab_size: int) -> int | None:
+        """The first of its ids that is not a token, if there is one."""
+        for token in (self.token, *(token for token, _ in self.likeliest)):
+            if not 0 <= token < vocab_size:
+                return token
+        return None
+
 
 def seed_source(seed: int | None = None) -> random.Random:
     """Where the requests that state no seed get theirs, in the order that they arrive."""
@@ -108,6 +115,7 @@ class Request:
         self.grammar = grammar
         self.guide: Guide | None = None  # while it is in the batch, or about to be
         self.grammar_failure: str | None = None
+        self.invalid_id = NO_TOKEN  # if it failed otherwise: what came in place of a token
 
         self.output = self.blank_output(index)
         self.drafted: list[int] = []  # how many drafts each round checked
@@ -119,7 +127,7 @@ class Request:
         self.prompt_logprobs: list[dict[int, Logprob] | None] | None = None
         if wants_prompt:
             self.prompt_logprobs = [None]
-        self._tokenizer = rules.tokenizer
+        self._tokenizer, self._vocab_size = rules.tokenizer, rules.vocab_size
         self._text, self._detokenizer = TextStream(stop_strings(params)), None
         if (tokenizer := rules.tokenizer) is not None:
             self._detokenizer = Detokenizer(tokenizer, self.token_ids, rules.skip_special_tokens)
@@ -158,8 +166,11 @@ class Request:
 
     def add_prompt_logprobs(self, position: int, choices: Sequence[Choice]) -> None:
         """The choices are for `position` onward. After a preemption, some come a second time."""
+        invalid = [each for each in choices if each.invalid_id(self._vocab_size) is not None]
         if not all(math.isfinite(choice.logprob) for choice in choices):
             self.add_round([Choice(NO_TOKEN, math.nan, 0, ())], accepted=0, drafted=0)
+        elif invalid:
+            self.add_round(invalid, accepted=0, drafted=0)
         elif self.prompt_logprobs is not None:
             new = choices[len(self.prompt_logprobs) - position :]
             self.prompt_logprobs += [self._rated(c, self.params.prompt_logprobs) for c in new]
@@ -168,8 +179,8 @@ class Request:
         """Take a round's tokens one at a time, as plain decoding would, up to the first stop."""
         delta, output = self.blank_output(self.output.index), self.output
         for choice in choices:
-            if choice.token == NO_TOKEN:
-                delta.finish_reason = FAILED
+            if (invalid_id := choice.invalid_id(self._vocab_size)) is not None:
+                self.invalid_id, delta.finish_reason = invalid_id, FAILED
                 break
             self.token_ids.append(choice.token)
             delta.token_ids.append(choice.token)

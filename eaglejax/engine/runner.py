@@ -9,11 +9,12 @@ import jax
 import numpy as np
 
 from eaglejax.config import Eager, TreeShape
-from eaglejax.decode.backend import trusted_backend
+from eaglejax.decode.backend import local_device, trusted_backend
 from eaglejax.decode.defaults import device_defaults
 from eaglejax.decode.state import RAW, Models, RoundSettings, State
 from eaglejax.engine.capacity import Capacity
 from eaglejax.engine.flat import FlatState, whole
+from eaglejax.engine.graph_trial import graph_loops_work
 from eaglejax.engine.inputs import StepInputs, summarise
 from eaglejax.engine.masking import constrained
 from eaglejax.engine.params import MAX_LOGPROBS
@@ -45,8 +46,15 @@ class Runner:
         self._inputs = StepInputs(capacity, largest, models.target.config.vocab_size, self._send)
         backend = trusted_backend(attention_backend, models, capacity.page_size, largest)
         defaults = device_defaults()
+        is_compiled = not (eager.target and eager.drafter)
         self.settings = RoundSettings(
-            largest, backend, defaults.logit_rows, MAX_LOGPROBS, logprobs_mode, defaults.state_lanes
+            largest,
+            backend,
+            defaults.logit_rows,
+            MAX_LOGPROBS,
+            logprobs_mode,
+            defaults.state_lanes,
+            graph_loops=is_compiled and graph_loops_work(local_device(models)),
         )
         self.programs = Programs(models, self.settings, eager)
         # While the same sequences decode, the same few plans recur. Each is sent only once.

@@ -92,6 +92,7 @@ class AbsentEngine:
             MAX_LOGPROBS,
             options.logprobs_mode,
             ACCELERATOR.state_lanes,
+            graph_loops=True,
         )
         room = Room(capacity.sequences, capacity.sizes)
         make = partial(blank, room=room, settings=self._settings)

@@ -18,6 +18,7 @@ PASS_ALONG = {
     "conditional",
     "call",
 }
+NO_KERNEL = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "reshape", "copy"}
 COMPUTE_OR_UPDATE = {"dot", "convolution", "custom-call", "scatter", "dynamic-update-slice"}
 
 _COMPUTATION = re.compile(r"(ENTRY )?%(\S+) ")
@@ -99,6 +100,18 @@ class Program:
         targets = r'custom_call_target="[^"]*(tpu_custom_call|triton|mosaic_gpu)'
         calls = (each for each in self._all.values() if re.search(targets, each.attributes))
         return sum(named in each.attributes for each in calls)
+
+    def loop_conditions(self) -> dict[str, bool]:
+        """For each loop, whether its condition needs a kernel. In a CUDA graph, each must."""
+        conditions = {
+            each.name: self._computations[re.findall(r"condition=%([^\s,]+)", each.attributes)[0]]
+            for each in self._all.values()
+            if each.operation == "while"
+        }
+        return {
+            loop: any(each.operation not in NO_KERNEL for each in condition)
+            for loop, condition in conditions.items()
+        }
 
     def collectives(self) -> dict[str, int]:
         operations = (each.operation.removesuffix("-start") for each in self._all.values())

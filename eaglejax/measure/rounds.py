@@ -19,9 +19,9 @@ from eaglejax.decode.arguments import (
 )
 from eaglejax.decode.backend import trusted_backend
 from eaglejax.decode.defaults import device_defaults
+from eaglejax.decode.failures import check_sampled
 from eaglejax.decode.round import propose, verify_and_extend
 from eaglejax.decode.state import (
-    NO_TOKEN,
     DraftPlan,
     Models,
     RoundSettings,
@@ -31,7 +31,6 @@ from eaglejax.decode.state import (
 )
 from eaglejax.draft.kinds import AnyHead
 from eaglejax.draft.tree import Tree
-from eaglejax.errors import NonFiniteError
 from eaglejax.kvcache.paged import PageTables, ring_tables
 from eaglejax.kvcache.sizes import PoolSizes
 from eaglejax.models.target import Target
@@ -92,8 +91,7 @@ def watch_rounds(
 
 def _read(sequences: Sequences, target: Target) -> Sequences:
     now = jax.device_get(sequences)
-    if now.tokens[0, now.lengths[0] - 1] == NO_TOKEN:
-        raise NonFiniteError.in_dtype(target.config.dtype, "the prompt")
+    check_sampled(np.asarray(now.tokens[0, : now.lengths[0]]), target.config, "the prompt")
     return now
 
 

@@ -118,13 +118,13 @@ def compare(
     arguments = jax.device_put((np.int32(2), *case), device)
     expected = np.asarray(_compiled(reference, arguments, {})(*arguments), np.float32)
     try:
-        program = _compiled(kernel, arguments, step_options(device.platform))
+        program = _compiled(kernel, arguments, step_options(device.platform, graph_loops=True))
     except Exception as error:  # each stage of a kernel's compiler has its own
-        return Fault(f"does not compile ({_brief(error)})", "RESOURCE_EXHAUSTED" not in str(error))
+        return Fault(f"does not compile ({brief(error)})", "RESOURCE_EXHAUSTED" not in str(error))
     try:
         gap = np.abs(np.asarray(program(*arguments), np.float32) - expected).max()
     except jax.errors.JaxRuntimeError as error:
-        return Fault(f"does not run ({_brief(error)})", is_lasting=False)
+        return Fault(f"does not run ({brief(error)})", is_lasting=False)
     if np.isnan(gap) or gap > allowed:
         return Fault(f"differs from the reference by {gap:.2g}; rounding explains {allowed:.2g}")
     return None
@@ -149,7 +149,7 @@ def _compiled(
         return jax.jit(repeat, compiler_options=options).lower(*arguments).compile()
 
 
-def _brief(error: Exception) -> str:
+def brief(error: Exception) -> str:
     return f"{type(error).__name__}: {one_line(error)[:CAUSE_LENGTH]}"
 
 

@@ -11,11 +11,12 @@ from typing import Any
 
 from grpc import StatusCode
 
+from eaglejax.decode.failures import sampling_error
 from eaglejax.engine.core import Engine
 from eaglejax.engine.outputs import FAILED, CompletionOutput
 from eaglejax.engine.params import SamplingParams
 from eaglejax.engine.request import Request
-from eaglejax.errors import GrammarError, NonFiniteError
+from eaglejax.errors import GrammarError
 from eaglejax.grammar.limits import QUICK_COMPILE_SECONDS
 from eaglejax.serve.call import Call
 from eaglejax.serve.metrics import Metrics
@@ -165,7 +166,8 @@ class Calls:
             # A gateway takes a worker that answers INTERNAL out of service, for everyone.
             call.fail(Refusal(StatusCode.INVALID_ARGUMENT, str(GrammarError.because(cause))))
         else:
-            error = NonFiniteError.in_dtype(self.engine.pair.target.config.dtype, "this request")
+            config = self.engine.pair.target.config
+            error = sampling_error(sample.request.invalid_id, config, "this request")
             call.fail(Refusal(StatusCode.INTERNAL, str(error)))
 
 

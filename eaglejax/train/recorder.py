@@ -14,9 +14,9 @@ from eaglejax.config import PLAIN
 from eaglejax.decode.arguments import batch_sampler
 from eaglejax.decode.backend import trusted_backend
 from eaglejax.decode.defaults import device_defaults
+from eaglejax.decode.failures import check_sampled
 from eaglejax.decode.round import verify
 from eaglejax.decode.state import (
-    NO_TOKEN,
     UNRATED,
     Models,
     RoundSettings,
@@ -26,7 +26,6 @@ from eaglejax.decode.state import (
 )
 from eaglejax.draft.protocol import Committed, NoDrafter
 from eaglejax.draft.tree import Tree
-from eaglejax.errors import NonFiniteError
 from eaglejax.kvcache.paged import ring_tables
 from eaglejax.kvcache.pools import KVCache
 from eaglejax.kvcache.sizes import PoolSizes
@@ -104,8 +103,7 @@ class Recorder:
         self.cache, *results = _step(self.models, self.cache, self.sequences, chunks, self.settings)
         self.sequences, committed = _on_host(results)
         live = committed.rows.live
-        if (committed.next_tokens[live] == NO_TOKEN).any():
-            raise NonFiniteError.in_dtype(self.models.target.config.dtype, "the corpus")
+        check_sampled(committed.next_tokens[live], self.models.target.config, "the corpus")
         places = committed.rows.sequence[live], committed.positions[live]
         self.features[places] = committed.features[live]
 

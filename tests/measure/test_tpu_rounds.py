@@ -14,19 +14,7 @@ from eaglejax.measure.shapes import shaped_engine
 from eaglejax.pallas import xla
 from eaglejax.presets import PRESETS, read_config
 from tests.pallas.lowered import TPUS, assert_fits, mesh_of_one, tpu_kernels
-from tests.short_presets import MTP_PRESETS, short_preset
-
-# One of each architecture. Gemma 4 has two, since they differ in their layers and drafters.
-FAMILIES = (
-    "llama-3.1-8b",
-    "mistral-7b",
-    "qwen3-4b",
-    "qwen3-30b-a3b",
-    "glm-4.5-air",
-    "gemma-3-4b",
-    "gemma-4-e4b",
-    "gemma-4-26b-a4b",
-)
+from tests.short_presets import FAMILIES, MTP_PRESETS, short_preset
 
 
 def aliased(text):

@@ -1,0 +1,178 @@
+"""Checks on the user's GPU that loops inside CUDA graphs give the right tokens.
+
+XLA leaves loops out of its graphs by default, and can start a captured one before its inputs are
+written. So a tiny model decodes under XLA's defaults and under the engine's options, and the engine
+captures loops only if the two agree. The verdict is kept in the compile cache.
+"""
+
+import logging
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
+from itertools import product
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Float, Int32
+
+from eaglejax.compile.environment import step_options
+from eaglejax.config import SpeculativeConfig, TreeShape
+from eaglejax.decode.round import Outcome, propose, verify_and_extend
+from eaglejax.decode.state import PROCESSED, DraftPlan, Models, RoundSettings, State, VerifyPlan
+from eaglejax.draft.head import Head, HeadConfig
+from eaglejax.draft.select import select_drafter
+from eaglejax.engine.params import SamplingParams
+from eaglejax.engine.request import RequestRules
+from eaglejax.engine.rows import sequence_row
+from eaglejax.kvcache.paged import ring_tables
+from eaglejax.kvcache.sizes import PoolSizes
+from eaglejax.models.config import LayerConfig, TargetConfig
+from eaglejax.models.rope import Rope
+from eaglejax.models.target import Target
+from eaglejax.models.weights import abstract
+from eaglejax.pallas.trial import RETRY, Fault, apart, brief, verdict
+
+log = logging.getLogger(__name__)
+
+VOCAB, HIDDEN, CAPACITY, PAGE_SIZE = 64, 32, 64, 16
+ROUNDS, REPEATS, ALTERNATIVES = 8, 3, 2
+LOGPROB_TOLERANCE = 1e-3
+TREE = TreeShape(depth=3, width=2, size=4)
+SETTINGS = RoundSettings(TREE, "xla", 8, ALTERNATIVES, PROCESSED)
+# Between them, these run each of the sampler's loops for no iteration and for several.
+SAMPLING = {
+    "greedy": SamplingParams(temperature=0),
+    "sampled": SamplingParams(seed=0),
+    "filtered": SamplingParams(seed=0, top_k=20, top_p=0.6, frequency_penalty=0.5),
+}
+
+
+class Size(NamedTuple):
+    """A step's sequences, and the nodes of each one's tree."""
+
+    sequences: int
+    nodes: int
+
+
+SIZES = Size(1, 1), Size(1, TREE.size), Size(4, TREE.size)
+
+Inputs = tuple[State, DraftPlan, VerifyPlan]
+
+
+class Rounds(NamedTuple):
+    """One round, compiled with XLA's default options and with loops captured."""
+
+    default: Callable
+    captured: Callable
+
+
+class Decoded(NamedTuple):
+    """What a few rounds gave. A draft that was lost shows too, as a shorter text."""
+
+    tokens: Int32[np.ndarray, "sequences capacity"]
+    top_logprobs: Float[np.ndarray, "emitted alternatives"]
+
+    def matches(self, other: "Decoded") -> bool:
+        return (
+            np.array_equal(self.tokens, other.tokens)
+            and self.top_logprobs.shape == other.top_logprobs.shape
+            and np.allclose(self.top_logprobs, other.top_logprobs, atol=LOGPROB_TOLERANCE)
+        )
+
+
+def graph_loops_work(device: Any) -> bool:
+    """Whether the engine may capture loops in CUDA graphs on this device."""
+    return device.platform == "gpu" and _passes(device)
+
+
+@cache
+def _passes(device: Any) -> bool:
+    attempt = partial(_attempt, device)
+    if failure := apart(verdict, "a round with loops in CUDA graphs", SIZES, attempt, device):
+        log.warning("loops stay out of CUDA graphs, which is slower: %s (%s)", failure, RETRY)
+    return not failure
+
+
+def _attempt(device: Any) -> Fault | None:
+    try:
+        with jax.default_device(device), jax.disable_jit(False):
+            models = _tiny_models()
+            return _compare(models, _compile(models, device.platform))
+    except jax.errors.JaxRuntimeError as error:
+        return Fault(f"does not run ({brief(error)})", "RESOURCE_EXHAUSTED" not in str(error))
+
+
+def _compile(models: Models, platform: str) -> dict[Size, Rounds]:
+    both_options = [{}, step_options(platform, graph_loops=True)]
+    with ThreadPoolExecutor() as threads:
+        compiling = {}
+        for size in SIZES:
+            lowered = _round.lower(models, *_inputs(models, size, SAMPLING["greedy"]))
+            compiling[size] = threads.map(lowered.compile, both_options)
+        return {size: Rounds(*programs) for size, programs in compiling.items()}
+
+
+def _compare(models: Models, rounds: dict[Size, Rounds]) -> Fault | None:
+    for size, (name, params) in product(SIZES, SAMPLING.items()):
+        default, captured = rounds[size]
+        inputs = _inputs(models, size, params)
+        expected = _decode(default, models, inputs)
+        if not all(expected.matches(_decode(captured, models, inputs)) for _ in range(REPEATS)):
+            return Fault(f"differs from XLA's defaults ({name}, {size.sequences} x {size.nodes})")
+    return None
+
+
+def _decode(run_round: Callable, models: Models, inputs: Inputs) -> Decoded:
+    """Runs a few rounds back to back, as the engine dispatches them."""
+    (state, *plans), outcomes = jax.device_put(inputs), []
+    for _ in range(ROUNDS):
+        state, outcome = run_round(models, state, *plans)
+        outcomes.append(outcome)
+    logprobs = [each.choices.top_logprobs[: each.starts[-1]] for each in jax.device_get(outcomes)]
+    return Decoded(np.asarray(state.sequences.tokens), np.vstack(logprobs))
+
+
+@partial(jax.jit, donate_argnames="state")
+def _round(
+    models: Models, state: State, draft_plan: DraftPlan, verify_plan: VerifyPlan
+) -> tuple[State, Outcome]:
+    tables = ring_tables(state.cache.sizes, len(state.carry))
+    state, tree = propose(models, state, tables, draft_plan, SETTINGS)
+    return verify_and_extend(models, state, tables, tree, verify_plan, SETTINGS)
+
+
+def _tiny_models() -> Models:
+    """A one-layer target with an EAGLE-3 head and lookup. NumPy's weights need no compile."""
+    layers = (LayerConfig(HIDDEN, HIDDEN, 2, 1, HIDDEN // 2, 1e-6, Rope()),)
+    target_config = TargetConfig(layers, VOCAB, CAPACITY, tied_embeddings=False)
+    head_config = HeadConfig("eagle3", layers, (0, 1), HIDDEN, VOCAB, VOCAB)
+    random = np.random.default_rng(0)
+
+    def weight(shaped: jax.ShapeDtypeStruct) -> jax.Array:
+        values = random.normal(scale=HIDDEN**-0.5, size=shaped.shape) + (shaped.ndim == 1)
+        return jax.device_put(values.astype(shaped.dtype))
+
+    shapes = abstract(partial(Target, target_config)), abstract(partial(Head, head_config))
+    target, head = jax.tree.map(weight, shapes)
+    return Models(target, select_drafter(SpeculativeConfig(), head))
+
+
+def _inputs(models: Models, size: Size, params: SamplingParams) -> Inputs:
+    """Host arrays for sequences whose prompts are one token each, and so need no prefill."""
+    count, rules = size.sequences, RequestRules(VOCAB, (), CAPACITY, CAPACITY, None)
+    requests = [rules.samples([token], params)[0] for token in range(count)]
+    rows = [sequence_row(request, 0, 0, CAPACITY) for request in requests]
+    cache = models.abstract_cache(PoolSizes(PAGE_SIZE, count * CAPACITY // PAGE_SIZE))
+    state = State(
+        jax.tree.map(lambda *column: np.stack(column), *rows),
+        *jax.tree.map(
+            lambda shaped: np.zeros(shaped.shape, shaped.dtype),
+            (cache, jax.eval_shape(lambda: models.drafter.empty_carry(count))),
+        ),
+    )
+    ones: Any = np.ones(count, np.int32)
+    scalars: Any = np.int32(TREE.depth), np.float32(TREE.floor), np.int32(ALTERNATIVES)
+    depth, floor, alternatives = scalars
+    draft_plan = DraftPlan(ones.cumsum(dtype=np.int32) - 1, ones * size.nodes, depth, floor)
+    return state, draft_plan, VerifyPlan(ones, ones == 0, alternatives, count * size.nodes)
