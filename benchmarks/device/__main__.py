@@ -16,7 +16,18 @@ from pathlib import Path
 from benchmarks.device.sizes import Sizes
 from benchmarks.device.step import run_step
 
-STEPS = ("exactness", "bandwidth", "rounds", "host", "options", "attention", "batches", "experts")
+STEPS = (
+    "exactness",
+    "sampling",
+    "bandwidth",
+    "rounds",
+    "host",
+    "options",
+    "attention",
+    "batches",
+    "rollouts",
+    "experts",
+)
 
 
 def parse_options() -> argparse.Namespace:

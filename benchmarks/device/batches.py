@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import product
 
 import jax
 
@@ -9,6 +10,7 @@ from benchmarks.device.report import Row
 from benchmarks.device.rig import TREES, Decoder, medians, random_pair, side_by_side
 from benchmarks.device.sizes import Sizes
 from eaglejax.config import PLAIN
+from eaglejax.decode.defaults import ACCELERATOR
 from eaglejax.measure.bounds import shard_shapes
 from eaglejax.measure.hlo import Program
 
@@ -17,10 +19,10 @@ def measure(sizes: Sizes) -> Iterator[Row]:
     pair, most = random_pair(sizes.large), max(sizes.batches)
     plain = Decoder(pair.plain(), PLAIN, sizes.context, most)
     usual = Decoder(pair, TREES[32], sizes.context, most)
-    decoders = {PLAIN: plain, TREES[8]: usual, TREES[32]: usual}
+    decoders = {PLAIN: plain} | dict.fromkeys(ACCELERATOR.trees, usual)
     side_by_side(
-        plain.compile_jobs((batch, PLAIN) for batch in sizes.batches)
-        + usual.compile_jobs((batch, TREES[n]) for batch in sizes.batches for n in (8, 32))
+        plain.compile_jobs(product(sizes.batches, [PLAIN]))
+        + usual.compile_jobs(product(sizes.batches, ACCELERATOR.trees))
     )
     pools = set(shard_shapes(usual.runner.state.cache))
     for batch in sizes.batches:

@@ -9,7 +9,7 @@ import jax
 from benchmarks.device.report import Row
 from benchmarks.device.rig import STEPS, TREES, Decoder, medians, random_pair, side_by_side
 from benchmarks.device.sizes import Sizes
-from eaglejax import compiler_options
+from eaglejax.compile.environment import step_options
 from eaglejax.config import PLAIN
 from eaglejax.decode.round import propose, verify_and_extend
 from eaglejax.decode.state import Models, State
@@ -66,7 +66,8 @@ def _loop_on_device(decoder: Decoder) -> Callable[[], float]:
         return jax.lax.fori_loop(0, STEPS, one_round, state)
 
     plans = jax.device_put((planned.draft, planned.verify))
-    jitted = jax.jit(rounds, donate_argnums=1, compiler_options=compiler_options())
+    options = step_options(jax.default_backend(), runner.settings.graph_loops)
+    jitted = jax.jit(rounds, donate_argnums=1, compiler_options=options)
     program = jitted.lower(decoder.models, runner.state, runner.tables, plans).compile()
 
     def seconds_a_round() -> float:

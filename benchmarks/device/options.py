@@ -1,28 +1,25 @@
 """XLA's GPU options, changed one at a time, for the small model's engine and for `generate`."""
 
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import jax
-import numpy as np
 
-import eaglejax
 from benchmarks.device.report import Row
-from benchmarks.device.rig import STEPS, TREES, Decoder, medians, random_pair, side_by_side
+from benchmarks.device.rig import TREES, Decoder, medians, random_pair, side_by_side
+from benchmarks.device.rollouts import Rollout
 from benchmarks.device.sizes import Sizes
-from eaglejax.engine.pair import Pair
 from eaglejax.engine.programs import lower
 from eaglejax.engine.steps import Step, models_for
+from eaglejax.gpu_options import GPU_OPTIONS, GRAPH_LOOPS
 
 Options = dict[str, Any]
 
 CHANGES: dict[str, Options] = {
     "Ours": {},
-    "No loops in the graph": {
-        "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL"
-    },
+    "Loops in the graph": GRAPH_LOOPS,  # as the engine has them
+    "No loops in the graph": GPU_OPTIONS,  # as `generate` has them
     "Graphs of five or more": {"xla_gpu_graph_min_graph_size": 5},
     "Products merged": {"xla_gpu_dot_merger_threshold_mb": 64},
     "No Triton products": {"xla_gpu_enable_triton_gemm": False},
@@ -49,13 +46,12 @@ class Recompiled:
 def measure(sizes: Sizes) -> Iterator[Row]:
     pair = random_pair(sizes.small)
     decoder = Decoder(pair, TREES[32], sizes.context)
-    prompt = np.random.default_rng(0).integers(0, pair.target.config.vocab_size, sizes.context)
+    rollout = Rollout(pair, 1, sizes.context)
     lowered: dict[Any, Any] = {
         step: lower(step, decoder.models, decoder.runner.settings, *inputs)
         for step, _, *inputs in (job.args for job in decoder.compile_jobs([(1, TREES[32])]))
     }
-    jitted = jax.jit(_generate, compiler_options=eaglejax.compiler_options())
-    lowered[_generate] = jitted.lower(pair.target, pair.head, prompt, np.int32([0]))
+    lowered["generate"] = rollout.lowered
 
     changes = CHANGES if jax.default_backend() == "gpu" else {"Ours": {}}
     jobs = {
@@ -68,8 +64,7 @@ def measure(sizes: Sizes) -> Iterator[Row]:
     for name in changes:
         programs = {step: compiled[name, step] for step in lowered}
         if all(programs.values()):
-            generate = programs.pop(_generate)
-            rivals[name, "generate"] = partial(_seconds_a_round, generate, pair, prompt)
+            rivals[name, "generate"] = partial(rollout.seconds_a_round, programs.pop("generate"))
             rivals[name, "engine"] = Recompiled(decoder, programs).seconds_a_round
     seconds = medians(rivals)
     for name in dict.fromkeys(name for name, _ in seconds):
@@ -84,20 +79,3 @@ def _compile(lowered: jax.stages.Lowered, change: Options) -> Callable | None:
         if not any(option in str(error) for option in change):
             raise
         return None  # this version of JAX does not have it
-
-
-def _generate(target: Any, head: Any, prompt: jax.Array, eos: jax.Array) -> Any:
-    settings = {"max_new_tokens": 5 * STEPS, "temperature": 0, "eos_token_ids": eos}
-    return eaglejax.generate(target, head, prompt[None], np.int32([len(prompt)]), **settings)
-
-
-def _seconds_a_round(generate: Callable, pair: Pair, prompt: np.ndarray) -> float:
-    """Less the prompt's pass, which is timed by making its token the EOS."""
-
-    def timed(eos: int) -> tuple[float, Any]:
-        start = time.perf_counter()
-        out = jax.block_until_ready(generate(pair.target, pair.head, prompt, np.int32([eos])))
-        return time.perf_counter() - start, jax.device_get(out)
-
-    whole, out = timed(eos=0)
-    return (whole - timed(eos=out.tokens[0, 0])[0]) / int(out.rounds[0])

@@ -31,7 +31,9 @@ class Sizes:
     small: str = "qwen3-1.7b"
     experts: str = "qwen3-30b-a3b"
     context: int = 1024
-    batches: tuple[int, ...] = (8, 32)
+    batches: tuple[int, ...] = (8, 32, 64)
+    rollout_batches: tuple[int, ...] = (8, 64)
+    rollout_context: int = 256
     attention_contexts: tuple[int, ...] = (512, 2048, 8192, 32768)
     attention_layers: int = 32
     copy_bytes: int = 2**31
@@ -40,7 +42,7 @@ class Sizes:
     @classmethod
     def rehearsal(cls, folder: Path) -> "Sizes":
         dense, experts = tiny_preset(cls.small, folder), tiny_preset(cls.experts, folder)
-        return cls(dense, dense, experts, 16, (2,), (512,), 1, 2**20, is_rehearsal=True)
+        return cls(dense, dense, experts, 16, (2,), (2,), 16, (512,), 1, 2**20, is_rehearsal=True)
 
 
 def tiny_preset(name: str, folder: Path) -> str:

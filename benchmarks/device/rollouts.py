@@ -1,0 +1,72 @@
+"""`generate` at the batch sizes of RL: a round's cost, with the default tree and the largest."""
+
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+import eaglejax
+from benchmarks.device.report import Row
+from benchmarks.device.rig import STEPS, TREES, medians, random_pair, side_by_side
+from benchmarks.device.sizes import Sizes
+from eaglejax.decode.arguments import checked_models
+from eaglejax.engine.pair import Pair
+
+LARGEST = {
+    "num_speculative_tokens": TREES[32].depth,
+    "eagle_topk": TREES[32].width,
+    "num_draft_tokens": TREES[32].size,
+}
+
+
+class Rollout:
+    """Greedy `generate` on random prompts, under a `jax.jit` with the options that users get."""
+
+    def __init__(self, pair: Pair, batch: int, context: int, tree: dict | None = None) -> None:
+        vocab_size = pair.target.config.vocab_size
+        prompts = np.random.default_rng(0).integers(0, vocab_size, (batch, context), np.int32)
+        self._arguments = pair.target, pair.head, prompts, np.full(batch, context, np.int32)
+        self._no_eos = np.full(batch, vocab_size, np.int32)
+        self.nodes = checked_models("generate", pair.target, pair.head, tree, prompts)[1].size
+        generate = partial(
+            eaglejax.generate, max_new_tokens=2 * STEPS, temperature=0, speculative_config=tree
+        )
+        jitted = jax.jit(generate, compiler_options=eaglejax.compiler_options())
+        self.lowered = jitted.lower(*self._arguments, eos_token_ids=self._no_eos)
+
+    def seconds_a_round(self, program: Callable) -> float:
+        """Less the prefill, which is timed by making each row's first token an EOS."""
+
+        def timed(eos: np.ndarray) -> tuple[float, Any]:
+            start = time.perf_counter()
+            out = jax.block_until_ready(program(*self._arguments, eos_token_ids=eos))
+            return time.perf_counter() - start, jax.device_get(out)
+
+        whole, out = timed(self._no_eos)
+        return (whole - timed(out.tokens[:, 0])[0]) / int(out.rounds.max())
+
+
+def measure(sizes: Sizes) -> Iterator[Row]:
+    pair = random_pair(sizes.small)
+    ways = {"None": (pair.plain(), None), "Default": (pair, None), "Largest": (pair, LARGEST)}
+
+    def prepared(batch: int, way: str) -> tuple[int, Callable[[], float]]:
+        models, tree = ways[way]
+        rollout = Rollout(models, batch, sizes.rollout_context, tree)
+        return rollout.nodes, partial(rollout.seconds_a_round, rollout.lowered.compile())
+
+    cases = [(batch, way) for batch in sizes.rollout_batches for way in ways]
+    rivals = dict(zip(cases, side_by_side(partial(prepared, *case) for case in cases), strict=True))
+    for batch in sizes.rollout_batches:
+        seconds = medians({way: rivals[batch, way][1] for way in ways})
+        for way, taken in seconds.items():
+            yield {
+                "Batch": batch,
+                "Tree": way,
+                "Nodes": rivals[batch, way][0],
+                "ms": taken * 1e3,
+                "Plain steps": taken / seconds["None"],
+            }
