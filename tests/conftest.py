@@ -24,7 +24,13 @@ if not os.environ.get("EAGLEJAX_CACHE_DIR"):
     atexit.register(shutil.rmtree, os.environ["EAGLEJAX_CACHE_DIR"], ignore_errors=True)
 
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # or libtpu asks a cloud metadata server for its topology
-if importlib.util.find_spec("libtpu") is None:
+if glob.glob("/dev/nvidia[0-9]*") and importlib.util.find_spec("jax_plugins"):
+    # Workers and their subprocesses share one card. Tiny models gain nothing from autotuning.
+    os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", f"{0.5 / int(workers):.3f}")
+elif importlib.util.find_spec("libtpu") is None:
     # Tiny models spend their time compiling. This skips LLVM's passes only, not XLA's own.
     flags = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
     # XLA's older emitters compile a quarter sooner. Only `make test` asks, for its tiny models.
@@ -38,6 +44,14 @@ elif not glob.glob("/dev/accel*") + glob.glob("/dev/vfio/[0-9]*"):  # libtpu, bu
         TPU_LOG_DIR="disabled",
         JAX_PLATFORMS="cpu",
     )
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cpu_only"):
+        import jax
+
+        if jax.default_backend() != "cpu":
+            pytest.skip("it assumes that JAX's default device is a CPU")
 
 
 @pytest.fixture

@@ -9,6 +9,8 @@ from eaglejax.draft.head_config import head_config
 from eaglejax.grammar.params import WHITESPACE
 from eaglejax.presets import DEFAULT_MODEL, read_config
 
+pytestmark = [pytest.mark.hub, pytest.mark.cpu_only]  # elsewhere "auto" is not float32
+
 QUESTIONS = ["What is the capital of France, and what is it known for?", "Write a Python loop."]
 NEW = 32
 

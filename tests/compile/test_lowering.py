@@ -37,12 +37,14 @@ def test_steps_lower_with_no_weights_and_no_device(models):
     assert "module @jit_seat" in lowered.as_text()
 
 
+@pytest.mark.cpu_only
 def test_the_compiler_options_reach_xla(models, monkeypatch):
     monkeypatch.setitem(COMPILER_OPTIONS, "cpu", {"xla_no_such_option": True})
     with pytest.raises(jax.errors.JaxRuntimeError, match="xla_no_such_option"):
         lower(blank, models, SETTINGS, ROOM, vacant_row(8), platform="cpu").compile()
 
 
+@pytest.mark.cpu_only
 @pytest.mark.skipif(allowed_cores() == 1, reason="XLA splits no loop on one core")
 @pytest.mark.parametrize(("cores", "is_split"), [(2, False), (4, False), (5, True)])
 def test_loops_are_split_over_threads_only_with_many_cores(monkeypatch, cores, is_split):

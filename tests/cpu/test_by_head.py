@@ -43,7 +43,7 @@ def test_matches_numpy(product, make):
         np.testing.assert_allclose(found[1][:, head], latents[:, head] @ own[6:].T, atol=1e-4)
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU takes the heads in turn")
+@pytest.mark.cpu_only  # only a CPU takes the heads in turn
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("kind", ["bfloat16", "float8_e4m3fn"])
 def test_a_cpu_copies_no_whole_matrix_even_in_a_loop(kind, dtype):

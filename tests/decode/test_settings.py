@@ -58,7 +58,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def target(folder):
-    return eaglejax.load_target(folder)
+    return eaglejax.load_target(folder, "float32")
 
 
 @pytest.fixture(scope="module", params=[False, pytest.param(True, marks=pytest.mark.exhaustive)])
@@ -119,7 +119,7 @@ def test_an_llm_draws_and_rates_as_a_sort_would_but_leaves_the_prompt_raw(folder
     llm = eaglejax.LLM(
         folder,
         {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1},
-        max_model_len=32, max_num_seqs=2, max_num_batched_tokens=6,
+        dtype="float32", max_model_len=32, max_num_seqs=2, max_num_batched_tokens=6,
         logprobs_mode="processed_logprobs",
     )  # fmt: skip
     asking = partial(SamplingParams, max_tokens=NEW, logprobs=5, prompt_logprobs=0)

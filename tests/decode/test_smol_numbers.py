@@ -9,7 +9,7 @@ import eaglejax
 from eaglejax.presets import DEFAULT_MODEL
 from tests.engine.smol import ANSWER, FRANCE
 
-pytestmark = pytest.mark.exhaustive
+pytestmark = [pytest.mark.exhaustive, pytest.mark.hub]
 
 ANIMAL, DRAWS = "My favourite animal is the", 200
 CHANCES = [

@@ -36,7 +36,7 @@ class Reference:
 
     @cached_property
     def target(self):
-        return eaglejax.load_target(self.target_folder)
+        return eaglejax.load_target(self.target_folder, "float32")
 
     @cached_property
     def head(self):

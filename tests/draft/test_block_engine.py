@@ -42,7 +42,7 @@ def test_drafts_survive_mixed_steps_chunks_prefix_hits_and_preemption(name, tmp_
         "eagle_topk": SHAPE.width,
         "num_draft_tokens": SHAPE.size,
     }
-    llm = LLM(target, {"model": head, **tree}, num_blocks=26, **SMALL)
+    llm = LLM(target, {"model": head, **tree}, "float32", num_blocks=26, **SMALL)
     trees = watch_trees(llm, monkeypatch)
 
     ask(llm, FIRST)
@@ -90,9 +90,8 @@ def test_generate_inside_jit_takes_the_golden_rounds(name):
 @pytest.mark.parametrize("own", [{}, {"enforce_eager": True, "num_speculative_tokens": 4}])
 def test_an_llm_drafts_with_its_own_trees_and_op_by_op(name, own):
     case = golden(name)
-    llm = LLM(
-        case.target_folder, {"model": case.folder / "head", **own}, max_model_len=64, max_num_seqs=1
-    )
+    config = {"model": case.folder / "head", **own}
+    llm = LLM(case.target_folder, config, "float32", max_model_len=64, max_num_seqs=1)
     expected = case.prompts[0]
     (out,) = ask(llm, expected["prompt_token_ids"])[0].outputs
     assert out.token_ids == expected["token_ids"][: PARAMS.max_tokens]

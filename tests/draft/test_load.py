@@ -336,7 +336,7 @@ def test_a_target_is_not_a_head(read):
         read(TARGET_CONFIG, TARGET_TENSORS)
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the rules differ by device")
+@pytest.mark.cpu_only  # the rules differ by device
 @pytest.mark.parametrize(
     ("option", "stored", "held"),
     [

@@ -35,7 +35,7 @@ def test_drafts_survive_chunks_prefix_hits_preemption_and_new_weights(reference,
     case = reference(name)
     named = {} if case.head_folder == case.target_folder else {"model": case.head_folder}
     config = {"num_speculative_tokens": SHAPE.depth, **named}
-    llm = LLM(case.target_folder, config, num_blocks=26, **SMALL)
+    llm = LLM(case.target_folder, config, "float32", num_blocks=26, **SMALL)
     trees = watch_trees(llm, monkeypatch)
 
     ask(llm, FIRST)

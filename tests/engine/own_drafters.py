@@ -19,7 +19,7 @@ LOOKUP = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1
 WAYS = {"plain": None, "lookup": LOOKUP, "chain": {"num_speculative_tokens": 3}, "tree": TREE}
 # Two sizes of step are all that compile, and two answers do not fit side by side.
 SMALL = {"max_model_len": 44, "max_num_batched_tokens": 8, "max_num_seqs": 2}
-SMALL |= {"block_size": 4, "num_blocks": 13}
+SMALL |= {"block_size": 4, "num_blocks": 13, "dtype": "float32"}
 FIRST, OTHER = TOKENS[0, :20].tolist(), TOKENS[1, :20].tolist()
 
 
@@ -47,7 +47,7 @@ def assert_cold_and_warm(llm, case):
 
 def assert_generates(case, way, mesh=None):
     """One greedy row, and one so hot that even a random head, which shares its noise, is right."""
-    target = eaglejax.load_target(case.target_folder, mesh=mesh)
+    target = eaglejax.load_target(case.target_folder, "float32", mesh)
     head = None if way in ("plain", "lookup") else eaglejax.load_head(case.head_folder, target)
 
     @jax.jit

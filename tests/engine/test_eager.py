@@ -24,7 +24,7 @@ def prompt():
 
 def make_llm(top=False, **own):
     head = {"model": golden().folder / "head", **CHAIN, **own}
-    return LLM(golden().target_folder, head, enforce_eager=top, **SMALL)
+    return LLM(golden().target_folder, head, "float32", enforce_eager=top, **SMALL)
 
 
 def answer(llm):

@@ -23,7 +23,7 @@ from tests.engine.engines import GREEDY, OPTIONS
 from tests.goldens import GOLDEN, golden, ids_of, text_of, write_chat_model
 from tests.tiny import tiny_head, tiny_target
 
-SMALL = asdict(replace(OPTIONS, max_num_batched_tokens=6))
+SMALL = asdict(replace(OPTIONS, max_num_batched_tokens=6)) | {"dtype": "float32"}
 HEAD = str(GOLDEN / "eagle3-original/head")
 HI = [{"role": "user", "content": "Hi"}]
 
@@ -256,7 +256,8 @@ def test_a_saved_model_with_no_head_or_tokenizer_drafts_by_lookup(tmp_path, capl
 
 
 def test_a_speculators_head_names_its_own_target():
-    pair, case = load_pair(GOLDEN / "eagle3-speculators/head"), golden("eagle3-speculators")
+    case = golden("eagle3-speculators")
+    pair = load_pair(case.folder / "head", dtype="float32")
     assert (pair.target.config, pair.head.config) == (case.target.config, case.head.config)
 
 

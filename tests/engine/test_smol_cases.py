@@ -16,6 +16,8 @@ from eaglejax.models.tokenizer import load_tokenizer
 from tests.engine import smol
 from tests.engine.smol import ANSWER, EOS_FILES, FRANCE, HI, HI_IN_PARTS, STOPS, TEXT
 
+pytestmark = pytest.mark.hub
+
 GREEDY = SamplingParams(temperature=0, max_tokens=40, logprobs=0)
 SMALL = {"dtype": "float32", "max_num_seqs": 2, "max_num_batched_tokens": 8, "num_blocks": 16}
 PADDING_ID, PADDED_SIZE = 49_200, 49_216

@@ -15,7 +15,8 @@ SIZES = {"max_model_len": 64, "max_num_seqs": 4, "max_num_batched_tokens": 16, "
 def formal_settings(tmp_path_factory):
     folder = write_chat_model(tmp_path_factory.mktemp("formal") / "model", eos_token_id=EOS)
     head = TREE | {"model": str(GOLDEN / "eagle3-original/head")}
-    return {"model": str(folder), "speculative_config": head, "num_blocks": 20, **SIZES}
+    models = {"model": str(folder), "speculative_config": head, "dtype": "float32"}
+    return models | SIZES | {"num_blocks": 20}
 
 
 @pytest.fixture(scope="session")

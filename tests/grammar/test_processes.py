@@ -359,6 +359,8 @@ import sys
 from eaglejax.grammar.guide import Guide, wait_for_any
 from eaglejax.grammar.messages import Grammar, Vocabulary
 from eaglejax.grammar.processes import Processes
+
+pytestmark = pytest.mark.hub
 processes = Processes(lambda: Vocabulary(open(sys.argv[1]).read(), 49152, (2,)))
 guide = Guide(processes, Grammar("regex", "a", None), [], 0)
 guide.follow()

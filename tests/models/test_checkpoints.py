@@ -53,7 +53,7 @@ def test_the_text_model_is_read_out_of_a_multimodal_checkpoint(model_type, case,
     )  # fmt: skip
     model = randomised(transformers.AutoModelForImageTextToText.from_config(config))
     assert any("vision_tower" in name for name in stored(model, tmp_path / "hub")[1])
-    target = load_target(tmp_path / "hub")
+    target = load_target(tmp_path / "hub", "float32")
     assert (target.config.eos_token_ids, target.config.max_positions) == ((1, 9), 128)
     logits = jax.jit(lambda target: target(TOKENS))(target)
     np.testing.assert_allclose(logits, reference_logits(model), atol=2e-4)

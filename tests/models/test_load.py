@@ -17,7 +17,7 @@ from tests.models.folders import GOLDEN, assert_same, llama, refused, without, w
 CONFIG, TENSORS = llama()
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the rules differ by device")
+@pytest.mark.cpu_only  # the rules differ by device
 @pytest.mark.parametrize(
     ("stored", "option", "weights", "arithmetic"),
     [

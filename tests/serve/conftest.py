@@ -26,7 +26,7 @@ def settings(tmp_path_factory):
     folder = write_chat_model(tmp_path_factory.mktemp("served") / "model", top_k=1)
     head = {"model": str(GOLDEN / "eagle3-original/head"), "num_speculative_tokens": 3}
     sizes = {"max_num_seqs": 2, "max_num_batched_tokens": 6, "block_size": 4}
-    return {"model": str(folder), "speculative_config": head, **sizes}
+    return {"model": str(folder), "speculative_config": head, "dtype": "float32", **sizes}
 
 
 @pytest.fixture(scope="session")

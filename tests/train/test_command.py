@@ -111,7 +111,7 @@ def test_a_smaller_budget_ends_a_run_that_stopped_before_any_evaluation(
 
 def test_recorded_states_are_those_of_the_final_text(model):
     """Rows are reused and prompts rewritten, so a stale state would be easy to keep."""
-    target = load_target(model)
+    target = load_target(model, "float32")
     layers = choose_aux_layers(target.config)
     playwright = Playwright(load_tokenizer(Path(model)), CONTEXT, [END])
     parts = map(Part, count(), repeat(playwright.improvise))

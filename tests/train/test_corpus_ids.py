@@ -18,6 +18,8 @@ from eaglejax.train.scripts import Playwright
 from eaglejax.train.survey import survey
 from tests.train.chat_model import END, TEMPLATE, write_chat_model
 
+pytestmark = pytest.mark.hub
+
 EOS, LENGTH = 2, 128
 QUESTION = {"role": "user", "content": "Say yes or no."}
 YES = {"role": "assistant", "content": "yes"}
