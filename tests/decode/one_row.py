@@ -1,0 +1,42 @@
+"""The engine's smallest steps, compiled from shapes, and the conditions of their loops."""
+
+from dataclasses import replace
+
+import jax
+
+from eaglejax.decode.state import RAW
+from eaglejax.engine.capacity import EngineOptions
+from eaglejax.engine.steps import check, draft
+from eaglejax.measure.ahead import AbsentEngine
+from eaglejax.measure.devices import accelerator
+from eaglejax.measure.hlo import Program
+from eaglejax.measure.shapes import own_speculation, shaped_pair
+from tests.short_presets import short_preset
+
+CHAIN = {"num_speculative_tokens": 2}  # so that drafting has one row too
+
+
+def chain_pair(name, folder):
+    preset = short_preset(name, folder)
+    return shaped_pair(preset, replace(own_speculation(preset), **CHAIN), "auto", "bfloat16")
+
+
+def loops_without_kernels(lowered):
+    conditions = Program(lowered.compile().as_text()).loop_conditions()
+    assert conditions
+    return [loop for loop, needs_kernel in conditions.items() if not needs_kernel]
+
+
+def lowered_step(pair, step, logprobs_mode=RAW, device=None):
+    """One sequence's draft, or one token's pass. Its sampling settings are data."""
+    sizes = {"max_model_len": 64, "max_num_seqs": 1, "num_blocks": 8}
+    options = EngineOptions(**sizes, attention_backend="xla", logprobs_mode=logprobs_mode)
+    device = device or jax.devices()[0]
+    platform = "cuda" if device.platform == "gpu" else device.platform
+    kind = replace(accelerator("h100"), platform=platform, memory=2**40)
+    return AbsentEngine(pair, options, kind, [device]).lower(step, batch=0)  # the least bucket
+
+
+def assert_all_need_kernels(pair, **settings):
+    for step in (draft, check) if pair.head else (check,):
+        assert loops_without_kernels(lowered_step(pair, step, **settings)) == []
