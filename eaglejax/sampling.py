@@ -23,6 +23,7 @@ Carry = TypeVar("Carry")
 MIN_TEMPERATURE = 0.01  # vLLM lifts a lower one to this
 MAX_TEMPERATURE = 1e12  # all is flat by now; much higher, and float32 loses the tokens' order
 MAX_ITERATIONS = 2**30  # no search comes near it
+MAX_TOP_K_KERNEL = 16  # for a larger k, XLA sorts on a GPU too
 
 
 @jax.tree_util.register_dataclass
@@ -132,6 +133,19 @@ def largest(
     start = jnp.full(shape, jnp.inf, scores.dtype), jnp.full(shape, -1, jnp.int32)
     values, ids = jax.lax.fori_loop(0, count, take_next, start)
     return values[:, 1:], ids[:, 1:]
+
+
+def top_k(scores: Scores, k: int) -> tuple[Float[Array, "rows k"], Int32[Array, "rows k"]]:
+    """`largest` for a fixed count. An NVIDIA GPU does it in one kernel, where others would sort."""
+
+    def in_a_loop() -> tuple[Array, Array]:
+        return largest(scores, k, k)
+
+    if k > min(MAX_TOP_K_KERNEL, scores.shape[-1]):
+        return in_a_loop()
+    return jax.lax.platform_dependent(
+        cuda=lambda: tuple(jax.lax.top_k(scores, k)), default=in_a_loop
+    )
 
 
 def all_finite(scores: Scores) -> Bool[Array, "rows"]:

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from eaglejax.sampling import Sampler, gumbel, largest
+from eaglejax.sampling import Sampler, gumbel, largest, top_k
 from tests import oracle
 
 sample = jax.jit(Sampler.sample)
@@ -112,3 +112,11 @@ def test_largest_is_a_stable_sort():
     order = np.argsort(-scores, kind="stable")[:, :6]
     np.testing.assert_array_equal(ids[:, :6], order)
     np.testing.assert_array_equal(values[:, :6], np.take_along_axis(scores, order, 1))
+
+
+@pytest.mark.parametrize("k", [1, 4, 16, 17])
+def test_top_k_gives_the_best_first(k):
+    scores = np.random.default_rng(0).normal(size=(5, 4096)).astype(np.float32)
+    values, ids = jax.jit(top_k, static_argnums=1)(scores, k)
+    np.testing.assert_array_equal(ids, np.argsort(-scores)[:, :k])
+    np.testing.assert_array_equal(values, -np.sort(-scores)[:, :k])

@@ -60,8 +60,9 @@ def checked_models(
         check_borrower(head.config, config, model_devices(target))
     check_draft_size(config, model_devices(target))
     drafter, stated = select_drafter(config, head), PLAIN if config is None else config.shape
-    models, trees = Models(target, drafter), drafter.shapes(stated, device_defaults().trees)
-    return models, default_tree(models, trees, _rows_on_a_device(models, prompt_ids))
+    models, defaults = Models(target, drafter), device_defaults()
+    trees, batch = drafter.shapes(stated, defaults.trees), _rows_on_a_device(models, prompt_ids)
+    return models, default_tree(models, trees, batch, defaults.round_tokens)
 
 
 def _rows_on_a_device(models: Models, prompt_ids: ArrayLike) -> int:

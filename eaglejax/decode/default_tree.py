@@ -1,7 +1,8 @@
 """Which tree `generate` drafts when none is stated. Unlike the engine, it cannot time them.
 
-A dense target reads the same weights for any tree, so it gets the largest. With experts, each node
-may wake more of them, and the tree is the one that should give the most tokens for the bytes read.
+Nodes are cheap only while a pass is bound by memory, so a large batch gets small trees. Within that
+limit a dense target, which reads the same weights for any tree, gets the largest. With experts,
+each node may wake more of them, and the tree is the one that should give most tokens a byte read.
 """
 
 import math
@@ -16,12 +17,17 @@ from eaglejax.models.config import ExpertsConfig
 from eaglejax.models.experts import Experts
 
 
-def default_tree(models: Models, trees: Sequence[TreeShape], batch: int) -> TreeShape:
+def default_tree(
+    models: Models, trees: Sequence[TreeShape], batch: int, round_tokens: float
+) -> TreeShape:
     """One of `trees`, which go from small to large, for `batch` sequences that share each pass."""
     target = models.target
+    verifying = bytes_by_rows(target.layers, [target.output_layer])
+    # A token is multiplied only by the experts that it chose, so a mixture has room for more.
+    room = round_tokens * _bytes([target.layers, target.output_layer]) / verifying(1)
+    trees = [tree for tree in trees if batch * tree.size <= room] or trees[:1]
     if not any(layer.experts for layer in target.config.layers):
         return trees[-1]
-    verifying = bytes_by_rows(target.layers, [target.output_layer])
 
     def tokens_a_byte(tree: TreeShape) -> float:
         """KV is left out, since lengths are data."""

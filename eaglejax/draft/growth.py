@@ -16,7 +16,7 @@ from eaglejax.kvcache.ragged import Ragged
 from eaglejax.models.layers import Hidden, Linear
 from eaglejax.models.logits import map_logits
 from eaglejax.pallas.layout import Pool
-from eaglejax.sampling import Sampler, largest
+from eaglejax.sampling import Sampler, top_k
 
 # A level costs several nodes' time. Where a node needs probability p, its parents need p ** this.
 LEVEL_POWER = 1 / 3
@@ -137,7 +137,7 @@ def _likeliest(
 ) -> Children:
     """The best tokens once the verifier's noise for that position is added."""
     logits = sampler.take(owners).perturb(logits, positions, target_ids)
-    best, draft_ids = largest(logits, width, width)
+    best, draft_ids = top_k(logits, width)
     log_probs = jnp.minimum(best - jax.nn.logsumexp(logits, -1, keepdims=True), 0)
     tokens = jax.vmap(getitem, (0 if target_ids.ndim > 1 else None, 0))(target_ids, draft_ids)
     # A head that overflows must lose its guesses, not poison the ranking.

@@ -105,7 +105,8 @@ def _graft(tree: Guesses, chain: Guesses, depth: int) -> Guesses:
         node = jnp.where(same.any(), same.argmax(), as_new).astype(jnp.int32)
         return node, node
 
-    _, upper = jax.lax.scan(descend, jnp.int32(ROOT), (chain.tokens[:depth], added[:depth]))
+    guesses = chain.tokens[:depth], added[:depth]
+    _, upper = jax.lax.scan(descend, jnp.int32(ROOT), guesses, unroll=True)  # a GPU's loop is slow
     nodes = jnp.concatenate([upper, added[depth:]])
     scores = jnp.concatenate([tree.scores, jnp.full_like(chain.scores, -jnp.inf)])
     return Guesses(

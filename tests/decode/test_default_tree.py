@@ -74,6 +74,16 @@ def test_a_dense_target_gets_the_largest_even_if_its_head_is_nearly_as_large(tre
         assert tree_for(*preset("qwen3-4b"), device=device) == device.trees[-1]
 
 
+@pytest.mark.parametrize(("batch", "nodes"), [(8, 32), (9, 8), (32, 8), (64, 4), (65, 2), (999, 2)])
+def test_on_an_accelerator_a_batch_shares_256_nodes(tree_for, batch, nodes):
+    assert tree_for(*preset("qwen3-4b"), batch=batch).size == nodes
+
+
+def test_a_mixture_whose_tokens_use_a_tenth_of_its_weights_shares_ten_times_as_many(tree_for):
+    sizes = [tree_for(*preset("qwen3-30b-a3b"), batch=batch).size for batch in (64, 128)]
+    assert sizes == [32, 8]
+
+
 def test_experts_that_are_a_small_part_of_the_weights_leave_the_largest(tree_for):
     target = abstract(partial(Target, replace(SPARSE, vocab_size=100_000)))
     assert tree_for(target, None, config=LOOKUP) == ACCELERATOR.trees[-1]
@@ -83,6 +93,7 @@ def test_a_stated_tree_and_plain_decoding_stay(tree_for):
     target, head = preset("qwen3-30b-a3b")
     stated = {"num_speculative_tokens": 5, "eagle_topk": 4}
     assert tree_for(target, head, config=stated) == TreeShape(5, 4, 21)
+    assert tree_for(target, head, batch=999, config=stated) == TreeShape(5, 4, 21)
     assert tree_for(target, None) == PLAIN
 
 
