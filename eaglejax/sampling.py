@@ -136,7 +136,7 @@ def largest(
 
 
 def top_k(scores: Scores, k: int) -> tuple[Float[Array, "rows k"], Int32[Array, "rows k"]]:
-    """`largest` for a fixed count. An NVIDIA GPU does it in one kernel, where others would sort."""
+    """`largest` for a fixed count. An NVIDIA GPU has a kernel for long rows; a TPU would sort."""
 
     def in_a_loop() -> tuple[Array, Array]:
         return largest(scores, k, k)

@@ -59,7 +59,7 @@ def evaluate(target, head, prompts, answers):
     answer_lengths = answers[1]
     return {
         "exact match": right.sum() / (answer_lengths > 0).sum(),
-        "rows whose logits were not finite": out.failed.sum(),
+        "rows that failed": out.failed.sum(),
         "perplexity": jnp.exp(-logprobs.sum() / answer_lengths.sum()),
         "tokens a round": jnp.maximum(out.lengths - 1, 0).sum() / jnp.maximum(out.rounds.sum(), 1),
     }

@@ -15,9 +15,11 @@ from eaglejax.pallas.trial import proven_backend
 from eaglejax.pallas.trial_cases import AttentionShape
 
 
-def trusted_backend(backend: str, models: Models, page_size: int, largest: TreeShape) -> str:
+def trusted_backend(
+    backend: str, models: Models, page_size: int, largest: TreeShape, graph_loops: bool = False
+) -> str:
     shapes = _shapes(models, page_size, max(largest.size, largest.block))
-    return proven_backend(backend, shapes, local_device(models))
+    return proven_backend(backend, shapes, local_device(models), graph_loops)
 
 
 def _shapes(models: Models, page_size: int, tree_size: int) -> Iterator[AttentionShape]:

@@ -18,13 +18,13 @@ from eaglejax.models.experts import Experts
 
 
 def default_tree(
-    models: Models, trees: Sequence[TreeShape], batch: int, round_tokens: float
+    models: Models, trees: Sequence[TreeShape], batch: int, batch_nodes: float
 ) -> TreeShape:
     """One of `trees`, which go from small to large, for `batch` sequences that share each pass."""
     target = models.target
     verifying = bytes_by_rows(target.layers, [target.output_layer])
     # A token is multiplied only by the experts that it chose, so a mixture has room for more.
-    room = round_tokens * _bytes([target.layers, target.output_layer]) / verifying(1)
+    room = batch_nodes * _bytes([target.layers, target.output_layer]) / verifying(1)
     trees = [tree for tree in trees if batch * tree.size <= room] or trees[:1]
     if not any(layer.experts for layer in target.config.layers):
         return trees[-1]

@@ -16,7 +16,7 @@ class DeviceDefaults:
     max_num_batched_tokens: int
     state_lanes: int
     page_size: int = 16
-    round_tokens: float = math.inf  # the most nodes that `generate` drafts for a whole batch
+    batch_nodes: float = math.inf  # the most nodes that `generate` drafts for a whole batch
 
 
 # A CPU pays for each node from about the fourth; an accelerator, bound by memory, hardly does.
@@ -33,7 +33,7 @@ ACCELERATOR = DeviceDefaults(
     max_num_seqs=128,
     max_num_batched_tokens=2048,
     state_lanes=32,
-    round_tokens=256,  # about where matmuls take as long as reading their weights
+    batch_nodes=256,  # about where matmuls take as long as reading their weights
 )
 
 

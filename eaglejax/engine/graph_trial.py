@@ -35,11 +35,14 @@ from eaglejax.pallas.trial import RETRY, Fault, apart, brief, verdict
 
 log = logging.getLogger(__name__)
 
-VOCAB, HIDDEN, CAPACITY, PAGE_SIZE = 64, 32, 64, 16
+VOCAB = 1024  # the least for which XLA uses the top-k kernel that real drafts use
+HIDDEN, CAPACITY, PAGE_SIZE = 32, 64, 16
 ROUNDS, REPEATS, ALTERNATIVES = 8, 3, 2
 LOGPROB_TOLERANCE = 1e-3
 TREE = TreeShape(depth=3, width=2, size=4)
-SETTINGS = RoundSettings(TREE, "xla", 8, ALTERNATIVES, PROCESSED)
+SETTINGS = RoundSettings(
+    TREE, "xla", logit_rows=8, max_alternatives=ALTERNATIVES, logprobs_mode=PROCESSED
+)
 # Between them, these run each of the sampler's loops for no iteration and for several.
 SAMPLING = {
     "greedy": SamplingParams(temperature=0),
@@ -67,13 +70,13 @@ class Rounds(NamedTuple):
     captured: Callable
 
 
-class Decoded(NamedTuple):
+class Output(NamedTuple):
     """What a few rounds gave. A draft that was lost shows too, as a shorter text."""
 
     tokens: Int32[np.ndarray, "sequences capacity"]
     top_logprobs: Float[np.ndarray, "emitted alternatives"]
 
-    def matches(self, other: "Decoded") -> bool:
+    def matches(self, other: "Output") -> bool:
         return (
             np.array_equal(self.tokens, other.tokens)
             and self.top_logprobs.shape == other.top_logprobs.shape
@@ -99,8 +102,8 @@ def _attempt(device: Any) -> Fault | None:
         with jax.default_device(device), jax.disable_jit(False):
             models = _tiny_models()
             return _compare(models, _compile(models, device.platform))
-    except jax.errors.JaxRuntimeError as error:
-        return Fault(f"does not run ({brief(error)})", "RESOURCE_EXHAUSTED" not in str(error))
+    except jax.errors.JaxRuntimeError as error:  # the device may only have been full
+        return Fault(f"does not run ({brief(error)})", is_lasting=False)
 
 
 def _compile(models: Models, platform: str) -> dict[Size, Rounds]:
@@ -123,14 +126,14 @@ def _compare(models: Models, rounds: dict[Size, Rounds]) -> Fault | None:
     return None
 
 
-def _decode(run_round: Callable, models: Models, inputs: Inputs) -> Decoded:
+def _decode(run_round: Callable, models: Models, inputs: Inputs) -> Output:
     """Runs a few rounds back to back, as the engine dispatches them."""
     (state, *plans), outcomes = jax.device_put(inputs), []
     for _ in range(ROUNDS):
         state, outcome = run_round(models, state, *plans)
         outcomes.append(outcome)
     logprobs = [each.choices.top_logprobs[: each.starts[-1]] for each in jax.device_get(outcomes)]
-    return Decoded(np.asarray(state.sequences.tokens), np.vstack(logprobs))
+    return Output(np.asarray(state.sequences.tokens), np.vstack(logprobs))
 
 
 @partial(jax.jit, donate_argnames="state")

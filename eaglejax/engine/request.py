@@ -115,7 +115,7 @@ class Request:
         self.grammar = grammar
         self.guide: Guide | None = None  # while it is in the batch, or about to be
         self.grammar_failure: str | None = None
-        self.invalid_id = NO_TOKEN  # if it failed otherwise: what came in place of a token
+        self.invalid_id = NO_TOKEN  # the id that was not a token, if one ended the request
 
         self.output = self.blank_output(index)
         self.drafted: list[int] = []  # how many drafts each round checked

@@ -44,9 +44,12 @@ class Runner:
         self._send = partial(jax.device_put, device=everywhere)
         self._capacity = capacity
         self._inputs = StepInputs(capacity, largest, models.target.config.vocab_size, self._send)
-        backend = trusted_backend(attention_backend, models, capacity.page_size, largest)
-        defaults = device_defaults()
         is_compiled = not (eager.target and eager.drafter)
+        graph_loops = is_compiled and graph_loops_work(local_device(models))
+        backend = trusted_backend(
+            attention_backend, models, capacity.page_size, largest, graph_loops
+        )
+        defaults = device_defaults()
         self.settings = RoundSettings(
             largest,
             backend,
@@ -54,7 +57,7 @@ class Runner:
             MAX_LOGPROBS,
             logprobs_mode,
             defaults.state_lanes,
-            graph_loops=is_compiled and graph_loops_work(local_device(models)),
+            graph_loops,
         )
         self.programs = Programs(models, self.settings, eager)
         # While the same sequences decode, the same few plans recur. Each is sent only once.

@@ -45,8 +45,13 @@ class Fault(NamedTuple):
     is_lasting: bool = True  # if not, the device may only have been full
 
 
-def proven_backend(backend: str, shapes: Iterable[AttentionShape], device: Any) -> str:
-    """`backend`, unless its kernel fails on `device`: then "xla" for "auto", or else an error."""
+def proven_backend(
+    backend: str, shapes: Iterable[AttentionShape], device: Any, graph_loops: bool = False
+) -> str:
+    """`backend`, unless its kernel fails on `device`: then "xla" for "auto", or else an error.
+
+    With `graph_loops`, it is tried in a loop that a CUDA graph captures, as the engine will run it.
+    """
     has_kernel = _platform(device) in PLATFORM_KERNELS
     if backend == "xla" or (backend == "auto" and not has_kernel):
         return backend
@@ -54,13 +59,15 @@ def proven_backend(backend: str, shapes: Iterable[AttentionShape], device: Any) 
     halved = tuple(shape for shape in distinct if shape.is_halved)  # no kernel serves the others
     if halved != distinct:
         refuse_kernel(backend)
-    return _proven(backend, halved, device) if has_kernel else backend
+    return _proven(backend, halved, device, graph_loops) if has_kernel else backend
 
 
 @cache
-def _proven(backend: str, shapes: tuple[AttentionShape, ...], device: Any) -> str:
+def _proven(
+    backend: str, shapes: tuple[AttentionShape, ...], device: Any, graph_loops: bool
+) -> str:
     for shape in shapes:
-        failure = apart(_failure, backend, shape, device)
+        failure = apart(_failure, backend, shape, device, graph_loops)
         if failure and backend != "auto":
             raise EaglejaxError(f"{failure}; use attention_backend 'auto' ({RETRY})")
         if failure:
@@ -75,7 +82,7 @@ def apart(trial: Callable[..., str | None], *arguments: Any) -> str | None:
         return thread.submit(trial, *arguments).result()
 
 
-def _failure(backend: str, shape: AttentionShape, device: Any) -> str | None:
+def _failure(backend: str, shape: AttentionShape, device: Any, graph_loops: bool) -> str | None:
     """Why the kernel that `backend` means cannot be trusted, if it cannot."""
     _, pool, seen = next(trial_cases(shape))
     if (kernel := kernel_on(_platform(device), backend, pool, seen)) is None:
@@ -83,10 +90,11 @@ def _failure(backend: str, shape: AttentionShape, device: Any) -> str | None:
 
     def attempt() -> Fault | None:
         attend, reference = _scaled(kernel_attend(kernel)), _scaled(xla.attend)
-        faults = (compare(attend, reference, case, device) for case in trial_cases(shape))
+        cases = trial_cases(shape)
+        faults = (compare(attend, reference, case, device, graph_loops) for case in cases)
         return next(filter(None, faults), None)
 
-    return verdict(f"the {kernel!r} kernel", shape, attempt, device)
+    return verdict(f"the {kernel!r} kernel", (shape, graph_loops), attempt, device)
 
 
 def _scaled(attend: Attend) -> Callable[..., Array]:
@@ -111,14 +119,18 @@ def verdict(
 
 
 def compare(
-    kernel: Callable[..., Array], reference: Callable[..., Array], case: tuple, device: Any
+    kernel: Callable[..., Array],
+    reference: Callable[..., Array],
+    case: tuple,
+    device: Any,
+    graph_loops: bool = False,
 ) -> Fault | None:
     """The first of the arguments sets the tolerance, by its dtype."""
     allowed = max(FINEST_TOLERANCE, TOLERANCE_EPSILONS * float(jnp.finfo(case[0].dtype).eps))
     arguments = jax.device_put((np.int32(2), *case), device)
     expected = np.asarray(_compiled(reference, arguments, {})(*arguments), np.float32)
     try:
-        program = _compiled(kernel, arguments, step_options(device.platform, graph_loops=True))
+        program = _compiled(kernel, arguments, step_options(device.platform, graph_loops))
     except Exception as error:  # each stage of a kernel's compiler has its own
         return Fault(f"does not compile ({brief(error)})", "RESOURCE_EXHAUSTED" not in str(error))
     try:

@@ -15,7 +15,8 @@ from eaglejax import sampling
 from eaglejax.config import SpeculativeConfig
 from eaglejax.decode.state import LOGPROBS_MODES, PROCESSED
 from eaglejax.engine.pair import Pair
-from eaglejax.engine.steps import check
+from eaglejax.engine.steps import check, draft
+from eaglejax.measure.hlo import Program
 from tests.decode.one_row import (
     CHAIN,
     assert_all_need_kernels,
@@ -46,6 +47,12 @@ def test_each_family_with_its_own_drafter(name, tmp_path):
 def test_each_kind_of_head(name):
     case = golden(name)
     assert_all_need_kernels(Pair(case.target, case.head, SpeculativeConfig(**CHAIN)))
+
+
+def test_lookup_alone():
+    pair = Pair(golden().target, None, SpeculativeConfig(method="ngram", **CHAIN))
+    conditions = Program(lowered_step(pair, draft).compile().as_text()).loop_conditions()
+    assert all(conditions.values())  # it has no loop of its own, but XLA may make one of a scatter
 
 
 def test_the_default_tree_with_lookup_and_processed_logprobs():

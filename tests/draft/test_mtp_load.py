@@ -22,11 +22,12 @@ def test_auto_takes_a_checkpoints_own_layers_if_it_has_them(reference, tmp_path,
     bare = without(tensors, *(name for name in tensors if name.startswith("model.layers.1.")))
     write_folder(tmp_path, config, bare)
     with caplog.at_level(logging.INFO, "eaglejax"):
-        assert load_pair(case.target_folder).head.config == case.head.config
+        assert load_pair(case.target_folder, dtype="float32").head.config == case.head.config
         assert "drafting with the MTP layers" in caplog.text
         assert load_pair(tmp_path).head is None
         assert "drafting by n-gram lookup" in caplog.text
-    assert load_pair(tmp_path, {"model": case.target_folder}).head.config == case.head.config
+    named = load_pair(tmp_path, {"model": case.target_folder}, "float32")
+    assert named.head.config == case.head.config
     with refused("holds no MTP layers", "assistant"):
         load_pair(tmp_path, {"method": "mtp"})
     with refused("holds no MTP layers", "'model.layers.1.'"):

@@ -63,6 +63,15 @@ def test_a_pass_is_remembered_but_a_full_device_is_not(start_on_a_gpu):
     assert start_on_a_gpu(Fault("is not tried again"))
 
 
+def test_a_failure_to_run_is_not_final(monkeypatch):
+    def full(*arguments):
+        raise jax.errors.JaxRuntimeError("INTERNAL: CUDA_ERROR_OUT_OF_MEMORY")
+
+    monkeypatch.setattr(graph_trial, "_compile", full)
+    cause, is_lasting = graph_trial._attempt(jax.devices()[0])
+    assert ("CUDA_ERROR_OUT_OF_MEMORY" in cause, is_lasting) == (True, False)
+
+
 @pytest.fixture(scope="module")
 def compiled():
     models = graph_trial._tiny_models()

@@ -26,6 +26,8 @@ from eaglejax.models.tokenizer import load_tokenizer
 from tests.engine.smol import smol_folder
 from tests.serve.servers import until
 
+pytestmark = pytest.mark.hub
+
 VOCAB, EOS_IDS = 49_152, (0, 2)
 SCHEMA = schema_of(
     {"first_name": "string", "tags": {"items": ["a b", "c"], "most": 2}, "n": "number"}
@@ -359,8 +361,6 @@ import sys
 from eaglejax.grammar.guide import Guide, wait_for_any
 from eaglejax.grammar.messages import Grammar, Vocabulary
 from eaglejax.grammar.processes import Processes
-
-pytestmark = pytest.mark.hub
 processes = Processes(lambda: Vocabulary(open(sys.argv[1]).read(), 49152, (2,)))
 guide = Guide(processes, Grammar("regex", "a", None), [], 0)
 guide.follow()

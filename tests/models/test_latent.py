@@ -53,10 +53,10 @@ def loaded(tmp_path_factory):
     return load
 
 
-def assert_engine_matches(model, folder, speculation, **options):
+def assert_engine_matches(model, folder, speculation, dtype="float32", **options):
     prompt, params = PROMPTS[0].tolist(), eaglejax.SamplingParams(temperature=0, max_tokens=NEW)
     options |= {"max_num_seqs": 1, "max_num_batched_tokens": 8, "block_size": 4}
-    with eaglejax.LLM(folder, speculation, **options) as llm:
+    with eaglejax.LLM(folder, speculation, dtype, **options) as llm:
         tokens = list(llm.generate([{"prompt_token_ids": prompt}], params)[0].outputs[0].token_ids)
     expected = reference_logits(model, [prompt + tokens])[0, -NEW - 1 : -1].argmax(-1)
     assert tokens == expected.tolist()
@@ -184,6 +184,7 @@ def test_the_engine_decodes_block_fp8(tmp_path):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("backend", ["auto", "xla"])
+@pytest.mark.cpu_only
 def test_the_engine_decodes_bfloat16_weights_beside_their_panels(backend, tmp_path):
     model = random_model("glm-flash")
     for weight in model.state_dict().values():
@@ -191,4 +192,4 @@ def test_the_engine_decodes_bfloat16_weights_beside_their_panels(backend, tmp_pa
     random_model("glm-flash").bfloat16().save_pretrained(tmp_path)
     eaglejax.save(tiny_head(eaglejax.load_target(tmp_path)), tmp_path / "head")
     speculation = TREE | {"model": tmp_path / "head"}
-    assert_engine_matches(model, tmp_path, speculation, attention_backend=backend)
+    assert_engine_matches(model, tmp_path, speculation, "auto", attention_backend=backend)

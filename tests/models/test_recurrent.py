@@ -101,7 +101,7 @@ def test_what_cannot_be_honoured_is_refused(keys, cause):
 
 def test_a_saved_target_loads_as_it_was(reference, tmp_path):
     eaglejax.save(target := reference("qwen3.5-moe").target, tmp_path)
-    assert_same(eaglejax.load_target(tmp_path), target)
+    assert_same(eaglejax.load_target(tmp_path, "float32"), target)
 
 
 @pytest.mark.exhaustive

@@ -94,6 +94,15 @@ def test_our_kernels_pass_and_are_tried_once(install, caplog, kernel, dtype):
     assert not warnings(caplog)
 
 
+def test_a_kernel_is_tried_in_captured_loops_only_for_an_engine_that_has_them(install, monkeypatch):
+    install(refusing)
+    asked = []
+    monkeypatch.setattr(trial, "step_options", lambda _, loops: asked.append(loops) or {})
+    prove()
+    trial.proven_backend("auto", [SHAPE], jax.devices()[0], graph_loops=True)
+    assert asked == [False, True]
+
+
 @pytest.mark.parametrize("fault", WRONG)
 def test_a_wrong_kernel_is_found(install, fault):
     install(WRONG[fault])

@@ -59,6 +59,7 @@ def test_one_pass_gives_the_tokens(case):
 @pytest.mark.parametrize(
     ("case", "head"), [(case, head) for case in CASES for head in [None, *HEADS.get(case, ())]]
 )
+@pytest.mark.cpu_only  # where "auto" computes in float32
 def test_the_engine_gives_the_tokens_plain_and_with_each_head(case, head):
     prompts = expected(case)["prompts"]
     drafting = head and {"model": str(GOLDEN / head / "head"), "num_speculative_tokens": 3}

@@ -46,7 +46,7 @@ def test_speculation_at_int8_gives_the_tokens_of_plain_decoding(tmp_path):
     head = write_folder(tmp_path / "head", stated, eagle3_tensors("layers.0"))
     chain = {"model": head, "num_speculative_tokens": 1}
     llm = eaglejax.LLM(folder, chain, "float32", **SMALL, quantization="int8")
-    twin = eaglejax.load_target(write_dequantised(folder, tmp_path / "twin"))
+    twin = eaglejax.load_target(write_dequantised(folder, tmp_path / "twin"), "float32")
     hot = replace(SAMPLED, temperature=2)
     out = llm.generate({"prompt_token_ids": PROMPT[:2]}, hot)[0].outputs[0]
     assert out.token_ids == oracle.decode(twin, PROMPT[:2], hot, likely=out.token_ids)
