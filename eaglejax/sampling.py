@@ -8,6 +8,7 @@ that position is scored. Nothing here sorts the vocabulary.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 import jax
@@ -23,7 +24,7 @@ Carry = TypeVar("Carry")
 MIN_TEMPERATURE = 0.01  # vLLM lifts a lower one to this
 MAX_TEMPERATURE = 1e12  # all is flat by now; much higher, and float32 loses the tokens' order
 MAX_ITERATIONS = 2**30  # no search comes near it
-MAX_TOP_K_KERNEL = 16  # for a larger k, XLA sorts on a GPU too
+MAX_UNROLLED = 16  # argmaxes: the program grows with each
 
 
 @jax.tree_util.register_dataclass
@@ -136,16 +137,24 @@ def largest(
 
 
 def top_k(scores: Scores, k: int) -> tuple[Float[Array, "rows k"], Int32[Array, "rows k"]]:
-    """`largest` for a fixed count. An NVIDIA GPU has a kernel for long rows; a TPU would sort."""
+    """`largest` for a fixed count.
 
-    def in_a_loop() -> tuple[Array, Array]:
-        return largest(scores, k, k)
+    An NVIDIA GPU takes k argmaxes with no loop. That beats XLA's top-k kernel, which gives each row
+    a single block of threads.
+    """
 
-    if k > min(MAX_TOP_K_KERNEL, scores.shape[-1]):
-        return in_a_loop()
-    return jax.lax.platform_dependent(
-        cuda=lambda: tuple(jax.lax.top_k(scores, k)), default=in_a_loop
-    )
+    def unrolled() -> tuple[Array, Array]:
+        left, values, ids = scores, [], []
+        for _ in range(k):
+            values.append(left.max(-1))
+            ids.append(argmax(left))
+            left = jnp.where(jnp.arange(left.shape[-1]) == ids[-1][:, None], -jnp.inf, left)
+        return jnp.stack(values, 1), jnp.stack(ids, 1)
+
+    looped = partial(largest, scores, k, k)
+    if k > MAX_UNROLLED:
+        return looped()
+    return jax.lax.platform_dependent(cuda=unrolled, default=looped)
 
 
 def all_finite(scores: Scores) -> Bool[Array, "rows"]:

@@ -35,8 +35,7 @@ from eaglejax.pallas.trial import RETRY, Fault, apart, brief, verdict
 
 log = logging.getLogger(__name__)
 
-VOCAB = 1024  # the least for which XLA uses the top-k kernel that real drafts use
-HIDDEN, CAPACITY, PAGE_SIZE = 32, 64, 16
+VOCAB, HIDDEN, CAPACITY, PAGE_SIZE = 1024, 32, 64, 16
 ROUNDS, REPEATS, ALTERNATIVES = 8, 3, 2
 LOGPROB_TOLERANCE = 1e-3
 TREE = TreeShape(depth=3, width=2, size=4)

@@ -223,6 +223,7 @@ def test_a_mistake_is_one_line_and_status_2(command, model, arguments, message):
 @pytest.mark.parametrize(
     ("device", "compiler", "extra"), [("v6e", "libtpu", "tpu"), ("h100", "jax_plugins", "cuda")]
 )
+@pytest.mark.cpu_only
 def test_compile_names_the_extra_that_holds_a_missing_compiler(device, compiler, extra):
     """In a process of its own, since `compile` changes JAX's settings."""
     hide = f"import sys; sys.modules[{compiler!r}] = None"

@@ -88,7 +88,7 @@ def test_vmap(in_axes):
 
 def test_loops():
     x, layers = normal(2, 48), normal(3, 48, 48) / 7
-    expected = x @ layers[0].T @ layers[1].T @ layers[2].T
+    expected = np.linalg.multi_dot([np.asarray(x), *(np.asarray(w).T for w in layers)])
     scanned, _ = lax.scan(lambda x, w: (project(x, w)[0], None), x, layers)
     looped = jax.jit(lambda n: lax.fori_loop(0, n, lambda i, x: project(x, layers[i])[0], x))(3)
     np.testing.assert_allclose(scanned, expected, atol=1e-4)

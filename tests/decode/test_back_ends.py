@@ -18,6 +18,8 @@ from tests.tiny import tiny_head, tiny_layer
     "backend", [pytest.param("xla", marks=pytest.mark.exhaustive), "tpu", "gpu"]
 )
 def test_each_attention_back_end_decodes_trees_through_a_window_shorter_than_they_are(backend):
+    if backend == jax.default_backend():
+        pytest.skip("only the interpreter takes such small heads")
     (target, head), key = models(window=3), jax.random.key(1)
     out = eaglejax.generate(
         target, head, PROMPTS, LENGTHS,

@@ -78,12 +78,19 @@ def test_scores_and_their_gradient_match_torch(folder, target):
         np.testing.assert_allclose(ours[name][...], weight.grad, atol=2e-3, err_msg=name)
 
 
+def assert_same_results(found, expected):
+    """A GPU adds up the embedding's gradient in an order that differs from run to run."""
+    share = 1e-6 if jax.default_backend() == "gpu" else 0
+    for ours, theirs in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=share * np.abs(theirs).max())
+
+
 def test_only_lengths_say_what_is_padding(target):
     expected = gradient_and_scores(target, TOKENS, LENGTHS, TEMPERATURES)
     for padding in (TOKENS[0, 3], -100, 10**6):
         padded = np.where(np.arange(WIDTH) < LENGTHS[:, None], TOKENS, np.int32(padding))
         found = gradient_and_scores(target, padded, LENGTHS, TEMPERATURES)
-        jax.tree.map(np.testing.assert_array_equal, found, expected)
+        assert_same_results(found, expected)
     empty = jax.device_get(gradient_and_scores(target, padded, 0 * LENGTHS, TEMPERATURES))
     assert not any(leaf.any() for leaf in jax.tree.leaves(empty))
 
@@ -93,13 +100,13 @@ def test_a_tiny_traced_temperature_is_lifted(target):
         gradient_and_scores(target, TOKENS, LENGTHS, np.float32(temperatures))
         for temperatures in ([2e-38, 1e-6, 1, 1], [0.01, 0.01, 1, 1])
     )
-    jax.tree.map(np.testing.assert_array_equal, tiny, lifted)
+    assert_same_results(tiny, lifted)
 
 
 def test_a_traced_temperature_of_0_gives_raw_scores(target):
     greedy = gradient_and_scores(target, TOKENS, LENGTHS, np.float32([0, 0.5, 0, 1.7]))
     raw = gradient_and_scores(target, TOKENS, LENGTHS, TEMPERATURES)
-    jax.tree.map(np.testing.assert_array_equal, greedy, raw)
+    assert_same_results(greedy, raw)
 
 
 @pytest.mark.parametrize(

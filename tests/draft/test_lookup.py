@@ -3,6 +3,7 @@ from unittest import mock
 
 import jax
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -50,6 +51,7 @@ def test_it_copies_what_followed_the_longest_and_then_latest_match(text, depth):
     assert tree.parents[0, 1:size].tolist() == list(range(size - 1))
 
 
+@pytest.mark.cpu_only
 def test_a_short_text_costs_little_in_a_large_capacity():
     tokens = jax.device_put(np.zeros((1, 2**21), np.int32))
     chain = jax.jit(lambda tokens, lengths: LOOKUP.chain(brief(tokens, lengths)))

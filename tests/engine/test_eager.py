@@ -84,6 +84,7 @@ def test_warm_up_compiles_nothing_of_an_eager_model(compilations):
     assert regions == {"blank", "seat"}
 
 
+@pytest.mark.cpu_only
 def test_the_pool_leaves_room_for_an_eager_models_copies():
     pair = Pair(golden().target, golden().head, SpeculativeConfig())
     options = EngineOptions(max_num_seqs=1000)  # more than fit

@@ -40,6 +40,7 @@ def test_a_step_that_fails_keeps_its_rows_and_the_other_steps(tmp_path, monkeypa
     assert (report["rounds"]["finished"], report["rounds"]["rows"]) == (False, [{"ms": 1.5}])
 
 
+@pytest.mark.cpu_only
 def test_a_cpu_is_not_reported_as_an_accelerator(tmp_path):
     with pytest.raises(SystemExit, match="no TPU or GPU"):
         step.run_step("bandwidth", Sizes(), tmp_path / "report.json", "abc123")

@@ -53,7 +53,9 @@ def test_results_and_gradients_are_right_and_unchosen_experts_are_never_read(exp
     poisoned = jax.tree.map(np.copy, experts)
     for stack in jax.tree.leaves(poisoned):
         stack[UNCHOSEN] = np.nan
-    found, expected = outcome(routed, poisoned), outcome(with_every_expert, experts)
+    found = outcome(routed, poisoned)
+    with jax.default_matmul_precision("highest"):  # the default is lower on a TPU or GPU
+        expected = outcome(with_every_expert, experts)
     for ours, theirs in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-4)
 

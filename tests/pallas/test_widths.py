@@ -69,7 +69,7 @@ def test_only_the_layers_that_a_kernel_serves_are_tried(monkeypatch):
     tried, usual = [], AttentionShape(4, 2, 64, "bfloat16", page_size=16, tree_size=4)
     monkeypatch.setitem(backends.PLATFORM_KERNELS, "cpu", ("gpu",))
     monkeypatch.setattr(trial, "_proven", trial._proven.__wrapped__)
-    monkeypatch.setattr(trial, "_failure", lambda backend, shape, device: tried.append(shape))
+    monkeypatch.setattr(trial, "_failure", lambda backend, shape, *_: tried.append(shape))
     shapes = replace(usual, is_halved=False), usual
     assert trial.proven_backend("auto", shapes, jax.devices()[0]) == "auto"
     assert tried == [usual]
