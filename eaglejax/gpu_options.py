@@ -9,7 +9,7 @@ _CAPTURED = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL"  # in CUDA gr
 GPU_OPTIONS: dict[str, Any] = {
     "xla_gpu_enable_command_buffer": _CAPTURED,
     "xla_gpu_graph_min_graph_size": 1,
-    # Merging the products for q, k and v would copy their weights at every step.
+    # Merging the products for q, k and v can copy their weights at every step.
     "xla_gpu_dot_merger_threshold_mb": 0,
 }
 # Captures loops too, so that the host can prepare the next step and not wait for their conditions.

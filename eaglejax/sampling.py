@@ -137,24 +137,23 @@ def largest(
 
 
 def top_k(scores: Scores, k: int) -> tuple[Float[Array, "rows k"], Int32[Array, "rows k"]]:
-    """`largest` for a fixed count.
-
-    An NVIDIA GPU takes k argmaxes with no loop. That beats XLA's top-k kernel, which gives each row
-    a single block of threads.
-    """
-
-    def unrolled() -> tuple[Array, Array]:
-        left, values, ids = scores, [], []
-        for _ in range(k):
-            values.append(left.max(-1))
-            ids.append(argmax(left))
-            left = jnp.where(jnp.arange(left.shape[-1]) == ids[-1][:, None], -jnp.inf, left)
-        return jnp.stack(values, 1), jnp.stack(ids, 1)
-
+    """`largest` for a fixed count. An NVIDIA GPU finds them with no loop."""
     looped = partial(largest, scores, k, k)
     if k > MAX_UNROLLED:
         return looped()
-    return jax.lax.platform_dependent(cuda=unrolled, default=looped)
+    return jax.lax.platform_dependent(cuda=partial(_unrolled_top_k, scores, k), default=looped)
+
+
+def _unrolled_top_k(
+    scores: Scores, k: int
+) -> tuple[Float[Array, "rows k"], Int32[Array, "rows k"]]:
+    """One argmax after another. For a draft's few long rows, that beats XLA's top-k kernel."""
+    values, ids = [], []
+    for _ in range(k):
+        values.append(scores.max(-1))
+        ids.append(argmax(scores))
+        scores = jnp.where(jnp.arange(scores.shape[-1]) == ids[-1][:, None], -jnp.inf, scores)
+    return jnp.stack(values, 1), jnp.stack(ids, 1)
 
 
 def all_finite(scores: Scores) -> Bool[Array, "rows"]:

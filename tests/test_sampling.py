@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from eaglejax.sampling import Sampler, gumbel, largest, top_k
+from eaglejax.sampling import Sampler, _unrolled_top_k, gumbel, largest, top_k
 from tests import oracle
 
 sample = jax.jit(Sampler.sample)
@@ -114,9 +114,10 @@ def test_largest_is_a_stable_sort():
     np.testing.assert_array_equal(values[:, :6], np.take_along_axis(scores, order, 1))
 
 
-@pytest.mark.parametrize("k", [1, 4, 16, 17])
-def test_top_k_gives_the_best_first(k):
-    scores = np.random.default_rng(0).normal(size=(5, 4096)).astype(np.float32)
-    values, ids = jax.jit(top_k, static_argnums=1)(scores, k)
-    np.testing.assert_array_equal(ids, np.argsort(-scores)[:, :k])
+@pytest.mark.parametrize("k", [1, 4, 17])
+@pytest.mark.parametrize("find", [top_k, _unrolled_top_k])
+def test_top_k_is_a_stable_sort_in_each_devices_form(find, k):
+    scores = np.float32(np.random.default_rng(0).integers(0, 2000, (5, 4096)))
+    values, ids = jax.jit(find, static_argnums=1)(scores, k)
+    np.testing.assert_array_equal(ids, np.argsort(-scores, kind="stable")[:, :k])
     np.testing.assert_array_equal(values, -np.sort(-scores)[:, :k])

@@ -14,9 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.device.report import Row
-from benchmarks.device.rig import medians, seconds_a_call, side_by_side
+from benchmarks.device.rig import engine_options, medians, seconds_a_call, side_by_side
 from benchmarks.device.sizes import Sizes
-from eaglejax import compiler_options
 from eaglejax.config import PLAIN
 from eaglejax.engine.capacity import EngineOptions
 from eaglejax.errors import one_line
@@ -148,7 +147,7 @@ def _compiled(attend: Callable, layers: int, arguments: tuple) -> Callable:
             q = attend(q, pool, replace(seen, page_table=table), scale=q.shape[-1] ** -0.5)
         return q
 
-    return jax.jit(through_layers, compiler_options=compiler_options()).lower(*arguments).compile()
+    return jax.jit(through_layers, compiler_options=engine_options()).lower(*arguments).compile()
 
 
 def _timer(program: Callable, layers: int, arguments: tuple) -> Callable[[], float]:

@@ -8,9 +8,8 @@ import numpy as np
 
 from benchmarks.device.bandwidth import bytes_a_second
 from benchmarks.device.report import Row
-from benchmarks.device.rig import medians, seconds_a_call, side_by_side
+from benchmarks.device.rig import engine_options, medians, seconds_a_call, side_by_side
 from benchmarks.device.sizes import Sizes
-from eaglejax import compiler_options
 from eaglejax.measure.shapes import randomised, shaped_pair
 from eaglejax.models.experts import Mixture
 
@@ -25,7 +24,7 @@ def measure(sizes: Sizes) -> Iterator[Row]:
     normal = partial(jax.random.normal, jax.random.key(0), dtype=config.dtype)
     counts = TOKENS[:1] if sizes.is_rehearsal else TOKENS
     inputs = [list(normal((PASSES, tokens, config.hidden_size))) for tokens in counts]
-    jitted = jax.jit(_one_after_another, compiler_options=compiler_options())
+    jitted = jax.jit(_one_after_another, compiler_options=engine_options())
     programs = side_by_side(jitted.lower(layer, passes).compile for passes in inputs)
     for tokens, passes, program in zip(counts, inputs, programs, strict=True):
         seconds = (

@@ -7,9 +7,16 @@ from functools import partial
 import jax
 
 from benchmarks.device.report import Row
-from benchmarks.device.rig import STEPS, TREES, Decoder, medians, random_pair, side_by_side
+from benchmarks.device.rig import (
+    STEPS,
+    TREES,
+    Decoder,
+    engine_options,
+    medians,
+    random_pair,
+    side_by_side,
+)
 from benchmarks.device.sizes import Sizes
-from eaglejax.compile.environment import step_options
 from eaglejax.config import PLAIN
 from eaglejax.decode.round import propose, verify_and_extend
 from eaglejax.decode.state import Models, State
@@ -66,8 +73,7 @@ def _loop_on_device(decoder: Decoder) -> Callable[[], float]:
         return jax.lax.fori_loop(0, STEPS, one_round, state)
 
     plans = jax.device_put((planned.draft, planned.verify))
-    options = step_options(jax.default_backend(), runner.settings.graph_loops)
-    jitted = jax.jit(rounds, donate_argnums=1, compiler_options=options)
+    jitted = jax.jit(rounds, donate_argnums=1, compiler_options=engine_options())
     program = jitted.lower(decoder.models, runner.state, runner.tables, plans).compile()
 
     def seconds_a_round() -> float:

@@ -6,17 +6,19 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from flax import nnx
 
 from eaglejax import SamplingParams
+from eaglejax.compile.environment import step_options
 from eaglejax.config import COMPILED, MAX_TREE_SIZE, TreeShape
 from eaglejax.cores import usable_cores
 from eaglejax.decode.defaults import ACCELERATOR
 from eaglejax.engine.capacity import EngineOptions
+from eaglejax.engine.graph_trial import graph_loops_work
 from eaglejax.engine.inputs import StepInputs, bucket
 from eaglejax.engine.pair import Pair
 from eaglejax.engine.request import RequestRules
@@ -45,6 +47,12 @@ def random_pair(preset: str, dtype: str = "auto") -> Pair:
         if path[-1:] == ("norm",):  # the last before the logits, in every kind of head
             module.weight[...] *= 30
     return replace(pair, target=target, head=head)
+
+
+def engine_options() -> dict[str, Any]:
+    """The compiler options that the engine's steps get on this device."""
+    device = jax.devices()[0]
+    return step_options(device.platform, graph_loops_work(device))
 
 
 def side_by_side(jobs: Iterable[Callable[[], Result]]) -> list[Result]:

@@ -5,6 +5,7 @@ device at hand: a CPU's compiler empties the same conditions as a GPU's.
 """
 
 from functools import partial
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -17,6 +18,7 @@ from eaglejax.decode.state import LOGPROBS_MODES, PROCESSED
 from eaglejax.engine.pair import Pair
 from eaglejax.engine.steps import check, draft
 from eaglejax.measure.hlo import Program
+from eaglejax.measure.shapes import shaped_pair
 from tests.decode.one_row import (
     CHAIN,
     assert_all_need_kernels,
@@ -25,7 +27,7 @@ from tests.decode.one_row import (
     lowered_step,
 )
 from tests.goldens import golden
-from tests.short_presets import FAMILIES, MTP_PRESETS
+from tests.short_presets import FAMILIES, MTP_PRESETS, short_preset
 from tests.tiny import RECURRENT, tiny_layer, tiny_pair
 
 HEADS = (
@@ -41,6 +43,14 @@ HEADS = (
 @pytest.mark.parametrize("name", [*FAMILIES, *MTP_PRESETS])
 def test_each_family_with_its_own_drafter(name, tmp_path):
     assert_all_need_kernels(chain_pair(name, tmp_path))
+
+
+def test_gemma_4s_unified_form(tmp_path):
+    """It has no preset. Nor has Qwen2, which is the target of the first of the heads below."""
+    preset = Path(short_preset("gemma-4-26b-a4b", tmp_path))
+    preset.write_text(preset.read_text().replace("type: gemma4\n", "type: gemma4_unified\n"))
+    assert "gemma4_unified" in preset.read_text()
+    assert_all_need_kernels(shaped_pair(str(preset), None, "auto"))
 
 
 @pytest.mark.parametrize("name", HEADS)
