@@ -66,12 +66,11 @@ def test_two_programs_fit_on_a_multiprocessor(compile_kernel, monkeypatch, tmp_p
 
 
 @pytest.mark.parametrize("kernel", ["gpu", "mosaic"])
-def test_each_kernels_trial_compiles(kernel):
+def test_each_kernels_trial_compiles(kernel, card):
     """With the engine's options. Otherwise every start on a real card would fall back."""
-    (card,) = absent_devices(accelerator("h100"), 1)
     import jax
 
-    from eaglejax.gpu_options import GPU_OPTIONS
+    from eaglejax.compile.environment import step_options
     from eaglejax.pallas import trial, xla
     from eaglejax.pallas.backends import kernel_attend
     from eaglejax.pallas.trial_cases import AttentionShape, trial_cases
@@ -81,6 +80,8 @@ def test_each_kernels_trial_compiles(kernel):
     for case in trial_cases(AttentionShape(32, 8, 128, "bfloat16", 128, 32)):
         arguments = jax.tree.map(lambda x: placed(x.shape, x.dtype), (np.int32(2), *case))
         assert not Program(trial._compiled(reference, arguments, {}).as_text()).kernels()
-        program = trial._compiled(attend, arguments, GPU_OPTIONS).as_text()
+        program = trial._compiled(
+            attend, arguments, step_options("cuda", graph_loops=True)
+        ).as_text()
         assert Program(program).kernels() == 1
         assert not Program("\n" + program[program.index("ENTRY") :]).kernels()  # it is in the loop

@@ -118,9 +118,8 @@ def test_a_t4_keeps_one_copy_alive(name):
 
 
 @pytest.mark.parametrize("name", ["int4 groups", "int8 groups", "FP8 blocks"])
-def test_the_kernels_trial_compiles(name):
-    """With the engine's options. Otherwise every start on a real card would fall back."""
-    (card,) = absent_devices(accelerator("h100"), 1)
+def test_the_kernels_trial_compiles(name, card):
+    """Otherwise every start on a real card would fall back."""
     import jax
 
     from eaglejax.gpu_options import GPU_OPTIONS
