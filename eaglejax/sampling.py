@@ -137,7 +137,7 @@ def largest(
 
 
 def top_k(scores: Scores, k: int) -> tuple[Float[Array, "rows k"], Int32[Array, "rows k"]]:
-    """`largest` for a fixed count. An NVIDIA GPU finds them with no loop."""
+    """Each row's k best scores and their ids, best first. An NVIDIA GPU needs no loop for it."""
     looped = partial(largest, scores, k, k)
     if k > MAX_UNROLLED:
         return looped()

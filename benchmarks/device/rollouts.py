@@ -38,7 +38,7 @@ class Rollout:
         self.lowered = jitted.lower(*self._arguments, eos_token_ids=self._no_eos)
 
     def seconds_a_round(self, program: Callable) -> float:
-        """Less the prefill, which is timed by making each row's first token an EOS."""
+        """Times a round: a whole call, less one that ends after its prefill, over the rounds."""
 
         def timed(eos: np.ndarray) -> tuple[float, Any]:
             start = time.perf_counter()

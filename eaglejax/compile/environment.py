@@ -55,7 +55,9 @@ def step_options(platform: str, graph_loops: bool = False) -> dict[str, Any]:
     options = COMPILER_OPTIONS.get(platform, {})
     if platform == "gpu" and graph_loops:
         return options | GRAPH_LOOPS
-    return options | UNSPLIT_LOOPS if platform == "cpu" and usable_cores() <= FEW_CORES else options
+    if platform == "cpu" and usable_cores() <= FEW_CORES:
+        return options | UNSPLIT_LOOPS
+    return options
 
 
 def source_fingerprint(package: Path) -> str:

@@ -62,7 +62,7 @@ def checked_models(
     drafter, stated = select_drafter(config, head), PLAIN if config is None else config.shape
     models, defaults = Models(target, drafter), device_defaults()
     trees, batch = drafter.shapes(stated, defaults.trees), _rows_on_a_device(models, prompt_ids)
-    return models, default_tree(models, trees, batch, defaults.batch_nodes)
+    return models, default_tree(models, trees, batch, defaults.token_budget)
 
 
 def _rows_on_a_device(models: Models, prompt_ids: ArrayLike) -> int:

@@ -18,6 +18,7 @@ from eaglejax.pallas.trial_cases import AttentionShape
 def trusted_backend(
     backend: str, models: Models, page_size: int, largest: TreeShape, graph_loops: bool = False
 ) -> str:
+    """The attention back end to use, once its kernel has been checked at these models' shapes."""
     shapes = _shapes(models, page_size, max(largest.size, largest.block))
     return proven_backend(backend, shapes, local_device(models), graph_loops)
 

@@ -18,16 +18,19 @@ from eaglejax.models.experts import Experts
 
 
 def default_tree(
-    models: Models, trees: Sequence[TreeShape], batch: int, batch_nodes: float
+    models: Models, trees: Sequence[TreeShape], batch: int, token_budget: float
 ) -> TreeShape:
     """One of `trees`, which go from small to large, for `batch` sequences that share each pass."""
     target = models.target
+
+    def within(budget: float) -> Sequence[TreeShape]:
+        return [tree for tree in trees if batch * tree.size <= budget] or trees[:1]
+
+    if not any(layer.experts for layer in target.config.layers):
+        return within(token_budget)[-1]
     verifying = bytes_by_rows(target.layers, [target.output_layer])
     # A token is multiplied only by the experts that it chose, so a mixture has room for more.
-    room = batch_nodes * _bytes([target.layers, target.output_layer]) / verifying(1)
-    trees = [tree for tree in trees if batch * tree.size <= room] or trees[:1]
-    if not any(layer.experts for layer in target.config.layers):
-        return trees[-1]
+    budget = token_budget * _bytes([target.layers, target.output_layer]) / verifying(1)
 
     def tokens_a_byte(tree: TreeShape) -> float:
         """KV is left out, since lengths are data."""
@@ -36,7 +39,7 @@ def default_tree(
         drafting = sum(bytes_by_rows(p.layers, p.others)(batch * p.rows) for p in passes)
         return expected_tokens(tree) / (drafting + verifying(batch * tree.size))
 
-    return max(trees, key=tokens_a_byte)
+    return max(within(budget), key=tokens_a_byte)
 
 
 def expected_tokens(tree: TreeShape) -> float:

@@ -16,7 +16,7 @@ class DeviceDefaults:
     max_num_batched_tokens: int
     state_lanes: int
     page_size: int = 16
-    batch_nodes: float = math.inf  # the most nodes that `generate` drafts for a whole batch
+    token_budget: float = math.inf  # the tree nodes that `generate` verifies a round, in all rows
 
 
 # A CPU pays for each node from about the fourth; an accelerator, bound by memory, hardly does.
@@ -33,7 +33,7 @@ ACCELERATOR = DeviceDefaults(
     max_num_seqs=128,
     max_num_batched_tokens=2048,
     state_lanes=32,
-    batch_nodes=256,  # about where matmuls take as long as reading their weights
+    token_budget=256,  # about where matmuls take as long as reading their weights
 )
 
 

@@ -9,7 +9,7 @@ from eaglejax.decode.state import NO_TOKEN
 from eaglejax.errors import AnswerError, InvalidTokenError, NonFiniteError
 from eaglejax.models.config import TargetConfig
 
-Ids = TypeVar("Ids", np.ndarray, Array)
+Ids = TypeVar("Ids", int, np.ndarray, Array)
 
 
 def outside_vocabulary(ids: Ids, vocab_size: int) -> Ids:

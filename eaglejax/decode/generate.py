@@ -66,7 +66,7 @@ class Generation:
     failed: Bool[Array, "batch"]  # no valid token could be drawn: it has none, and NaN logprobs
 
 
-# With the first id outside the vocabulary in each row that failed, which tells the cause.
+# The result, and the first invalid id of each failed row, from which its error is chosen.
 Decoded = tuple[Generation, Int32[Array, "batch"]]
 
 

@@ -8,6 +8,7 @@ captures loops only if the two agree. The verdict is kept in the compile cache.
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cache, partial
 from itertools import product
 from typing import Any, NamedTuple
@@ -22,20 +23,21 @@ from eaglejax.decode.round import Outcome, propose, verify_and_extend
 from eaglejax.decode.state import PROCESSED, DraftPlan, Models, RoundSettings, State, VerifyPlan
 from eaglejax.draft.head import Head, HeadConfig
 from eaglejax.draft.select import select_drafter
+from eaglejax.engine.capacity import Capacity
+from eaglejax.engine.inputs import StepInputs
 from eaglejax.engine.params import SamplingParams
 from eaglejax.engine.request import RequestRules
 from eaglejax.engine.rows import sequence_row
 from eaglejax.kvcache.paged import ring_tables
-from eaglejax.kvcache.sizes import PoolSizes
 from eaglejax.models.config import LayerConfig, TargetConfig
 from eaglejax.models.rope import Rope
 from eaglejax.models.target import Target
 from eaglejax.models.weights import abstract
-from eaglejax.pallas.trial import RETRY, Fault, apart, brief, verdict
+from eaglejax.pallas.trial import RETRY, Fault, apart, verdict
 
 log = logging.getLogger(__name__)
 
-VOCAB, HIDDEN, CAPACITY, PAGE_SIZE = 1024, 32, 64, 16
+VOCAB, HIDDEN, MAX_LENGTH, PAGE_SIZE = 1024, 32, 64, 16
 ROUNDS, REPEATS, ALTERNATIVES = 8, 3, 2
 LOGPROB_TOLERANCE = 1e-3
 TREE = TreeShape(depth=3, width=2, size=4)
@@ -101,11 +103,12 @@ def _attempt(device: Any) -> Fault | None:
         with jax.default_device(device), jax.disable_jit(False):
             models = _tiny_models()
             return _compare(models, _compile(models, device.platform))
-    except jax.errors.JaxRuntimeError as error:  # the device may only have been full
-        return Fault(f"does not run ({brief(error)})", is_lasting=False)
+    except jax.errors.JaxRuntimeError as error:
+        return Fault.of_failed_run(error)
 
 
 def _compile(models: Models, platform: str) -> dict[Size, Rounds]:
+    """Compiles a round of each size under both sets of options, in parallel."""
     both_options = [{}, step_options(platform, graph_loops=True)]
     with ThreadPoolExecutor() as threads:
         compiling = {}
@@ -116,6 +119,7 @@ def _compile(models: Models, platform: str) -> dict[Size, Rounds]:
 
 
 def _compare(models: Models, rounds: dict[Size, Rounds]) -> Fault | None:
+    """Finds the first case in which captured loops change the output, if there is one."""
     for size, (name, params) in product(SIZES, SAMPLING.items()):
         default, captured = rounds[size]
         inputs = _inputs(models, size, params)
@@ -147,7 +151,7 @@ def _round(
 def _tiny_models() -> Models:
     """A one-layer target with an EAGLE-3 head and lookup. NumPy's weights need no compile."""
     layers = (LayerConfig(HIDDEN, HIDDEN, 2, 1, HIDDEN // 2, 1e-6, Rope()),)
-    target_config = TargetConfig(layers, VOCAB, CAPACITY, tied_embeddings=False)
+    target_config = TargetConfig(layers, VOCAB, MAX_LENGTH, tied_embeddings=False)
     head_config = HeadConfig("eagle3", layers, (0, 1), HIDDEN, VOCAB, VOCAB)
     random = np.random.default_rng(0)
 
@@ -162,19 +166,19 @@ def _tiny_models() -> Models:
 
 def _inputs(models: Models, size: Size, params: SamplingParams) -> Inputs:
     """Host arrays for sequences whose prompts are one token each, and so need no prefill."""
-    count, rules = size.sequences, RequestRules(VOCAB, (), CAPACITY, CAPACITY, None)
+    count, tokens = size.sequences, size.sequences * size.nodes
+    capacity = Capacity(MAX_LENGTH, count, tokens, PAGE_SIZE, count * MAX_LENGTH // PAGE_SIZE)
+    rules = RequestRules(VOCAB, (), MAX_LENGTH, MAX_LENGTH, None)
     requests = [rules.samples([token], params)[0] for token in range(count)]
-    rows = [sequence_row(request, 0, 0, CAPACITY) for request in requests]
-    cache = models.abstract_cache(PoolSizes(PAGE_SIZE, count * CAPACITY // PAGE_SIZE))
-    state = State(
-        jax.tree.map(lambda *column: np.stack(column), *rows),
-        *jax.tree.map(
-            lambda shaped: np.zeros(shaped.shape, shaped.dtype),
-            (cache, jax.eval_shape(lambda: models.drafter.empty_carry(count))),
-        ),
+    rows = [sequence_row(request, 0, 0, MAX_LENGTH) for request in requests]
+    sequences = jax.tree.map(lambda *column: np.stack(column), *rows)
+    shapes = jax.eval_shape(
+        lambda: (models.empty_cache(capacity.sizes), models.drafter.empty_carry(count))
     )
-    ones: Any = np.ones(count, np.int32)
-    scalars: Any = np.int32(TREE.depth), np.float32(TREE.floor), np.int32(ALTERNATIVES)
-    depth, floor, alternatives = scalars
-    draft_plan = DraftPlan(ones.cumsum(dtype=np.int32) - 1, ones * size.nodes, depth, floor)
-    return state, draft_plan, VerifyPlan(ones, ones == 0, alternatives, count * size.nodes)
+    cache, carry = jax.tree.map(lambda shaped: np.zeros(shaped.shape, shaped.dtype), shapes)
+
+    inputs, trees = StepInputs(capacity, TREE, VOCAB), [(row, size.nodes) for row in range(count)]
+    parts = [(row, 1, nodes, False) for row, nodes in trees]
+    # Grammars' masks add no loop.
+    verify_plan = replace(inputs.verify_plan(tokens, parts, ALTERNATIVES), allowed=None)
+    return State(sequences, cache, carry), inputs.draft_plan(count, trees, TREE), verify_plan

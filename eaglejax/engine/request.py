@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from eaglejax.checks import UNSEEDED, check_token_ids
+from eaglejax.decode.failures import outside_vocabulary
 from eaglejax.decode.state import NO_TOKEN
 from eaglejax.engine.detokenizer import Detokenizer
 from eaglejax.engine.outputs import FAILED, CompletionOutput, Logprob, extend
@@ -31,7 +32,7 @@ class Choice:
     def invalid_id(self, vocab_size: int) -> int | None:
         """The first of its ids that is not a token, if there is one."""
         for token in (self.token, *(token for token, _ in self.likeliest)):
-            if not 0 <= token < vocab_size:
+            if outside_vocabulary(token, vocab_size):
                 return token
         return None
 

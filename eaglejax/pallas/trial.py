@@ -44,6 +44,10 @@ class Fault(NamedTuple):
     cause: str
     is_lasting: bool = True  # if not, the device may only have been full
 
+    @classmethod
+    def of_failed_run(cls, error: Exception) -> "Fault":
+        return cls(f"does not run ({_brief(error)})", is_lasting=False)
+
 
 def proven_backend(
     backend: str, shapes: Iterable[AttentionShape], device: Any, graph_loops: bool = False
@@ -132,11 +136,11 @@ def compare(
     try:
         program = _compiled(kernel, arguments, step_options(device.platform, graph_loops))
     except Exception as error:  # each stage of a kernel's compiler has its own
-        return Fault(f"does not compile ({brief(error)})", "RESOURCE_EXHAUSTED" not in str(error))
+        return Fault(f"does not compile ({_brief(error)})", "RESOURCE_EXHAUSTED" not in str(error))
     try:
         gap = np.abs(np.asarray(program(*arguments), np.float32) - expected).max()
     except jax.errors.JaxRuntimeError as error:
-        return Fault(f"does not run ({brief(error)})", is_lasting=False)
+        return Fault.of_failed_run(error)
     if np.isnan(gap) or gap > allowed:
         return Fault(f"differs from the reference by {gap:.2g}; rounding explains {allowed:.2g}")
     return None
@@ -161,7 +165,7 @@ def _compiled(
         return jax.jit(repeat, compiler_options=options).lower(*arguments).compile()
 
 
-def brief(error: Exception) -> str:
+def _brief(error: Exception) -> str:
     return f"{type(error).__name__}: {one_line(error)[:CAUSE_LENGTH]}"
 
 

@@ -81,8 +81,11 @@ def test_scores_and_their_gradient_match_torch(folder, target):
 def assert_same_results(found, expected):
     """A GPU adds up the embedding's gradient in an order that differs from run to run."""
     share = 1e-6 if jax.default_backend() == "gpu" else 0
-    for ours, theirs in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
+
+    def assert_same(ours, theirs):
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=share * np.abs(theirs).max())
+
+    jax.tree.map(assert_same, found, expected)
 
 
 def test_only_lengths_say_what_is_padding(target):

@@ -6,29 +6,26 @@ from functools import partial
 import numpy as np
 import pytest
 
-from eaglejax.measure.devices import absent_devices, accelerator
 from eaglejax.measure.hlo import Program
 
 MULTIPROCESSOR_SHARED_BYTES = 228 * 1024
 RESERVED_SHARED_BYTES = 1024  # for each program
 
 
-@pytest.fixture(scope="module")
-def compile_kernel():
-    devices = absent_devices(accelerator("h100"), 1)  # before anything starts a back end
+@pytest.fixture
+def compile_kernel(card):
     import jax
 
     from eaglejax.pallas.attention import paged_attention
     from tests.pallas.cases import abstract_arguments
 
-    mesh = jax.sharding.Mesh(np.array(devices), ("model",))
+    mesh = jax.sharding.Mesh(np.array([card]), ("model",))
     attend = partial(paged_attention, scale=0.1, backend="mosaic")
 
     def compile_kernel(**shapes):
         jitted = jax.jit(attend, in_shardings=jax.NamedSharding(mesh, jax.P()))
-        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-            traced = jitted.trace(*abstract_arguments(**shapes))
-            return traced.lower(lowering_platforms=("cuda",)).compile()
+        traced = jitted.trace(*abstract_arguments(**shapes))
+        return traced.lower(lowering_platforms=("cuda",)).compile()
 
     return compile_kernel
 
