@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from eaglejax.config import MAX_TREE_SIZE
-from eaglejax.draft.aux_layers import Layers, default_layers, overridden
+from eaglejax.draft.aux_layers import Layers, default_layers, from_hidden_states, overridden
 from eaglejax.draft.block_head import BlockConfig
 from eaglejax.draft.dialects import architectures_of, dialect_of, flatten
 from eaglejax.draft.head_config import (
@@ -17,11 +17,12 @@ from eaglejax.draft.head_config import (
     stored_layer,
     stored_vocab_size,
     target_width,
+    trained_depth,
 )
 from eaglejax.draft.pairing import check_pair
 from eaglejax.draft.refusals import refuse_unsupported
 from eaglejax.draft.stored import StoredHead
-from eaglejax.models.config import FINAL_STATE, TargetConfig
+from eaglejax.models.config import TargetConfig
 from eaglejax.models.families.reading import Window, read_windows, stated_windows
 from eaglejax.models.settings import Settings
 from eaglejax.models.tensors import Tensors
@@ -71,6 +72,10 @@ def block_config(
         stored_vocab_size(keys, stored, vocab),
     )
     is_narrow, cap = layer.hidden_size != width, "final_logit_softcapping"
+    own_embedding = stored.decides("embed_tokens.weight", dialect == DEEPSPEC) or is_narrow
+    # z-lab trains through the target's embedding module, which in Gemma scales its rows.
+    # speculators copies the bare table.
+    inherited_scale = target.embedding_scale if dialect == ORIGINAL and not own_embedding else None
     head = BlockConfig(
         layers=tuple(replace(layer, window=window) for window in windows),
         causal=_causal(keys, windows),
@@ -82,20 +87,19 @@ def block_config(
         mask_token_id=mask_token(keys, vocab),
         shifted=_is_shifted(keys, dialect),
         fixed_window=dialect == SPECULATORS,
-        own_embedding=stored.decides("embed_tokens.weight", dialect == DEEPSPEC) or is_narrow,
+        own_embedding=own_embedding,
         own_output=stored.decides("lm_head.weight", dialect == DEEPSPEC)
         or is_narrow
         or drafted < vocab,
         markov_rank=stored.size("markov_head.markov_w1.weight", -1) or keys.index("markov_rank", 0),
-        embedding_scale=keys.number("input_embedding_scale", 1),
+        embedding_scale=keys.number("input_embedding_scale", inherited_scale or 1),
         logit_scale=keys.number("output_multiplier", 1),
         logit_cap=keys.number(cap) if keys.values.get(cap) else None,
         dtype=target.dtype,
         **_dflash2_settings(keys, stored),
     )
     _check_sizes(head, keys)
-    trained_depth = keys.count("num_target_layers", keys.count("target_num_hidden_layers", depth))
-    check_pair(head, target, config.source, trained_depth)
+    check_pair(head, target, config.source, trained_depth(keys, depth))
     check_state_count(head, keys, stored)
     return head
 
@@ -107,8 +111,7 @@ def _taps(keys: Settings, dialect: str, layers: int, depth: int) -> Layers:
     leaving = keys.indices("target_layer_ids", least=-1) or spread or [depth // 2]
     if dialect == DEEPSPEC and depth - 1 in leaving:
         raise keys.error(f"DeepSpec's 'target_layer_ids' cannot name the last layer, {depth - 1}")
-    # They index Transformers' hidden states, from -1 for the embedding. The last is normed.
-    return tuple(FINAL_STATE if layer == depth - 1 else layer + 1 for layer in leaving)
+    return from_hidden_states(leaving, depth)
 
 
 def _windows(keys: Settings, dialect: str, count: int) -> list[Window]:

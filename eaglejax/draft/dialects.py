@@ -53,6 +53,8 @@ DIALECTS = (
         exports_yarn=True,
     ),
     Dialect("SpecForge", architectures=("LlamaForCausalLMEagle3",)),
+    # Before AngelSlim, whose key it also writes for a multimodal target.
+    Dialect("DeepSpec", keys=("step_loss_decay",), architectures=("Qwen3Eagle3Model",)),
     Dialect("AngelSlim", keys=("target_model_type",), architectures=("Eagle3LlamaForCausalLM",)),
 )
 ORIGINAL = Dialect(

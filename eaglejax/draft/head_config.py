@@ -39,6 +39,11 @@ def read_head_config(
     keys, depth = as_trained(config, "peagle" if is_parallel else method), len(target.layers)
     reads_aux = method == "eagle3" and keys.flag("use_aux_hidden_state", True)
     layers = overridden(stated_layers(config, depth) if reads_aux else (FINAL_STATE,), aux_layers)
+    if reads_aux and FINAL_STATE in layers:  # DeepSpec's own evaluator refuses it too
+        raise keys.error(
+            f"an EAGLE-3 head's 'target_layer_ids' cannot name the last layer, {depth - 1}: "
+            "set aux_layers"
+        )
     hidden, vocab = keys.count("hidden_size"), keys.count("vocab_size", target.vocab_size)
     width = target_width(keys, stored, layers, target) if reads_aux else hidden
     draft_vocab = stored_vocab_size(keys, stored, vocab)
@@ -57,7 +62,7 @@ def read_head_config(
         **_NORMS[method](keys, stored),
         **(_parallel_settings(keys, vocab, reads_aux) if is_parallel else {}),
     )
-    check_pair(head, target, config.source, keys.count("target_num_hidden_layers", depth))
+    check_pair(head, target, config.source, trained_depth(keys, depth))
     if reads_aux:
         check_state_count(head, keys, stored)
     return head
@@ -92,6 +97,11 @@ def _parallel_settings(keys: Settings, vocab: int, reads_aux: bool) -> dict[str,
         each.count("speculative_tokens") for each in proposals if "speculative_tokens" in each
     ]
     return {"mask_token_id": mask_token(keys, vocab), "longest_draft": next(iter(stated), None)}
+
+
+def trained_depth(keys: Settings, default: int) -> int:
+    """The layer count of the target that a head was trained for, if its config records it."""
+    return keys.count("num_target_layers", keys.count("target_num_hidden_layers", default))
 
 
 def mask_token(keys: Settings, vocab: int) -> int:
