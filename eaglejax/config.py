@@ -11,6 +11,15 @@ from eaglejax.errors import EaglejaxError, check_names, unknown_name
 
 MAX_TREE_SIZE = 64
 METHODS = ("dflash", "dspark", "eagle", "eagle3", "mtp", "ngram")
+# vLLM's older names for "mtp", one for each family. As there, the checkpoint decides the family.
+MTP_ALIASES = tuple(
+    f"{family}_mtp"
+    for family in """
+        bailing_hybrid bailing_hybrid_v3 deepseek dots3_note ernie exaone4_5 exaone_moe gemma4
+        glm4_moe glm4_moe_lite glm5_next glm_ocr hy_v3 hy_v4 inkling kimi_k3 longcat_flash mimo
+        mimo_v2 minimax_m3 nemotron_h pangu_ultra_moe qwen3_5 qwen3_next qwen4_exp step3p5 step5
+    """.split()  # noqa: SIM905
+)
 
 
 @dataclass(frozen=True)
@@ -58,7 +67,7 @@ class SpeculativeConfig:
         if not isinstance(keys, Mapping):
             raise EaglejaxError(f"speculative_config must be a dict of settings, not {keys!r}")
         check_names("speculative_config key", keys, [field.name for field in fields(cls)])
-        return cls(**keys)
+        return cls(**{**keys, "method": "mtp"} if keys.get("method") in MTP_ALIASES else keys)
 
     def __post_init__(self) -> None:
         if self.method is not None and self.method not in METHODS:

@@ -40,6 +40,7 @@ OF_THE_PAIR = {
     "dtype",
     "quantization",
     "tensor_parallel_size",
+    "override_generation_config",
 }
 
 
@@ -68,6 +69,9 @@ class ModelFlags:
         str | None, Option(help="raw_logprobs (the default) or processed_logprobs.")
     ] = None
     quantization: Quantization = None
+    override_generation_config: Annotated[
+        str | None, Option(metavar="JSON", help="Keys of generation_config.json; null removes one.")
+    ] = None
 
     def arguments(self) -> dict[str, Any]:
         """Those of `LLM`: the config file's, then the flags'."""
@@ -84,6 +88,8 @@ class ModelFlags:
             if isinstance(stated, dict) and isinstance(before, dict):
                 stated = stated if stated.keys() & {"model", "method"} else before | stated
             arguments["speculative_config"] = stated
+        if isinstance(text := arguments.get("override_generation_config"), str):
+            arguments["override_generation_config"] = _parse_overrides(text)
         return arguments
 
     def load(self, **defaults: Any) -> tuple["Pair", "EngineOptions"]:
@@ -149,6 +155,13 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
 
 def _stated(flags: Any) -> dict[str, Any]:
     return {name: value for name, value in asdict(flags).items() if value is not None}
+
+
+def _parse_overrides(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise EaglejaxError(f"override_generation_config must be a JSON object: {error}") from error
 
 
 def _parse_speculation(text: str) -> Any:

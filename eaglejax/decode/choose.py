@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int32
 
 from eaglejax.decode.nodes import Nodes
-from eaglejax.decode.penalties import Histories
+from eaglejax.decode.penalties import Histories, suppress
 from eaglejax.decode.state import NO_TOKEN, PROCESSED, UNRATED, RoundSettings, Sequences, VerifyPlan
 from eaglejax.kvcache.ragged import Ragged
 from eaglejax.models.logits import map_logits
@@ -58,7 +58,8 @@ def choose(
         live = places < plan.tokens
         rows = jnp.where(live, places, places[0])
         states = jnp.where(live[:, None], final[rows], 0)
-        choose_rows = partial(_choose_rows, settings=settings)
+        suppressed = target.config.suppressed_ids
+        choose_rows = partial(_choose_rows, settings=settings, suppressed=suppressed)
         shared = nodes, sequences, plan
         rated = map_logits(choose_rows, target.output_layer, states, rows, live, shared=shared)
         return jax.tree.map(lambda old, new: old.at[places].set(new, mode="drop"), choices, rated)
@@ -77,6 +78,7 @@ def _choose_rows(
     sequences: Sequences,
     plan: VerifyPlan,
     settings: RoundSettings,
+    suppressed: tuple[int, ...],
 ) -> Choices:
     """A CPU pays for each row, so it goes in order and passes over the drafts that have lost."""
     known_next, parent_rows = _known_next(nodes, sequences), nodes.parent_rows
@@ -84,7 +86,8 @@ def _choose_rows(
 
     def choose_at(logits: Scores, rows: Array) -> Choices:
         owners = nodes.rows.sequence[rows]
-        sampler, scores = sequences.sampler.take(owners), _penalised(logits, rows, nodes, sequences)
+        sampler = sequences.sampler.take(owners)
+        scores = suppress(_penalised(logits, rows, nodes, sequences), suppressed)
         if plan.allowed is not None:
             scores = plan.allowed.apply(scores, logits, owners, nodes.indices[rows])
         drawn = sampler.sample(scores, nodes.positions[rows] + 1)

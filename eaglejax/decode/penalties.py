@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int32
 
 from eaglejax.sampling import Scores
@@ -11,6 +12,11 @@ from eaglejax.sampling import Scores
 HISTORY_BLOCK = 256
 # A stronger repetition penalty would rank the tokens no differently, and overflow their logits.
 STRONGEST_REPETITION = 1e20
+
+
+def suppress(logits: Scores, token_ids: tuple[int, ...]) -> Scores:
+    """Ban tokens in every row. A model that suppresses none compiles nothing for it."""
+    return logits.at[:, np.array(token_ids)].set(-jnp.inf) if token_ids else logits
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,7 @@ from eaglejax.draft.mtp_checkpoint import (
     mtp_config,
     mtp_spelling,
     mtp_tensors,
+    open_with_mtp,
 )
 from eaglejax.draft.pairing import check_pair
 from eaglejax.draft.reading import HeadReading, describe
@@ -44,7 +45,6 @@ from eaglejax.draft.stored import StoredHead
 from eaglejax.draft.vocabulary import checked_vocabulary, output_rows
 from eaglejax.errors import EaglejaxError
 from eaglejax.kvcache.mesh import mesh_of
-from eaglejax.models.checkpoint import open_checkpoint
 from eaglejax.models.config import TargetConfig
 from eaglejax.models.hub import ModelName, Repository, find_repository, model_folder
 from eaglejax.models.quantised.gather import gather_packed
@@ -146,7 +146,7 @@ def stated_config(
 def _find(folder: Path, target: Target, aux_layers: Sequence[int] | None) -> Found:
     if saved := Saved.find(folder):
         return _saved(saved, target, aux_layers)
-    settings, stored = Settings.read(folder / "config.json"), open_checkpoint(folder)
+    settings, stored = Settings.read(folder / "config.json"), open_with_mtp(folder)
     stored = gather_packed(stored, flatten(settings), folder)
     if is_assistant(settings, stored):
         found = _assistant(settings, stored, target, folder)

@@ -11,7 +11,7 @@ from pathlib import Path
 from eaglejax.draft.mtp_head import MtpConfig
 from eaglejax.draft.pairing import check_pair
 from eaglejax.errors import EaglejaxError
-from eaglejax.models.checkpoint import open_checkpoint
+from eaglejax.models.checkpoint import UNINDEXED_MTP_FILES, open_checkpoint
 from eaglejax.models.config import TargetConfig
 from eaglejax.models.families import target_config
 from eaglejax.models.families.reading import FULL
@@ -45,11 +45,20 @@ def is_apart(stored: Tensors) -> bool:
     return any(name.startswith(f"{_APART}fc.") for name in stored)
 
 
+def open_with_mtp(folder: Path) -> Tensors:
+    """The checkpoint's tensors. If it has no MTP layers, also those of an MTP file beside it."""
+    stored = open_checkpoint(folder)
+    has_layers = is_apart(stored) or mtp_layer_numbers(stored)
+    if has_layers or not any((folder / name).is_file() for name in UNINDEXED_MTP_FILES):
+        return stored
+    return open_checkpoint(folder, UNINDEXED_MTP_FILES) | stored
+
+
 def has_mtp_layers(folder: Path, target: TargetConfig) -> bool:
     """A config alone does not tell: most tools that save a model keep the key and drop them."""
     if not target.mtp_layers or Saved.find(folder):
         return False
-    stored = open_checkpoint(folder)
+    stored = open_with_mtp(folder)
     return is_apart(stored) or len(target.layers) in mtp_layer_numbers(stored)
 
 

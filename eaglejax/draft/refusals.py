@@ -6,7 +6,7 @@ from eaglejax.draft.dialects import architectures_of, dialect_of, flatten
 from eaglejax.draft.stored import StoredHead
 from eaglejax.errors import EaglejaxError
 from eaglejax.models.hub import Repository
-from eaglejax.models.quantised.config import read_scheme
+from eaglejax.models.quantised.config import read_scheme, refuse_modelopt
 from eaglejax.models.settings import Settings
 
 
@@ -26,6 +26,11 @@ _UNSUPPORTED = (
     Unsupported("Domino heads", ("domino",)),
     Unsupported("XPress heads", ("xpress",)),
     Unsupported("Gemma4DSparkModel heads", ("gemma4dspark",)),
+    Unsupported("Gemma4Eagle3Model heads", ("gemma4eagle3",)),
+    Unsupported(
+        "EAGLE-3 heads whose later layers also read the embedding",
+        tensors=("layers.1.hidden_norm.weight",),
+    ),
     Unsupported("Medusa heads", ("medusa",), ("medusa_num_heads",)),
 )
 # Settings that we do not implement, each with the values at which it does nothing.
@@ -69,5 +74,7 @@ def refuse_unsupported(config: Settings, stored: StoredHead, reads_type: bool = 
 
 
 def refuse_files(head: Repository) -> None:
+    """Refuse what the files beside a head's config show. No weights are fetched."""
+    refuse_modelopt(head.folder)
     if "mask_embedding.pt" in head.files:
         raise EaglejaxError(f"{head}: heads with a 'mask_embedding.pt' are not supported")

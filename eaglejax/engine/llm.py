@@ -47,6 +47,7 @@ class LLM:
         trust_remote_code: bool = False,
         logprobs_mode: str = RAW,
         quantization: str | None = None,
+        override_generation_config: Mapping[str, Any] | None = None,
     ) -> None:
         options = EngineOptions(
             max_model_len,
@@ -69,6 +70,7 @@ class LLM:
             revision,
             trust_remote_code,
             quantization,
+            override_generation_config,
         )
         with deleted_on_failure((pair.target, pair.head)):
             self._engine = Engine(pair, options)

@@ -21,6 +21,7 @@ from eaglejax.draft.load import read_head, stated_config
 from eaglejax.draft.locate import bundled_folder, named_target, own_head
 from eaglejax.draft.mtp_checkpoint import has_mtp_layers
 from eaglejax.draft.reading import HeadReading
+from eaglejax.draft.refusals import refuse_files
 from eaglejax.draft.select import check_borrower, check_draft_size, select_drafter
 from eaglejax.engine.panels import move_to_panels, runs_natively
 from eaglejax.engine.params import SamplingParams
@@ -28,6 +29,7 @@ from eaglejax.engine.weights import delete_models, deleted_on_failure
 from eaglejax.errors import EaglejaxError
 from eaglejax.kvcache.mesh import MODEL, ignoring_set_mesh
 from eaglejax.models.config import TargetConfig
+from eaglejax.models.generation_config import sampling_defaults
 from eaglejax.models.hub import ModelName, Repository, find_repository
 from eaglejax.models.load import load_target, read_target_config
 from eaglejax.models.rounding import INT8, check_quantization_name
@@ -93,6 +95,7 @@ def load_pair(
     revision: str | None = None,
     trust_remote_code: bool = False,
     quantization: str | None = None,
+    override_generation_config: Mapping[str, Any] | None = None,
 ) -> Pair:
     """`model` is a target, or a head that names its own. `revision` is that of `model`."""
     config = parse_speculation(speculative_config)
@@ -102,11 +105,16 @@ def load_pair(
     check_quantization_name(quantization)
     with reported(f"loading {model}"), ExitStack() as loaded:
         source, named = _find_models(find_source(model, revision), config)
+        source = source.overriding(override_generation_config)
+        # Whatever the small files can refuse is refused before the weights are downloaded.
+        defaults = sampling_defaults(source.generation_settings())
+        if named:
+            refuse_files(named)
         mesh = _mesh(source, named, dtype, config, tensor_parallel_size)
         target = load_target(source, dtype, mesh, quantization=quantization)
         loaded.enter_context(deleted_on_failure(target))
         tokenizer = load_tokenizer(source.tokenizer_folder)
-        pair = Pair(target, None, config, tokenizer, None, _sampling_defaults(source))
+        pair = Pair(target, None, config, tokenizer, None, defaults)
         if _takes_head(config) and (found := named or _own_head(source, target.config, config)):
             head, reading = _read_head(found, target, config, dtype, quantization)
             loaded.enter_context(deleted_on_failure(head))
@@ -211,13 +219,3 @@ def parse_speculation(speculative_config: Speculation) -> SpeculativeConfig | No
             f"speculative_config must be 'auto', None or a dict, not {speculative_config!r}"
         )
     return SpeculativeConfig()
-
-
-def _sampling_defaults(source: Source) -> dict[str, Any]:
-    """The keys of `generation_config.json` that vLLM reads."""
-    stated = source.generation_settings()
-    names = {
-        name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-    }
-    names["max_new_tokens"] = "max_tokens"
-    return {ours: stated.values[theirs] for theirs, ours in names.items() if theirs in stated}

@@ -36,6 +36,7 @@ class SamplingParams:
     min_p: float = 0.0
     seed: int | None = None
     max_tokens: int | None = None
+    max_length: int | None = None  # Transformers': caps prompt plus answer, if `max_tokens` is None
     min_tokens: int = 0
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
@@ -57,6 +58,8 @@ class SamplingParams:
         check_number("frequency_penalty", self.frequency_penalty, -2, 2)
         check_number("repetition_penalty", self.repetition_penalty, 0, above=True)
         check_seed(self.seed)
+        if self.max_length is not None:
+            check_integer("max_length", self.max_length, 1)
         if self.max_tokens is not None:
             check_integer("max_tokens", self.max_tokens, 1)
             if self.min_tokens > self.max_tokens:

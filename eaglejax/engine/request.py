@@ -69,6 +69,8 @@ class RequestRules:
         if not prompt:
             raise EaglejaxError("the prompt is empty")
         limits = {"the model's context": self.max_model_len, "the whole KV pool": self.pool_tokens}
+        if params.max_tokens is None and params.max_length is not None:
+            limits["the max_length (which max_tokens overrules)"] = params.max_length
         for name, limit in limits.items():
             if len(prompt) >= limit:
                 raise EaglejaxError(
@@ -107,6 +109,8 @@ class Request:
         self.max_length = min(rules.max_model_len, rules.pool_tokens)
         if params.max_tokens is not None:
             self.max_length = min(self.max_length, len(prompt) + params.max_tokens)
+        elif params.max_length is not None:
+            self.max_length = min(self.max_length, params.max_length)
         self.eos_ids = rules.eos_ids
         self.stop_ids = {
             *(params.stop_token_ids or ()),

@@ -19,7 +19,7 @@ from eaglejax.packed import Packed, rounded_to_int8
 
 Model = TypeVar("Model")
 
-KEPT_SETTINGS = ("dtype", "eos_token_ids")  # the engine's own stay in force
+KEPT_SETTINGS = ("dtype", "eos_token_ids", "suppressed_ids")  # the engine's own stay in force
 
 
 def check_replaces(old: Any, new: Any, name: str) -> None:

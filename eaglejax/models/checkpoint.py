@@ -19,13 +19,12 @@ from eaglejax.models.tensors import Tensor, Tensors, damaged
 from eaglejax.models.torch_file import open_torch_file
 from eaglejax.textfiles import reading
 
+SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 # In order of preference.
-WEIGHT_FILES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
+WEIGHT_FILES = (SINGLE_FILE, INDEX_FILE, "pytorch_model.bin", "pytorch_model.bin.index.json")
+# Where quantising tools put the MTP layers that Transformers dropped, at times with no index.
+UNINDEXED_MTP_FILES = ("model_mtp.safetensors", "model-mtp.safetensors", "mtp.safetensors")
+MODELOPT_CONFIG = "hf_quant_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _SAFETENSORS_DTYPES = {
@@ -99,6 +98,15 @@ def shard_names(index: Path) -> list[str]:
     return sorted({_inside(weight_map.text(name), weight_map) for name in weight_map.values})
 
 
+def sidecar_names(folder: Path) -> list[str]:
+    """The other files of an index that lists `model.safetensors`. Any other index is stale."""
+    try:
+        names = shard_names(folder / INDEX_FILE)
+    except EaglejaxError:  # absent or damaged, and Transformers would not have opened it
+        return []
+    return [name for name in names if name != SINGLE_FILE] if SINGLE_FILE in names else []
+
+
 def _inside(name: str, named_by: Settings) -> str:
     if Path(name).is_absolute() or ".." in Path(name).parts:
         raise named_by.error(f"the weights {name!r} lie outside the model's folder")
@@ -114,7 +122,11 @@ def _weight_paths(folder: Path, formats: Collection[str]) -> list[Path]:
     path = _first_present(folder, formats)
     if path is None:
         raise EaglejaxError(f"{folder} has no weights (looked for {', '.join(formats)})")
-    return [folder / name for name in shard_names(path)] if path.suffix == ".json" else [path]
+    if path.suffix == ".json":
+        return [folder / name for name in shard_names(path)]
+    sidecars = sidecar_names(folder) if path == folder / SINGLE_FILE else []
+    # A sidecar holds optional layers as a rule. If the model needs one, its tensors are missed.
+    return [path, *(folder / name for name in sidecars if (folder / name).is_file())]
 
 
 def _open_file(path: Path) -> Tensors:

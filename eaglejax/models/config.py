@@ -88,6 +88,7 @@ class TargetConfig:
     logit_cap: float | None = None
     layer_input_vocab_size: int = 0  # the rows of the table of per-layer embeddings
     mtp_layers: int = 0  # drafting layers that its checkpoint may hold after the last
+    suppressed_ids: tuple[int, ...] = ()  # tokens that are never sampled
 
     @property
     def hidden_size(self) -> int:

@@ -14,9 +14,14 @@ from huggingface_hub.utils import validate_repo_id
 from eaglejax.errors import EaglejaxError, one_line
 from eaglejax.models.checkpoint import (
     ADAPTER_CONFIG,
+    INDEX_FILE,
+    MODELOPT_CONFIG,
+    SINGLE_FILE,
+    UNINDEXED_MTP_FILES,
     has_all_weights,
     local_files,
     shard_names,
+    sidecar_names,
     weight_files,
 )
 
@@ -36,7 +41,7 @@ SMALL_FILES = (  # all that a model has besides its weights
     "chat_template.json",
 )
 _CONFIGS = ("config.json", ADAPTER_CONFIG)
-_WANTED = (*SMALL_FILES, ADAPTER_CONFIG, "additional_chat_templates/*")
+_WANTED = (*SMALL_FILES, ADAPTER_CONFIG, MODELOPT_CONFIG, "additional_chat_templates/*")
 _TIMEOUT_SECONDS = 10
 
 
@@ -69,6 +74,10 @@ class Repository:
         self.fetch([chosen])
         if chosen.endswith(".json"):
             self.fetch(shard_names(self.folder / chosen))
+        elif chosen == SINGLE_FILE and INDEX_FILE in self.listing:
+            self.fetch([INDEX_FILE])
+            self.fetch(self.listing.intersection(sidecar_names(self.folder)))
+        self.fetch(self.listing.intersection(UNINDEXED_MTP_FILES))
         return self.folder
 
     def fetch(self, files: Collection[str]) -> None:
@@ -159,10 +168,25 @@ def _explained(name: str, revision: str | None = None) -> Iterator[None]:
 
 def _explain(error: Exception) -> str:
     if isinstance(error, errors.GatedRepoError):
-        return "is gated: accept its terms on the Hub, then run `hf auth login`"
+        advice = "accept its terms on the Hub, then run `hf auth login`"
+        return f"is gated{_hub_reason(error)}: {advice}"
     if isinstance(error, errors.RepositoryNotFoundError):
         return "is neither a folder nor a model on the Hub (a private one needs `hf auth login`)"
     if isinstance(error, errors.RevisionNotFoundError):
         return "does not exist: the Hub knows no such branch, tag or commit"
+    # The client reports most failures as a cache miss, with advice about the connection.
+    if isinstance(error, errors.LocalEntryNotFoundError) and isinstance(error.__cause__, Exception):
+        return _explain(error.__cause__)
+    if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403):
+        return (
+            f"was refused by the Hub{_hub_reason(error)}: check your token's permissions, "
+            "or give `hf auth login` another"
+        )
     cause = one_line(f"{type(error).__name__}: {error}")
     return f"is not a folder, is not cached, and could not be downloaded ({cause})"
+
+
+def _hub_reason(error: errors.HfHubHTTPError) -> str:
+    """The server's own explanation, in brackets, if it gave one."""
+    message = getattr(error, "server_message", None)
+    return f" ({one_line(message)})" if message else ""

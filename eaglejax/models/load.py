@@ -13,11 +13,12 @@ from eaglejax.models.config import TargetConfig
 from eaglejax.models.delta_tensors import arrange_delta_nets
 from eaglejax.models.dtypes import arithmetic_dtype, weight_dtype, with_param_dtype
 from eaglejax.models.families import target_config
+from eaglejax.models.generation_config import SUPPRESSING_KEYS, suppressed_ids
 from eaglejax.models.hub import ModelName
 from eaglejax.models.kinds import is_head
 from eaglejax.models.lora import merge_adapter, refuse_quantised_base
 from eaglejax.models.naming import EMBEDDING, OUTPUT, stack_experts, used_tensors
-from eaglejax.models.quantised.config import read_scheme
+from eaglejax.models.quantised.config import read_scheme, refuse_modelopt
 from eaglejax.models.quantised.gather import gather_packed
 from eaglejax.models.rounding import check_quantization, held_tensors
 from eaglejax.models.saved import Saved
@@ -62,13 +63,13 @@ def load_target(
     check_divides(config.layers, axis_size(mesh, MODEL), "the target")
     stored = saved.tensors() if saved else open_checkpoint(source.base.with_weights())
     tensors = used_tensors(stored, config)
-    tensors = gather_packed(tensors, settings, source)
+    tensors = stack_experts(gather_packed(tensors, settings, source), source)
     if source.adapter:
         config, tensors = merge_adapter(source.adapter, tensors, config)
-        config = _with_eos(config, source)  # its EOS may be one of the tokens that it adds
+        config = _with_token_ids(config, source)  # they may be among the tokens that it adds
         # The sums were never stored. Round them no more than the arithmetic would.
         held = config.dtype if held == "auto" else held
-    config, tensors = _settle_tying(config, stack_experts(tensors, source))
+    config, tensors = _settle_tying(config, tensors)
     if not saved:
         tensors = arrange_delta_nets(tensors, config, source)
     tensors = held_tensors(tensors, quantization, rounds_inputs=dtype != "float32")
@@ -87,13 +88,21 @@ def read_target_config(model: ModelName | Source, dtype: str) -> tuple[TargetCon
     else:
         settings = Settings.read(source.folder / "config.json")
         config = target_config(settings, dtype)
+        refuse_modelopt(source.folder)
         refuse_quantised_base(source, settings)
-    return _with_eos(config, source), saved
+    return _with_token_ids(config, source), saved
 
 
-def _with_eos(config: TargetConfig, source: Source) -> TargetConfig:
-    """EOS is a set, as in vLLM: the stated ids and the tokenizer's, if the model can emit them."""
-    stated = source.generation_settings().token_ids("eos_token_id") or config.eos_token_ids
+def _with_token_ids(config: TargetConfig, source: Source) -> TargetConfig:
+    """With the ids that end an answer, and those that are never sampled.
+
+    EOS is a set, as in vLLM: the stated ids and the tokenizer's, if the model can emit them.
+    """
+    generation = source.generation_settings()
+    stated = generation.token_ids("eos_token_id") or config.eos_token_ids
+    if not generation.values.keys().isdisjoint(SUPPRESSING_KEYS):  # else a save keeps its own
+        suppressed = suppressed_ids(generation, stated, config.vocab_size)
+        config = replace(config, suppressed_ids=suppressed)
     ids = dict.fromkeys((*stated, *tokenizer_eos_ids(source.tokenizer_folder)))
     return replace(config, eos_token_ids=tuple(i for i in ids if i < config.vocab_size))
 

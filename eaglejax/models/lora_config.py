@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from eaglejax.models.lora_targets import TARGET_KEYS, Targets, read_targets
 from eaglejax.models.settings import Settings
 
 _READ = (
@@ -19,17 +20,10 @@ _READ = (
     "use_dora",
     "init_lora_weights",
     "modules_to_save",
-)
-# The tensors show what these chose.
-_SHOWN = (
-    "target_modules",
-    "exclude_modules",
-    "layers_to_transform",
-    "layers_pattern",
-    "bias",
-    "lora_bias",
     "ensure_weight_tying",
+    *TARGET_KEYS,
 )
+_SHOWN = ("bias", "lora_bias")  # the tensors show what these chose
 # These concern only training, or only an option that is refused.
 _WITHOUT_EFFECT = (
     "auto_mapping",
@@ -61,6 +55,8 @@ class LoraConfig:
     rank_stabilised: bool
     decomposed: bool  # DoRA: each output's weights have a length of their own
     own_modules: tuple[str, ...]  # trained whole, as copies
+    targets: Targets
+    keeps_tying: bool  # targeting either use of a tied table targets both
 
     def rank(self, module: str) -> int:
         return int(_by_pattern(self.ranks, module))
@@ -84,6 +80,8 @@ def read_lora_config(config: Settings) -> LoraConfig:
         config.flag("use_rslora"),
         config.flag("use_dora"),
         config.texts("modules_to_save"),
+        read_targets(config),
+        config.flag("ensure_weight_tying"),
     )
 
 

@@ -4,6 +4,7 @@ import logging
 import re
 from collections import Counter, defaultdict
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,13 +19,21 @@ log = logging.getLogger(__name__)
 EMBEDDING, OUTPUT = "embed_tokens.weight", "lm_head.weight"
 
 _TEXT_MODEL = re.compile(r"language_model\.(?:model\.)?")
-_ONE_EXPERT = re.compile(r"(.*\bexperts)\.(\d+)\.(?:gate|up|down)_proj\.weight")
+_ONE_EXPERT = re.compile(r"(.*\bexperts)\.(\d+)\.(gate|up|down)_proj\.weight")
 _MTP_PART = re.compile(r"layers\.(\d+)\.(?:eh_proj|enorm|hnorm|shared_head)\.")
 # What reads a model's states beside its output layer, and so cannot change its logits.
 _OTHER_HEADS = re.compile(
     r"(?:v_head|value_head|reward_head|score|classifier|qa_outputs|medusa_head|mtp|mtp_layers)\."
 )
 _KV_CACHE_SCALE = re.compile(r"\.self_attn\.(?:\w+\.)?(?:k|v|kv)_scale$")
+
+
+class Place(NamedTuple):
+    """Where one module's weight lies: it is `tensors[name].read()[index]`."""
+
+    name: str
+    index: tuple[int | slice, ...]
+    shape: tuple[int, ...]
 
 
 def used_tensors(stored: Tensors, config: TargetConfig) -> Tensors:
@@ -57,6 +66,22 @@ def stack_experts(tensors: Tensors, source: object) -> Tensors:
     for prefix, parts in layers.items():
         stacked |= _stacks(prefix, parts, source)
     return stacked
+
+
+def locate(name: str, tensors: Tensors) -> Place | None:
+    """Find a weight among tensors whose experts are stacked, by its name when stored apart."""
+    if name in tensors:
+        return Place(name, (), tensors[name].shape)
+    if (found := _ONE_EXPERT.fullmatch(name)) is None:
+        return None
+    expert, kind = int(found[2]), found[3]
+    stack_name = f"{found[1]}.{'down' if kind == 'down' else 'gate_up'}_proj"
+    stack = tensors.get(stack_name)
+    if stack is None or len(stack.shape) != 3 or expert >= stack.shape[0]:
+        return None
+    rows = stack.shape[1] if kind == "down" else stack.shape[1] // 2
+    start = rows if kind == "up" else 0
+    return Place(stack_name, (expert, slice(start, start + rows)), (rows, stack.shape[2]))
 
 
 def _text_model(stored: Tensors) -> Tensors:

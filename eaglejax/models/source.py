@@ -1,19 +1,19 @@
 """Where a target's files are: in one repository, or in a LoRA adapter's and its base's."""
 
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
-from eaglejax.errors import EaglejaxError
+from eaglejax.errors import EaglejaxError, check_names
 from eaglejax.models.checkpoint import ADAPTER_CONFIG, ADAPTER_FILES, WEIGHT_FILES
+from eaglejax.models.generation_config import KNOWN_KEYS, read_generation_config
 from eaglejax.models.hub import ModelName, Repository, find_repository
 from eaglejax.models.lora_config import LoraConfig, read_lora_config
 from eaglejax.models.saved import MANIFEST
 from eaglejax.models.settings import Settings
 from eaglejax.models.tokenizer_files import has_tokenizer
-
-_GENERATION = "generation_config.json"
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Source:
 
     base: Repository
     adapter: Adapter | None = None
+    generation_overrides: Mapping[str, Any] = field(default_factory=dict)
 
     def __str__(self) -> str:
         return self.adapter.repository.name if self.adapter else self.base.name
@@ -39,16 +40,33 @@ class Source:
 
     @property
     def tokenizer_folder(self) -> Path:
-        return self._nearest(has_tokenizer)
+        return next(filter(has_tokenizer, self._folders), self.folder)
 
     def generation_settings(self) -> Settings:
-        folder = self._nearest(lambda folder: (folder / _GENERATION).exists())
-        return Settings.read_optional(folder / _GENERATION)
+        """The keys of `generation_config.json`, with the user's overrides."""
+        stated = next(filter(None, map(read_generation_config, self._folders)), Settings())
+        if not (overrides := self.generation_overrides):
+            return stated
+        # Whoever states a temperature means it to be used.
+        if "temperature" in overrides and stated.values.get("do_sample") is False:
+            stated = stated.without("do_sample")
+        return Settings({**stated.values, **overrides}, f"{stated.source}, as overridden")
 
-    def _nearest(self, has_files: Callable[[Path], bool]) -> Path:
+    def overriding(self, generation_config: Mapping[str, Any] | None) -> "Source":
+        """With these keys in place of the file's. A None removes one."""
+        if generation_config is None:
+            return self
+        if not isinstance(generation_config, Mapping):
+            raise EaglejaxError(
+                f"override_generation_config must be a dict, not {generation_config!r}"
+            )
+        check_names("override_generation_config key", generation_config, KNOWN_KEYS)
+        return replace(self, generation_overrides=dict(generation_config))
+
+    @property
+    def _folders(self) -> tuple[Path, ...]:
         """An adapter's own files come before its base's: its trainer may have changed them."""
-        own = self.adapter.repository.folder if self.adapter else self.folder
-        return own if has_files(own) else self.folder
+        return (self.adapter.repository.folder, self.folder) if self.adapter else (self.folder,)
 
 
 def find_source(model: ModelName | Repository | Source, revision: str | None = None) -> Source:

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
+from eaglejax.models.checkpoint import MODELOPT_CONFIG
 from eaglejax.models.quantised.compressed import read_compressed
 from eaglejax.models.quantised.keys import (
     block_size,
@@ -54,6 +56,18 @@ def read_scheme(config: Settings) -> Scheme | None:
         known = ", ".join(_READERS)
         raise config.error(f"quantised weights ({_name(stated)}) are not supported (only {known})")
     return _READERS[method](stated)
+
+
+def refuse_modelopt(folder: Path) -> None:
+    """Refuse weights that only ModelOpt's own file describes. As in vLLM, `config.json` wins."""
+    file = Settings.read_optional(folder / MODELOPT_CONFIG)
+    # It also writes the file, with no algorithm, for plain weights and for a quantised KV cache.
+    algorithm = (file | file.section("quantization")).text("quant_algo", "")
+    if algorithm and read_scheme(Settings.read_optional(folder / "config.json")) is None:
+        known = ", ".join(_READERS)
+        raise file.error(
+            f"quantised weights (ModelOpt, {algorithm!r}) are not supported (only {known})"
+        )
 
 
 def _name(stated: Settings) -> str:
