@@ -1,7 +1,6 @@
 """The flags that several commands share."""
 
 import inspect
-import json
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields, is_dataclass
 from functools import wraps
@@ -13,6 +12,7 @@ from typer import Option
 from eaglejax.cli.terminal import notes
 from eaglejax.engine.params import SamplingParams
 from eaglejax.errors import EaglejaxError, check_names
+from eaglejax.keys import parse_json
 from eaglejax.presets import DEFAULT_MODEL, preset_names, read_config
 
 if TYPE_CHECKING:
@@ -159,7 +159,7 @@ def _stated(flags: Any) -> dict[str, Any]:
 
 def _parse_overrides(text: str) -> Any:
     try:
-        return json.loads(text)
+        return parse_json(text)
     except ValueError as error:
         raise EaglejaxError(f"override_generation_config must be a JSON object: {error}") from error
 
@@ -168,7 +168,7 @@ def _parse_speculation(text: str) -> Any:
     if (word := text.strip().lower()) in ("auto", "none"):
         return "auto" if word == "auto" else None
     try:
-        return json.loads(text)
+        return parse_json(text)
     except ValueError as error:
         expected = """JSON such as '{"model": "HEAD"}', auto or null"""
         raise EaglejaxError(f"speculative_config must be {expected}: {error}") from error

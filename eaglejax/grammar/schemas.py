@@ -1,12 +1,12 @@
 """Reading a JSON schema, and narrowing it to what a user means and llguidance can hold."""
 
-import json
 import math
 from collections.abc import Iterator
 from typing import Any
 
 from eaglejax.errors import EaglejaxError
 from eaglejax.grammar.limits import MAX_NESTING
+from eaglejax.keys import parse_json
 
 Schema = dict[str, Any]
 
@@ -28,7 +28,7 @@ EXACT_INTEGERS = 2**53
 def read_schema(text: str) -> Schema:
     too_deep = EaglejaxError(f"the schema nests more than {MAX_NESTING} deep")
     try:
-        level = [schema := json.loads(text)]
+        level = [schema := parse_json(text)]
     except RecursionError:
         raise too_deep from None
     except ValueError as error:

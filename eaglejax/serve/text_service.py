@@ -1,6 +1,5 @@
 """`eaglejax.v1.Generator`: text or a conversation in, text out."""
 
-import json
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -11,6 +10,7 @@ from eaglejax.engine.prompts import Prompt, read_chat, read_prompt
 from eaglejax.engine.request import Request
 from eaglejax.errors import EaglejaxError
 from eaglejax.grammar.params import StructuredOutputsParams
+from eaglejax.keys import parse_json
 from eaglejax.serve import v1
 from eaglejax.serve.calls import Calls
 from eaglejax.serve.options import MAX_CHAT_MESSAGES, read_collections
@@ -80,7 +80,7 @@ def _stated(message: Any) -> dict[str, Any]:
         if name.removesuffix("_json") in stated:
             raise EaglejaxError(f"give {name.removesuffix('_json')} or {name}, not both")
         try:
-            stated[name.removesuffix("_json")] = json.loads(stated.pop(name))
+            stated[name.removesuffix("_json")] = parse_json(stated.pop(name))
         except (ValueError, RecursionError) as error:
             raise EaglejaxError(f"{name} is not valid JSON: {error}") from None
     return stated
