@@ -1,6 +1,5 @@
 """Config files, and the presets among them: known pairs of target and head."""
 
-import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +7,8 @@ from typing import Any
 
 import yaml
 
-from eaglejax.errors import EaglejaxError, one_line, unknown_name
+from eaglejax.errors import EaglejaxError, about, one_line, unknown_name
+from eaglejax.keys import RepeatedKeyError, parse_json, unique_dict
 from eaglejax.textfiles import read_text
 
 FORMAT_VERSION = 1
@@ -20,7 +20,13 @@ PRESETS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads 9e-1 as a number, as JSON and YAML 1.2 do."""
+    """Refuses a repeated key and reads 9e-1 as a number, as YAML 1.2 does and PyYAML does not."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        # Before `<<` is merged, whose keys a mapping may override.
+        node = super().compose_mapping_node(anchor)
+        unique_dict((key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode))
+        return node
 
 
 _Loader.add_implicit_resolver(
@@ -56,11 +62,11 @@ def read_config(name: str) -> ConfigFile:
     # A setting left blank takes its default, but a null `speculative_config` means plain decoding.
     arguments = {
         key: value
-        for key, value in _respelt(values).items()
+        for key, value in _respelt(values, path).items()
         if value is not None or key == "speculative_config"
     }
     if isinstance(arguments.get("speculative_config"), dict):
-        arguments["speculative_config"] = _respelt(arguments["speculative_config"])
+        arguments["speculative_config"] = _respelt(arguments["speculative_config"], path)
     if (version := arguments.pop("version", FORMAT_VERSION)) != FORMAT_VERSION:
         raise EaglejaxError(
             f"{path} has version {version!r}, and this eaglejax reads version {FORMAT_VERSION}"
@@ -83,16 +89,22 @@ def _parse(path: Path) -> Any:
     text = read_text(path)
     try:
         # JSON is nearly YAML, but YAML does not take its tabs.
-        return json.loads(text)
+        return parse_json(text)
+    except RepeatedKeyError as error:
+        raise EaglejaxError(f"{path}: {error}") from error
     except (ValueError, RecursionError) as error:
         # As YAML, a `// comment` would become part of a key or of a string.
         if path.suffix.lower() == ".json":
             raise EaglejaxError(f"{path} is not valid JSON: {error}") from error
     try:
         return yaml.load(text, _Loader)
+    except RepeatedKeyError as error:
+        raise EaglejaxError(f"{path}: {error}") from error
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise EaglejaxError(f"{path} is neither JSON nor YAML: {one_line(error)}") from error
 
 
-def _respelt(values: dict[Any, Any]) -> dict[str, Any]:
-    return {str(key).strip().lower().replace("-", "_"): value for key, value in values.items()}
+def _respelt(values: dict[Any, Any], path: Path) -> dict[str, Any]:
+    names = (str(key).strip().lower().replace("-", "_") for key in values)
+    with about(str(path)):
+        return unique_dict(zip(names, values.values(), strict=True))

@@ -2,7 +2,6 @@
 
 import codecs
 import io
-import json
 import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
@@ -10,14 +9,14 @@ from itertools import chain, dropwhile, groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from eaglejax.errors import EaglejaxError
+from eaglejax.errors import EaglejaxError, about
+from eaglejax.keys import RepeatedKeyError, folded, parse_json, with_known_keys
 from eaglejax.tables import TABLE_SUFFIXES, is_header, table_rows
 
 PIECE_SIZE = 1 << 16  # characters: a whole JSON array may be on one line
 
 _UNDECODED = re.compile("[\ud800-\udfff]")
 _ARRAY_START = re.compile(r'\s*\[\s*($|\{\s*("|$))')
-_DEPTH_CHANGE = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
 
 
 class Piece(NamedTuple):
@@ -47,8 +46,8 @@ def stream_records(
     """Each record of a JSON, JSON Lines, table or text file, after the place where it starts.
 
     The file's name says which it is, or else its first line. A string or a line of text becomes
-    `{"prompt": text}`. `keys` are those that the caller knows, which may be in any case. In a
-    table, those of them that are `typed` hold numbers or other JSON.
+    `{"prompt": text}`. `keys` are those that the caller knows, which may be in any spelling,
+    but only once. In a table, those of them that are `typed` hold numbers or other JSON.
     """
     suffix = path.suffix.lower()
     pieces = dropwhile(lambda piece: not piece.text.strip(), _pieces(path))
@@ -57,7 +56,7 @@ def stream_records(
     everything = chain([first], pieces)
     values: Iterator[tuple[int, Any]]
     if suffix in TABLE_SUFFIXES or ("json" not in suffix and is_header(first.text)):
-        values = table_rows(_whole_lines(everything), path, typed)
+        values = table_rows(_whole_lines(everything), path, keys, typed)
     elif suffix == ".json" or _ARRAY_START.match(first.text):
         values = _json_items(everything, path)
     elif suffix in (".jsonl", ".ndjson") or _starts_a_record(first.text, keys):
@@ -69,7 +68,9 @@ def stream_records(
         if not isinstance(value, str | dict):
             raise EaglejaxError(f"{source}: each line must be a JSON object or string")
         named = {"prompt": value} if isinstance(value, str) else value
-        yield source, {k.lower() if k.lower() in keys else k: v for k, v in named.items()}
+        with about(source):
+            record = with_known_keys(named, keys)
+        yield source, record
 
 
 def _pieces(path: Path) -> Iterator[Piece]:
@@ -89,8 +90,8 @@ def _pieces(path: Path) -> Iterator[Piece]:
 
 
 def _starts_a_record(text: str, keys: Collection[str]) -> bool:
-    names = re.findall(r'"(\w+)"\s*:', text.lower())
-    return text.lstrip().startswith("{") and any(name in keys for name in names)
+    names = map(folded, re.findall(r'"([\w -]+)"\s*:', text))
+    return text.lstrip().startswith("{") and not set(map(folded, keys)).isdisjoint(names)
 
 
 def _whole_lines(pieces: Iterable[Piece]) -> Iterator[tuple[int, str]]:
@@ -106,7 +107,9 @@ def _lines(pieces: Iterable[Piece]) -> Iterator[tuple[int, Any]]:
 def _json_lines(pieces: Iterable[Piece], path: Path) -> Iterator[tuple[int, Any]]:
     for line, text in _lines(pieces):
         try:
-            yield line, json.loads(text)
+            yield line, parse_json(text)
+        except RepeatedKeyError as error:
+            raise EaglejaxError(f"{path}, line {line}: {error}") from error
         except (ValueError, RecursionError) as error:
             problem = getattr(error, "msg", error)
             raise EaglejaxError(
@@ -118,16 +121,24 @@ def _json_items(pieces: Iterable[Piece], path: Path) -> Iterator[tuple[int, Any]
     """The items of an array, or values that follow each other with no array around them."""
     import ijson
 
-    depth, in_array = 0, False
+    in_array = False
+    open_keys: list[set[str]] = []  # those seen so far, in each object or array that is open
     for line, event, value in _json_events(pieces, path):
-        if depth == 0 and event == ("end_array" if in_array else "start_array"):
+        if not open_keys and event == ("end_array" if in_array else "start_array"):
             in_array = not in_array
             continue
-        if depth == 0:
+        if not open_keys:
             start, builder = line, ijson.ObjectBuilder()
         builder.event(event, value)
-        depth += _DEPTH_CHANGE.get(event, 0)
-        if depth == 0:
+        if event in ("start_map", "start_array"):
+            open_keys.append(set())
+        elif event in ("end_map", "end_array"):
+            open_keys.pop()
+        elif event == "map_key":
+            if value in open_keys[-1]:
+                raise EaglejaxError(f"{path}, line {line}: {RepeatedKeyError.of(value, value)}")
+            open_keys[-1].add(value)
+        if not open_keys:
             yield start, builder.value
 
 

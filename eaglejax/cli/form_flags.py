@@ -1,6 +1,5 @@
 """The flags that state `structured_outputs`."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -9,6 +8,7 @@ from typer import Option
 
 from eaglejax.errors import EaglejaxError
 from eaglejax.grammar.params import StructuredOutputsParams
+from eaglejax.keys import RepeatedKeyError, parse_json
 from eaglejax.textfiles import read_text
 
 
@@ -37,7 +37,9 @@ class FormFlags:
         if self.structured_outputs is None:
             return StructuredOutputsParams.parse(stated) if stated else None
         try:
-            more = json.loads(self.structured_outputs)
+            more = parse_json(self.structured_outputs)
+        except RepeatedKeyError as error:
+            raise EaglejaxError(f"--structured-outputs: {error}") from None
         except (ValueError, RecursionError) as error:
             raise EaglejaxError(f"--structured-outputs is not JSON: {error}") from None
         if not isinstance(more, dict):

@@ -60,6 +60,8 @@ def generate(
     if prompts and output and os.path.isfile(output) and output.samefile(prompts.expanduser()):
         raise EaglejaxError(f"--output would overwrite the prompts in {prompts}")
 
+    for record in records:
+        record.params(SamplingParams())  # a bad setting is refused before the model loads
     formed = {"structured_outputs": form.params()}
     sampling.over(formed)  # a conflict too is refused before the model loads
 

@@ -15,6 +15,7 @@ from eaglejax.cli.check import check
 from eaglejax.cli.compile import compile_steps
 from eaglejax.cli.generate import generate
 from eaglejax.cli.orbax_echoes import hide_orbax_echoes
+from eaglejax.cli.repeated_flags import SingleInputCommand
 from eaglejax.cli.serve import serve
 from eaglejax.cli.terminal import inert
 from eaglejax.cli.train import train
@@ -30,8 +31,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (generate, chat, check, bench, serve, train, cache):
-    app.command()(command)
-app.command("compile")(compile_steps)
+    app.command(cls=SingleInputCommand)(command)
+app.command("compile", cls=SingleInputCommand)(compile_steps)
 
 
 def _show_version(asked: bool) -> None:

@@ -5,9 +5,12 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from eaglejax.cli.response_format import as_structured_outputs, without_nulls
 from eaglejax.engine.params import SamplingParams
 from eaglejax.errors import EaglejaxError, about
 from eaglejax.grammar.params import StructuredOutputsParams
+from eaglejax.keys import one_of, unique_dict
+from eaglejax.record_settings import refuse_foreign_settings, with_system
 from eaglejax.textfiles import stream_records
 
 if TYPE_CHECKING:
@@ -17,10 +20,14 @@ if TYPE_CHECKING:
 PROMPT_KEYS = ("prompt", "messages", "turns", "prompt_token_ids")
 OTHER_KEYS = ("system", "tools", "chat_template_kwargs", "cache_salt")
 SAMPLING_KEYS = tuple(field.name for field in fields(SamplingParams))
-MISTAKEN_KEYS = {
-    "max_new_tokens": "name it 'max_tokens'",
-    "sampling_params": "put its fields in the record itself",
+# Other names that a record may use for a key, as OpenAI's API and many data sets do.
+ALIASES = {
+    "max_tokens": "max_completion_tokens",
+    "structured_outputs": "response_format",
+    "system": "system_prompt",
 }
+SETTING_KEYS = (*OTHER_KEYS, *SAMPLING_KEYS, *ALIASES.values())
+TEXT_KEYS = ("system", "system_prompt", "cache_salt")  # in a table, the other settings are JSON
 
 
 @dataclass(frozen=True)
@@ -31,25 +38,38 @@ class Record:
     source: str | None = None
 
     @property
+    def stated(self) -> dict[str, Any]:
+        """Its keys under our names. A null key is absent, as in a table."""
+        stated = {key: value for key, value in self.values.items() if value is not None}
+        with about(self.source):
+            refuse_foreign_settings(stated, SETTING_KEYS)
+            for name, alias in ALIASES.items():
+                if (value := one_of(stated, (name, alias))) is not None:
+                    stated[name] = value
+            if (form := stated.get("response_format")) is not None:
+                stated["structured_outputs"] = as_structured_outputs(form)
+        return stated
+
+    @property
     def settings(self) -> dict[str, Any]:
-        stated = (key for key in SAMPLING_KEYS if self.values.get(key) is not None)
-        return {key: _whole(self.values[key]) for key in stated}
+        return {key: _whole(value) for key, value in self.stated.items() if key in SAMPLING_KEYS}
 
     def params(self, defaults: SamplingParams) -> SamplingParams:
         settings = self.settings
-        if isinstance(bias := settings.get("logit_bias"), dict):  # JSON's keys are all strings
-            settings["logit_bias"] = {int(k) if k.isdecimal() else k: v for k, v in bias.items()}
         with about(self.source):
+            if isinstance(bias := settings.get("logit_bias"), dict):  # JSON's keys are all strings
+                pairs = ((int(k) if k.isdecimal() else k, v) for k, v in bias.items())
+                settings["logit_bias"] = unique_dict(pairs)
             if (form := settings.get("structured_outputs")) is not None:
-                settings["structured_outputs"] = StructuredOutputsParams.parse(_without_nulls(form))
+                settings["structured_outputs"] = StructuredOutputsParams.parse(without_nulls(form))
             return replace(defaults, **settings)
 
     def request(self, as_chat: Callable[[], bool]) -> dict[str, Any]:
         """One of `prompt`, `messages` and `prompt_token_ids`, with the keys that go with it.
 
-        `as_chat` says whether text is the user's turn. A null key is absent, as in a table.
+        `as_chat` says whether text is the user's turn.
         """
-        stated = {key: value for key, value in self.values.items() if value is not None}
+        stated = self.stated
         others = {key: stated[key] for key in OTHER_KEYS if stated.get(key) not in (None, [], {})}
         with about(self.source):
             match {key: stated[key] for key in PROMPT_KEYS if key in stated}:
@@ -64,9 +84,9 @@ class Record:
                     raise EaglejaxError("'turns' must be a list of texts")
             if "messages" not in found and (unused := others.keys() - {"cache_salt"}):
                 raise EaglejaxError(f"{min(unused)!r} needs a prompt for the chat template")
-            if wrong := stated.keys() & MISTAKEN_KEYS:
-                raise EaglejaxError(f"{min(wrong)!r} would be ignored: {MISTAKEN_KEYS[min(wrong)]}")
-        return _with_system(found, others.pop("system", None)) | others
+            if "system" in others:
+                found = {"messages": with_system(found["messages"], others.pop("system"))}
+        return found | others
 
     def prompt(self, pair: "Pair", raw: bool = False) -> "Prompt":
         from eaglejax.engine.prompts import read_chat, read_prompt
@@ -82,23 +102,11 @@ class Record:
 
 
 def read_records(path: Path) -> list[Record]:
-    typed = {*SAMPLING_KEYS, *OTHER_KEYS} - {"system", "cache_salt"}
-    found = stream_records(path.expanduser(), (*PROMPT_KEYS, *OTHER_KEYS, *SAMPLING_KEYS), typed)
+    typed = {*SETTING_KEYS} - {*TEXT_KEYS}
+    found = stream_records(path.expanduser(), (*PROMPT_KEYS, *SETTING_KEYS), typed)
     if records := [Record(values, source) for source, values in found]:
         return records
     raise EaglejaxError(f"{path} holds no prompts")
-
-
-def _with_system(request: dict[str, Any], system: object) -> dict[str, Any]:
-    match request:
-        case {"messages": [{"role": role}, *_] as messages} if system and role != "system":
-            return {"messages": [{"role": "system", "content": system}, *messages]}
-    return request
-
-
-def _without_nulls(keys: Any) -> Any:
-    """A data set's column of objects gives each row all the keys that any row has."""
-    return {k: v for k, v in keys.items() if v is not None} if isinstance(keys, dict) else keys
 
 
 def _whole(value: Any) -> Any:

@@ -64,6 +64,11 @@ def test_flags_override_the_file(tmp_path, flag, speculation):
         ("modle: x", "did you mean 'model'"),
         ("version: 2", "reads version 1"),
         ("- a list", "settings by name"),
+        ("seed: 1\nseed: 2", "c.yaml: 'seed' is given twice"),
+        ("block-size: 1\nBlock_Size: 2", "c.yaml: 'block_size' is given twice"),
+        ('{"seed": 1, "seed": 2}', "c.yaml: 'seed' is given twice"),
+        ("speculative_config: {model: a, model: b}", "'model' is given twice"),
+        ("speculative_config: {eagle-topk: 1, eagle_topk: 2}", "'eagle_topk' is given twice"),
         ("a: [", "neither JSON nor YAML"),
         pytest.param("- " * 2000, "neither JSON nor YAML", id="too deep"),
         ("model: !!python/name:os.system", "neither JSON nor YAML"),
@@ -77,6 +82,11 @@ def test_a_bad_config_is_named(tmp_path, text, message):
 def test_a_json_config_gets_json_s_own_error(tmp_path):
     with pytest.raises(EaglejaxError, match=r"not valid JSON: .* line 2"):
         ModelFlags(config=str(saved(tmp_path / "c.json", '{\n// mine\n"model": "a"}'))).arguments()
+
+
+def test_a_key_may_override_one_that_yaml_merges(tmp_path):
+    path = saved(tmp_path / "c.yaml", "<<: {model: a/b, seed: 1}\nseed: 2")
+    assert ModelFlags(config=str(path)).arguments() == {"model": "a/b", "seed": 2}
 
 
 def test_blank_settings_and_exponents_in_yaml(tmp_path):
@@ -195,6 +205,28 @@ def test_a_setting_under_another_name_is_refused(tmp_path, key):
 def test_the_commas_of_a_lone_column_are_its_text(tmp_path):
     records = read_records(saved(tmp_path / "p.csv", 'prompt\nHi, you\n"Yes, you"\n'))
     assert [record.values["prompt"] for record in records] == ["Hi, you", "Yes, you"]
+
+
+@pytest.mark.parametrize(
+    ("text", "prompts"),
+    [
+        ("Hi\nHo\nprompt\nYo", ["Hi", "Ho", "prompt", "Yo"]),
+        ("Hi, you\nPrompt", ["Hi, you", "Prompt"]),
+        ("Hi\n\nprompt\n\nYo", ["Hi", "prompt", "Yo"]),
+        ('"Write a\nprompt\nfor me"\nYo', ["Write a\nprompt\nfor me", "Yo"]),
+        ("prompt\nHi\nprompt\n```", ["Hi", "prompt", "```"]),
+        ("```\nprompt\nHi\n```", ["Hi"]),
+    ],
+)
+def test_a_lone_column_keeps_every_line(tmp_path, text, prompts):
+    records = read_records(saved(tmp_path / "p.csv", text))
+    assert [record.values["prompt"] for record in records] == prompts
+
+
+def test_a_title_is_skipped_aloud(tmp_path, caplog):
+    (record,) = read_records(saved(tmp_path / "p.csv", "My prompts\n\nprompt\nHi"))
+    assert record.values == {"prompt": "Hi"}
+    assert "the title above the header on line 3 is skipped" in caplog.text
 
 
 def test_text_that_speaks_of_a_prompt_is_not_a_table(tmp_path):
