@@ -13,6 +13,7 @@ import numpy as np
 from eaglejax.models.tensors import Tensor, Tensors, damaged
 
 _HEADER = "/.zarray"  # each array has one
+_COMMIT_MARK = "commit_success.txt"
 
 
 @contextmanager
@@ -46,6 +47,8 @@ def write_arrays(path: Path, arrays: Mapping[str, jax.Array]) -> None:
         ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer,
     ):
         checkpointer.save(path.resolve(), dict(arrays))
+    # Orbax only asks whether the mark exists, but writes the absolute path in it.
+    (path / _COMMIT_MARK).write_bytes(b"")
 
 
 def open_arrays(path: Path) -> Tensors:

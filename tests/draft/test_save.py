@@ -57,6 +57,12 @@ def test_any_folder_name_holds_a_save(target, tmp_path, name):
     assert_same(load_target(tmp_path / name / "model", "bfloat16"), target)
 
 
+def test_a_save_does_not_say_where_it_was_written(head, tmp_path):
+    save(head, tmp_path / "confidential" / "head")
+    files = [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert [path.name for path in files if b"confidential" in path.read_bytes()] == []
+
+
 def test_a_head_comes_back_and_replaces_an_earlier_save(target, head, tmp_path):
     save(target, tmp_path)
     with refused("holds a saved target", "overwrite=True"):
