@@ -1,5 +1,6 @@
 """The README that goes with a trained head."""
 
+import re
 from collections.abc import Sequence
 
 import jax
@@ -10,8 +11,36 @@ from eaglejax.train.checkpoints import Effort
 from eaglejax.train.corpus import Entry
 from eaglejax.train.evaluate import DECODED_PROMPTS, DECODED_TOKENS, NODES, Figures
 from eaglejax.train.job import Job, public_name
-from eaglejax.train.output import PLOT
 from eaglejax.train.progress import percentages
+
+CARD, PLOT = "README.md", "training.png"
+
+_TEMPLATE = """\
+# {title} head for {model}
+
+Made by eaglejax with:
+
+    {command}
+
+The head has {weights} weights, in the {layout} layout, and drafts from {vocabulary} tokens.
+It is derived from the target's weights, so the target's licence applies.
+
+![The loss and held-out acceptance, by step]({plot})
+
+| Training | |
+|---|---|
+| Corpus | {conversations} conversations, {tokens} tokens |
+| Steps | {steps}, over {rows} tokens of answers |
+
+| On {held_out} held-out conversations | |
+|---|---|
+| Answer tokens in the draft vocabulary | {coverage} |
+| Chains that match the text through each draft in turn | {acceptance} |
+| Tokens a round with a tree of {nodes} nodes | {tokens_a_round} |
+
+Tokens a round come from greedy answers of up to {decoded_tokens} tokens to at most \
+{decoded_prompts} of those prompts.
+"""
 
 
 def card(
@@ -22,32 +51,31 @@ def card(
     effort: Effort,
     figures: Figures,
 ) -> str:
-    config, tokens = head.config, sum(entry.length for entry in entries)
     weights = sum(weight.size for weight in jax.tree.leaves(nnx.state(head, nnx.Param)))
-    return f"""\
-# {config.title} head for {public_name(job.model)}
+    return _TEMPLATE.format(
+        title=head.config.title,
+        model=public_name(job.model),
+        command=job.command,
+        weights=f"{weights:,}",
+        layout=layout,
+        vocabulary=f"{head.config.draft_vocab_size:,}",
+        plot=PLOT,
+        conversations=f"{len(entries):,}",
+        tokens=f"{sum(entry.length for entry in entries):,}",
+        steps=f"{effort.steps:,}",
+        rows=f"{effort.rows:,}",
+        held_out=figures.conversations,
+        coverage=f"{figures.coverage:.1%}",
+        acceptance=percentages(figures.acceptance),
+        nodes=NODES,
+        tokens_a_round=f"{figures.tokens_a_round:.2f}",
+        decoded_tokens=DECODED_TOKENS,
+        decoded_prompts=DECODED_PROMPTS,
+    )
 
-Made by eaglejax with:
 
-    {job.command}
-
-The head has {weights:,} weights, in the {layout} layout, and drafts from \
-{config.draft_vocab_size:,} tokens.
-It is derived from the target's weights, so the target's licence applies.
-
-![The loss and held-out acceptance, by step]({PLOT})
-
-| Training | |
-|---|---|
-| Corpus | {len(entries):,} conversations, {tokens:,} tokens |
-| Steps | {effort.steps:,}, over {effort.rows:,} tokens of answers |
-
-| On {figures.conversations} held-out conversations | |
-|---|---|
-| Answer tokens in the draft vocabulary | {figures.coverage:.1%} |
-| Chains that match the text through each draft in turn | {percentages(figures.acceptance)} |
-| Tokens a round with a tree of {NODES} nodes | {figures.tokens_a_round:.2f} |
-
-Tokens a round come from greedy answers of up to {DECODED_TOKENS} tokens to at most \
-{DECODED_PROMPTS} of those prompts.
-"""
+def layout_in_card(text: str) -> str | None:
+    """The layout that a card names, or None if the text is not a card as `card` writes it."""
+    pattern = re.sub(r"\\\{(\w+)\\\}", r"(?P<\1>.+)", re.escape(_TEMPLATE))
+    found = re.fullmatch(pattern, text)
+    return found and found["layout"]

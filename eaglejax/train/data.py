@@ -1,17 +1,26 @@
 """The user's `--data`: ShareGPT, OpenAI-style messages, or prompts with or without answers."""
 
-import json
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from eaglejax.engine.params import SamplingParams
 from eaglejax.errors import EaglejaxError, about
+from eaglejax.keys import RepeatedKeyError, one_of, parse_json, unique_dict
 from eaglejax.models.messages import Message, normalised
+from eaglejax.record_settings import refuse_foreign_settings, with_system
 from eaglejax.textfiles import stream_records
 
-KEYS = ("conversations", "messages", "prompt", "turns")  # of several, the first counts
-_ANSWER_KEYS = ("completion", "response")  # beside a prompt, or messages that lack an answer
-_OTHER_KEYS = ("system", "tools", "chat_template_kwargs")
+KEYS = ("conversations", "messages", "prompt", "turns")  # the first counts; others must be copies
+_ANSWER_KEYS = ("completion", "response", "answer", "output")  # beside a prompt or messages
+_SYSTEM_KEYS = ("system", "system_prompt")
+_USED_KEYS = (*KEYS, *_ANSWER_KEYS, *_SYSTEM_KEYS, "tools", "chat_template_kwargs")
+_SAMPLING_KEYS = (
+    *(field.name for field in dataclasses.fields(SamplingParams)),
+    "max_completion_tokens",
+    "response_format",
+)
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")} | {
     "human": "user",
     "gpt": "assistant",
@@ -33,44 +42,93 @@ class Example(NamedTuple):
     answer: Message | None  # None: the target writes it
     source: str
     template_kwargs: Mapping[str, Any]
+    unused_keys: Sequence[str] = ()  # of its record
 
 
 def read_examples(path: Path, regenerate: bool) -> Iterator[Example]:
     """At least one for each record, so that none can go missing unnoticed."""
-    keys = (*KEYS, *_ANSWER_KEYS, *_OTHER_KEYS)
+    keys = (*_USED_KEYS, *_SAMPLING_KEYS)
     for source, record in stream_records(path, keys, typed=["chat_template_kwargs"]):
         # Tables exported as JSON give every record every column, with null in those it lacks.
         stated = {key: value for key, value in record.items() if value is not None}
+        unused = {key: value for key, value in stated.items() if key not in _USED_KEYS}
         with about(source):
             found, template_kwargs = _examples(stated), _template_kwargs(stated)
+            # Beside an answer, settings only say how that was written.
+            if any(answer is None for _, answer in found):
+                _refuse_settings(unused)
         for prompt, answer in found or [([], None)]:
-            yield Example(prompt, None if regenerate else answer, source, template_kwargs)
+            yield Example(
+                prompt, None if regenerate else answer, source, template_kwargs, [*unused]
+            )
+
+
+def _refuse_settings(record: dict[str, Any]) -> None:
+    advice = "the target answers by the trainer's own settings, so remove it, or rename it"
+    if key := next((key for key in _SAMPLING_KEYS if record.get(key, "") != ""), None):
+        raise EaglejaxError(f"{key!r} would be ignored: {advice}")
+    refuse_foreign_settings(record, _SAMPLING_KEYS, advice)
 
 
 def _examples(record: dict[str, Any]) -> list[tuple[Prompt, Message | None]]:
-    key = next((key for key in KEYS if key in record), None)
+    key, *others = [key for key in KEYS if key in record] or [None]
     if key is None:
         raise EaglejaxError(f"a record needs one of {', '.join(KEYS)}")
-    system = [{"role": "system", "content": record["system"]}] if record.get("system") else []
-    answers = (record[name] for name in _ANSWER_KEYS if record.get(name, "") != "")
-    reply: Any = next(answers, [])
-    if not (isinstance(reply, list) and all(isinstance(turn, dict) for turn in reply)):
-        reply = [{"role": "assistant", "content": reply}]
-    replies = _messages(reply)
-    match key, record[key]:
+    messages, replies = _conversation(key, record[key]), _replies(record)
+    for other in others:
+        if record[other] and not _is_copy(_conversation(other, record[other]), messages):
+            raise EaglejaxError(f"{key!r} and {other!r} hold different prompts: keep one")
+    if key != "prompt" and messages[-1]["role"] == "assistant":
+        if not _is_copy(replies, messages):
+            raise EaglejaxError(
+                f"{key!r} ends with an answer, and the record has another: keep one"
+            )
+        replies = []
+    system = one_of(record, _SYSTEM_KEYS)
+    if not system and len(replies) <= 1 and (text := _bare_text(key, record[key])):
+        return [(text, replies[0] if replies and _says_something(replies[0]) else None)]
+    return _split([*_messages(with_system(messages, system)), *replies])
+
+
+def _bare_text(key: str, value: object) -> str | None:
+    match key, value:
         case ("prompt", str(text)) | ("turns", [str(text), *_]) if text.strip():
-            if not system and len(replies) <= 1:
-                return [(text, replies[0] if replies and _says_something(replies[0]) else None)]
-            messages = [{"role": "user", "content": text}]
-        case _, [dict(), *_] as turns:
-            messages = _messages(turns)
-            if key != "prompt" and messages[-1]["role"] == "assistant":
-                replies = []  # a copy of that answer
-        case _:
-            wanted = "text" if key == "prompt" else "a list of messages"
-            raise EaglejaxError(f"{key!r} must hold {wanted}")
-    opening = [] if messages[0]["role"] == "system" else _messages(system)
-    return _split([*opening, *messages, *replies])
+            return text
+    return None
+
+
+def _conversation(key: str, value: Any) -> list[Any]:
+    if text := _bare_text(key, value):
+        return [{"role": "user", "content": text}]
+    match value:
+        case [dict(), *_]:
+            return _messages(value)
+    raise EaglejaxError(f"{key!r} must hold {'text' if key == 'prompt' else 'a list of messages'}")
+
+
+def _replies(record: dict[str, Any]) -> list[Any]:
+    reply = one_of(record, _ANSWER_KEYS)
+    if reply is None:
+        return []
+    if isinstance(reply, int | float) and not isinstance(reply, bool):  # a sum's answer
+        reply = str(reply)
+    if not (isinstance(reply, list) and all(isinstance(turn, dict) for turn in reply)):
+        if not isinstance(reply, str | list):
+            key = next(key for key in _ANSWER_KEYS if record.get(key) is reply)
+            raise EaglejaxError(f"{key!r} must hold text or a list of messages")
+        reply = [{"role": "assistant", "content": reply}]
+    return _messages(reply)
+
+
+def _is_copy(part: list[Any], whole: list[Any]) -> bool:
+    """Whether `whole` says all that `part` does. Data sets often repeat a prompt or a result."""
+    return not part or all(
+        any(
+            each["role"] == other["role"] and each["content"].strip() in other["content"]
+            for other in normalised(whole)
+        )
+        for each in normalised(part)
+    )
 
 
 def _split(messages: list[Message]) -> list[tuple[Prompt, Message | None]]:
@@ -92,7 +150,8 @@ def _says_something(message: Message) -> bool:
 def _messages(turns: Sequence[object]) -> list[Any]:
     messages = []
     for number, turn in enumerate(turns, 1):
-        fields = {k.lower(): value for k, value in turn.items()} if isinstance(turn, dict) else {}
+        with about(f"message {number}"):
+            fields = _fields(turn)
         spelt, value = fields.pop("from", None), fields.pop("value", None)
         role = fields.get("role") or spelt
         if (known := _ROLES.get(str(role).strip().lower())) is None:
@@ -114,12 +173,27 @@ def _messages(turns: Sequence[object]) -> list[Any]:
     return messages
 
 
+def _fields(turn: object) -> dict[str, Any]:
+    pairs = turn.items() if isinstance(turn, dict) else ()
+    fields = unique_dict((key.lower().replace("-", "_"), value) for key, value in pairs)
+    # A data set may spell a message in both OpenAI's format and ShareGPT's, if they agree.
+    role, spelt = (_ROLES.get(str(fields.get(key)).strip().lower()) for key in ("role", "from"))
+    if role and spelt and role != spelt:
+        raise RepeatedKeyError.of("role", "from")
+    content, value = fields.get("content"), fields.get("value")
+    if content is not None and value and content != value:
+        raise RepeatedKeyError.of("content", "value")
+    return fields
+
+
 def _template_kwargs(record: dict[str, Any]) -> dict[str, Any]:
     stated, tools = record.get("chat_template_kwargs", {}), record.get("tools")
     if not isinstance(stated, dict):
         raise EaglejaxError("'chat_template_kwargs' must be an object")
+    if tools and stated.get("tools"):
+        raise EaglejaxError("'tools' is given twice, once in 'chat_template_kwargs': keep one")
     try:  # Arrow and spreadsheets cannot hold schemas of many shapes, so these often come as text
-        tools = json.loads(tools) if tools and isinstance(tools, str) else tools
+        tools = parse_json(tools) if tools and isinstance(tools, str) else tools
     except (ValueError, RecursionError) as error:
         raise EaglejaxError(f"'tools' is not valid JSON: {error}") from None
     return stated | {"tools": tools} if tools else stated

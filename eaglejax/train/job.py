@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import shlex
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -102,19 +103,30 @@ class Job:
 
     @property
     def command(self) -> str:
+        """For the model card, which others will read: it names nothing on this machine."""
+        public = {"model": public_name(self.model), "output": "DIR", "data": self.data and "FILE"}
+        if self.from_head is not None and _is_local(self.from_head):
+            public["from_head"] = "HEAD"
         words = ["eaglejax train"]
         for field in fields(self):
-            value = "DIR" if field.name == "output" else getattr(self, field.name)
+            value = public.get(field.name, getattr(self, field.name))
             if value != field.default and field.name != "overwrite":
                 words.append(_flag(field.name))
-                words += [] if value is True else [shlex.quote(public_name(value))]
+                words += [] if value is True else [shlex.quote(str(value))]
         return " ".join(words)
 
 
-def public_name(value: object) -> str:
-    """A path would mean nothing to others, and may be private: only its last part is shown."""
-    is_path = isinstance(value, str | Path) and os.path.exists(value)
-    return Path(str(value)).resolve().name if is_path else str(value)
+def public_name(model: str) -> str:
+    """A model's Hub name. For a folder, whose path may be private, only the last part."""
+    if not _is_local(model):
+        return model
+    path = Path(model).expanduser().resolve()
+    cached = re.search(r"/models--([^/]+)/snapshots/[^/]+$", path.as_posix())
+    return cached[1].replace("--", "/") if cached else path.name
+
+
+def _is_local(name: str) -> bool:
+    return os.path.exists(os.path.expanduser(name))
 
 
 def _flag(name: str) -> str:

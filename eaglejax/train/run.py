@@ -20,7 +20,7 @@ from eaglejax.models.target import Target
 from eaglejax.models.tokenizer import load_tokenizer
 from eaglejax.train.batches import lane_for
 from eaglejax.train.blueprint import fingerprint, is_anchored, new_head
-from eaglejax.train.card import card
+from eaglejax.train.card import CARD, PLOT, card
 from eaglejax.train.checkpoints import Checkpoints, Effort
 from eaglejax.train.corpus import Corpus, Entry
 from eaglejax.train.data import read_examples
@@ -28,13 +28,13 @@ from eaglejax.train.devices import choose_mesh, start_learner
 from eaglejax.train.evaluate import hold_out, measure
 from eaglejax.train.export import export_head
 from eaglejax.train.files import write_atomically
-from eaglejax.train.job import Job
+from eaglejax.train.job import Job, public_name
 from eaglejax.train.layouts import choose_layout
 from eaglejax.train.loop import Course, train
 from eaglejax.train.loss import needed_layers
 from eaglejax.train.methods import DEFAULT_METHOD, METHODS, recipe_of
 from eaglejax.train.methods.recipe import Sample
-from eaglejax.train.output import CARD, PLOT, Output, claim_output
+from eaglejax.train.output import Output, claim_output
 from eaglejax.train.plot import plot
 from eaglejax.train.progress import say, share_bar
 from eaglejax.train.scripts import Playwright
@@ -64,10 +64,12 @@ class Plan(NamedTuple):
 
 def train_head(job: Job) -> None:
     with claim_output(job.output, job.overwrite) as output:
-        if not output.is_ready:
-            _make_head(job, _plan(job), output)
+        # A head that an earlier run left unpublished may be for other flags. If it is for these,
+        # its last checkpoint gives it again.
+        _make_head(job, _plan(job), output)
         output.publish()
-    say(f"Wrote {job.output}. {output.corpus} is only needed to train again")
+    say(f"Wrote {job.output}")
+    say(f"{output.work} holds the corpus, and is only needed to train again: do not upload it")
 
 
 def _plan(job: Job) -> Plan:
@@ -129,6 +131,9 @@ def _without_float16(target: Target) -> Target:
 
 def _make_head(job: Job, plan: Plan, output: Output) -> None:
     say(f"The {plan.config.title} head will be written in the {plan.layout} layout")
+    output.keep_work_out_of_uploads()
+    if plan.data and plan.data.unused_keys:
+        say(f"These keys of --data are not used: {', '.join(map(repr, plan.data.unused_keys))}")
     if plan.data and plan.data.shortfalls:
         write_atomically(output.skipped, plan.data.listing.encode(errors="backslashreplace"))
         for line in plan.data.summary():
@@ -197,9 +202,5 @@ def _sample(entries: Sequence[Entry]) -> Sample:
 
 
 def _verifier(name: str, model: Source) -> dict[str, object]:
-    """speculators opens the target by this name, so a folder is named in full."""
-    config, folder = Settings.read_optional(model.folder / "config.json"), Path(name).expanduser()
-    return {
-        "name_or_path": str(folder.resolve()) if folder.is_dir() else name,
-        "architectures": config.texts("architectures"),
-    }
+    config = Settings.read_optional(model.folder / "config.json")
+    return {"name_or_path": public_name(name), "architectures": config.texts("architectures")}

@@ -28,6 +28,7 @@ class Survey:
     examples: int
     digest: str
     shortfalls: dict[Shortfall, list[str]]  # where each example that has one starts
+    unused_keys: list[str]
 
     @property
     def usable(self) -> int:
@@ -37,7 +38,7 @@ class Survey:
     @property
     def listing(self) -> str:
         both = ((why, source) for why, sources in self.shortfalls.items() for source in sources)
-        return "".join(f"{source}: {why.value}\n" for why, source in both)
+        return "".join(f"{Path(source).name}: {why.value}\n" for why, source in both)
 
     def summary(self) -> Iterator[str]:
         for why, sources in self.shortfalls.items():
@@ -53,8 +54,10 @@ def survey(path: Path, regenerate: bool, judge: Callable[[Example], Shortfall | 
     if path.exists() and not path.is_file():
         raise EaglejaxError(f"--data must be a file that can be read twice, and {path} is not")
     count, digest, shortfalls = 0, hashlib.sha256(), defaultdict(list)
+    unused_keys: set[str] = set()
     for example in read_examples(path, regenerate):
         count += 1
+        unused_keys.update(example.unused_keys)
         content = [example.prompt, example.answer, example.template_kwargs]
         try:
             digest.update(json.dumps(content, ensure_ascii=False).encode())
@@ -62,7 +65,7 @@ def survey(path: Path, regenerate: bool, judge: Callable[[Example], Shortfall | 
             raise EaglejaxError(f"{example.source}: the text is not valid Unicode") from None
         if shortfall := judge(example):
             shortfalls[shortfall].append(example.source)
-    found = Survey(count, digest.hexdigest()[:16], dict(shortfalls))
+    found = Survey(count, digest.hexdigest()[:16], dict(shortfalls), sorted(unused_keys))
     if found.usable < 2:
         problem = f"{path} needs at least two prompts or answers, as one is held out"
         raise EaglejaxError("; ".join([f"{problem}, and has {found.usable}", *found.summary()]))

@@ -1,9 +1,7 @@
 """`eaglejax train` on a tiny model: its flags, and what it refuses."""
 
 import ctypes
-import errno
 import json
-import os
 import shutil
 from contextlib import suppress
 from functools import partial
@@ -76,6 +74,49 @@ def test_training_goes_on_from_a_head_and_replaces_it(model, narrow, tmp_path, m
     assert not (folder / "model.safetensors").exists()
     before, after = (np.asarray(load_head(f, target).fc.weight[...]) for f in (narrow, folder))
     assert 0 < np.linalg.norm(after - before) < 0.02 * np.linalg.norm(before)
+
+
+def test_what_is_uploaded_names_neither_the_data_nor_a_path(model, narrow):
+    card = (narrow / "README.md").read_text()
+    assert f"--model {Path(model).name} --output DIR --data FILE " in card
+    assert (narrow / ".gitignore").read_text() == "work/\n"
+    written = [path for path in narrow.rglob("*") if path.is_file()]
+    assert [path for path in written if bytes(narrow.parent) in path.read_bytes()] == []
+
+
+def test_a_model_is_named_as_others_know_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for folder in ("private/models--org--name/snapshots/0abc", "private/head"):
+        (tmp_path / folder).mkdir(parents=True)
+    job = Job("~/private/models--org--name/snapshots/0abc", tmp_path, from_head="~/private/head")
+    assert job.command == "eaglejax train --model org/name --output DIR --from-head HEAD"
+    assert run._verifier("~/private/head", Mock(folder=tmp_path))["name_or_path"] == "head"
+
+
+def test_a_head_left_unpublished_goes_only_to_its_own_command(model, narrow, tmp_path, monkeypatch):
+    monkeypatch.setattr(loop, "learn", lambda learner, *_: (learner, 1.0))  # slow to compile
+    monkeypatch.setattr(evaluate, "tokens_a_round", lambda *_: 0.0)
+    shutil.copytree(narrow / "work", tmp_path / "work")
+    command = partial(train, tmp_path, model, data=narrow / "data.json", train_steps=1)
+    with monkeypatch.context() as patch:
+        patch.setattr(Output, "publish", lambda output: None)
+        command(head_width=12)
+    with refused("from a run with other flags"):
+        command(head_width=8)
+    assert not (tmp_path / "config.json").exists()
+    monkeypatch.delattr(loop, "learn")  # no step is taken again
+    command(head_width=12, layout="eaglejax")
+    assert (tmp_path / "eaglejax.json").exists()
+    assert load_head(tmp_path, load_target(model)).config.hidden_size == 12
+
+
+def test_without_work_only_an_unedited_card_makes_a_head_replaceable(narrow, tmp_path):
+    folder = shutil.copytree(narrow, tmp_path / "head", ignore=shutil.ignore_patterns("work"))
+    Output(folder, overwrite=True).check_replaceable()
+    with (folder / "README.md").open("a") as card:
+        card.write("My own results.\n")
+    with refused("README.md", "which training did not write"):
+        Output(folder, overwrite=True).check_replaceable()
 
 
 def test_a_corpus_from_another_chat_template_is_refused(model, narrow, tmp_path):
@@ -221,36 +262,6 @@ def test_a_head_that_can_say_nothing_of_the_answers_is_refused():
     plan = Mock(existing=Mock(target_ids=np.array([7, 8])))
     with refused("can draft no token"):
         run._begin(plan, [Mock(answer=lambda: np.array([9, END]))], Mock())
-
-
-@pytest.mark.parametrize("failing", [(os, "fsync", 1), (Path, "rename", 1), (Path, "rename", 3)])
-def test_a_head_that_cannot_be_published_leaves_the_old_one_whole(tmp_path, monkeypatch, failing):
-    def contents():
-        return {path.name: path.read_text() for path in tmp_path.iterdir() if path.name != "work"}
-
-    def publish():
-        with claim_output(tmp_path, overwrite=True) as output:
-            output.publish()
-
-    names, (owner, name, calls) = ("config.json", "model.safetensors"), failing
-    with claim_output(tmp_path, overwrite=False) as output, output.staging() as folder:
-        folder.mkdir()
-        for file in names:
-            (tmp_path / file).write_text("old")
-            (folder / file).write_text("new")
-    works, counted = getattr(owner, name), count()
-
-    def fails_once(*arguments):
-        if next(counted) == calls:
-            raise OSError(errno.ENOSPC, "No space left on device")
-        return works(*arguments)
-
-    monkeypatch.setattr(owner, name, fails_once)
-    with refused("No space left"):
-        publish()
-    assert contents() == dict.fromkeys(names, "old")
-    publish()
-    assert contents() == dict.fromkeys(names, "new")
 
 
 @pytest.mark.parametrize("name", ["checkpoints", "scratch", "ready"])

@@ -75,6 +75,13 @@ SYSTEM = {"role": "system", "content": "Be brief"}
         ("a.csv", "id;Prompt;Response\n1;Hi;Olá\n2;Ho;", [("Hi", ANSWER), ("Ho", None)]),
         ("a.json", {"prompt": "Hi", "completion": "Olá"}, [("Hi", ANSWER)]),
         ("a.json", {"prompt": "Hi", "completion": "", "response": "Olá"}, [("Hi", ANSWER)]),
+        ("a.json", {"prompt": "Hi", "answer": "Olá", "temperature": 1}, [("Hi", ANSWER)]),
+        ("a.csv", "prompt,Output\nHi,Olá", [("Hi", ANSWER)]),
+        ("a.json", {"prompt": "Hi", "answer": 0}, [("Hi", ANSWER | {"content": "0"})]),
+        ("a.json", {"prompt": "Hi", "messages": [USER, ANSWER]}, [([USER], ANSWER)]),
+        ("a.json", {"conversations": SHAREGPT, "messages": [USER, ANSWER]}, [([USER], ANSWER)]),
+        ("a.json", {"system": "Be brief", "messages": [SYSTEM, USER]}, [([SYSTEM, USER], None)]),
+        ("a.json", {"system_prompt": "Be brief", "prompt": "Hi"}, [([SYSTEM, USER], None)]),
         ("a.json", {"messages": [USER], "response": "Olá"}, [([USER], ANSWER)]),
         ("a.json", {"messages": [USER, ANSWER], "response": "Olá"}, [([USER], ANSWER)]),
         (
@@ -122,6 +129,33 @@ def test_a_bad_record_is_named_by_its_line(tmp_path, name, text, cause):
     (tmp_path / name).write_text(text)
     with refused(cause):
         survey(tmp_path / name, False, lambda example: None)
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        ({"prompt": "Hi", "answer": "a", "output": "b"}, "'answer' is given twice"),
+        ({"prompt": "Hi", "answer": "a", "Answer": "b"}, "'answer' is given twice"),
+        ({"prompt": "Hi", "answer": {"text": "a"}}, "'answer' must hold text"),
+        ({"messages": [USER, ANSWER], "answer": "Ho"}, "the record has another"),
+        ({"messages": [USER], "prompt": "Ho"}, "'messages' and 'prompt' hold different"),
+        ({"messages": [SYSTEM, USER], "system": "Ramble"}, "'system' is given twice"),
+        ({"messages": [USER | {"Content": "Ho"}]}, "message 1: 'content' is given twice"),
+        ({"messages": [USER | {"value": "Ho"}]}, "'content' is given twice"),
+        ({"messages": [USER | {"from": "gpt"}]}, "'role' is given twice"),
+        ({"prompt": "Hi", "tools": [{}], "chat_template_kwargs": {"tools": [{}]}}, "'tools' is"),
+        ({"prompt": "Hi", "top-p": 0.5}, "'top_p' would be ignored"),
+        ({"prompt": "Hi", "max_new_tokens": 5}, "'max_new_tokens' would be ignored: the target"),
+    ],
+)
+def test_a_record_that_would_lose_a_part_is_refused(tmp_path, record, cause):
+    with refused("line 1", cause):
+        read(tmp_path / "a.jsonl", json.dumps(record))
+
+
+def test_the_keys_that_are_not_used_are_reported(tmp_path):
+    (path := tmp_path / "a.csv").write_text("id,prompt,solution,answer\n1,Hi,,a\n2,Ho,b,c")
+    assert survey(path, False, lambda example: None).unused_keys == ["id", "solution"]
 
 
 def test_a_huge_array_on_one_line_is_never_held_whole(tmp_path):
