@@ -51,6 +51,11 @@ def angelslim(**keys):
     return flat("Eagle3LlamaForCausalLM", **{"draft_vocab_size": 24} | keys)
 
 
+def deepspec(**keys):
+    stated = {"target_layer_ids": [1, 4, 6], "step_loss_decay": 0.8, "draft_vocab_size": 24}
+    return flat("Qwen3Eagle3Model", **stated | keys)
+
+
 def modelopt(eagle_config=(), **keys):
     nested = {
         "use_aux_hidden_state": True,

@@ -12,6 +12,7 @@ from tests.draft.block_folders import (
     FULL,
     SELECTOR,
     SLIDING,
+    TABLES,
     block_tensors,
     deepspec,
     markov,
@@ -22,6 +23,7 @@ from tests.draft.block_folders import (
 from tests.draft.head_folders import eagle3_tensors, original
 from tests.goldens import PARALLEL_CASES, golden
 from tests.models.folders import assert_same, refused, without, write_folder
+from tests.models.references import torch, transformers
 
 MIXED = {"layer_types": [SLIDING, FULL], "sliding_window": 4}
 
@@ -83,6 +85,27 @@ def test_p_eagle_refuses_scales_and_ignores_the_originals_stray_bias(read, key):
     assert read(config | {key: None}, parallel_eagle_tensors()).fc.bias is None
     with refused(key):
         read(config | {key: 2.0}, parallel_eagle_tensors())
+
+
+@pytest.mark.parametrize(
+    ("config", "extra", "scale"),
+    [
+        (z_lab(), {}, None),
+        (z_lab({"input_embedding_scale": 1.0}), {}, 1),
+        (z_lab(), TABLES, 1),
+        (speculators_block("dflash"), {}, 1),
+    ],
+)
+def test_only_z_labs_heads_embed_as_a_gemma_target_does(tmp_path, config, extra, scale):
+    sizes = without(TARGET_CONFIG, "model_type", "architectures")
+    gemma = transformers.Gemma3ForCausalLM(transformers.Gemma3TextConfig(**sizes))
+    gemma.save_pretrained(tmp_path / "target")
+    target, tensors = load_target(tmp_path / "target", "float32"), block_tensors(extra=extra)
+    head = load_head(write_folder(tmp_path / "head", config, tensors), target)
+    ids, module = np.array([3, 39]), gemma.get_input_embeddings().requires_grad_(False)
+    table = tensors.get("embed_tokens.weight", module.weight.numpy())
+    expected = module(torch.tensor(ids)) if scale is None else table[ids] * scale
+    np.testing.assert_allclose(head.embed(target, ids), expected, rtol=1e-6)
 
 
 def test_with_no_taps_stated_they_are_spread_over_the_target():

@@ -21,6 +21,7 @@ from tests.draft.head_folders import (
     VOCABULARY,
     angelslim,
     biases,
+    deepspec,
     eagle1_tensors,
     eagle3_tensors,
     flat,
@@ -71,6 +72,7 @@ def golden(case):
         ("ModelOpt", modelopt({AUX_KEY: [1, 4, 6]}), without(LAYERS, "t2d")),
         ("ModelOpt", modelopt({AUX_KEY: []}), without(MIDLAYER, "t2d")),
         ("AngelSlim", angelslim(aux_hidden_states_layer_ids=[1, 4, 6]), MIDLAYER),
+        ("DeepSpec", deepspec(num_target_layers=10), LAYERS),
     ],
 )
 def test_every_dialect_gives_the_same_head(read, dialect, config, tensors):
@@ -112,6 +114,8 @@ def test_eagle1_dialects(read, config, tensors):
             [(3, 5, 9), (1, 3, 7), (2, 5, 7)],
         ),
         ({"eagle_config": {AUX_KEY: [4, 7, 10]}}, (4, 7, 10), False, [(3, 6, 9), (2, 5, 7)]),
+        ({"target_layer_ids": [2, 4, 8]}, (3, 5, 9), False, [(4, 6, 10), (2, 4, 8), (2, 5, 7)]),
+        ({"aux_hidden_state_layer_ids": [4, 7, 10]}, (4, 7, 10), False, [(3, 6, 9), (2, 5, 7)]),
     ],
 )
 def test_aux_layer_numbering(read, keys, layers, ambiguous, others):
@@ -134,6 +138,20 @@ def test_the_user_s_aux_layers_win_and_are_logged(read, caplog):
 def test_unusable_aux_layers(read, layers, cause):
     with refused(cause):
         read(specforge(), aux_layers=layers)
+
+
+@pytest.mark.parametrize(
+    ("keys", "tensors", "cause"),
+    [
+        ({"target_layer_ids": [1, 4, 9]}, {}, "cannot name the last layer"),
+        ({"num_target_layers": 12}, {}, "layer count of 12"),
+        ({"architectures": ["Gemma4Eagle3Model"]}, {}, "Gemma4Eagle3Model"),
+        ({}, without(eagle3_tensors("layers.1"), *LAYERS), "later layers also read the embedding"),
+    ],
+)
+def test_deepspec_heads_that_cannot_run_are_refused(read, keys, tensors, cause):
+    with refused(cause):
+        read(deepspec(**keys), LAYERS | tensors)
 
 
 def test_eagle1_takes_no_aux_layers(read):

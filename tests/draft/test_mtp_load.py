@@ -1,17 +1,19 @@
 """Finding, reading, saving and refusing MTP drafters. Nothing here compiles a step."""
 
+import json
 import logging
 from functools import partial
 
 import jax
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import eaglejax
 from eaglejax.draft.load import read_head
 from eaglejax.engine.pair import load_pair
 from tests.draft.mtp_references import read_folder
-from tests.models.folders import refused, without, write_folder
+from tests.models.folders import assert_same, refused, without, write_folder
 
 ORDERING = "masked_embedding.token_ordering"
 
@@ -34,6 +36,34 @@ def test_auto_takes_a_checkpoints_own_layers_if_it_has_them(reference, tmp_path,
         eaglejax.load_head(tmp_path, case.target)
     with refused("no head is bundled", "name its own checkpoint"):
         eaglejax.load_head(None, case.target)
+
+
+@pytest.mark.parametrize(
+    ("name", "prefix"), [("one-layer", "model.layers.1."), ("qwen3.5-moe", "mtp.")]
+)
+@pytest.mark.parametrize(
+    ("file", "is_indexed"), [("extra.safetensors", True), ("model_mtp.safetensors", False)]
+)
+def test_layers_may_lie_in_a_file_of_their_own(reference, tmp_path, name, prefix, file, is_indexed):
+    case = reference(name)
+    config, tensors = read_folder(case.head_folder)
+    layers = {key: each for key, each in tensors.items() if key.startswith(prefix)}
+    write_folder(tmp_path, config, without(tensors, *layers))
+    save_file(layers, tmp_path / file)
+    if is_indexed:
+        places = dict.fromkeys(tensors, "model.safetensors") | dict.fromkeys(layers, file)
+        (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    assert_same(load_pair(tmp_path, dtype="float32").head, case.head)
+    (tmp_path / file).unlink()  # the target does not need it
+    assert load_pair(tmp_path).head is None
+
+
+def test_vllms_name_for_a_familys_mtp_means_mtp(reference):
+    case = reference("qwen3.5-moe")
+    pair = load_pair(case.head_folder, {"method": "qwen3_next_mtp"}, "float32")
+    assert (pair.config.method, pair.head.config) == ("mtp", case.head.config)
+    with refused("unknown speculative method 'not_mtp'"):
+        load_pair(case.head_folder, {"method": "not_mtp"})
 
 
 @pytest.mark.parametrize(

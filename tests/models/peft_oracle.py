@@ -1,5 +1,7 @@
 """Adapters that PEFT wrote, against PEFT's own unmerged model. `make test-peft` runs this."""
 
+import json
+
 import jax
 import numpy as np
 import peft
@@ -73,6 +75,32 @@ def test_logits_match(name, tmp_path):
     expected = reference_logits(trained(tmp_path / "base", tmp_path / "lora", vocab, **keys))
     assert np.abs(expected.numpy()[..., :VOCAB] - reference_logits(base).numpy()).max() > 0.01
     np.testing.assert_allclose(logits_of(load_target(tmp_path / "lora")), expected, atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"target_modules": ["q_proj", "proj", "mlp.down_proj"]},
+        {"target_modules": r".*\.1\..*_proj|lm_head"},
+        {"target_modules": "all-linear"},
+        {"exclude_modules": ["v_proj", "lm_head"]},
+        {"exclude_modules": r".*\.mlp\..*"},
+        {"layers_to_transform": 0},
+        {"layers_to_transform": [1], "layers_pattern": "layers"},
+        {"target_modules": ["model.layers.0.mlp.up_proj", "k_proj"], "layers_to_transform": [1]},
+    ],
+)
+def test_a_config_that_targets_less_than_its_file_holds(keys, tmp_path):
+    base, lora = tmp_path / "base", tmp_path / "lora"
+    random_model("llama3").save_pretrained(base)
+    every = [*TABLES, *(f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down"))]
+    whole = reference_logits(trained(base, lora, target_modules=every))
+    config = json.loads((lora / "adapter_config.json").read_text())
+    (lora / "adapter_config.json").write_text(json.dumps(config | keys))
+    fresh = transformers.AutoModelForCausalLM.from_pretrained(base, dtype="float32")
+    expected = reference_logits(peft.PeftModel.from_pretrained(fresh, lora).requires_grad_(False))
+    assert (expected - whole).abs().max() > 0.01
+    np.testing.assert_allclose(logits_of(load_target(lora)), expected, atol=2e-4)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from huggingface_hub import errors
+from huggingface_hub.utils import hf_raise_for_status, httpx
 
 from eaglejax.engine.pair import load_pair
 from eaglejax.models import hub
@@ -149,6 +150,66 @@ def test_a_model_that_the_hub_withholds(fake, error, cause):
     fake.failure = error.__new__(error)  # its constructor wants an HTTP response
     with refused("some/model", cause):
         model_folder("some/model")
+
+
+def http_error(status, message, **headers):
+    """What the Hub's client raises for such an answer."""
+    request = httpx.Request("HEAD", "http://hub.invalid/some/model/resolve/main/config.json")
+    headers["X-Error-Message"] = message
+    response = httpx.Response(status, headers=headers, request=request)
+    with pytest.raises(errors.HfHubHTTPError) as caught:
+        hf_raise_for_status(response)
+    return caught.value
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "advice"),
+    [(403, {}, "permissions"), (403, {"X-Error-Code": "GatedRepo"}, "gated"), (503, {}, "503")],
+)
+def test_the_hubs_own_reason_is_passed_on(fake, status, headers, advice):
+    fake.failure = errors.LocalEntryNotFoundError("Please check your connection")
+    fake.failure.__cause__ = http_error(status, "Not with this token.", **headers)
+    with refused("Not with this token.", advice):
+        model_folder("some/model")
+
+
+def test_files_beside_a_single_one_are_downloaded_if_its_index_lists_both(fake):
+    names = {"a": "model.safetensors", "b": "extra.safetensors"}
+    weights = dict.fromkeys([*names.values(), "mtp.safetensors"], "")
+    weights["model.safetensors.index.json"] = json.dumps({"weight_map": names})
+    fake.publish(SMALL | UNWANTED | weights)
+    assert {path.name for path in model_folder("some/model").iterdir()} == {*SMALL, *weights}
+    snapshot = fake.publish(SMALL | SHARDS | {"model.safetensors": ""})  # a stale index
+    assert model_folder("some/model") == snapshot
+    assert not (snapshot / "one.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    ("file", "keys", "cause"),
+    [
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}, "ModelOpt, 'NVFP4'"),
+        ("hf_quant_config.json", {"quant_algo": "FP8"}, "ModelOpt, 'FP8'"),
+        ("generation_config.json", {"num_beams": 2}, "'num_beams'"),
+    ],
+)
+def test_what_a_side_file_refuses_costs_no_weights(fake, file, keys, cause):
+    snapshot = fake.publish(target_files(eos=1) | {file: json.dumps(keys)})
+    with refused(cause, file):
+        load_pair("some/model")
+    assert not (snapshot / "model.safetensors").exists()
+
+
+def test_a_modelopt_head_costs_no_weights_and_plain_modelopt_weights_load(fake):
+    def described(algorithm):
+        keys = {"quant_algo": algorithm, "kv_cache_quant_algo": "FP8"}
+        return target_files(eos=1) | {"hf_quant_config.json": json.dumps({"quantization": keys})}
+
+    fake.publish(described(None))
+    fake.publish(described("FP8"), "some/head")
+    with refused("ModelOpt, 'FP8'"):
+        load_pair("some/model", {"model": "some/head"})
+    assert not list(fake.cache.glob("*/model.safetensors"))
+    assert load_target("some/model").config.eos_token_ids == (1,)
 
 
 def test_an_unsupported_model_costs_no_weights(fake):

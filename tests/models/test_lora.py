@@ -1,6 +1,7 @@
 """LoRA folders against their equations in NumPy. `peft_oracle.py` compares with PEFT itself."""
 
 import json
+import logging
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,8 +11,10 @@ from safetensors.numpy import save_file
 from eaglejax import load_target, save
 from eaglejax.engine.pair import load_pair
 from eaglejax.models.weights import named_variables
+from tests.draft.mtp_references import read_folder
 from tests.goldens import write_chat_model
 from tests.models.folders import assert_same, llama, random_tensors, refused, without, write_folder
+from tests.models.references import random_model, transformers
 
 CONFIG, TENSORS = llama()
 QUERY, DOWN = "model.layers.0.self_attn.q_proj", "model.layers.1.mlp.down_proj"
@@ -82,6 +85,59 @@ def test_each_update_is_added_at_its_own_scale(base, tmp_path, keys, rank, scale
     assert_weights(
         load_target(write_adapter(tmp_path, base, adapter, **keys), "float32"), TENSORS | expected
     )
+
+
+@pytest.mark.parametrize(
+    ("keys", "applied"),
+    [
+        ({"target_modules": ["q_proj", "proj"]}, [QUERY]),
+        ({"target_modules": [DOWN, "embed_tokens"]}, [DOWN, TABLE]),
+        ({"target_modules": r".*\.1\..*|q_proj"}, [DOWN]),
+        ({"target_modules": "all-linear"}, [QUERY, DOWN]),
+        ({"target_modules": "all-linear", "exclude_modules": ["mlp.down_proj"]}, [QUERY]),
+        ({"target_modules": ".*", "exclude_modules": ".*_proj"}, [TABLE]),
+        ({"target_modules": ["q_proj", "down_proj"], "layers_to_transform": 0}, [QUERY]),
+        (
+            {
+                "target_modules": ["q_proj", "down_proj", "embed_tokens"],
+                "layers_to_transform": [1],
+                "layers_pattern": "layers",
+            },
+            [DOWN],
+        ),
+    ],
+)
+def test_only_the_targeted_modules_are_updated(base, tmp_path, caplog, keys, applied):
+    adapter = factors(QUERY) | factors(DOWN) | factors(TABLE)
+    expected = {f"{module}.weight": unmerged(module, adapter, 3) for module in applied}
+    with caplog.at_level(logging.WARNING, "eaglejax"):
+        target = load_target(write_adapter(tmp_path, base, adapter, **keys), "float32")
+    assert_weights(target, TENSORS | expected)
+    assert f"the updates of {3 - len(applied)} modules" in caplog.text
+
+
+@pytest.mark.parametrize("layout", ["apart", "stacked", "saved"])
+def test_one_experts_updates_reach_it_however_the_base_stores_experts(tmp_path, layout):
+    model, prefix = random_model("qwen3-moe"), "model.layers.0.mlp.experts"
+    model.save_pretrained(tmp_path / "apart")
+    model.save_pretrained(tmp_path / "stacked", save_original_format=False)
+    save(load_target(tmp_path / "apart", "float32"), tmp_path / "saved")
+    config, tensors = read_folder(tmp_path / "apart")
+    modules = [f"{prefix}.{name}_proj" for name in ("0.gate", "2.up", "2.down")]
+    adapter = {k: v for module in modules for k, v in factors(module, 2, tensors).items()}
+    whole = {f"{prefix}.1.up_proj.weight": tensors[f"{prefix}.3.gate_proj.weight"]}
+    sums = {f"{each}.weight": np.float32(unmerged(each, adapter, 3, tensors)) for each in modules}
+    write_folder(tmp_path / "expected", config, tensors | sums | whole)
+    expected = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "expected")
+
+    write_adapter(tmp_path / "adapter", tmp_path / layout, adapter | whole)
+    found = named_variables(load_target(tmp_path / "adapter", "float32"))
+    for name, stack in expected.get_submodule(prefix).state_dict().items():
+        np.testing.assert_allclose(found[f"layers.0.mlp.experts.{name}"][...], stack, atol=1e-6)
+
+    beyond = {name.replace(".0.gate", ".99.gate"): each for name, each in adapter.items()}
+    with refused("experts.99.gate_proj", "no such matrix"):
+        load_target(write_adapter(tmp_path / "adapter", tmp_path / layout, beyond))
 
 
 def test_dora_gives_each_output_its_stated_length(base, tmp_path):
@@ -175,6 +231,11 @@ def test_beside_whole_weights_an_adapter_is_ambiguous(base, tmp_path):
         ({"base_model_name_or_path": None}, "must name the model"),
         ({"base_model_name_or_path": "./moved"}, "no folder './moved'"),
         ({"rank_pattern": {"(": 2}}, "not a pattern"),
+        ({"target_modules": "("}, "in 'target_modules' is not a pattern"),
+        (
+            {"target_modules": "q_proj"},
+            "select none of the modules",
+        ),  # a pattern for the whole name
         ({"r": 4}, "[2, 32], expected [4, 32]"),
         ({"use_dora": True}, "lora_magnitude_vector' is missing"),
     ],
