@@ -17,7 +17,7 @@ _FLATTEN = "put its fields in the record itself"
 
 # The names are OpenAI's, vLLM's, SGLang's, Transformers', Anthropic's and llama.cpp's.
 _NAMES_BY_ADVICE = {
-    "name it 'max_tokens'": "max_new_tokens max_output_tokens max_gen_len max_gen_toks max_length "
+    "name it 'max_tokens'": "max_new_tokens max_output_tokens max_gen_len max_gen_toks "
     "max_tokens_to_sample max_tokens_to_generate num_predict n_predict",
     "name it 'min_tokens'": "min_new_tokens min_length",
     "name it 'stop'": "stop_sequences stop_sequence stop_strings stop_words",

@@ -30,7 +30,7 @@ def score(
 
     Works inside `jax.jit` and `jax.grad`. `temperature` is one value, or one for each row. At 1,
     the results are `generate`'s raw log-probabilities. At the rollout's, they are its processed
-    ones, unless top-k, top-p or min-p cut tokens.
+    ones, unless top-k, top-p, min-p or the model's `suppress_tokens` cut tokens.
     """
     if not isinstance(target, Target):
         raise EaglejaxError("score takes what load_target returns")

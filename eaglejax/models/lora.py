@@ -76,7 +76,7 @@ def merge_adapter(
 
     edits: list[Edit] = []
     for name in list(whole):
-        if (place := locate(name, base)) and place.index:  # one expert's matrix
+        if (place := locate(name, base)) and place.part:  # one expert's matrix
             edits.append(_replacement(name, whole.pop(name), place, source))
     tensors = _replaced(base, whole, config, adapter.config)
     for module, parts in modules.items():
@@ -169,7 +169,7 @@ def _edited(tensors: Tensors, edits: Sequence[Edit]) -> Tensors:
     def read(name: str) -> np.ndarray:
         values = np.array(tensors[name].read(), np.float32)
         for place, change in by_tensor[name]:
-            values[place.index] = change(values[place.index])
+            values[place.part] = change(values[place.part])
         return values
 
     return tensors | {

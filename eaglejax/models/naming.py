@@ -29,10 +29,10 @@ _KV_CACHE_SCALE = re.compile(r"\.self_attn\.(?:\w+\.)?(?:k|v|kv)_scale$")
 
 
 class Place(NamedTuple):
-    """Where one module's weight lies: it is `tensors[name].read()[index]`."""
+    """Where one module's weight lies: it is `tensors[name].read()[part]`."""
 
     name: str
-    index: tuple[int | slice, ...]
+    part: tuple[int | slice, ...]  # empty: all of it
     shape: tuple[int, ...]
 
 
