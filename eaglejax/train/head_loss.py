@@ -17,16 +17,19 @@ from eaglejax.kvcache.mesh import mesh_of
 from eaglejax.models.target import Target
 from eaglejax.train.loss import draft_loss, needed_layers
 
+CHAINED_STEPS = 3  # for a head that could draft a chain of any length
+
 
 def head_loss(
     head: TrainableHead,
     target: Target,
     token_ids: Int[Array, "batch length"],
     loss_mask: Shaped[Array, "batch length"],
-    steps: int = 3,
+    steps: int | None = None,
 ) -> Float[Array, ""]:
     """Cross-entropy between the target and `steps` chained drafts, for each token in the mask.
 
+    `steps` defaults to every draft of a DFlash or DSpark head's block, and to 3 for EAGLE.
     Rows are right-padded. `loss_mask` marks the tokens to be drafted: as a rule, the answers.
     With none marked, the loss and its gradient are 0.
     No gradient reaches the target, which may be quantised; the head may not. It may hold integers
@@ -38,8 +41,7 @@ def head_loss(
     tokens, mask = as_array("token_ids", token_ids), as_array("loss_mask", loss_mask)
     _check_arguments(head, target, tokens, mask)
     _check_known_values(known_value(token_ids), known_value(loss_mask), target.config.vocab_size)
-    _check_steps(head, steps)
-    loss = partial(_loss, steps=steps)
+    loss = partial(_loss, steps=_checked_steps(head, steps))
     if (mesh := mesh_of((head, target))) is not None and mesh.explicit_axes:
         # The unroll states no shardings, so they are left to the compiler.
         whole = jax.NamedSharding(mesh, jax.P())
@@ -59,11 +61,14 @@ def _loss(
     return draft_loss(head, target, batch, steps)
 
 
-def _check_steps(head: TrainableHead, steps: int) -> None:
+def _checked_steps(head: TrainableHead, steps: int | None) -> int:
     longest = trainee_of(head).loss.longest
+    if steps is None:
+        return longest or CHAINED_STEPS
     check_integer("steps", steps, 1)
     if longest is not None and steps > longest:
         raise EaglejaxError(f"steps is {steps}, but this head drafts at most {longest}")
+    return steps
 
 
 def _check_arguments(

@@ -111,6 +111,12 @@ def test_other_parallel_heads_are_refused(name, kind):
         eaglejax.head_loss(golden(name).head, golden(name).target, [[1, 2, 3]], [[1, 1, 1]])
 
 
+def test_head_loss_trains_the_whole_block_by_default():
+    case, ids = golden("dflash-original"), np.arange(1, 13)[None]
+    loss = partial(eaglejax.head_loss, case.head, case.target, ids, np.ones_like(ids))
+    assert loss() == loss(steps=5) > loss(steps=3)
+
+
 def test_more_steps_than_the_block_has_are_refused():
     case = golden("dflash-original")
     with refused("drafts at most 5"):
