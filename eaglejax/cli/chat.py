@@ -30,14 +30,14 @@ def chat(
     read_chat(pair, [*opening, {"role": "user", "content": "Hi"}])  # is there a template at all?
     engine, params = Engine(pair, options), sampling.over(pair.sampling_defaults)
     notes.show()
-    messages = opening
+    messages, context = opening, engine.scheduler.capacity.longest
     for line in _typed_lines():
         if line.lower() == "/clear":
             messages = opening
             continue
         asked = [*messages, {"role": "user", "content": line}]
         try:
-            batch = Batch(engine, [read_chat(pair, asked)], params)
+            batch = Batch(engine, [read_chat(pair, asked, context=context)], params)
         except EaglejaxError as error:
             print(f"{inert(str(error))} (/clear starts afresh)", file=sys.stderr)
             continue

@@ -31,6 +31,9 @@ Quantization = Annotated[
     str | None, Option(help="int8 rounds the weights while loading, which changes answers.")
 ]
 Revision = Annotated[str | None, Option(help="The model's branch, tag or commit on the Hub.")]
+TrustSpecialTokens = Annotated[
+    bool | None, Option(help="Read special tokens spelt in a message as tokens, not as text.")
+]
 
 OF_THE_PAIR = {
     "model",
@@ -41,6 +44,7 @@ OF_THE_PAIR = {
     "quantization",
     "tensor_parallel_size",
     "override_generation_config",
+    "trust_special_tokens",
 }
 
 
@@ -72,6 +76,7 @@ class ModelFlags:
     override_generation_config: Annotated[
         str | None, Option(metavar="JSON", help="Keys of generation_config.json; null removes one.")
     ] = None
+    trust_special_tokens: TrustSpecialTokens = None
 
     def arguments(self) -> dict[str, Any]:
         """Those of `LLM`: the config file's, then the flags'."""

@@ -48,6 +48,7 @@ class LLM:
         logprobs_mode: str = RAW,
         quantization: str | None = None,
         override_generation_config: Mapping[str, Any] | None = None,
+        trust_special_tokens: bool = False,
     ) -> None:
         options = EngineOptions(
             max_model_len,
@@ -71,6 +72,7 @@ class LLM:
             trust_remote_code,
             quantization,
             override_generation_config,
+            trust_special_tokens,
         )
         with deleted_on_failure((pair.target, pair.head)):
             self._engine = Engine(pair, options)
@@ -91,7 +93,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """Continue each prompt: text, or `{"prompt_token_ids": [...]}`."""
         listed = prompts if isinstance(prompts, list | tuple) else [prompts]
-        read = _read_each(partial(read_prompt, self._pair), listed)
+        read = _read_each(partial(read_prompt, self._pair, context=self._context), listed)
         return self._complete(read, sampling_params, use_tqdm)
 
     def chat(
@@ -105,7 +107,8 @@ class LLM:
     ) -> list[RequestOutput]:
         """Answer a conversation, or each of a list of them."""
         listed: Any = [messages] if is_conversation(messages) else messages
-        read = partial(read_chat, self._pair, template_kwargs=chat_template_kwargs, tools=tools)
+        options = {"template_kwargs": chat_template_kwargs, "tools": tools}
+        read = partial(read_chat, self._pair, context=self._context, **options)
         return self._complete(_read_each(read, listed), sampling_params, use_tqdm)
 
     def stream(
@@ -120,12 +123,12 @@ class LLM:
         if getattr(sampling_params, "prompt_logprobs", None) is not None:
             raise EaglejaxError("stream does not report prompt_logprobs: use generate")
         if isinstance(prompt, list | tuple):
-            read = read_chat(self._pair, prompt, chat_template_kwargs, tools=tools)
+            read = read_chat(self._pair, prompt, chat_template_kwargs, self._context, tools)
         elif chat_template_kwargs or tools:
             name = "tools" if tools else "chat_template_kwargs"
             raise EaglejaxError(f"{name} needs a list of messages, not a plain prompt")
         else:
-            read = read_prompt(self._pair, prompt)
+            read = read_prompt(self._pair, prompt, self._context)
         return Batch(self._engine, [read], sampling_params).rounds()
 
     def warm_up(self) -> None:
@@ -152,6 +155,10 @@ class LLM:
     def _pair(self) -> Pair:
         self._engine.check_open()
         return self._engine.pair
+
+    @property
+    def _context(self) -> int:
+        return self._engine.scheduler.capacity.longest
 
     def _complete(
         self, prompts: list[Prompt], params: Params, use_tqdm: bool

@@ -96,12 +96,14 @@ def load_pair(
     trust_remote_code: bool = False,
     quantization: str | None = None,
     override_generation_config: Mapping[str, Any] | None = None,
+    trust_special_tokens: bool = False,
 ) -> Pair:
     """`model` is a target, or a head that names its own. `revision` is that of `model`."""
     config = parse_speculation(speculative_config)
     check_integer("tensor_parallel_size", tensor_parallel_size, 1)
     check_draft_size(config, tensor_parallel_size)
     check_flag("trust_remote_code", trust_remote_code)  # either way, no model's code is run
+    check_flag("trust_special_tokens", trust_special_tokens)
     check_quantization_name(quantization)
     with reported(f"loading {model}"), ExitStack() as loaded:
         source, named = _find_models(find_source(model, revision), config)
@@ -113,7 +115,7 @@ def load_pair(
         mesh = _mesh(source, named, dtype, config, tensor_parallel_size)
         target = load_target(source, dtype, mesh, quantization=quantization)
         loaded.enter_context(deleted_on_failure(target))
-        tokenizer = load_tokenizer(source.tokenizer_folder)
+        tokenizer = load_tokenizer(source.tokenizer_folder, trust_special_tokens)
         pair = Pair(target, None, config, tokenizer, None, defaults)
         if _takes_head(config) and (found := named or _own_head(source, target.config, config)):
             head, reading = _read_head(found, target, config, dtype, quantization)

@@ -6,6 +6,7 @@ from typing import Any
 
 from eaglejax.engine.pair import Pair
 from eaglejax.errors import EaglejaxError, unknown_name
+from eaglejax.models.control_tokens import unescaped
 from eaglejax.models.messages import Message, Tool
 
 Conversation = Sequence[Message]
@@ -23,7 +24,7 @@ class Prompt:
 
 
 def read_prompt(pair: Pair, prompt: object, context: int | None = None) -> Prompt:
-    """Given the `context`, text that is far longer is refused without being read to its end."""
+    """Text that far exceeds the `context` is refused without being tokenised to its end."""
     stated = {"prompt": prompt} if isinstance(prompt, str) else prompt
     if not isinstance(stated, Mapping) or not stated:
         raise EaglejaxError(PROMPT_FORMS)
@@ -36,9 +37,10 @@ def read_prompt(pair: Pair, prompt: object, context: int | None = None) -> Promp
     if not isinstance(text, str | None) or (text is None and token_ids is None):
         raise EaglejaxError(PROMPT_FORMS)
     if token_ids is None:
-        _refuse_if_huge(pair, text or "", context)
-        # A tokenizer that adds a first token would hide an empty prompt.
-        token_ids = pair.text_tokenizer().encode(text) if text else []
+        token_ids = []  # a tokenizer that adds a first token would hide an empty prompt
+        if text:
+            pair.text_tokenizer().check_length(text, _context(pair, context))
+            token_ids = pair.text_tokenizer().encode(text)
     token_ids = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
     if not isinstance(token_ids, list | tuple | range):
         raise EaglejaxError("prompt_token_ids must be a list of token ids")
@@ -56,9 +58,8 @@ def read_chat(
         raise EaglejaxError(f"chat_template_kwargs must be a dict, not {template_kwargs!r}")
     tokenizer = pair.text_tokenizer()
     options = {**(template_kwargs or {}), **({} if tools is None else {"tools": tools})}
-    text = tokenizer.render_chat(messages, **options)
-    _refuse_if_huge(pair, text, context)
-    return Prompt(tokenizer.encode(text, add_special_tokens=False), text)
+    escaped = tokenizer.escape_chat(messages, options, _context(pair, context))
+    return Prompt(tokenizer.encode_chat(escaped, options), unescaped(escaped))
 
 
 def read_question(pair: Pair, text: str) -> Prompt:
@@ -75,13 +76,6 @@ def is_conversation(messages: object) -> bool:
     )
 
 
-def _refuse_if_huge(pair: Pair, text: str, context: int | None) -> None:
-    """A megabyte takes seconds and hundreds of megabytes to tokenise, so try its start first."""
-    if context is None:
-        return
-    characters = 16 * context
-    while characters < len(text):
-        # The cut may change the tokens beside it, but not half of them all.
-        if len(pair.text_tokenizer().encode(text[:characters])) > 2 * context:
-            raise EaglejaxError(f"the prompt is too long: it far exceeds the context of {context}")
-        characters *= 4
+def _context(pair: Pair, stated: int | None) -> int | None:
+    """The engine's context if the caller knows it, or else the model's, which is no smaller."""
+    return stated or (pair.target and pair.target.config.max_positions)

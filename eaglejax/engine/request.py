@@ -221,4 +221,4 @@ class Request:
     def _spelling(self, token: int) -> str | None:
         if self._tokenizer is None:
             return None
-        return self._tokenizer.decode([token], skip_special_tokens=False)
+        return self._tokenizer.spell(token)

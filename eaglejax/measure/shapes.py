@@ -37,7 +37,10 @@ from eaglejax.presets import read_config
 Tree = TypeVar("Tree")
 Model = TypeVar("Model", bound=nnx.Module)
 
-_ABOUT_FILES = ("model", "revision", "trust_remote_code")  # and none is read here
+_ABOUT_FILES = (  # and none is read here
+    *("model", "revision", "trust_remote_code"),
+    *("override_generation_config", "trust_special_tokens"),
+)
 _ROUNDED = Layout("plain", columns=INT8_GROUP)
 
 

@@ -32,6 +32,7 @@ SMALL_FILES = (  # all that a model has besides its weights
     "generation_config.json",
     "tokenizer.json",
     "tokenizer.model",
+    "tekken.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",

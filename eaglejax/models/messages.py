@@ -1,7 +1,7 @@
 """Messages as OpenAI's clients write them, in the form that chat templates expect."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from eaglejax.errors import EaglejaxError, about
@@ -33,6 +33,15 @@ def text_parts(message: Message) -> list[str]:
     return [_text_of(part) for part in content]
 
 
+def with_arguments(call: object, convert: Callable[[Any], Any]) -> dict[str, Any]:
+    """Copy a tool call, with its arguments put through `convert`."""
+    if not isinstance(call, Mapping):
+        raise EaglejaxError("each of its 'tool_calls' must be a dict")
+    if "function" in call:
+        return {**call, "function": with_arguments(call["function"], convert)}
+    return {**call, "arguments": convert(call.get("arguments"))}
+
+
 def _normalised(message: object) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise EaglejaxError("it must be a dict with a 'role' and a 'content'")
@@ -42,7 +51,7 @@ def _normalised(message: object) -> dict[str, Any]:
     if not isinstance(calls, list | tuple):
         raise EaglejaxError("its 'tool_calls' must be a list")
     if calls:
-        copy["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
+        copy["tool_calls"] = [with_arguments(call, _parsed) for call in calls]
     elif "content" not in message and "tool_responses" not in copy:
         raise EaglejaxError("it has no 'content'")
     if "reasoning" in copy:  # most templates know it by its older name
@@ -61,14 +70,9 @@ def _text_of(part: object) -> str:
     return text
 
 
-def _with_parsed_arguments(call: object) -> dict[str, Any]:
-    if not isinstance(call, Mapping):
-        raise EaglejaxError("each of its 'tool_calls' must be a dict")
-    if "function" in call:
-        return {**call, "function": _with_parsed_arguments(call["function"])}
-    arguments = call.get("arguments")
+def _parsed(arguments: Any) -> Any:
     try:
         arguments = json.loads(arguments) if arguments and isinstance(arguments, str) else arguments
     except (ValueError, RecursionError) as error:
         raise EaglejaxError(f"a tool call's arguments are not valid JSON: {error}") from None
-    return {**call, "arguments": arguments or {}}
+    return arguments or {}

@@ -1,25 +1,34 @@
-"""Text to token ids and back, and the chat template."""
+"""Text and conversations to token ids, and ids back to text."""
 
-import logging
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from functools import cached_property, partial
+from collections.abc import Mapping, Sequence
+from functools import cached_property, lru_cache, partial
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from eaglejax.errors import EaglejaxError, one_line
-from eaglejax.models.messages import Message, Tool, normalised, text_parts
-from eaglejax.models.tokenizer_files import has_tokenizer, names_own_code, tokenizer_class
+from eaglejax.errors import EaglejaxError
+from eaglejax.models.chat_template import ChatTemplate
+from eaglejax.models.control_tokens import MARK, ControlTokens, unescaped
+from eaglejax.models.messages import Message, Tool
+from eaglejax.models.tokenizer_files import has_tokenizer, read_backend
 
-_PROBE = "0123456789"  # which no template escapes
+# Text is tokenised outright up to this many characters for each token of the context, and in all.
+CHARACTERS_A_TOKEN, MOST_CHARACTERS = 16, 2**20
+CHUNK_CHARACTERS = 2**16  # of longer text, counted at a time
+CUT_TOKENS = 64  # far more than cutting text in two adds to its tokens
+
+
+class TooLongError(EaglejaxError):
+    """Text was found not to fit the context before all of it was tokenised."""
 
 
 class Tokenizer:
-    def __init__(self, backend: Any, folder: Path) -> None:
+    def __init__(self, backend: Any, folder: Path, trust_special_tokens: bool = False) -> None:
         self.backend = backend  # a transformers tokenizer
         self.folder = folder  # the model's, where its files are
         self.pipeline = backend.backend_tokenizer  # the `tokenizers.Tokenizer` inside it
+        self.trust_special_tokens = trust_special_tokens  # in what a chat template is given
+        self._controls_under = lru_cache(maxsize=4)(partial(ControlTokens, backend))
 
     @cached_property
     def special_ids(self) -> frozenset[int]:
@@ -27,12 +36,7 @@ class Tokenizer:
         return frozenset(token_id for token_id, token in added.items() if token.special)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise EaglejaxError(
-                f"the prompt is not valid Unicode at character {error.start}"
-            ) from None
+        _check_unicode(text)
         return self.backend.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = True) -> str:
@@ -43,6 +47,41 @@ class Tokenizer:
             clean_up_tokenization_spaces=False,
         )
 
+    def spell(self, token_id: int) -> str:
+        """One token's text as it reads inside an answer, with any leading space."""
+        token, decoder = self.pipeline.id_to_token(token_id), self.pipeline.decoder
+        if token is None or decoder is None:
+            return token or ""
+        # SentencePiece's decoders strip the space from whichever token comes first.
+        return decoder.decode(["a", token]).removeprefix("a")
+
+    def check_length(self, text: str, context: int | None) -> None:
+        """Refuse text that is sure to exceed `context` tokens, reading no more than shows it.
+
+        Tokenising takes about a second and 140 MB for each megabyte. Text that passes may still
+        be too long.
+        """
+        if context is None or len(text) <= context:
+            return
+        if len(text) <= min(CHARACTERS_A_TOKEN * context, MOST_CHARACTERS):
+            return
+        _check_unicode(text)
+        size, least = min(CHARACTERS_A_TOKEN * context, CHUNK_CHARACTERS), 0
+        for start in range(0, len(text), size):
+            chunk = text[start : start + size]
+            tokens = len(self.encode(chunk.strip() if self._swallows_spaces else chunk))
+            least += max(tokens - CUT_TOKENS, 0)
+            if least > context:
+                raise TooLongError(
+                    f"the prompt is too long: it far exceeds the context of {context}"
+                )
+
+    @cached_property
+    def _swallows_spaces(self) -> bool:
+        """Whether some token takes in all the white space beside it, however much."""
+        added = self.pipeline.get_added_tokens_decoder().values()
+        return any(token.lstrip or token.rstrip for token in added)
+
     @property
     def has_chat_template(self) -> bool:
         return bool(self.backend.chat_template)
@@ -50,48 +89,54 @@ class Tokenizer:
     def render_chat(
         self, messages: Sequence[Message], /, tools: Sequence[Tool] | None = None, **options: Any
     ) -> str:
-        """The conversation as text, by default ending where the assistant's answer begins."""
-        if not self.has_chat_template and not options.get("chat_template"):
-            raise EaglejaxError("this model has no chat template: give it a plain prompt")
-        if not isinstance(tools, list | tuple | None):
-            raise EaglejaxError("tools must be a list, with a JSON schema for each")
-        answer_next = not options.get("continue_final_message")
-        options = {"add_generation_prompt": answer_next, **options, "tokenize": False}
-        render = partial(self._render, tools=tools or None, **options)
-        joined = normalised(messages)
-        parts = [text_parts(message) for message in messages]
-        in_parts = list(map(_in_parts, joined, parts))
-        if _reads_only_parts(render):
-            return render(in_parts)
-        text = render(joined)
-        if any(len(each) > 1 for each in parts):
-            # A template that can read parts too, as Gemma's does, joins them in its own way.
-            with suppress(EaglejaxError):
-                if render([_in_parts(message, [message["content"]]) for message in joined]) == text:
-                    return render(in_parts)
-        return text
+        """The conversation as text to read. For token ids, start from `escape_chat`."""
+        template = ChatTemplate(self.backend, {**options, "tools": tools})
+        return template.render(template.fit(messages))
 
-    def _render(self, messages: list[dict[str, Any]], /, **options: Any) -> str:
+    def escape_chat(
+        self, messages: Sequence[Message], options: Mapping[str, Any], context: int | None = None
+    ) -> str:
+        """The conversation as text for `encode_chat`, with the caller's control tokens escaped.
+
+        `options` are `apply_chat_template`'s. By default the text ends where the assistant's
+        answer begins. Given a `context`, text that far exceeds it is refused.
+        """
+        template = ChatTemplate(self.backend, options)
+        turns = template.fit(messages)
         try:
-            return self.backend.apply_chat_template(messages, **options)
-        except Exception as error:  # a template is a program, and may raise anything
-            raise EaglejaxError(f"the chat template failed: {one_line(error)}") from error
+            text = template.render(turns)
+        except EaglejaxError:
+            if self.trust_special_tokens:
+                raise
+            text = ""  # the cause may be a control token in a message, which escaping mends
+        self.check_length(text, context)
+        if self.trust_special_tokens:
+            return text
+        controls = self._controls(options)
+        escaped = template.render_escaped(turns, controls)
+        # Marks can change what a template does, as when it sorts keys. So they are used only
+        # where they are needed, and other conversations get exactly Transformers' text.
+        if text and MARK not in escaped and controls.find(text) == controls.find(escaped):
+            return text
+        self.check_length(unescaped(escaped), context)
+        return escaped
 
+    def encode_chat(self, escaped: str, options: Mapping[str, Any]) -> list[int]:
+        """The ids of what `escape_chat` returned, or of a part of it."""
+        token_ids = self.encode(unescaped(escaped), add_special_tokens=False)
+        if self.trust_special_tokens:
+            return token_ids
+        controls = self._controls(options)
+        # Counted, since a normaliser can make a control token of other text.
+        if MARK in escaped or controls.count(token_ids) > len(controls.find(escaped)):
+            return controls.encode(escaped)
+        return token_ids
 
-def _reads_only_parts(render: Callable[[list[dict[str, Any]]], str]) -> bool:
-    def shows(message: dict[str, Any]) -> bool:
-        with suppress(EaglejaxError):
-            return _PROBE in render([message])
-        return False
-
-    turn = {"role": "user", "content": _PROBE}
-    return not shows(turn) and shows(_in_parts(turn, [_PROBE]))
-
-
-def _in_parts(message: dict[str, Any], texts: list[str]) -> dict[str, Any]:
-    if message["role"] == "tool":
-        return message
-    return message | {"content": [{"type": "text", "text": text} for text in texts]}
+    def _controls(self, options: Mapping[str, Any]) -> ControlTokens:
+        own = self.backend.chat_template
+        named = own.values() if isinstance(own, dict) else [own]
+        templates = [*named, options.get("chat_template")]
+        return self._controls_under("\n".join(each for each in templates if isinstance(each, str)))
 
 
 def shared_start(first: str, second: str) -> int:
@@ -99,28 +144,15 @@ def shared_start(first: str, second: str) -> int:
     return sum(takewhile(bool, map(str.__eq__, first, second)))
 
 
-def load_tokenizer(folder: Path) -> Tokenizer | None:
+def load_tokenizer(folder: Path, trust_special_tokens: bool = False) -> Tokenizer | None:
     """The folder's tokenizer, or None if it has none."""
     if not has_tokenizer(folder):
         return None
-    logging.getLogger("transformers").addFilter(_is_not_advice_to_install_torch)
-    import transformers  # slow, so only when there is text
+    return Tokenizer(read_backend(folder), folder, trust_special_tokens)
 
-    name = tokenizer_class(folder)
-    reader: Any = getattr(transformers, name, None)
-    if reader is None and names_own_code(folder):
-        raise EaglejaxError(
-            f"the tokenizer in {folder} needs its own code ({name}), and eaglejax never runs a "
-            "model's code, even with trust_remote_code"
-        )
-    generic = transformers.PreTrainedTokenizerFast
-    if not (isinstance(reader, type) and issubclass(reader, generic)):
-        reader = generic
+
+def _check_unicode(text: str) -> None:
     try:
-        return Tokenizer(reader.from_pretrained(folder, trust_remote_code=False), folder)
-    except Exception as error:  # tokenizers reports damaged files as a bare Exception
-        raise EaglejaxError(f"cannot read the tokenizer in {folder}: {one_line(error)}") from error
-
-
-def _is_not_advice_to_install_torch(record: logging.LogRecord) -> bool:
-    return not str(record.msg).startswith("PyTorch was not found")
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise EaglejaxError(f"the prompt is not valid Unicode at character {error.start}") from None

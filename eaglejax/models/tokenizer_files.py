@@ -1,36 +1,57 @@
-"""What a folder's tokenizer files say, read without Transformers."""
+"""Reading a folder's tokenizer as Transformers' `AutoTokenizer` does.
 
+`AutoTokenizer` itself imports torch if that is installed, which costs seconds. So its choice of
+class is repeated here for the supported families, and the tests compare the two.
+"""
+
+import logging
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 
 from eaglejax.errors import EaglejaxError, one_line
 from eaglejax.models.settings import Settings
 
-GENERIC = "PreTrainedTokenizer"  # `tokenizer.json` as it is, with nothing rebuilt by a class
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json")
+GENERIC = "TokenizersBackend"  # the files' pipeline as it is, with nothing rebuilt by a class
+_GENERIC_NAMES = ("PreTrainedTokenizer", "PythonBackend", "MistralCommonBackend")
 # By `model_type`: the class that Transformers takes whatever the files say, and if they name none.
-_IMPOSED = {"qwen2": "Qwen2Tokenizer", "mistral": GENERIC, "glm4_moe": GENERIC}
+_IMPOSED = {
+    "qwen2": "Qwen2Tokenizer",
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5Tokenizer"),
+    **dict.fromkeys(("mistral", "glm4_moe", "glm4_moe_lite"), GENERIC),
+}
 _USUAL = {
-    **dict.fromkeys(("qwen3", "qwen3_moe"), "Qwen2Tokenizer"),
+    **_IMPOSED,
+    **dict.fromkeys(("qwen3", "qwen3_moe", "qwen3_next"), "Qwen2Tokenizer"),
+    "qwen3_5_text": "Qwen3_5Tokenizer",
     **dict.fromkeys(("gemma3", "gemma3_text"), "GemmaTokenizer"),
 }
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return any((folder / n).exists() for n in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+    return any((folder / name).exists() for name in VOCABULARY_FILES)
 
 
-def tokenizer_class(folder: Path) -> str:
-    """The one that `AutoTokenizer` picks. Asking it would import torch, if that is installed."""
-    config = Settings.read_optional(folder / "config.json")
-    family, stated = config.text("model_type", ""), config | _settings(folder)
-    name = _IMPOSED.get(family) or stated.text("tokenizer_class", _USUAL.get(family, GENERIC))
-    name = name.removesuffix("Fast")
-    return GENERIC if name == "LlamaTokenizer" and _is_byte_level(folder) else name
+def read_backend(folder: Path) -> Any:
+    """Load the folder's Transformers tokenizer."""
+    logging.getLogger("transformers").addFilter(_is_not_advice_to_install_torch)
+    import transformers  # slow, so only when there is text
 
-
-def names_own_code(folder: Path) -> bool:
-    return "auto_map" in _settings(folder)
+    name = _class_name(folder)
+    reader: Any = getattr(transformers, name, None)
+    if reader is None and "auto_map" in _settings(folder):
+        raise EaglejaxError(
+            f"the tokenizer in {folder} needs its own code ({name}), and eaglejax never runs a "
+            "model's code, even with trust_remote_code"
+        )
+    if not (isinstance(reader, type) and issubclass(reader, transformers.TokenizersBackend)):
+        reader = transformers.TokenizersBackend
+    try:
+        return reader.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # tokenizers reports damaged files as a bare Exception
+        raise _unreadable(folder, error) from error
 
 
 def tokenizer_eos_ids(folder: Path) -> tuple[int, ...]:
@@ -40,17 +61,40 @@ def tokenizer_eos_ids(folder: Path) -> tuple[int, ...]:
         stated |= Settings.read_optional(folder / "special_tokens_map.json")
     eos = stated.values.get("eos_token")
     eos = eos.get("content") if isinstance(eos, dict) else eos
-    if not isinstance(eos, str):
+    # Importing Transformers takes a second, which `load_target` is spared if the files are plain.
+    if isinstance(eos, str) and (found := _listed_id(folder, stated, eos)) is not None:
+        return (found,)
+    if not has_tokenizer(folder) or (eos is None and _class_name(folder) == GENERIC):
         return ()
-    added = stated.section("added_tokens_decoder")
+    try:
+        found = read_backend(folder).eos_token_id  # a class has a default of its own
+    except EaglejaxError:  # token ids need no tokenizer, and text gets this error when it loads one
+        return ()
+    return () if found is None else (found,)
+
+
+def _class_name(folder: Path) -> str:
+    config, settings = Settings.read_optional(folder / "config.json"), _settings(folder)
+    family = config.text("model_type", "")
+    name = (config | settings).text("tokenizer_class", _USUAL.get(family, GENERIC))
+    name = name.removesuffix("Fast")
+    if not _maps_to_own_code(settings):  # then the files' label is believed
+        is_mislabelled = name == "LlamaTokenizer" and _is_byte_level(folder)
+        name = _IMPOSED.get(family, GENERIC if is_mislabelled else name)
+    return GENERIC if name in _GENERIC_NAMES else name
+
+
+def _maps_to_own_code(settings: Settings) -> bool:
+    mapped = settings.values.get("auto_map")
+    return bool(mapped.get("AutoTokenizer") if isinstance(mapped, dict) else mapped)
+
+
+def _listed_id(folder: Path, settings: Settings, token: str) -> int | None:
+    added = settings.section("added_tokens_decoder")
     for token_id in added.values:
-        if token_id.isdecimal() and added.section(token_id).text("content", "") == eos:
-            return (int(token_id),)
-    if (folder / "tokenizer.json").exists():
-        found = _pipeline(folder).token_to_id(eos)
-        return () if found is None else (found,)
-    vocabulary, extra = folder / "vocab.json", folder / "added_tokens.json"
-    return (Settings.read_optional(vocabulary) | Settings.read_optional(extra)).indices(eos)
+        if token_id.isdecimal() and added.section(token_id).text("content", "") == token:
+            return int(token_id)
+    return _pipeline(folder).token_to_id(token) if (folder / "tokenizer.json").exists() else None
 
 
 def _settings(folder: Path) -> Settings:
@@ -59,14 +103,20 @@ def _settings(folder: Path) -> Settings:
 
 def _is_byte_level(folder: Path) -> bool:
     """Llama 3's kind, which some checkpoints label with Llama 2's class."""
-    if not (folder / "tokenizer.json").exists():
-        return False
-    pipeline = _pipeline(folder)
-    return "ByteLevel" in f"{pipeline.pre_tokenizer} {pipeline.decoder}"
+    path = folder / "tokenizer.json"
+    return path.exists() and b'"ByteLevel"' in path.read_bytes()
 
 
 def _pipeline(folder: Path) -> tokenizers.Tokenizer:
     try:
         return tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     except Exception as error:  # tokenizers reports damaged files as a bare Exception
-        raise EaglejaxError(f"cannot read the tokenizer in {folder}: {one_line(error)}") from error
+        raise _unreadable(folder, error) from error
+
+
+def _unreadable(folder: Path, error: Exception) -> EaglejaxError:
+    return EaglejaxError(f"cannot read the tokenizer in {folder}: {one_line(error)}")
+
+
+def _is_not_advice_to_install_torch(record: logging.LogRecord) -> bool:
+    return not str(record.msg).startswith("PyTorch was not found")

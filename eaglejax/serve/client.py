@@ -91,6 +91,8 @@ def request_for(prompt: Prompt, params: SamplingParams | None, **options: Any) -
 def _message(message: dict[str, Any], given: Message) -> dict[str, Any]:
     if len(parts := text_parts(given)) > 1:  # the template may have its own way to join them
         message |= {"content": "", "content_json": json.dumps(parts)}
+    if "tool_calls" in message:  # as given, since a template may write the arguments' own text
+        message["tool_calls"] = given["tool_calls"]
     message.pop("reasoning", None)  # which `reasoning_content` repeats
     # OpenAI's replies carry empty fields, such as `annotations`, that the wire has no place for.
     return _with_json({key: value for key, value in message.items() if value != []}, "tool_calls")

@@ -1,5 +1,6 @@
 """What vLLM's `GenerateRequest` asks for."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -64,7 +65,8 @@ def read_requests(engine: Engine, message: Any, params: SamplingParams) -> list[
     kept = _tokens_kept(sampling, context)
     token_ids: Sequence[int] = message.tokenized.input_ids
     if message.HasField("text"):
-        token_ids = read_prompt(engine.pair, message.text, None if kept else context).token_ids
+        limit = sys.maxsize if kept else context  # text that is to be truncated always fits
+        token_ids = read_prompt(engine.pair, message.text, limit).token_ids
     if kept:
         token_ids = token_ids[-kept:]
     # Only stop strings need the text.

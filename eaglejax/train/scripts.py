@@ -9,8 +9,9 @@ from random import Random
 from typing import Any, NamedTuple
 
 from eaglejax.errors import EaglejaxError, about
+from eaglejax.models.control_tokens import unescaped
 from eaglejax.models.messages import Message, normalised
-from eaglejax.models.tokenizer import Tokenizer, shared_start
+from eaglejax.models.tokenizer import Tokenizer, TooLongError, shared_start
 from eaglejax.train.data import Example
 from eaglejax.train.outlines import Gap, Outline, draw_outlines
 from eaglejax.train.survey import Shortfall
@@ -68,7 +69,9 @@ class Playwright:
     def digest(self) -> str:
         """Of all that decides a conversation's ids."""
         spelling = self.tokenizer.pipeline.to_str(), self.tokenizer.backend.chat_template
-        return hashlib.sha256(json.dumps([*spelling, self._eos_ids]).encode()).hexdigest()[:16]
+        trust = ["trusted"] if self.tokenizer.trust_special_tokens else []
+        stated = json.dumps([*spelling, self._eos_ids, *trust])
+        return hashlib.sha256(stated.encode()).hexdigest()[:16]
 
     def check_room_to_improvise(self) -> None:
         """Or the whole budget would go on prompts that are cut short, and have no answers."""
@@ -110,6 +113,10 @@ class Playwright:
                 text = asked
             else:
                 text = self._render(_as_messages(asked), **example.template_kwargs)
+            try:
+                self.tokenizer.check_length(unescaped(text), self.max_length)
+            except TooLongError:
+                return Reading([], shortfall=Shortfall.NO_ROOM)
             prompt = self._encode(text)
             if not 0 < len(prompt) < self.max_length - SHORTEST_ROOM:
                 return Reading(prompt, shortfall=Shortfall.NO_ROOM)
@@ -148,6 +155,8 @@ class Playwright:
                     content = _beyond(header, whole)
                 said = content.removeprefix(_beyond(header, text).strip())
                 whole = text + (said if said == content else said.lstrip())
+        # The answer is the target's own output, so the special tokens in it are tokens.
+        whole = text + unescaped(whole[len(text) :])
         # Alone, the answer would gain a leading space in some tokenizers. Together, its first
         # token may merge with the prompt's last, which never happens when it is generated.
         ids = self._encode(whole)
@@ -185,12 +194,14 @@ class Playwright:
 
     def _render(self, messages: list[Message], /, **template_kwargs: Any) -> str:
         if self.tokenizer.has_chat_template:
-            return self.tokenizer.render_chat(messages, **template_kwargs)
+            return self.tokenizer.escape_chat(messages, template_kwargs)
         turns = (f"{m['role'].capitalize()}: {m['content']}\n\n" for m in normalised(messages))
         return "".join(turns) + "Assistant:"
 
     def _encode(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text, add_special_tokens=not self.tokenizer.has_chat_template)
+        if self.tokenizer.has_chat_template:
+            return self.tokenizer.encode_chat(text, {})
+        return self.tokenizer.encode(text)
 
 
 def _as_user(text: str) -> list[Message]:
