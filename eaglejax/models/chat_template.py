@@ -103,7 +103,7 @@ class ChatTemplate:
         """Make `developer` a system message if need be, and refuse a role that would be lost."""
         if not all(self._knows_developer(at) for role, at in _places(turns) if role == "developer"):
             turns = [t | {"role": "system"} if t["role"] == "developer" else t for t in turns]
-            if ("system", False) in _places(turns) and not self._shows(_with_role("system", False)):
+            if ("system", False) in _places(turns) and not self._shows_two_system_messages():
                 turns = _with_one_system_message(turns)
         for role, is_first in _places(turns):
             # If the template raises, its own words will say more.
@@ -116,6 +116,12 @@ class ChatTemplate:
         """A template's `else` may show the message too, but as the assistant's."""
         text, other = (self._probe(_with_role(role, is_first)) for role in ("developer", "other"))
         return text is not None and _PROBE in text and text != other
+
+    def _shows_two_system_messages(self) -> bool:
+        """Some templates take one only at the start, and some keep only the last."""
+        turns = [{"role": "system", "content": _PROBE[::-1]}, *_with_role("system", False)]
+        text = self._probe(turns) or ""
+        return _PROBE in text and _PROBE[::-1] in text
 
     def _shows(self, turns: list[Turn]) -> bool | None:
         """Whether the probe reaches the prompt. None if the template raises."""

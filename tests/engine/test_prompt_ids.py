@@ -1,5 +1,6 @@
 """Text and messages get the ids that Transformers would give them."""
 
+import base64
 import json
 import subprocess
 import sys
@@ -8,12 +9,15 @@ import pytest
 import tokenizers
 
 from eaglejax import EaglejaxError
+from eaglejax.models.families import FAMILIES, MULTIMODAL
 from eaglejax.models.tokenizer import load_tokenizer
 from eaglejax.models.tokenizer_files import tokenizer_eos_ids
 
 TEXTS = ["ab  12 é", " ab\n\n  1", "<s>ab</s> ab", "e\u0301"]
-FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "glm4_moe", "gemma3", "gemma4_text"]
-CLASSES = [None, "PreTrainedTokenizerFast", "LlamaTokenizerFast", "GPT2Tokenizer", "GemmaTokenizer"]
+CLASSES = [
+    *(None, "PreTrainedTokenizerFast", "LlamaTokenizerFast"),
+    *("GPT2Tokenizer", "GemmaTokenizer", "Qwen2Tokenizer"),
+]
 
 
 def write_tokenizer(folder, family="llama", byte_level=True, **settings):
@@ -38,13 +42,14 @@ def write_tokenizer(folder, family="llama", byte_level=True, **settings):
     return folder
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, *MULTIMODAL])
 def test_text_gets_autotokenizers_ids_whatever_class_the_files_name(tmp_path, family):
     from transformers import AutoTokenizer
 
     for index, (name, byte_level) in enumerate((n, b) for n in CLASSES for b in (True, False)):
         folder = write_tokenizer(tmp_path / str(index), family, byte_level, tokenizer_class=name)
         ours, theirs = load_tokenizer(folder), AutoTokenizer.from_pretrained(folder)
+        assert type(ours.backend) is type(theirs), (name, byte_level)
         assert list(map(ours.encode, TEXTS)) == theirs(TEXTS)["input_ids"], (name, byte_level)
         assert tokenizer_eos_ids(folder) == (theirs.eos_token_id,)
 
@@ -56,7 +61,7 @@ def test_no_tokenizer_imports_torch(tmp_path):
         "for folder in pathlib.Path(sys.argv[1]).iterdir(): load_tokenizer(folder).encode('a')\n"
         "assert 'torch' not in sys.modules"
     )
-    for name in [*CLASSES, "Qwen2Tokenizer"]:
+    for name in [*CLASSES, "Qwen3_5Tokenizer"]:
         write_tokenizer(tmp_path / str(name), byte_level=False, tokenizer_class=name)
     subprocess.run([sys.executable, "-c", code, tmp_path], check=True)
 
@@ -67,6 +72,45 @@ def test_an_older_folder_names_its_eos_in_the_map_of_special_tokens(tmp_path):
     special = {"eos_token": {"content": "<s>"}}
     (write_tokenizer(tmp_path) / "special_tokens_map.json").write_text(json.dumps(special))
     assert tokenizer_eos_ids(tmp_path) == (AutoTokenizer.from_pretrained(tmp_path).eos_token_id,)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3_5", "gemma3"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"eos_token": None},
+        {"eos_token": "<new>"},
+        {"tokenizer_class": "LlamaTokenizer"},
+        {"tokenizer_class": "LlamaTokenizer", "auto_map": {"AutoTokenizer": ["own.Own", None]}},
+    ],
+    ids=["nothing", "no EOS", "a new EOS", "a class", "a class and code"],
+)
+def test_what_the_files_leave_unsaid_is_as_autotokenizer_has_it(tmp_path, family, settings):
+    from transformers import AutoTokenizer
+
+    (write_tokenizer(tmp_path, family) / "tokenizer_config.json").write_text(json.dumps(settings))
+    theirs = AutoTokenizer.from_pretrained(tmp_path, trust_remote_code=False)
+    assert type(load_tokenizer(tmp_path).backend) is type(theirs)
+    assert tokenizer_eos_ids(tmp_path) == tuple({theirs.eos_token_id} - {None})
+
+
+def test_tekken_json_is_a_tokenizer(tmp_path):
+    from transformers import AutoTokenizer
+
+    pieces = [*(bytes([byte]) for byte in range(256)), b"ab", b" ab"]
+    tekken = {
+        "config": {"pattern": r" ?\w+|\W", "default_num_special_tokens": 5},
+        "vocab": [{"token_bytes": base64.b64encode(piece).decode()} for piece in pieces],
+        "special_tokens": [
+            {"rank": rank, "token_str": text} for rank, text in enumerate(["<unk>", "<s>", "</s>"])
+        ],
+    }
+    (write_tokenizer(tmp_path, "mistral") / "tokenizer.json").unlink()
+    (tmp_path / "tekken.json").write_text(json.dumps(tekken))
+    ours, theirs = load_tokenizer(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
+    assert list(map(ours.encode, TEXTS)) == theirs(TEXTS)["input_ids"]
+    assert (ours.encode("ab ab"), tokenizer_eos_ids(tmp_path)) == ([1, 261, 262], (2,))
 
 
 def test_a_tokenizer_that_needs_its_own_code_is_refused(tmp_path):
