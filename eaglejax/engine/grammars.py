@@ -94,4 +94,7 @@ class Grammars:
 def _vocabulary(tokenizer: Tokenizer | None, size: int, eos_ids: tuple[int, ...]) -> Vocabulary:
     assert tokenizer is not None
     tokenizer.encode("")  # this turns off any padding or truncation that its file asks for
-    return Vocabulary(tokenizer.pipeline.to_str(), size, eos_ids)
+    pipeline = tokenizer.pipeline
+    added = pipeline.get_added_tokens_decoder().keys() - tokenizer.special_ids
+    added_text = {token: pipeline.decode([token]) for token in added}
+    return Vocabulary(pipeline.to_str(), size, eos_ids, added_text)

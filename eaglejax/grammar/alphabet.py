@@ -10,7 +10,14 @@ class Alphabet:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         read = LLTokenizer(vocabulary.tokenizer_json, eos_token=0, slices=[])
-        self.tokenizer = LLTokenizer(TokenizerWrapper(_Speller(read)))
+        # llguidance takes any added token like `<table>` for a special one, whatever its flag says.
+        tags = {
+            token: text
+            for token, text in vocabulary.added_text.items()
+            if read.is_special_token(token) and "\ufffd" not in text  # not a piece of a character
+        }
+        self.tokenizer = LLTokenizer(TokenizerWrapper(_Speller(read, tags)))
+        self.tag_ids = {read.decode_str([token]): token for token in tags}
         self.eos_ids = frozenset(vocabulary.eos_ids)
         self._eos_bits = sum(1 << token for token in self.eos_ids)
         shared = min(vocabulary.size, read.vocab_size)  # either may have more
@@ -26,16 +33,19 @@ class Alphabet:
 class _Speller:
     """llguidance forces the tokens that this gives for a fixed text, so they must spell it exactly.
 
-    A tokenizer's own may not: it normalises Unicode, and takes `<think>` for a special token.
+    A tokenizer's own may not: it normalises Unicode, and takes `<eos>` for a special token.
     """
 
     bos_token_id = None
 
-    def __init__(self, tokenizer: LLTokenizer) -> None:
+    def __init__(self, tokenizer: LLTokenizer, tags: dict[int, str]) -> None:
         ids = range(tokenizer.vocab_size)
         self._tokenizer = tokenizer
         self.tokens = [tokenizer.decode_bytes([token]) for token in ids]
-        self.special_token_ids = list(filter(tokenizer.is_special_token, ids))
+        for token, text in tags.items():
+            self.tokens[token] = text.encode()
+        self._special = set(filter(tokenizer.is_special_token, ids)) - tags.keys()
+        self.special_token_ids = sorted(self._special)
         # One that no text can be, since `Alphabet.mask` sees to the real ones.
         self.eos_token_id = len(self.tokens)
         self.tokens.append(b"<end>")
@@ -43,7 +53,6 @@ class _Speller:
 
     def __call__(self, text: bytes) -> list[int]:
         usual = self._tokenizer.tokenize_bytes(text)
-        is_text = not any(map(self._tokenizer.is_special_token, usual))
-        if is_text and self._tokenizer.decode_bytes(usual) == text:
+        if self._special.isdisjoint(usual) and b"".join(self.tokens[t] for t in usual) == text:
             return usual
         return self._tokenizer.greedy_tokenize(text.decode())

@@ -10,21 +10,26 @@ from llguidance import LLMatcher, LLParserLimits
 
 from eaglejax.errors import EaglejaxError
 from eaglejax.grammar.alphabet import Alphabet
+from eaglejax.grammar.gbnf import is_gbnf
+from eaglejax.grammar.gbnf_to_lark import gbnf_to_lark
+from eaglejax.grammar.lark import adapt_lark
 from eaglejax.grammar.limits import time_limit
 from eaglejax.grammar.messages import Grammar, Mask
-from eaglejax.grammar.schemas import allow_for_rounding, forbid_unnamed_keys, read_schema
+from eaglejax.grammar.schemas import adapt_schema, read_schema
 
 NO_WAY_ON = "it allows no next token, although the answer is not complete"
+# With a lexeme for each character, a mask passes llguidance's caps. Our limits on time stand in.
+_LIMITS = LLParserLimits(verbose_errors=False, max_items_in_row=10**6, step_max_items=10**8)
 
 
 class Matcher:
     """A grammar, and how far an answer has come in it."""
 
     def __init__(self, alphabet: Alphabet, grammar: Grammar, seconds: float) -> None:
-        self.alphabet, limits = alphabet, LLParserLimits(verbose_errors=False)
+        self.alphabet = alphabet
         with time_limit(seconds):
-            definition = _definition(grammar)
-            self._matcher = LLMatcher(alphabet.tokenizer, definition, log_level=0, limits=limits)
+            definition = _definition(grammar, alphabet)
+            self._matcher = LLMatcher(alphabet.tokenizer, definition, log_level=0, limits=_LIMITS)
         self._check()
 
     def advance(self, tokens: Sequence[int]) -> None:
@@ -57,12 +62,11 @@ class Matcher:
             raise EaglejaxError(NO_WAY_ON if error.startswith("NoExtension") else error)
 
 
-def _definition(grammar: Grammar) -> str:
+def _definition(grammar: Grammar, alphabet: Alphabet) -> str:
     match grammar.kind:
         case "json":
             schema = read_schema(grammar.text)
-            allow_for_rounding(schema)
-            forbid_unnamed_keys(schema)
+            adapt_schema(schema, close_objects=True)
             spacing: Any = {"whitespace_pattern": grammar.whitespace}
             if not grammar.whitespace:
                 spacing = {"whitespace_flexible": False}
@@ -73,7 +77,9 @@ def _definition(grammar: Grammar) -> str:
             return _lark_regex(grammar.text)
         case "choice":  # as one regex: a rule for each choice would allow only 2,000
             return _lark_regex("|".join(map(_literal, json.loads(grammar.text))))
-    return llguidance.grammar_from("grammar", grammar.text)
+    if is_gbnf(grammar.text):
+        return gbnf_to_lark(grammar.text)
+    return LLMatcher.grammar_from_lark(adapt_lark(grammar.text, alphabet.tag_ids))
 
 
 def _lark_regex(pattern: str) -> str:

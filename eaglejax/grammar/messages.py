@@ -13,6 +13,7 @@ class Vocabulary(NamedTuple):
     tokenizer_json: str
     size: int  # of the logits
     eos_ids: tuple[int, ...]
+    added_text: dict[int, str]  # of each added token that is not special
 
 
 class Grammar(NamedTuple):

@@ -1,17 +1,14 @@
 """Reading a JSON schema, and narrowing it to what a user means and llguidance can hold."""
 
-import math
-from collections.abc import Iterator
-from typing import Any
-
 from eaglejax.errors import EaglejaxError
+from eaglejax.grammar import keywords
+from eaglejax.grammar.document import Document, Schema
 from eaglejax.grammar.limits import MAX_NESTING
+from eaglejax.grammar.numeric import restate_numbers
+from eaglejax.grammar.strings import restate_format, restate_look_aheads
+from eaglejax.grammar.unions import restate_one_of
 from eaglejax.keys import parse_json
 
-Schema = dict[str, Any]
-
-_MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
-_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "allOf", "oneOf")
 _SHAPING = {
     "properties",
     "required",
@@ -21,8 +18,6 @@ _SHAPING = {
     "prefixItems",
 }
 _DELEGATING = {"$ref", "anyOf", "allOf", "oneOf", "const", "enum"}
-_INWARDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
-EXACT_INTEGERS = 2**53
 
 
 def read_schema(text: str) -> Schema:
@@ -43,31 +38,31 @@ def read_schema(text: str) -> Schema:
     return schema
 
 
-def allow_for_rounding(schema: Schema) -> None:
-    """llguidance holds each number as a float, and would enforce a large integer's neighbour."""
-    for part in _parts(schema):
-        for number in _integers([part.get(key) for key in ("const", "enum", "multipleOf")]):
-            if abs(number) > EXACT_INTEGERS:
-                raise EaglejaxError(f"an integer past 2**53 cannot be held exactly: {number}")
-        for key, inwards in _INWARDS.items():
-            if isinstance(bound := part.get(key), int) and EXACT_INTEGERS <= abs(bound) < 2**1000:
-                part[key] = int(math.nextafter(bound, inwards * math.inf))
+def adapt_schema(schema: Schema, *, close_objects: bool) -> None:
+    """Rewrites it in place, so that llguidance takes it and allows only what is valid."""
+    document = Document(schema)
+    for part in document.parts:
+        keywords.drop_vacuous(part)
+        restate_numbers(part)
+        if "discriminator" in part:
+            restate_one_of(part, document)
+    if close_objects:  # before the steps below add an `allOf` of their own
+        _forbid_unnamed_keys(document.parts)
+    for part in document.parts:
+        restate_one_of(part, document)
+        keywords.restate_property_names(part, document)
+        keywords.restate_negation(part)
+        keywords.check_min_properties(part)
+    for part in document.parts:
+        restate_format(part)
+        restate_look_aheads(part)
 
 
-def _integers(value: Any) -> Iterator[int]:
-    if isinstance(value, int):
-        yield value
-    elif isinstance(value, dict | list):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from _integers(each)
-
-
-def forbid_unnamed_keys(schema: Schema) -> None:
+def _forbid_unnamed_keys(parts: list[Schema]) -> None:
     """Where it has `properties`, and says nothing of others. A model would invent them without end.
 
     If two parts may describe one object, each would forbid the other's keys, so nothing changes.
     """
-    parts = list(_parts(schema))
     if any(map(_combines_descriptions, parts)):
         return
     for part in parts:
@@ -78,19 +73,8 @@ def forbid_unnamed_keys(schema: Schema) -> None:
             part.setdefault("additionalProperties", False)
 
 
-def _parts(schema: Any) -> Iterator[Schema]:
-    if isinstance(schema, list):
-        for each in schema:
-            yield from _parts(each)
-    elif isinstance(schema, dict):
-        yield schema
-        maps = (schema[key] for key in _MAPS_OF_SCHEMAS if isinstance(schema.get(key), dict))
-        yield from _parts([*map(schema.get, _SCHEMAS), *(list(each.values()) for each in maps)])
-
-
 def _combines_descriptions(part: Schema) -> bool:
     descriptions = len(part.keys() & _DELEGATING) + bool(part.keys() & _SHAPING)
     several = isinstance(part.get("allOf"), list) and len(part["allOf"]) > 1
     # Narrower alternatives could let through what fits two of the stated ones, which is invalid.
-    may_overlap = "oneOf" in part and "discriminator" not in part
-    return descriptions > 1 or several or may_overlap or "patternProperties" in part
+    return descriptions > 1 or several or "oneOf" in part or "patternProperties" in part

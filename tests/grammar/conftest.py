@@ -1,5 +1,7 @@
 """One tiny model with an EOS, and the same shapes throughout, so that the programs compile once."""
 
+from contextlib import nullcontext
+
 import pytest
 
 from eaglejax import LLM
@@ -37,3 +39,9 @@ def llm(_llm):
 def patient(monkeypatch):
     """So that a busy machine costs no drafts."""
     monkeypatch.setattr(guide, "PATIENCE", 60)
+
+
+@pytest.fixture
+def untimed(monkeypatch):
+    """For a `Matcher` in this process, which its timers would kill."""
+    monkeypatch.setattr("eaglejax.grammar.matcher.time_limit", nullcontext)

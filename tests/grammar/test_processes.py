@@ -361,7 +361,7 @@ import sys
 from eaglejax.grammar.guide import Guide, wait_for_any
 from eaglejax.grammar.messages import Grammar, Vocabulary
 from eaglejax.grammar.processes import Processes
-processes = Processes(lambda: Vocabulary(open(sys.argv[1]).read(), 49152, (2,)))
+processes = Processes(lambda: Vocabulary(open(sys.argv[1]).read(), 49152, (2,), {}))
 guide = Guide(processes, Grammar("regex", "a", None), [], 0)
 guide.follow()
 print(wait_for_any([guide], None), flush=True)

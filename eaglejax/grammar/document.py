@@ -1,0 +1,70 @@
+"""The subschemas of a JSON schema, and where their `$ref`s lead."""
+
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import unquote
+
+Schema = dict[str, Any]
+
+_MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_SCHEMAS = (
+    *("items", "prefixItems", "additionalItems", "unevaluatedItems"),
+    *("additionalProperties", "unevaluatedProperties", "propertyNames"),
+    *("anyOf", "allOf", "oneOf"),
+)
+
+
+class Document:
+    def __init__(self, root: Schema) -> None:
+        self.parts: list[Schema] = []  # each once, wherever it is kept
+        self._targets: dict[int, Any] = {}  # by the `id` of a part
+        pending = [(root, root)]
+        while pending:
+            part, base = pending.pop()
+            if id(part) in self._targets:
+                continue
+            if isinstance(uri := part.get("$id"), str) and not uri.startswith("#"):
+                base = part
+            self.parts.append(part)
+            target = self._targets[id(part)] = _look_up(part.get("$ref"), base)
+            pending += [(x, base) for x in (target, *_within(part)) if isinstance(x, dict)]
+        self._steps = {step for x in self.parts for step in str(x.get("$ref")).split("/")}
+
+    def chain(self, schema: Any) -> list[Any]:
+        """It, and each schema that its `$ref` leads on to. None stands for one that is unknown."""
+        found = [schema]
+        while isinstance(schema, dict) and "$ref" in schema:
+            schema = self._targets.get(id(schema)) if len(found) <= len(self.parts) else None
+            found.append(schema)
+        return found
+
+    def points_into(self, keyword: str) -> bool:
+        """Whether a `$ref` would break if this keyword were renamed."""
+        return keyword in self._steps
+
+
+def also_require(part: Schema, *others: Schema | bool) -> None:
+    """Narrows it to what is also valid for the others."""
+    if isinstance(stated := part.get("allOf", []), list):  # else llguidance refuses it
+        part["allOf"] = [*stated, *others]
+
+
+def _within(part: Schema) -> Iterator[Any]:
+    for key, value in part.items():
+        if key in _SCHEMAS:
+            yield from value if isinstance(value, list) else [value]
+        elif key in _MAPS_OF_SCHEMAS and isinstance(value, dict):
+            yield from value.values()
+
+
+def _look_up(reference: object, base: Any) -> Any:
+    """Follows a JSON pointer. None for any other reference."""
+    if not isinstance(reference, str) or (steps := unquote(reference).split("/"))[0] != "#":
+        return None
+    for step in steps[1:]:
+        key = step.replace("~1", "/").replace("~0", "~")
+        try:
+            base = base[int(key) if isinstance(base, list) else key]
+        except (LookupError, TypeError, ValueError):
+            return None
+    return base
