@@ -1,6 +1,7 @@
 """`eaglejax.tunix.Rollout`: tunix's rollout interface, over `generate` and `score`."""
 
 import itertools
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -67,6 +68,8 @@ class Rollout(BaseRollout):
         checked_models("Rollout", self._mirror.target, self._head, self._speculation)
         self._tokenizer, self._training = tokenizer, rollout_config
         self._calls = itertools.count()
+        self._actor: nnx.Module | None = rollout_actor  # until `_catch_up` or `update_params`
+        self._catching_up = threading.Lock()  # agents call from several threads
         self.tokens_a_round = 1.0  # in the last call; 1 if no draft was accepted
 
     @ignoring_set_mesh
@@ -77,6 +80,7 @@ class Rollout(BaseRollout):
         if unknown:
             raise EaglejaxError(f"Rollout.generate takes no {min(unknown)!r}")
         settings.check_config(rollout_config, self._training)
+        self._catch_up()
         rows = self._encoded(prompts)
         longest, stated = max(map(len, rows)), rollout_config.max_prompt_length
         width = stated if longest <= stated else _power_of_two(longest)
@@ -109,6 +113,7 @@ class Rollout(BaseRollout):
                 "prompt_tokens and completion_tokens must be [batch, length] for one batch, "
                 f"not {list(prompts.shape)} and {list(answers.shape)}"
             )
+        self._catch_up()
         temperature = settings.rating_temperature(self._training)
         return jnp.asarray(trained_logprobs(self._mirror.target, prompts, answers, temperature))
 
@@ -119,6 +124,7 @@ class Rollout(BaseRollout):
             return  # with `offload_to_cpu`, tunix keeps sending back the state of `model()`
         with jax.transfer_guard("allow"):  # on a CPU, tunix forbids moving even a scalar
             self._mirror.update(named_weights(params))
+        self._actor = None
 
     def pad_id(self) -> int:
         return PAD
@@ -128,6 +134,20 @@ class Rollout(BaseRollout):
 
     def model(self) -> None:
         """Given the actor, tunix would think that we share its weights, and never send new ones."""
+
+    def _catch_up(self) -> None:
+        """Copy the actor again before the first rollout, unless it was sent or freed since.
+
+        Tunix restores a checkpoint into the actor after it has built this engine, and sends no
+        weights until the next step has ended.
+        """
+        with self._catching_up:
+            if self._actor is None:
+                return
+            state = nnx.state(self._actor)
+            if not any(map(_is_freed, named_weights(state).values())):
+                self.update_params(state)
+            self._actor = None
 
     def _encoded(self, prompts: str | Sequence[str]) -> list[list[int]]:
         prompts = [prompts] if isinstance(prompts, str) else prompts  # as agents send theirs
@@ -166,6 +186,10 @@ class Rollout(BaseRollout):
         """An agent asks for whatever is left of its budget. Rounding up keeps the programs few."""
         asked, budget = config.max_tokens_to_generate, self._training.max_tokens_to_generate
         return asked if asked >= budget else min(_power_of_two(asked), budget)
+
+
+def _is_freed(weight: Array) -> bool:
+    return isinstance(weight, jax.Array) and weight.is_deleted()
 
 
 def _power_of_two(least: int) -> int:

@@ -17,7 +17,7 @@ from tunix import (
 )
 
 from eaglejax.tunix import Rollout
-from tests.manual import examples, run_example, run_page
+from tests.manual import run_page
 from tests.tunix.actors import (
     PROMPTS,
     Letters,
@@ -138,13 +138,17 @@ def test_the_agentic_learner_which_trains_on_our_logprobs():
     assert [0 < max(step) < 1e-3 for step in differences] == [True, True]
 
 
-def test_a_resumed_run_is_on_policy_once_it_sends_its_weights(tmp_path):
+@pytest.mark.parametrize("lora", [False, True], ids=["whole", "lora"])
+def test_a_resumed_run_is_on_policy_from_its_first_rollout(lora, tmp_path):
+    def actor():
+        return with_lora(qwen()) if lora else qwen()
+
     saving = {"checkpoint_root_directory": str(tmp_path)}
-    train(cluster_of(qwen(), 2, mesh_of(), mesh_of(), saving), 2)
-    cluster = cluster_of(qwen(), 4, mesh_of(), mesh_of(), saving)
-    assert not is_on_policy(cluster), "tunix now sends them itself: shorten the manual"
-    run_example(examples("docs/tunix.md")[-1], {}, cluster=cluster)
-    assert is_on_policy(cluster)
+    train(cluster_of(actor(), 2, mesh_of(), mesh_of(), saving), 2)
+    cluster = cluster_of(actor(), 4, mesh_of(), mesh_of(), saving)
+    out = cluster.generate(PROMPTS)
+    restored = cluster.actor_trainer.model
+    assert gap(restored, cluster.rollout, out) < 1e-3 < gap(actor(), cluster.rollout, out)
 
 
 def test_the_manual():
