@@ -31,7 +31,7 @@ FORMAT_VERSION = 1
 
 _LAYER_PARTS = LayerConfig, ExpertsConfig, LatentConfig, RecurrentConfig
 _CONFIG_PARTS = *_LAYER_PARTS, Rope, LinearScaling, Llama3Scaling, YarnScaling
-_WORKING_FILE = re.compile(r"weights-[0-9a-f]{32}.*")
+_WORKING_FILE = re.compile(r"weights-[0-9a-f]{32}(\.json|\.orbax-checkpoint-tmp.*)?")
 _SWEEPS, _SETTLING_SECONDS = 20, 0.25
 
 

@@ -141,6 +141,13 @@ def test_other_files_are_never_replaced(head, tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
+def test_a_users_backup_of_the_weights_outlives_the_next_save(head, tmp_path):
+    save(head, tmp_path)
+    (backup := next(tmp_path.glob("weights-*")).with_suffix(".tar")).touch()
+    save(head, tmp_path, overwrite=True)
+    assert backup.exists()
+
+
 def test_the_config_of_format_1_stays_readable(target, head, tmp_path):
     """Never edit this config. It leaves out all that has a default, as an old save would."""
     sizes = {"hidden_size": 32, "intermediate_size": 24, "heads": 4, "kv_heads": 2, "head_size": 8}
