@@ -30,14 +30,15 @@ _NAMES_BY_ADVICE = {
     "give a 'temperature', which is 0 for greedy decoding": "do_sample",
     "give it in 'structured_outputs'": "guided_json guided_regex guided_choice guided_grammar "
     "guided_decoding guided_whitespace_pattern json_schema response_schema regex grammar ebnf",
-    "give it in 'chat_template_kwargs'": "enable_thinking reasoning_effort",
+    "give it in 'chat_template_kwargs'": "enable_thinking reasoning_effort chat_template "
+    "add_generation_prompt continue_final_message",
     "write them as 'tools'": "functions",
     _FLATTEN: "sampling_params extra_body extra_args vllm_xargs generation_config "
     "generation_kwargs gen_kwargs",
     _UNSUPPORTED: "best_of use_beam_search num_beams length_penalty early_stopping typical_p top_a "
     "no_repeat_ngram_size penalty_alpha bad_words bad_words_ids allowed_token_ids suppress_tokens "
     "logits_processors echo suffix tool_choice parallel_tool_calls function_call verbosity "
-    "structural_tag chat_template add_generation_prompt continue_final_message add_special_tokens "
+    "structural_tag add_special_tokens "
     "skip_special_tokens spaces_between_special_tokens include_stop_str_in_output detokenize "
     "truncate_prompt_tokens thinking_token_budget lora_request lora_path multi_modal_data "
     "prompt_embeds",
@@ -84,6 +85,12 @@ def refuse_foreign_settings(
         is_harmless = name in _HARMLESS and str(value).lower() == str(_HARMLESS[name]).lower()
         if advice and not is_harmless:
             raise EaglejaxError(f"{key!r} would be ignored: {reason or advice}")
+
+
+def check_tools_once(record: Mapping[str, Any]) -> None:
+    options = record.get("chat_template_kwargs")
+    if record.get("tools") and isinstance(options, dict) and options.get("tools"):
+        raise EaglejaxError("'tools' is given twice, once in 'chat_template_kwargs': keep one")
 
 
 def with_system(messages: Any, system: object) -> Any:

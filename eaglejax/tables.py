@@ -59,6 +59,8 @@ def table_rows(
         rows = _rows(chain([found], following, lines), delimiter, path)
         line, header = next(rows)
         columns = _columns(header, keys, f"{path}, line {line}")
+        if len(header) == 1 and path.suffix.lower() not in TABLE_SUFFIXES:
+            log.warning("%s: line %d is read as a table's header, and not as a prompt", path, line)
     is_fenced = any(text.startswith(_FENCE) for _, text in above)
     for line, cells in rows:
         # Files that were joined repeat their header. In a lone column, it may as well be a prompt.
@@ -136,10 +138,11 @@ def _is_title(text: str, delimiter: str) -> bool:
 def _is_header_below(above: list[Line], found: Line, following: list[Line], delimiter: str) -> bool:
     """Whether `found` is a header below a title, and not one of a list of prompts.
 
-    In a lone column, only the layout tells: an empty row parts the title from the table, and
-    parts nothing else.
+    In a lone column, only the layout tells: the title is `#` comments, or an empty row parts it
+    from the table and parts nothing else.
     """
-    if _width(found[1], delimiter) > 1:
+    are_comments = all(text.startswith("#") for _, text in above if _is_title(text, delimiter))
+    if _width(found[1], delimiter) > 1 or are_comments:
         return True
     is_filled = [_width(text, delimiter) > 0 for _, text in (*above, found, *following)]
     blocks = sum(filled for filled, _ in groupby(is_filled))

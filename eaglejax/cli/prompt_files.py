@@ -9,8 +9,8 @@ from eaglejax.cli.response_format import as_structured_outputs, without_nulls
 from eaglejax.engine.params import SamplingParams
 from eaglejax.errors import EaglejaxError, about
 from eaglejax.grammar.params import StructuredOutputsParams
-from eaglejax.keys import one_of, unique_dict
-from eaglejax.record_settings import refuse_foreign_settings, with_system
+from eaglejax.keys import one_of, respelt, unique_dict
+from eaglejax.record_settings import check_tools_once, refuse_foreign_settings, with_system
 from eaglejax.textfiles import stream_records
 
 if TYPE_CHECKING:
@@ -84,6 +84,8 @@ class Record:
                     raise EaglejaxError("'turns' must be a list of texts")
             if "messages" not in found and (unused := others.keys() - {"cache_salt"}):
                 raise EaglejaxError(f"{min(unused)!r} needs a prompt for the chat template")
+            check_tools_once(stated)
+            _check_message_keys(found.get("messages"))
             if "system" in others:
                 found = {"messages": with_system(found["messages"], others.pop("system"))}
         return found | others
@@ -107,6 +109,13 @@ def read_records(path: Path) -> list[Record]:
     if records := [Record(values, source) for source, values in found]:
         return records
     raise EaglejaxError(f"{path} holds no prompts")
+
+
+def _check_message_keys(messages: object) -> None:
+    """A chat template would read `content`, and pass over a `Content` beside it."""
+    for message in messages if isinstance(messages, list) else ():
+        if isinstance(message, dict):
+            respelt(message, ("role", "content", "tool_calls"))
 
 
 def _whole(value: Any) -> Any:

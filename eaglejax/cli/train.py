@@ -49,7 +49,7 @@ def train(
         Count, Option(help="Devices that share the work. By default, as many as can.")
     ] = None,
     overwrite: Annotated[
-        bool, Option("--overwrite", help="Replace a head that is already in the folder.")
+        bool, Option("--overwrite", help="Replace a head that train wrote in the folder.")
     ] = False,
 ) -> None:
     """Train a head, on your data or on text that the target writes. Run it again to resume."""

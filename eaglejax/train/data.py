@@ -9,7 +9,7 @@ from eaglejax.engine.params import SamplingParams
 from eaglejax.errors import EaglejaxError, about
 from eaglejax.keys import RepeatedKeyError, one_of, parse_json, unique_dict
 from eaglejax.models.messages import Message, normalised
-from eaglejax.record_settings import refuse_foreign_settings, with_system
+from eaglejax.record_settings import check_tools_once, refuse_foreign_settings, with_system
 from eaglejax.textfiles import stream_records
 
 KEYS = ("conversations", "messages", "prompt", "turns")  # the first counts; others must be copies
@@ -71,9 +71,9 @@ def _refuse_settings(record: dict[str, Any]) -> None:
 
 
 def _examples(record: dict[str, Any]) -> list[tuple[Prompt, Message | None]]:
-    key, *others = [key for key in KEYS if key in record] or [None]
-    if key is None:
+    if not (stated := [key for key in KEYS if key in record]):
         raise EaglejaxError(f"a record needs one of {', '.join(KEYS)}")
+    key, *others = stated
     messages, replies = _conversation(key, record[key]), _replies(record)
     for other in others:
         if record[other] and not _is_copy(_conversation(other, record[other]), messages):
@@ -190,8 +190,7 @@ def _template_kwargs(record: dict[str, Any]) -> dict[str, Any]:
     stated, tools = record.get("chat_template_kwargs", {}), record.get("tools")
     if not isinstance(stated, dict):
         raise EaglejaxError("'chat_template_kwargs' must be an object")
-    if tools and stated.get("tools"):
-        raise EaglejaxError("'tools' is given twice, once in 'chat_template_kwargs': keep one")
+    check_tools_once(record)
     try:  # Arrow and spreadsheets cannot hold schemas of many shapes, so these often come as text
         tools = parse_json(tools) if tools and isinstance(tools, str) else tools
     except (ValueError, RecursionError) as error:

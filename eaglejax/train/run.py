@@ -148,7 +148,11 @@ def _make_head(job: Job, plan: Plan, output: Output) -> None:
     origin = f"{plan.source}, {plan.config}, {plan.existing and fingerprint(plan.existing)}"
     checkpoints = Checkpoints(output.checkpoints, hashlib.sha256(origin.encode()).hexdigest())
     learner, effort = _begin(plan, course.training, checkpoints)
-    say(f"Training on {plan.mesh.size if plan.mesh else 1} device(s), from step {effort.steps:,}")
+    if course.spent(effort) < 1:
+        devices = plan.mesh.size if plan.mesh else 1
+        say(f"Training on {devices} device(s), from step {effort.steps:,}")
+    else:
+        say(f"The budget is spent: exporting the checkpoint of step {effort.steps:,}")
     head = train(course, learner, effort, checkpoints).head
 
     with output.staging() as folder:

@@ -215,6 +215,7 @@ def test_the_commas_of_a_lone_column_are_its_text(tmp_path):
         ("Hi\n\nprompt\n\nYo", ["Hi", "prompt", "Yo"]),
         ('"Write a\nprompt\nfor me"\nYo', ["Write a\nprompt\nfor me", "Yo"]),
         ("prompt\nHi\nprompt\n```", ["Hi", "prompt", "```"]),
+        ("# Exported today\nprompt\nHi", ["Hi"]),
         ("```\nprompt\nHi\n```", ["Hi"]),
     ],
 )

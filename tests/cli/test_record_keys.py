@@ -90,6 +90,8 @@ def test_a_setting_that_is_not_applied_is_refused(tmp_path, keys, message):
             "'structured_outputs' is given twice",
         ),
         ("p.jsonl", {"prompt": [SYSTEM, USER], "system": "Ramble"}, "'system' is given twice"),
+        ("p.jsonl", {"prompt": [USER | {"Content": "Ho"}]}, "'content' is given twice"),
+        ("p.jsonl", {"tools": [{}], "chat_template_kwargs": {"tools": [{}]}}, "'tools' is given"),
         ("p.csv", "prompt,system,System\nHi,a,b", "line 1: two columns are named 'system'"),
         ("p.csv", "prompt,top_p,topP\nHi,1,1", "line 1: two columns are named 'top_p'"),
         ("p.tsv", 'prompt\tlogit_bias\nHi\t{"5": 1, "5": 2}', "line 2: '5' is given twice"),
