@@ -5,12 +5,27 @@ from typing import Annotated
 
 from typer import Option
 
-from eaglejax.cli.flags import Config, Dtype, Model, ModelFlags, Quantization, Revision
+from eaglejax.cli.flags import (
+    Config,
+    Dtype,
+    Model,
+    ModelFlags,
+    Quantization,
+    Revision,
+    TrustSpecialTokens,
+)
 from eaglejax.errors import EaglejaxError
 
 Count = int | None
 Minutes = float | None
-OF_THE_TARGET = ("model", "revision", "dtype", "quantization", "tensor_parallel_size")
+OF_THE_TARGET = (
+    "model",
+    "revision",
+    "dtype",
+    "quantization",
+    "tensor_parallel_size",
+    "trust_special_tokens",
+)
 
 
 def train(
@@ -23,6 +38,7 @@ def train(
     data: Annotated[
         Path | None, Option(help="Conversations or prompts, as JSON, JSON Lines, CSV or text.")
     ] = None,
+    trust_special_tokens: TrustSpecialTokens = None,
     regenerate: Annotated[
         bool, Option("--regenerate", help="Replace the data's answers with the target's.")
     ] = False,

@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import NamedTuple
 
-from eaglejax.checks import check_integer, check_number
+from eaglejax.checks import check_flag, check_integer, check_number
 from eaglejax.config import MAX_TREE_SIZE
 from eaglejax.errors import EaglejaxError, unknown_name
 from eaglejax.models.rounding import check_quantization_name
@@ -46,6 +46,7 @@ class Job:
     dtype: str = "auto"
     quantization: str | None = None
     data: Path | None = None
+    trust_special_tokens: bool = False
     regenerate: bool = False
     corpus_minutes: float | None = None
     corpus_tokens: int | None = None
@@ -75,6 +76,7 @@ class Job:
             if (count := getattr(self, name)) is not None:
                 check_integer(_flag(name), count, 1)
         check_integer("--max-length", self.max_length, SHORTEST_LENGTH)
+        check_flag("--trust-special-tokens", self.trust_special_tokens)
         check_quantization_name(self.quantization)
         if self.layout not in ("auto", *LAYOUTS):
             raise unknown_name("layout", self.layout, ("auto", *LAYOUTS))

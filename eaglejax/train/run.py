@@ -76,7 +76,7 @@ def _plan(job: Job) -> Plan:
     model = find_source(job.model, job.revision)
     shape, _ = read_target_config(model, job.dtype)
     max_length = min(job.max_length, shape.max_positions)
-    tokenizer = load_tokenizer(model.tokenizer_folder)
+    tokenizer = load_tokenizer(model.tokenizer_folder, job.trust_special_tokens)
     playwright = Playwright(tokenizer, max_length, shape.eos_token_ids)
     if job.data:
         data = survey(job.data, job.regenerate, lambda example: playwright.read(example).shortfall)
