@@ -107,8 +107,10 @@ class LLM:
     ) -> list[RequestOutput]:
         """Answer a conversation, or each of a list of them."""
         listed: Any = [messages] if is_conversation(messages) else messages
-        options = {"template_kwargs": chat_template_kwargs, "tools": tools}
-        read = partial(read_chat, self._pair, context=self._context, **options)
+        pair, context = self._pair, self._context
+        read = partial(
+            read_chat, pair, template_kwargs=chat_template_kwargs, context=context, tools=tools
+        )
         return self._complete(_read_each(read, listed), sampling_params, use_tqdm)
 
     def stream(

@@ -78,4 +78,4 @@ def is_conversation(messages: object) -> bool:
 
 def _context(pair: Pair, stated: int | None) -> int | None:
     """The engine's context if the caller knows it, or else the model's, which is no smaller."""
-    return stated or (pair.target and pair.target.config.max_positions)
+    return stated or (None if pair.target is None else pair.target.config.max_positions)

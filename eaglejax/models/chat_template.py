@@ -110,6 +110,9 @@ class ChatTemplate:
             if self._shows_content and self._shows(_with_role(role, is_first)) is False:
                 where = "" if is_first or role == "tool" else " after the first"
                 raise EaglejaxError(f"the chat template leaves out a {role!r} message{where}")
+        has_several = sum(turn["role"] == "system" for turn in turns) > 1
+        if has_several and self._shows_content and self._shows_two_system_messages() is False:
+            raise EaglejaxError("the chat template leaves out all system messages but one")
         return turns
 
     def _knows_developer(self, is_first: bool) -> bool:
@@ -117,11 +120,11 @@ class ChatTemplate:
         text, other = (self._probe(_with_role(role, is_first)) for role in ("developer", "other"))
         return text is not None and _PROBE in text and text != other
 
-    def _shows_two_system_messages(self) -> bool:
+    def _shows_two_system_messages(self) -> bool | None:
         """Some templates take one only at the start, and some keep only the last."""
         turns = [{"role": "system", "content": _PROBE[::-1]}, *_with_role("system", False)]
-        text = self._probe(turns) or ""
-        return _PROBE in text and _PROBE[::-1] in text
+        text = self._probe(turns)
+        return None if text is None else _PROBE in text and _PROBE[::-1] in text
 
     def _shows(self, turns: list[Turn]) -> bool | None:
         """Whether the probe reaches the prompt. None if the template raises."""

@@ -57,8 +57,8 @@ class ControlTokens:
         self._openers = _punctuation(token[0] for token in self._ids)
         self._closers = _punctuation(token[-1] for token in self._ids if len(token) > 1)
         # `'<' ~ key ~ '>'` makes a token of a bare word. But templates branch on those they name.
-        named = {*re.findall(r"""['".](\w+)""", template.lower()), *_ROLES, *_KEYS}
-        self._names, self._named = set(map(_name, self._ids)) - {""}, named
+        self._token_names = set(map(_name, self._ids)) - {""}
+        self._keywords = {*re.findall(r"""['".](\w+)""", template.lower()), *_ROLES, *_KEYS}
         # Output text keeps these, so a reply sent back holds them, and templates look for them.
         in_replies = {*filter(_THOUGHT_OR_CALL.search, self._ids), "<think>", "</think>"}
         self._in_replies = re.compile(f"({_any_of(in_replies - special)})")
@@ -126,7 +126,7 @@ class ControlTokens:
         return frozenset(self._ids.values()) - {self._unknown_id}
 
     @cached_property
-    def _aliased(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
+    def _aliased(self) -> tuple[tokenizers.Tokenizer, dict[int | None, int]]:
         """A pipeline that knows control tokens only by secret names, and its added tokens' ids.
 
         One pass over the whole text splits it as the original would, leading spaces included.
@@ -143,7 +143,7 @@ class ControlTokens:
 
     def _mark_text(self, text: str) -> str:
         is_short = len(text) <= _LONGEST_WORD
-        if is_short and _name(text) in self._names and text.lower() not in self._named:
+        if is_short and _name(text) in self._token_names and text.lower() not in self._keywords:
             text = re.sub(r"\w", rf"\g<0>{MARK}", text, count=1)
         # Every bracket, since a template may join two strings, or cut the middle out of one.
         for opener in self._openers:

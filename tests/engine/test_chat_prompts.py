@@ -201,7 +201,10 @@ STRICT = each_turn(
     "{{ raise_exception('order') if m.role not in ('system' if loop.first, 'assistant', 'user') }}"
     "{{ m.role }}:{{ m.content }};"
 )
-LAST_ONLY = "system:{{ (messages | selectattr('role', '==', 'system') | list)[-1].content }};"
+LAST_ONLY = (
+    "{% set systems = messages | selectattr('role', '==', 'system') | list %}"
+    "system:{{ systems[-1].content if systems }};user:{{ messages[-1].content }};"
+)
 
 
 @pytest.mark.parametrize(
@@ -212,7 +215,7 @@ LAST_ONLY = "system:{{ (messages | selectattr('role', '==', 'system') | list)[-1
         (ELSE_ASSISTANT, "system:A;user:Hi;system:B;"),
         (FIRST_ONLY, "system:A\n\nB;user:Hi;"),
         (STRICT, "system:A\n\nB;user:Hi;"),
-        (LAST_ONLY + "user:{{ messages[-1].content }};", "system:A\n\nB;user:Hi;"),
+        (LAST_ONLY, "system:A\n\nB;user:Hi;"),
     ],
     ids=range(6),
 )
@@ -227,6 +230,11 @@ def test_developer_messages_are_used(template, text):
 def test_a_message_that_the_template_would_drop_is_refused(template, role):
     with pytest.raises(EaglejaxError, match=f"leaves out a '{role}' message"):
         read_chat(pair_of(backend(template)), [HI, turn(role, "Stop")])
+
+
+def test_so_is_a_system_message_that_a_later_one_would_replace():
+    with pytest.raises(EaglejaxError, match="all system messages but one"):
+        read_chat(pair_of(backend(LAST_ONLY)), [turn("system", "A"), turn("system", "B"), HI])
 
 
 AS_TEXT, AS_DICT = '{"a":"é"}', {"a": "é"}

@@ -1,6 +1,7 @@
 """`LLM` as a user meets it."""
 
 import gc
+import json
 import logging
 from dataclasses import asdict, replace
 from functools import partial
@@ -9,14 +10,17 @@ from types import MappingProxyType, SimpleNamespace
 import jax
 import numpy as np
 import pytest
+import transformers
 
 import eaglejax
 from eaglejax import LLM, EaglejaxError, SamplingParams
+from eaglejax.cli.flags import ModelFlags
 from eaglejax.compile.cache import CompileCache
 from eaglejax.config import PLAIN
 from eaglejax.decode.defaults import ACCELERATOR, device_defaults
 from eaglejax.engine.capacity import EngineOptions, Hardware
 from eaglejax.engine.pair import Pair, load_pair
+from eaglejax.engine.prompts import read_chat
 from eaglejax.engine.steps import check
 from tests import oracle
 from tests.engine.engines import GREEDY, OPTIONS
@@ -191,6 +195,9 @@ def test_update_weights_refuses_what_it_cannot_hold_and_changes_nothing(llm):
     [
         (lambda llm: llm.generate(""), "the prompt is empty"),
         (lambda llm: llm.stream("x" * 64), "too long"),
+        (lambda llm: llm.stream("x" * 2000), "far exceeds the context of 64"),
+        (lambda llm: llm.generate("x" * 2000), "far exceeds the context of 64"),
+        (lambda llm: llm.chat([{"role": "user", "content": "x" * 2000}]), "far exceeds"),
         (lambda llm: llm.generate([[1, 2]]), "a prompt is a string"),
         (lambda llm: llm.generate([{"role": "user", "content": "Hi"}]), "to `chat`"),
         (lambda llm: llm.generate("\ud800"), "not valid Unicode"),
@@ -311,3 +318,25 @@ def test_a_cpu_has_only_its_containers_memory(tmp_path, monkeypatch):
         path.write_text(text)
     monkeypatch.setattr("eaglejax.engine.capacity.CONTAINER_LIMITS", [*limits, tmp_path / "none"])
     assert Hardware.of(jax.devices("cpu")[:1]).memories == [(1_000_000, 0)]
+
+
+@pytest.mark.parametrize("trusted", [False, True])
+def test_a_special_token_in_a_message_is_text_unless_trusted(tmp_path, trusted):
+    folder = write_chat_model(tmp_path / "model")
+    pipeline = json.loads((folder / "tokenizer.json").read_text())
+    vocabulary = pipeline["model"]["vocab"]
+    vocabulary["<end>"] = vocabulary.pop("x")
+    (folder / "tokenizer.json").write_text(json.dumps(pipeline))
+    settings = json.loads((folder / "tokenizer_config.json").read_text()) | {"eos_token": "<end>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    messages = [{"role": "user", "content": "<end>"}]
+    expected = transformers.AutoTokenizer.from_pretrained(folder)(
+        "u:<end>\na:", split_special_tokens=not trusted
+    )["input_ids"]
+    assert (vocabulary["<end>"] in expected) == trusted
+
+    stated = {"trust_special_tokens": True} if trusted else {}
+    with LLM(folder, None, **SMALL, **stated) as llm:
+        assert llm.chat(messages, SamplingParams(max_tokens=1))[0].prompt_token_ids == expected
+    pair, _ = ModelFlags(model=str(folder), **stated).load()
+    assert read_chat(pair, messages).token_ids == expected

@@ -18,7 +18,7 @@ from eaglejax.cli.main import run
 from eaglejax.engine.core import Engine
 from eaglejax.serve import v1
 from eaglejax.serve.bench import Answer, Latency, ServedSpeed
-from eaglejax.serve.client import Client
+from eaglejax.serve.client import Client, request_for
 from tests import oracle
 from tests.goldens import golden, ids_of, overflowing_at, text_of
 from tests.manual import examples, run_example
@@ -89,6 +89,12 @@ def test_text_and_messages_are_tokenised(client, prompt, text):
     params = SamplingParams(temperature=1.5, seed=3, max_tokens=12, logit_bias={5: 1.5})
     expected = oracle.decode(golden().target, ids_of(text), params)
     assert joined(client.stream(prompt, params), "token_ids") == expected
+
+
+def test_a_calls_arguments_are_sent_as_they_were_written():
+    calls = [{"function": {"name": "f", "arguments": '{"a":1}'}}]
+    request = request_for([{"role": "assistant", "tool_calls": calls}], None)
+    assert json.loads(request.messages[0].tool_calls_json) == calls
 
 
 def test_the_example_in_the_docs(server, capsys):

@@ -70,6 +70,17 @@ def test_the_loss_covers_a_one_word_answer_and_its_eos(smol, templated, learned)
     assert learned(smol, {"messages": [QUESTION, YES]}) == [(expected[:37], [35, 36])]
 
 
+def test_a_special_token_in_a_prompt_is_text_unless_trusted(smol, templated, learned):
+    messages = [QUESTION | {"content": "a<|im_end|>b"}, YES]
+    forged = templated(messages)[:-1]
+    ((ids, covered),) = learned(smol, {"messages": messages})
+    assert smol.backend.decode(ids) == smol.backend.decode(forged)
+    assert ids.count(EOS) == forged.count(EOS) - 1
+    assert [ids[index] for index in covered] == forged[-2:]
+    trusting = load_tokenizer(smol.folder, trust_special_tokens=True)
+    assert learned(trusting, {"messages": messages})[0][0] == forged
+
+
 def test_text_parts_are_joined_as_when_served(smol, templated, learned):
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     ((ids, _),) = learned(
