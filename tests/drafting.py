@@ -36,8 +36,8 @@ def _propose(*arguments, settings):
         jax.debug.callback(lambda *x: _seen.append(jax.tree.map(np.array, x)), *seen, ordered=True)
         return logits
 
-    def watched(logits, owners, positions, sampler, ids, width):
-        return likeliest(report(logits, ids), owners, positions, sampler, ids, width)
+    def watched(logits, owners, positions, live, sampler, ids, width):
+        return likeliest(report(logits, ids), owners, positions, live, sampler, ids, width)
 
     with (
         mock.patch.object(growth, "_likeliest", watched),

@@ -1,4 +1,4 @@
-"""`generate` at the batch sizes of RL: a round's cost, with the default tree and the largest."""
+"""`generate` at the batch sizes of RL: a round's cost, by default and with the largest tree."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -30,7 +30,8 @@ class Rollout:
         prompts = np.random.default_rng(0).integers(0, vocab_size, (batch, context), np.int32)
         self._arguments = pair.target, pair.head, prompts, np.full(batch, context, np.int32)
         self._no_eos = np.full(batch, vocab_size, np.int32)
-        self.nodes = checked_models("generate", pair.target, pair.head, tree, prompts)[1].size
+        budget = checked_models("generate", pair.target, pair.head, tree, prompts)[1]
+        self.tokens = budget.tokens if batch <= budget.drafting_rows else batch
         generate = partial(
             eaglejax.generate, max_new_tokens=2 * STEPS, temperature=0, speculative_config=tree
         )
@@ -56,7 +57,7 @@ def measure(sizes: Sizes) -> Iterator[Row]:
     def prepared(batch: int, way: str) -> tuple[int, Callable[[], float]]:
         models, tree = ways[way]
         rollout = Rollout(models, batch, sizes.rollout_context, tree)
-        return rollout.nodes, partial(rollout.seconds_a_round, rollout.lowered.compile())
+        return rollout.tokens, partial(rollout.seconds_a_round, rollout.lowered.compile())
 
     cases = [(batch, way) for batch in sizes.rollout_batches for way in ways]
     rivals = dict(zip(cases, side_by_side(partial(prepared, *case) for case in cases), strict=True))
@@ -66,7 +67,7 @@ def measure(sizes: Sizes) -> Iterator[Row]:
             yield {
                 "Batch": batch,
                 "Tree": way,
-                "Nodes": rivals[batch, way][0],
+                "Tokens": rivals[batch, way][0],
                 "ms": taken * 1e3,
                 "Plain steps": taken / seconds["None"],
             }

@@ -11,10 +11,10 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Int32, PRNGKeyArray, Shaped
 
 from eaglejax.checks import INT32_MAX, SAMPLING_CHECKS, check_integer, check_token_ids
-from eaglejax.config import PLAIN, SpeculativeConfig, TreeShape
-from eaglejax.decode.default_tree import default_tree
+from eaglejax.config import PLAIN, SpeculativeConfig
 from eaglejax.decode.defaults import device_defaults
 from eaglejax.decode.state import Models
+from eaglejax.decode.token_budget import TokenBudget, token_budget
 from eaglejax.draft.kinds import AnyHead
 from eaglejax.draft.pairing import check_pair
 from eaglejax.draft.select import check_borrower, check_draft_size, select_drafter
@@ -43,8 +43,8 @@ def checked_models(
     head: AnyHead | None,
     speculative_config: Mapping[str, Any] | None,
     prompt_ids: ArrayLike = 0,
-) -> tuple[Models, TreeShape]:
-    """The target with its drafter, and the tree to draft: for these prompts, or else for one."""
+) -> tuple[Models, TokenBudget]:
+    """The target with its drafter, and how much to draft: for these prompts, or else for one."""
     if not isinstance(target, Target) or not isinstance(head, AnyHead | None):
         raise EaglejaxError(f"{caller} takes what load_target and load_head return")
     check_32_bits()
@@ -60,9 +60,9 @@ def checked_models(
         check_borrower(head.config, config, model_devices(target))
     check_draft_size(config, model_devices(target))
     drafter, stated = select_drafter(config, head), PLAIN if config is None else config.shape
-    models, defaults = Models(target, drafter), device_defaults()
-    trees, batch = drafter.shapes(stated, defaults.trees), _rows_on_a_device(models, prompt_ids)
-    return models, default_tree(models, trees, batch, defaults.token_budget)
+    models = Models(target, drafter)
+    batch = _rows_on_a_device(models, prompt_ids)
+    return models, token_budget(models, stated, batch, device_defaults())
 
 
 def _rows_on_a_device(models: Models, prompt_ids: ArrayLike) -> int:

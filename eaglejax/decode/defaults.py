@@ -1,6 +1,5 @@
 """What suits each kind of device, where the user has not said."""
 
-import math
 from dataclasses import dataclass
 
 import jax
@@ -10,13 +9,13 @@ from eaglejax.config import TreeShape
 
 @dataclass(frozen=True)
 class DeviceDefaults:
-    trees: tuple[TreeShape, ...]  # small to large, all of one width; `default_tree` picks from them
+    trees: tuple[TreeShape, ...]  # small to large, all of one width
     logit_rows: int
     max_num_seqs: int
     max_num_batched_tokens: int
     state_lanes: int
+    token_budget: int  # the tree nodes that `generate` verifies a round, in all rows
     page_size: int = 16
-    token_budget: float = math.inf  # the tree nodes that `generate` verifies a round, in all rows
 
 
 # A CPU pays for each node from about the fourth; an accelerator, bound by memory, hardly does.
@@ -26,6 +25,7 @@ CPU = DeviceDefaults(
     max_num_seqs=32,
     max_num_batched_tokens=256,
     state_lanes=1,
+    token_budget=6,  # the rows that share one read of the weights in the CPU kernel
 )
 ACCELERATOR = DeviceDefaults(
     trees=(TreeShape(1, 4, 2), TreeShape(3, 4, 4), TreeShape(4, 4, 8), TreeShape(6, 4, 32)),

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,6 @@ from eaglejax.decode.failures import outside_vocabulary, sampling_error
 from eaglejax.decode.round import propose, verify_and_extend
 from eaglejax.decode.state import (
     RAW,
-    DraftPlan,
     Models,
     RoundSettings,
     Sequences,
@@ -36,6 +35,7 @@ from eaglejax.decode.state import (
     VerifyPlan,
     check_logprobs_mode,
 )
+from eaglejax.decode.token_budget import TokenBudget
 from eaglejax.draft.kinds import AnyHead
 from eaglejax.draft.tree import Tree
 from eaglejax.gpu_options import compiler_options
@@ -70,6 +70,18 @@ class Generation:
 Decoded = tuple[Generation, Int32[Array, "batch"]]
 
 
+class Loop(NamedTuple):
+    """What goes from one pass of the target to the next."""
+
+    state: State
+    logprobs: Float[Array, "batch capacity"]  # entry t rates token t + 1
+    rounds: Int32[Array, "batch"]
+
+    @property
+    def unfinished(self) -> Bool[Array, "batch"]:
+        return ~self.state.sequences.finished
+
+
 def generate(
     target: Target,
     head: AnyHead | None,
@@ -96,11 +108,11 @@ def generate(
     Logits that are not finite, or an id outside the vocabulary, raise an error; under a trace,
     which cannot, they set `failed`.
     """
-    models, shape = checked_models("generate", target, head, speculative_config, prompt_ids)
+    models, budget = checked_models("generate", target, head, speculative_config, prompt_ids)
     check_backend(attention_backend)
     check_logprobs_mode(logprobs_mode)
     check_integer("max_new_tokens", max_new_tokens, 1)
-    defaults = device_defaults()
+    defaults, shape = device_defaults(), budget.largest
 
     tokens, lengths = checked_prompts(prompt_ids, prompt_lengths, max_new_tokens, target.config)
     stop_ids = checked_stop_ids(eos_token_ids, target.config)
@@ -114,6 +126,7 @@ def generate(
         sequences,
         checked_pad_id(pad_token_id),
         RoundSettings(shape, backend, defaults.logit_rows, 0, logprobs_mode, defaults.state_lanes),
+        budget,
         max_new_tokens,
         defaults.page_size,
     )
@@ -126,7 +139,7 @@ def generate(
 @cache
 def _jitted(is_outermost: bool) -> Callable[..., Decoded]:
     options = compiler_options() if is_outermost else None
-    static = "settings", "new_tokens", "page_size"
+    static = "settings", "budget", "new_tokens", "page_size"
     return jax.jit(_generate, static_argnames=static, compiler_options=options)
 
 
@@ -135,6 +148,7 @@ def _generate(
     prompts: Sequences,
     pad_token_id: Int32[Array, ""],
     settings: RoundSettings,
+    budget: TokenBudget,
     new_tokens: int,
     page_size: int,
 ) -> Decoded:
@@ -144,7 +158,9 @@ def _generate(
     type states a split.
     """
     models, prompts = jax.lax.stop_gradient((models, prompts))
-    decode = partial(_decode, settings=settings, new_tokens=new_tokens, page_size=page_size)
+    decode = partial(
+        _decode, settings=settings, budget=budget, new_tokens=new_tokens, page_size=page_size
+    )
     if (mesh := mesh_of((models, prompts))) is None:
         return decode(models, prompts, pad_token_id)
 
@@ -168,68 +184,80 @@ def _decode(
     prompts: Sequences,
     pad_token_id: Int32[Array, ""],
     settings: RoundSettings,
+    budget: TokenBudget,
     new_tokens: int,
     page_size: int,
 ) -> Decoded:
-    (batch, capacity), shape = prompts.tokens.shape, settings.largest
+    """Prefill; plain steps while too many rows are unfinished for drafts to pay; then trees."""
+    batch, capacity = prompts.tokens.shape
     width = capacity - new_tokens
-    sizes, chunk = _rings(models.windows, batch, width, capacity, shape, page_size)
-    tables = ring_tables(sizes, batch)
-    ones = jnp.ones(batch, jnp.int32)
-    draft_plan = DraftPlan(
-        jnp.arange(batch), ones * shape.size, jnp.int32(shape.depth), jnp.float32(shape.floor)
+    sizes, chunk = _rings(models.windows, batch, width, capacity, settings.largest, page_size)
+    tables, roots, ones = (
+        ring_tables(sizes, batch),
+        Tree.roots(batch, 1),
+        jnp.ones(batch, jnp.int32),
     )
 
-    def advance(
-        state: State, logprobs: Array, tree: Tree, chunks: Array, tokens_each: int
-    ) -> tuple[State, Array]:
-        plan = VerifyPlan(chunks, jnp.zeros(batch, bool), jnp.int32(0), batch * tokens_each)
-        computed = state.sequences.computed
-        state, outcome = verify_and_extend(models, state, tables, tree, plan, settings)
+    def advance(loop: Loop, tree: Tree, chunks: Array, tokens: int) -> Loop:
+        plan = VerifyPlan(chunks, jnp.zeros(batch, bool), jnp.int32(0), tokens)
+        computed = loop.state.sequences.computed
+        state, outcome = verify_and_extend(models, loop.state, tables, tree, plan, settings)
         rows = Ragged.pack(jnp.diff(outcome.starts), plan.tokens)
         places = jnp.where(rows.live, computed[rows.sequence] + rows.offset, capacity)
-        return state, logprobs.at[rows.sequence, places].set(outcome.choices.logprobs, mode="drop")
+        logprobs = loop.logprobs.at[rows.sequence, places].set(
+            outcome.choices.logprobs, mode="drop"
+        )
+        return Loop(state, logprobs, loop.rounds)
 
-    def next_chunk(_: Array, loop: tuple[State, Array]) -> tuple[State, Array]:
-        left = prompts.lengths - loop[0].sequences.computed
-        return advance(*loop, Tree.roots(batch, shape.size), jnp.clip(left, 0, chunk), chunk)
+    def prefill(_: Array, loop: Loop) -> Loop:
+        left = prompts.lengths - loop.state.sequences.computed
+        return advance(loop, roots, jnp.clip(left, 0, chunk), batch * chunk)
 
-    def next_round(loop: tuple[State, Array, Array]) -> tuple[State, Array, Array]:
-        state, logprobs, rounds = loop
-        rounds += ~state.sequences.finished
-        state, tree = propose(models, state, tables, draft_plan, settings)
-        return *advance(state, logprobs, tree, ones, shape.size), rounds
+    def plain_step(loop: Loop) -> Loop:
+        return advance(loop, roots, ones, batch)
+
+    def speculative_step(loop: Loop) -> Loop:
+        state, tree = propose(models, loop.state, tables, budget.plan(loop.unfinished), settings)
+        if budget.tokens < budget.drafting_rows * settings.largest.size:
+            tree = tree.pruned(budget.tokens - loop.unfinished.sum(), budget.tokens)
+        return advance(loop._replace(state=state), tree, ones, budget.tokens)
+
+    def until_unfinished(rows: int, step: Callable[[Loop], Loop], start: Loop) -> Loop:
+        def counted(loop: Loop) -> Loop:
+            return step(loop._replace(rounds=loop.rounds + loop.unfinished))
+
+        return jax.lax.while_loop(lambda loop: loop.unfinished.sum() > rows, counted, start)
 
     state = State(prompts, models.empty_cache(sizes), models.drafter.empty_carry(batch))
-    logprobs = jnp.zeros((batch, capacity), jnp.float32)  # entry t rates token t + 1
-    state, logprobs = jax.lax.fori_loop(0, -(-width // chunk), next_chunk, (state, logprobs))
-    state, logprobs, rounds = jax.lax.while_loop(
-        lambda loop: ~loop[0].sequences.finished.all(), next_round, (state, logprobs, 0 * ones)
+    loop = Loop(state, jnp.zeros((batch, capacity), jnp.float32), 0 * ones)
+    loop = jax.lax.fori_loop(0, -(-width // chunk), prefill, loop)
+    if budget.drafting_rows < batch:
+        loop = until_unfinished(budget.drafting_rows, plain_step, loop)
+    if budget.drafting_rows > 0:
+        loop = until_unfinished(0, speculative_step, loop)
+    return _results(
+        loop, prompts.lengths, pad_token_id, new_tokens, models.target.config.vocab_size
     )
-
-    done, vocab_size = state.sequences, models.target.config.vocab_size
-    return _results(done, prompts.lengths, logprobs, rounds, pad_token_id, new_tokens, vocab_size)
 
 
 def _results(
-    done: Sequences,
+    loop: Loop,
     starts: Int32[Array, "batch"],
-    logprobs: Float[Array, "batch capacity"],
-    rounds: Int32[Array, "batch"],
     pad_token_id: Int32[Array, ""],
     new_tokens: int,
     vocab_size: int,
 ) -> Decoded:
+    done = loop.state.sequences
     places, each = starts[:, None] + jnp.arange(new_tokens), jnp.arange(len(starts))[:, None]
     tokens, written = done.tokens[each, places], places < done.lengths[:, None]
     invalid = written & outside_vocabulary(tokens, vocab_size)
     failed = invalid.any(-1)
-    logprobs = jnp.where(written, logprobs[each, places - 1], 0)
+    logprobs = jnp.where(written, loop.logprobs[each, places - 1], 0)
     generation = Generation(
         tokens=jnp.where(written & ~failed[:, None], tokens, pad_token_id),
         logprobs=jnp.where(failed[:, None], jnp.nan, logprobs),
         lengths=jnp.where(failed, 0, done.lengths - starts),
-        rounds=rounds,
+        rounds=loop.rounds,
         failed=failed,
     )
     return generation, tokens[each[:, 0], invalid.argmax(-1)]

@@ -44,7 +44,9 @@ class Depths(NamedTuple):
         """Every node at a depth gets the same children, which are found before the tree grows."""
 
         def best(rows: Rows) -> Children:
-            parents = Parents(self.rows.sequence[rows], self.rows.offset[rows])
+            parents = Parents(
+                self.rows.sequence[rows], self.rows.offset[rows], self.rows.live[rows]
+            )
             return children_of(brief, parents, output, x[rows], target_ids)
 
         children = self.best_of_each(brief, best, brief.largest.width)
@@ -71,7 +73,8 @@ class Depths(NamedTuple):
         owners, offsets = jnp.divmod(jnp.arange(sequences * width), width)
 
         def rate(level: Level, _: Rows) -> Children:
-            nodes, parents = level.queries.rows, Parents(owners, level.depth)
+            nodes = level.queries.rows
+            parents = Parents(owners, level.depth, offsets < nodes.counts[owners])
             codes = markov.markov_w1.rows(
                 level.tokens[nodes.starts[owners] + offsets], x.dtype.name
             )

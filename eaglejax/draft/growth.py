@@ -27,6 +27,7 @@ class Parents(NamedTuple):
 
     sequence: Int32[Array, "tokens"]
     depth: Int32[Array, "#tokens"]
+    live: Bool[Array, "tokens"]  # false for padding
 
     def child_positions(self, brief: Brief) -> Int32[Array, "tokens"]:
         return brief.lengths[self.sequence] + self.depth
@@ -42,7 +43,7 @@ class Level(NamedTuple):
 
     @property
     def parents(self) -> Parents:
-        return Parents(self.queries.rows.sequence, self.depth)
+        return Parents(self.queries.rows.sequence, self.depth, self.queries.rows.live)
 
 
 class Children(NamedTuple):
@@ -111,6 +112,7 @@ def children_of(
         x,
         parents.sequence,
         parents.child_positions(brief),
+        parents.live,
         shared=(brief.sampler, target_ids),
         base=base,
     )
@@ -123,11 +125,38 @@ def children_among(
     target_ids: Int32[Array, "rows candidates"],
 ) -> Children:
     """The same, from logits at hand for a few tokens of each node's own choice."""
-    owners, positions = parents.sequence, parents.child_positions(brief)
-    return _likeliest(logits, owners, positions, brief.sampler, target_ids, brief.largest.width)
+    columns = parents.sequence, parents.child_positions(brief), parents.live
+    return _likeliest(logits, *columns, brief.sampler, target_ids, brief.largest.width)
 
 
 def _likeliest(
+    logits: Float[Array, "rows draft_vocab"],
+    owners: Int32[Array, "rows"],
+    positions: Int32[Array, "rows"],
+    live: Bool[Array, "rows"],
+    sampler: Sampler,
+    target_ids: Int32[Array, "*rows draft_vocab"],
+    width: int,
+) -> Children:
+    """Each row's best tokens. A CPU pays for each row, so it stops after the last live one."""
+
+    def add_row(row: Array, found: Children) -> Children:
+        ids = target_ids[row] if target_ids.ndim > 1 else target_ids
+        one = _noisy_top_k(
+            logits[row][None], owners[row][None], positions[row][None], sampler, ids, width
+        )
+        return jax.tree.map(lambda old, new: old.at[row].set(new[0]), found, one)
+
+    def row_by_row() -> Children:
+        shape, count = (len(live), width), (live * jnp.arange(1, len(live) + 1)).max()
+        none = Children(jnp.zeros(shape, jnp.int32), jnp.full(shape, -jnp.inf, jnp.float32))
+        return jax.lax.fori_loop(0, count, add_row, none)
+
+    at_once = partial(_noisy_top_k, logits, owners, positions, sampler, target_ids, width)
+    return jax.lax.platform_dependent(cpu=row_by_row, default=at_once)
+
+
+def _noisy_top_k(
     logits: Float[Array, "rows draft_vocab"],
     owners: Int32[Array, "rows"],
     positions: Int32[Array, "rows"],

@@ -1,6 +1,6 @@
 """Token trees. A chain is a tree of width one, and plain decoding a tree of one node."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -34,6 +34,19 @@ class Tree:
         for _ in range((nodes - 1).bit_length()):
             on_path, jump = on_path | on_path[each, jump], jump[each, jump]
         return on_path
+
+    def pruned(self, drafts: Int32[Array, ""], most: int) -> "Tree":
+        """Keep the `drafts` likeliest nodes of all the trees together, and the roots.
+
+        `most` is a static bound on `drafts`. Nodes go by score, so each tree keeps a prefix.
+        """
+        nodes = self.scores.shape[1]
+        in_use = jnp.arange(1, nodes) < self.sizes[:, None]
+        scores = jnp.where(in_use, self.scores[:, 1:], -jnp.inf).ravel()
+        best, places = jax.lax.top_k(scores, min(most, len(scores)))
+        kept = (best > -jnp.inf) & (jnp.arange(len(best)) < drafts)
+        is_owner = places // (nodes - 1) == jnp.arange(len(self.sizes))[:, None]
+        return replace(self, sizes=1 + (is_owner & kept).sum(-1, dtype=jnp.int32))
 
 
 @jax.tree_util.register_dataclass

@@ -17,8 +17,8 @@ from typing import Any
 import jax
 
 from eaglejax.config import TreeShape
-from eaglejax.decode.default_tree import share_unread
 from eaglejax.decode.state import Models
+from eaglejax.decode.token_budget import share_unread
 from eaglejax.draft.protocol import Pass
 from eaglejax.kvcache.specs import KVSpec
 from eaglejax.measure.devices import Accelerator

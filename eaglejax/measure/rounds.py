@@ -63,9 +63,9 @@ def watch_rounds(
     max_new_tokens: int,
 ) -> Iterator[Round]:
     """Each round after the prompt's pass. Far slower than `generate`, as the host reads each."""
-    models, shape = checked_models("watch_rounds", target, head, speculative_config)
+    models, budget = checked_models("watch_rounds", target, head, speculative_config)
     check_integer("max_new_tokens", max_new_tokens, 1)
-    defaults = device_defaults()
+    defaults, shape = device_defaults(), budget.largest
     sequences = _one_sequence(target, prompt_ids, max_new_tokens)
     pages = -(-(sequences.tokens.size + shape.lookahead) // defaults.page_size)
     cache = models.empty_cache(PoolSizes(defaults.page_size, pages))

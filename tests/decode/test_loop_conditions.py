@@ -79,6 +79,14 @@ def test_generate(mode):
     assert loops_without_kernels(lowered) == []
 
 
+@pytest.mark.parametrize("batch", [1, 4])
+def test_generate_with_a_head(batch):
+    """On a CPU, four rows take plain steps before they draft."""
+    generate = partial(eaglejax.generate, max_new_tokens=4, key=jax.random.key(0))
+    prompts = np.ones((batch, 1), np.int32), np.ones(batch, np.int32)
+    assert loops_without_kernels(jax.jit(generate).lower(*tiny_pair(tiny_layer()), *prompts)) == []
+
+
 def test_a_bare_any_is_found(monkeypatch):
     def while_any(pending, body, start):
         return jax.lax.while_loop(lambda carry: pending(carry).any(), body, start)

@@ -1,0 +1,110 @@
+"""`generate` with its head against without, at the batch sizes of RL.
+
+    python -m benchmarks.rollouts --prompts FILE
+
+Each pair of calls has new prompts and a new key, and the two take turns to go first. Answers end
+where the model ends them. The time includes the prefill, but not compiling.
+"""
+
+import itertools
+import random
+import statistics
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import typer
+
+import eaglejax
+from eaglejax.cli.prompt_files import read_records
+from eaglejax.cli.terminal import show_table
+from eaglejax.decode.generate import Generation
+from eaglejax.engine.pair import Pair, load_pair
+from eaglejax.measure.prompts import built_in_prompts
+from eaglejax.presets import DEFAULT_MODEL
+from eaglejax.progress import progress_bar
+
+
+@dataclass(frozen=True)
+class Case:
+    batch: int
+    temperature: float = 1.0
+    max_new_tokens: int = 64
+
+
+CASES = {
+    **{f"batch-{batch}": Case(batch) for batch in (1, 2, 4, 8, 32, 128)},
+    **{f"rollouts-{tokens}": Case(32, 0.7, tokens) for tokens in (256, 512, 1024)},
+}
+HEADER = "Case", "Mean length", "Plain, s", "Speed-up", "Range", "Tokens a round", "Same rows"
+
+
+def race(pair: Pair, prompts: Sequence[list[int]], case: Case, turns: Iterable[int]) -> list[str]:
+    """One row of the table."""
+    width, supply = max(map(len, prompts)), itertools.cycle(prompts)
+    generate = jax.jit(
+        partial(
+            eaglejax.generate, temperature=case.temperature, max_new_tokens=case.max_new_tokens
+        ),
+        compiler_options=eaglejax.compiler_options(),
+    )
+
+    def timed(
+        head: Any, ids: np.ndarray, lengths: np.ndarray, turn: int
+    ) -> tuple[float, Generation]:
+        arguments, key = (pair.target, head, ids, lengths), jax.random.key(turn)
+        program = generate.lower(*arguments, key=key).compile()  # cached after the first turn
+        start = time.perf_counter()
+        out = jax.device_get(program(*arguments, key=key))
+        return time.perf_counter() - start, out
+
+    plain, drafted = [], []
+    for turn in turns:
+        rows = list(itertools.islice(supply, case.batch))
+        ids = np.int32([row + [0] * (width - len(row)) for row in rows])
+        rivals = [(None, plain), (pair.head, drafted)]
+        for head, results in reversed(rivals) if turn % 2 else rivals:
+            results.append(timed(head, ids, np.int32(list(map(len, rows))), turn))
+
+    ratios = [slow / fast for (slow, _), (fast, _) in zip(plain, drafted, strict=True)]
+    expected, got = (
+        jax.tree.map(lambda *parts: np.concatenate(parts), *(out for _, out in results))
+        for results in (plain, drafted)
+    )
+    return [
+        f"{got.lengths.mean():.0f}",
+        f"{statistics.median(seconds for seconds, _ in plain):.1f}",
+        f"{statistics.median(ratios):.2f}",
+        f"{min(ratios):.2f} to {max(ratios):.2f}",
+        f"{(got.lengths - 1).sum() / max(got.rounds.sum(), 1):.2f}",
+        f"{(got.tokens == expected.tokens).all(-1).sum()} of {len(got.tokens)}",
+    ]
+
+
+def main(
+    model: str = DEFAULT_MODEL,
+    prompts: list[Path] | None = None,
+    case: list[str] | None = None,
+    pairs: int = 5,
+) -> None:
+    # Not the engine's pair, whose weights are laid out for it alone.
+    target = eaglejax.load_target(model)
+    pair = Pair(target, eaglejax.load_head(None, target), None, load_pair(model, None).tokenizer)
+    read = [record.prompt(pair) for path in prompts or () for record in read_records(path)]
+    token_ids = [list(prompt.token_ids) for prompt in read or built_in_prompts(pair)]
+    random.Random(0).shuffle(token_ids)
+    with progress_bar() as bar:
+        rows = [
+            [name, *race(pair, token_ids, CASES[name], bar.track(range(pairs), description=name))]
+            for name in case or CASES
+        ]
+    show_table(HEADER, rows)
+
+
+if __name__ == "__main__":
+    typer.run(main)
