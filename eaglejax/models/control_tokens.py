@@ -62,6 +62,7 @@ class ControlTokens:
         # Output text keeps these, so a reply sent back holds them, and templates look for them.
         in_replies = {*filter(_THOUGHT_OR_CALL.search, self._ids), "<think>", "</think>"}
         self._in_replies = re.compile(f"({_any_of(in_replies - special)})")
+        self.not_in_replies = sorted(self._ids.keys() - (in_replies - special))
 
     def mark_message(self, message: Mapping[str, Any]) -> dict[str, Any]:
         """Mark a message. An assistant's content keeps its markers of thoughts and tool calls."""

@@ -112,7 +112,7 @@ class Tokenizer:
         self.check_length(text, context)
         if self.trust_special_tokens:
             return text
-        controls = self._controls(options)
+        controls = self.control_tokens(options.get("chat_template"))
         escaped = template.render_escaped(turns, controls)
         # Marks can change what a template does, as when it sorts keys. So they are used only
         # where they are needed, and other conversations get exactly Transformers' text.
@@ -126,16 +126,17 @@ class Tokenizer:
         token_ids = self.encode(unescaped(escaped), add_special_tokens=False)
         if self.trust_special_tokens:
             return token_ids
-        controls = self._controls(options)
+        controls = self.control_tokens(options.get("chat_template"))
         # Counted, since a normaliser can make a control token of other text.
         if MARK in escaped or controls.count(token_ids) > len(controls.find(escaped)):
             return controls.encode(escaped)
         return token_ids
 
-    def _controls(self, options: Mapping[str, Any]) -> ControlTokens:
+    def control_tokens(self, other_template: str | None = None) -> ControlTokens:
+        """Those of the model's own chat templates, and of one more."""
         own = self.backend.chat_template
         named = own.values() if isinstance(own, dict) else [own]
-        templates = [*named, options.get("chat_template")]
+        templates = [*named, other_template]
         return self._controls_under("\n".join(each for each in templates if isinstance(each, str)))
 
 

@@ -24,6 +24,7 @@ from eaglejax.serve.calls import Calls
 from eaglejax.serve.gateway_parsers import NO_PARSER, check_smg, choose_parsers
 from eaglejax.serve.gateway_service import GatewayService, thought_skip
 from eaglejax.serve.gateway_settings import smg_settings
+from eaglejax.serve.gateway_template import checked_template
 from eaglejax.serve.listening import HeldPort, open_private_server
 from eaglejax.serve.options import API_KEY_VARIABLE, ServerOptions
 from eaglejax.serve.rpc import add_service
@@ -101,7 +102,7 @@ class Gateway:
         if tokenizer is None:
             raise EaglejaxError("--http-port needs a model that has a tokenizer")
         self.parsers = choose_parsers(tokenizer, self._options)
-        self._has_chat = tokenizer.has_chat_template
+        self._has_chat, self._template = tokenizer.has_chat_template, checked_template(tokenizer)
         skip = None if self.parsers.reasoning == NO_PARSER else thought_skip(tokenizer)
         model_id = self.parsers.model_id(self._options.model_name)
         self._service = GatewayService(self._calls, model_id, skip)
@@ -115,6 +116,9 @@ class Gateway:
         await server.start()
 
         settings = smg_settings(self._options, self.parsers, self._port.host, self._port.number)
+        if self._template is not None:
+            (file := Path(folder, "chat_template.jinja")).write_text(self._template, "utf-8")
+            settings["chat_template"] = str(file)
         self._port.release()
         self._smg = SmgProcess(settings | {"server_socket": str(server_socket)})
         self._resources.push_async_callback(self._smg.kill)
