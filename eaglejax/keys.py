@@ -55,8 +55,8 @@ def with_known_keys(values: Mapping[str, Any], known: Collection[str]) -> dict[s
 
 
 def one_of(values: Mapping[str, Any], aliases: Iterable[str]) -> Any:
-    """The value under whichever alias is stated, or None. Null and "" state nothing."""
+    """The value under whichever alias is stated, or None. Null, "" and copies state nothing."""
     stated = [name for name in aliases if values.get(name) not in (None, "")]
-    if len(stated) > 1:
-        raise RepeatedKeyError.of(*stated[:2])
+    if other := next((name for name in stated[1:] if values[name] != values[stated[0]]), None):
+        raise RepeatedKeyError.of(stated[0], other)
     return values[stated[0]] if stated else None

@@ -20,7 +20,8 @@ _NAMES_BY_ADVICE = {
     "name it 'max_tokens'": "max_new_tokens max_output_tokens max_gen_len max_gen_toks "
     "max_tokens_to_sample max_tokens_to_generate num_predict n_predict",
     "name it 'min_tokens'": "min_new_tokens min_length",
-    "name it 'stop'": "stop_sequences stop_sequence stop_strings stop_words",
+    "name it 'stop'": "stop_sequences stop_sequence stop_strings stop_words until",
+    "name it 'system'": "system_message system_instruction instructions",
     "name it 'stop_token_ids'": "eos_token_id eos_token_ids stop_ids",
     "name it 'n'": "num_return_sequences candidate_count",
     "name it 'seed'": "random_seed sampling_seed",
@@ -52,6 +53,7 @@ _HARMLESS = {
     for name, value in {
         "best_of": 1,
         "num_beams": 1,
+        "length_penalty": 1.0,
         "use_beam_search": False,
         "echo": False,
         "tool_choice": "auto",
@@ -63,7 +65,17 @@ _HARMLESS = {
     }.items()
 }
 # Data sets use these names too, so only what they hold tells.
-_CONTAINERS = ("options", "parameters", "params", "config", "settings", "sampling", "kwargs")
+_CONTAINERS = (
+    "body",
+    "options",
+    "parameters",
+    "params",
+    "config",
+    "settings",
+    "sampling",
+    "kwargs",
+)
+_SETTINGS_IF_OBJECTS = ("reasoning", "thinking")
 _TYPO_SIMILARITY = 0.9
 
 
@@ -81,6 +93,8 @@ def refuse_foreign_settings(
         if name in _CONTAINERS and isinstance(value, dict):
             holds_settings = any(_advice(inner, ours) for inner in value)
             advice = _FLATTEN if holds_settings else None
+        elif name in _SETTINGS_IF_OBJECTS and isinstance(value, dict):
+            advice = _advice("enable_thinking", ours)
         # A table's cell is text.
         is_harmless = name in _HARMLESS and str(value).lower() == str(_HARMLESS[name]).lower()
         if advice and not is_harmless:

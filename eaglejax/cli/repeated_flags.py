@@ -12,9 +12,11 @@ _INPUTS = (
     "data",
     "grammar",
     "json_schema",
+    "override_generation_config",
     "prompt",
     "prompts",
     "regex",
+    "speculative_config",
     "structured_outputs",
     "system",
 )

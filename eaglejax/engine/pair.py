@@ -26,7 +26,7 @@ from eaglejax.draft.select import check_borrower, check_draft_size, select_draft
 from eaglejax.engine.panels import move_to_panels, runs_natively
 from eaglejax.engine.params import SamplingParams
 from eaglejax.engine.weights import delete_models, deleted_on_failure
-from eaglejax.errors import EaglejaxError
+from eaglejax.errors import EaglejaxError, about
 from eaglejax.kvcache.mesh import MODEL, ignoring_set_mesh
 from eaglejax.models.config import TargetConfig
 from eaglejax.models.generation_config import sampling_defaults
@@ -160,7 +160,9 @@ def _find_models(
         return given, None if stated is None else find_repository(stated)
     if stated is not None:
         raise EaglejaxError(f"{given} is a head already: leave out speculative_config's model")
-    return find_source(target_name), given.base if _takes_head(config) else None
+    with about("the head's target (pass another as `model`, and the head in speculative_config)"):
+        target = find_source(target_name)
+    return target, given.base if _takes_head(config) else None
 
 
 def _own_head(source: Source, target: TargetConfig, config: SpeculativeConfig) -> Path | None:

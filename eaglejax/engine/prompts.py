@@ -8,6 +8,7 @@ from eaglejax.engine.pair import Pair
 from eaglejax.errors import EaglejaxError, unknown_name
 from eaglejax.models.control_tokens import unescaped
 from eaglejax.models.messages import Message, Tool
+from eaglejax.record_settings import check_tools_once
 
 Conversation = Sequence[Message]
 
@@ -56,8 +57,9 @@ def read_chat(
 ) -> Prompt:
     if not isinstance(template_kwargs, Mapping | None):
         raise EaglejaxError(f"chat_template_kwargs must be a dict, not {template_kwargs!r}")
+    check_tools_once({"tools": tools, "chat_template_kwargs": template_kwargs})
     tokenizer = pair.text_tokenizer()
-    options = {**(template_kwargs or {}), **({} if tools is None else {"tools": tools})}
+    options = {**(template_kwargs or {}), **({"tools": tools} if tools not in (None, []) else {})}
     escaped = tokenizer.escape_chat(messages, options, _context(pair, context))
     return Prompt(tokenizer.encode_chat(escaped, options), unescaped(escaped))
 

@@ -33,6 +33,8 @@ class ChatTemplate:
             raise EaglejaxError("this model has no chat template: give it a plain prompt")
         if not isinstance(options.get("tools"), list | tuple | None):
             raise EaglejaxError("tools must be a list, with a JSON schema for each")
+        if odd := [name for name in options if not str(name).isidentifier()]:
+            raise EaglejaxError(f"no chat template can read a variable named {odd[0]!r}")
         self._backend = backend
         self._options = {
             "add_generation_prompt": not options.get("continue_final_message"),

@@ -59,23 +59,23 @@ class ControlTokens:
         # `'<' ~ key ~ '>'` makes a token of a bare word. But templates branch on those they name.
         self._token_names = set(map(_name, self._ids)) - {""}
         self._keywords = {*re.findall(r"""['".](\w+)""", template.lower()), *_ROLES, *_KEYS}
-        # Output text keeps these, so a reply sent back holds them, and templates look for them.
+        # These end no turn. Instructions name them, replies hold them, and templates look for them.
         in_replies = {*filter(_THOUGHT_OR_CALL.search, self._ids), "<think>", "</think>"}
         self._in_replies = re.compile(f"({_any_of(in_replies - special)})")
         self.not_in_replies = sorted(self._ids.keys() - (in_replies - special))
 
     def mark_message(self, message: Mapping[str, Any]) -> dict[str, Any]:
-        """Mark a message. An assistant's content keeps its markers of thoughts and tool calls."""
-        is_reply = message["role"] == "assistant"
+        """Mark a message. Content that is no tool's keeps its markers of thoughts and calls."""
+        keeps_markers = message["role"] != "tool"
         return {
-            self.mark(key): self.mark(value, is_reply and key == "content")
+            self.mark(key): self.mark(value, keeps_markers and key == "content")
             for key, value in message.items()
         }
 
-    def mark(self, value: Any, is_reply: bool = False) -> Any:
+    def mark(self, value: Any, keeps_markers: bool = False) -> Any:
         """Copy a template's input with every string marked, dict keys included."""
         if isinstance(value, str):
-            pieces = self._in_replies.split(value) if is_reply else [value]
+            pieces = self._in_replies.split(value) if keeps_markers else [value]
             pieces[::2] = map(self._mark_text, pieces[::2])
             return "".join(pieces)
         # Transformers hands these to the template as dicts.
@@ -85,11 +85,13 @@ class ControlTokens:
             value = value.model_dump()
         try:
             if isinstance(value, Mapping):
-                return {self.mark(key): self.mark(item, is_reply) for key, item in value.items()}
+                return {
+                    self.mark(key): self.mark(item, keeps_markers) for key, item in value.items()
+                }
             if isinstance(value, list):
-                return [self.mark(item, is_reply) for item in value]
+                return [self.mark(item, keeps_markers) for item in value]
             if isinstance(value, tuple):
-                return tuple(self.mark(item, is_reply) for item in value)
+                return tuple(self.mark(item, keeps_markers) for item in value)
         except RecursionError:
             raise EaglejaxError("the conversation is nested too deeply") from None
         return value

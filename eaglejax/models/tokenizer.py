@@ -9,7 +9,7 @@ from typing import Any
 from eaglejax.errors import EaglejaxError
 from eaglejax.models.chat_template import ChatTemplate
 from eaglejax.models.control_tokens import MARK, ControlTokens, unescaped
-from eaglejax.models.messages import Message, Tool
+from eaglejax.models.messages import Message, Tool, text_parts
 from eaglejax.models.tokenizer_files import has_tokenizer, read_backend
 
 # Text is tokenised outright up to this many characters for each token of the context, and in all.
@@ -108,6 +108,7 @@ class Tokenizer:
         except EaglejaxError:
             if self.trust_special_tokens:
                 raise
+            self.check_length("".join(part for turn in turns for part in text_parts(turn)), context)
             text = ""  # the cause may be a control token in a message, which escaping mends
         self.check_length(text, context)
         if self.trust_special_tokens:

@@ -13,9 +13,11 @@ from eaglejax.record_settings import check_tools_once, refuse_foreign_settings, 
 from eaglejax.textfiles import stream_records
 
 KEYS = ("conversations", "messages", "prompt", "turns")  # the first counts; others must be copies
-_ANSWER_KEYS = ("completion", "response", "answer", "output")  # beside a prompt or messages
+_QUESTION_KEYS = ("instruction", "question")  # the prompt of a record that has none of those
+_REPLY_KEYS = ("completion", "response")  # beside a prompt or messages
+_ANSWER_KEYS = ("answer", "output")  # the reply if there is no other; beside one, a mere label
 _SYSTEM_KEYS = ("system", "system_prompt")
-_USED_KEYS = (*KEYS, *_ANSWER_KEYS, *_SYSTEM_KEYS, "tools", "chat_template_kwargs")
+_USED_KEYS = (*KEYS, *_REPLY_KEYS, *_SYSTEM_KEYS, "tools", "chat_template_kwargs")
 _SAMPLING_KEYS = (
     *(field.name for field in dataclasses.fields(SamplingParams)),
     "max_completion_tokens",
@@ -47,12 +49,15 @@ class Example(NamedTuple):
 
 def read_examples(path: Path, regenerate: bool) -> Iterator[Example]:
     """At least one for each record, so that none can go missing unnoticed."""
-    keys = (*_USED_KEYS, *_SAMPLING_KEYS)
+    keys = (*_USED_KEYS, *_QUESTION_KEYS, "input", *_ANSWER_KEYS, *_SAMPLING_KEYS)
     for source, record in stream_records(path, keys, typed=["chat_template_kwargs"]):
         # Tables exported as JSON give every record every column, with null in those it lacks.
         stated = {key: value for key, value in record.items() if value is not None}
-        unused = {key: value for key, value in stated.items() if key not in _USED_KEYS}
         with about(source):
+            _move_question_to_prompt(stated)
+            if not regenerate:
+                _move_answer_to_completion(stated)
+            unused = {key: value for key, value in stated.items() if key not in _USED_KEYS}
             found, template_kwargs = _examples(stated), _template_kwargs(stated)
             # Beside an answer, settings only say how that was written.
             if any(answer is None for _, answer in found):
@@ -63,6 +68,42 @@ def read_examples(path: Path, regenerate: bool) -> Iterator[Example]:
             )
 
 
+def _move_question_to_prompt(record: dict[str, Any]) -> None:
+    """Make a prompt of GSM8K's `question`, or of Alpaca's `instruction` and `input`."""
+    if any(key in record for key in KEYS) or (question := _take(record, _QUESTION_KEYS)) is None:
+        return
+    if isinstance(question, str) and (material := record.pop("input", "")) != "":
+        if not isinstance(material, str):
+            raise EaglejaxError("'input' must hold text")
+        question = f"{question}\n\n{material}"
+    record["prompt"] = question
+
+
+def _move_answer_to_completion(record: dict[str, Any]) -> None:
+    """Make `answer` or `output` the reply of a record that has no other."""
+    if not (key := next((key for key in _ANSWER_KEYS if record.get(key, "") != ""), None)):
+        return
+    messages = _messages_of(record)
+    if _replies(record) or messages[-1]["role"] == "assistant":
+        return
+    answer = _take(record, _ANSWER_KEYS)
+    if isinstance(answer, bool | dict) or (isinstance(answer, list) and str in map(type, answer)):
+        raise EaglejaxError(f"{key!r} must hold text or a list of messages: or use --regenerate")
+    if (material := record.get("input")) and not any(
+        str(material).strip() in message["content"] for message in normalised(messages)
+    ):
+        raise EaglejaxError("'input' would be ignored: put it in the prompt")
+    record["completion"] = answer
+
+
+def _take(record: dict[str, Any], aliases: Sequence[str]) -> Any:
+    """Remove a key under all its aliases, and return its value."""
+    value = one_of(record, aliases)
+    for alias in aliases:
+        record.pop(alias, None)
+    return value
+
+
 def _refuse_settings(record: dict[str, Any]) -> None:
     advice = "the target answers by the trainer's own settings, so remove it, or rename it"
     if key := next((key for key in _SAMPLING_KEYS if record.get(key, "") != ""), None):
@@ -70,13 +111,25 @@ def _refuse_settings(record: dict[str, Any]) -> None:
     refuse_foreign_settings(record, _SAMPLING_KEYS, advice)
 
 
-def _examples(record: dict[str, Any]) -> list[tuple[Prompt, Message | None]]:
+def _prompt_keys(record: dict[str, Any]) -> list[str]:
     if not (stated := [key for key in KEYS if key in record]):
-        raise EaglejaxError(f"a record needs one of {', '.join(KEYS)}")
-    key, *others = stated
-    messages, replies = _conversation(key, record[key]), _replies(record)
+        raise EaglejaxError(f"a record needs one of {', '.join((*KEYS, *_QUESTION_KEYS))}")
+    return stated
+
+
+def _messages_of(record: dict[str, Any]) -> list[Any]:
+    key = _prompt_keys(record)[0]
+    return _conversation(key, record[key])
+
+
+def _examples(record: dict[str, Any]) -> list[tuple[Prompt, Message | None]]:
+    key, *others = _prompt_keys(record)
+    messages, replies = _messages_of(record), _replies(record)
     for other in others:
-        if record[other] and not _is_copy(_conversation(other, record[other]), messages):
+        is_prompt = record[other] and isinstance(
+            record[other], str | list
+        )  # `turns` may count them
+        if is_prompt and not _is_copy(_conversation(other, record[other]), messages):
             raise EaglejaxError(f"{key!r} and {other!r} hold different prompts: keep one")
     if key != "prompt" and messages[-1]["role"] == "assistant":
         if not _is_copy(replies, messages):
@@ -107,14 +160,14 @@ def _conversation(key: str, value: Any) -> list[Any]:
 
 
 def _replies(record: dict[str, Any]) -> list[Any]:
-    reply = one_of(record, _ANSWER_KEYS)
+    reply = one_of(record, _REPLY_KEYS)
     if reply is None:
         return []
     if isinstance(reply, int | float) and not isinstance(reply, bool):  # a sum's answer
         reply = str(reply)
     if not (isinstance(reply, list) and all(isinstance(turn, dict) for turn in reply)):
         if not isinstance(reply, str | list):
-            key = next(key for key in _ANSWER_KEYS if record.get(key) is reply)
+            key = next(key for key in _REPLY_KEYS if record.get(key) is reply)
             raise EaglejaxError(f"{key!r} must hold text or a list of messages")
         reply = [{"role": "assistant", "content": reply}]
     return _messages(reply)
@@ -122,11 +175,12 @@ def _replies(record: dict[str, Any]) -> list[Any]:
 
 def _is_copy(part: list[Any], whole: list[Any]) -> bool:
     """Whether `whole` says all that `part` does. Data sets often repeat a prompt or a result."""
-    return not part or all(
-        any(
-            each["role"] == other["role"] and each["content"].strip() in other["content"]
-            for other in normalised(whole)
-        )
+    if not part:
+        return True
+    said = {(message["role"], message["content"]) for message in normalised(whole)}
+    return all(
+        (each["role"], each["content"]) in said
+        or any(each["role"] == role and each["content"].strip() in text for role, text in said)
         for each in normalised(part)
     )
 

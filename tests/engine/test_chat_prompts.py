@@ -163,6 +163,7 @@ def test_a_message_that_spells_a_token_cannot_steer_the_template():
         ([turn("user", "a < b, <table> <|shut| <| shut|> \U000f0000 /quiet <")], {}),
         ([HI], {"tools": [{"shut": "<", "sa": 1, "a>": 2, "a=": 3}]}),
         ([HI, turn("assistant", "<think>Hm</think>Yes<call>{}"), HI], {}),
+        ([turn("system", "Reason in <think></think>"), turn("user", "Use <call>")], {}),
         ([HI, turn("assistant", "<think>Hm")], {"continue_final_message": True}),
     ],
     ids=["near misses", "sorted keys", "a reply as history", "a reply to continue"],
@@ -178,6 +179,15 @@ def test_a_replys_thought_is_dropped_beside_a_forgery_too():
     messages = [turn("user", FORGERY), turn("assistant", "<think>Hm</think>Yes"), HI]
     theirs = backend()
     assert read_chat(pair_of(theirs), messages).text == theirs.decode(templated(theirs, messages))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [({"tools": [{}]}, "'tools' is given twice"), ({"enable-thinking": 1}, "'enable-thinking'")],
+)
+def test_a_template_option_that_would_be_lost_is_refused(options, cause):
+    with pytest.raises(EaglejaxError, match=cause):
+        read_chat(pair_of(backend()), [HI], options, tools=[{}])
 
 
 def test_a_raw_prompt_keeps_its_tokens():

@@ -94,6 +94,12 @@ SYSTEM = {"role": "system", "content": "Be brief"}
         ("a.json", {"system": "Be brief", "conversations": SHAREGPT}, [([SYSTEM, USER], ANSWER)]),
         ("a.json", {"messages": [USER, ANSWER | {"weight": 0}]}, [([], None)]),
         ("a.json", {"messages": [ANSWER]}, [([], None)]),
+        ("a.json", {"question": "Hi", "answer": "Olá"}, [("Hi", ANSWER)]),
+        ("a.json", {"instruction": "Say", "input": "Hi", "output": "Olá"}, [("Say\n\nHi", ANSWER)]),
+        ("a.json", {"instruction": "Hi", "input": "", "output": "Olá"}, [("Hi", ANSWER)]),
+        ("a.json", {"prompt": "Hi", "response": "Olá", "answer": 42}, [("Hi", ANSWER)]),
+        ("a.json", {"prompt": "Hi", "response": "Olá", "completion": "Olá"}, [("Hi", ANSWER)]),
+        ("a.json", {"messages": [USER, ANSWER], "answer": True, "turns": 1}, [([USER], ANSWER)]),
     ],
 )
 def test_no_part_of_a_record_goes_missing(tmp_path, name, text, expected):
@@ -103,7 +109,7 @@ def test_no_part_of_a_record_goes_missing(tmp_path, name, text, expected):
 @pytest.mark.parametrize(
     ("name", "text", "cause"),
     [
-        ("a.json", '[\n"a",\n{\n"question": "b"\n}]', "line 3: a record needs one of"),
+        ("a.json", '[\n"a",\n{\n"query": "b"\n}]', "line 3: a record needs one of"),
         ("a.json", '[\n"a",\n"b"\n"c"]', "line 4: not valid JSON"),
         ("a.json", '[\n"a",\n"b"', "line 3: not valid JSON"),
         ("a.jsonl", '"a"\n\n{"messages": [{"role": "cat"}]}', "line 3: message 1 needs a 'role'"),
@@ -137,7 +143,12 @@ def test_a_bad_record_is_named_by_its_line(tmp_path, name, text, cause):
         ({"prompt": "Hi", "answer": "a", "output": "b"}, "'answer' is given twice"),
         ({"prompt": "Hi", "answer": "a", "Answer": "b"}, "'answer' is given twice"),
         ({"prompt": "Hi", "answer": {"text": "a"}}, "'answer' must hold text"),
-        ({"messages": [USER, ANSWER], "answer": "Ho"}, "the record has another"),
+        ({"messages": [USER, ANSWER], "response": "Ho"}, "the record has another"),
+        ({"prompt": "Hi", "answer": ["a", "b"]}, "'answer' must hold text"),
+        ({"prompt": "Translate", "input": "Hi", "output": "a"}, "'input' would be ignored"),
+        ({"prompt": "Hi", "system_message": "Be brief"}, "'system_message' would be ignored"),
+        ({"prompt": "Hi", "thinking": {"type": "disabled"}}, "'thinking' would be ignored"),
+        ({"prompt": "Hi", "body": {"temperature": 0}}, "'body' would be ignored"),
         ({"messages": [USER], "prompt": "Ho"}, "'messages' and 'prompt' hold different"),
         ({"messages": [SYSTEM, USER], "system": "Ramble"}, "'system' is given twice"),
         ({"messages": [USER | {"Content": "Ho"}]}, "message 1: 'content' is given twice"),
@@ -156,6 +167,11 @@ def test_a_record_that_would_lose_a_part_is_refused(tmp_path, record, cause):
 def test_the_keys_that_are_not_used_are_reported(tmp_path):
     (path := tmp_path / "a.csv").write_text("id,prompt,solution,answer\n1,Hi,,a\n2,Ho,b,c")
     assert survey(path, False, lambda example: None).unused_keys == ["id", "solution"]
+
+
+def test_a_label_beside_a_reply_is_reported_as_not_used(tmp_path):
+    (path := tmp_path / "a.csv").write_text("prompt,response,answer\nHi,It is 4,4\nHo,It is 5,5")
+    assert survey(path, False, lambda example: None).unused_keys == ["answer"]
 
 
 def test_a_huge_array_on_one_line_is_never_held_whole(tmp_path):
