@@ -166,7 +166,7 @@ def test_a_message_that_spells_a_token_cannot_steer_the_template():
         ([turn("system", "Reason in <think></think>"), turn("user", "Use <call>")], {}),
         ([HI, turn("assistant", "<think>Hm")], {"continue_final_message": True}),
     ],
-    ids=["near misses", "sorted keys", "a reply as history", "a reply to continue"],
+    ids=["near misses", "sorted keys", "a reply as history", "instructions", "a reply to continue"],
 )
 def test_other_conversations_keep_transformers_ids(messages, options):
     theirs = backend()
