@@ -23,7 +23,7 @@ from eaglejax.decode.arguments import (
     known_value,
 )
 from eaglejax.decode.backend import trusted_backend
-from eaglejax.decode.defaults import device_defaults
+from eaglejax.decode.defaults import DeviceDefaults, device_defaults
 from eaglejax.decode.failures import outside_vocabulary, sampling_error
 from eaglejax.decode.round import propose, verify_and_extend
 from eaglejax.decode.state import (
@@ -128,7 +128,7 @@ def generate(
         RoundSettings(shape, backend, defaults.logit_rows, 0, logprobs_mode, defaults.state_lanes),
         budget,
         max_new_tokens,
-        defaults.page_size,
+        defaults,
     )
     if (failed := known_value(out.failed)) is not None and failed.any():
         row = failed.argmax()
@@ -139,7 +139,7 @@ def generate(
 @cache
 def _jitted(is_outermost: bool) -> Callable[..., Decoded]:
     options = compiler_options() if is_outermost else None
-    static = "settings", "budget", "new_tokens", "page_size"
+    static = "settings", "budget", "new_tokens", "defaults"
     return jax.jit(_generate, static_argnames=static, compiler_options=options)
 
 
@@ -150,7 +150,7 @@ def _generate(
     settings: RoundSettings,
     budget: TokenBudget,
     new_tokens: int,
-    page_size: int,
+    defaults: DeviceDefaults,
 ) -> Decoded:
     """On a mesh, each index of the data axis decodes its own rows, in pools of its own.
 
@@ -159,7 +159,7 @@ def _generate(
     """
     models, prompts = jax.lax.stop_gradient((models, prompts))
     decode = partial(
-        _decode, settings=settings, budget=budget, new_tokens=new_tokens, page_size=page_size
+        _decode, settings=settings, budget=budget, new_tokens=new_tokens, defaults=defaults
     )
     if (mesh := mesh_of((models, prompts))) is None:
         return decode(models, prompts, pad_token_id)
@@ -186,11 +186,11 @@ def _decode(
     settings: RoundSettings,
     budget: TokenBudget,
     new_tokens: int,
-    page_size: int,
+    defaults: DeviceDefaults,
 ) -> Decoded:
     """Prefill; plain steps while too many rows are unfinished for drafts to pay; then trees."""
     batch, capacity = prompts.tokens.shape
-    width = capacity - new_tokens
+    width, page_size = capacity - new_tokens, defaults.page_size
     sizes, chunk = _rings(models.windows, batch, width, capacity, settings.largest, page_size)
     tables, roots, ones = (
         ring_tables(sizes, batch),
@@ -209,9 +209,14 @@ def _decode(
         )
         return Loop(state, logprobs, loop.rounds)
 
-    def prefill(_: Array, loop: Loop) -> Loop:
-        left = prompts.lengths - loop.state.sequences.computed
-        return advance(loop, roots, jnp.clip(left, 0, chunk), batch * chunk)
+    def unread(loop: Loop) -> Int32[Array, "batch"]:
+        return jnp.clip(prompts.lengths - loop.state.sequences.computed, 0, chunk)
+
+    def prefill(loop: Loop) -> Loop:
+        """Prompts fill each pass in turn, so their padding costs neither time nor memory."""
+        tokens = min(batch * chunk, defaults.max_num_batched_tokens)
+        ends = jnp.minimum(unread(loop).cumsum(), tokens)
+        return advance(loop, roots, jnp.diff(ends, prepend=0), tokens)
 
     def plain_step(loop: Loop) -> Loop:
         return advance(loop, roots, ones, batch)
@@ -230,7 +235,7 @@ def _decode(
 
     state = State(prompts, models.empty_cache(sizes), models.drafter.empty_carry(batch))
     loop = Loop(state, jnp.zeros((batch, capacity), jnp.float32), 0 * ones)
-    loop = jax.lax.fori_loop(0, -(-width // chunk), prefill, loop)
+    loop = jax.lax.while_loop(lambda loop: unread(loop).sum() > 0, prefill, loop)
     if budget.drafting_rows < batch:
         loop = until_unfinished(budget.drafting_rows, plain_step, loop)
     if budget.drafting_rows > 0:

@@ -20,7 +20,7 @@ from eaglejax.models.config import ExpertsConfig, TargetConfig
 from eaglejax.models.target import Target
 from eaglejax.models.weights import abstract
 from tests import oracle
-from tests.decode.batches import VOCAB, models, row_key
+from tests.decode.batches import LENGTHS, NEW, PROMPTS, VOCAB, assert_plain, models, row_key
 from tests.tiny import RECURRENT, tiny_layer, tiny_pair
 
 slow = partial(pytest.param, marks=pytest.mark.exhaustive)
@@ -196,6 +196,13 @@ def test_drafting_starts_once_rows_have_finished_as_if_it_had_never_paused(pair,
     first = proposals[0][2]
     np.testing.assert_array_equal(late.tokens[unfinished, :3], first.tokens[unfinished, :3])
     np.testing.assert_allclose(late.scores[unfinished], first.scores[unfinished], atol=1e-4)
+
+
+def test_prompts_that_need_several_passes_are_split_anywhere(monkeypatch):
+    few = replace(CPU, max_num_batched_tokens=4)
+    monkeypatch.setattr(generate_module, "device_defaults", lambda: few)
+    (target, head), key = models(), jax.random.key(0)
+    assert_plain(generate(target, head, PROMPTS, LENGTHS, key=key, max_new_tokens=NEW), target, key)
 
 
 @pytest.mark.exhaustive
