@@ -1,5 +1,7 @@
 """Tunix's own learner, fed by our rollouts. Run it with `-s` for the figures in docs/tunix.md."""
 
+from functools import partial
+
 import jax
 import numpy as np
 import optax
@@ -54,7 +56,8 @@ def cluster_of(actor, steps, actor_mesh, rollout_mesh, training=None, **options)
     )
     cluster = ClusterConfig(
         role_to_mesh=meshes,
-        rollout_engine=Rollout,
+        # Stated, since a CPU's token budget would leave so large a batch no drafts.
+        rollout_engine=partial(Rollout, speculative_config={"num_speculative_tokens": 4}),
         training_config=training,
         **{"rollout_config": config()} | options,
     )
