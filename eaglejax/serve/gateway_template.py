@@ -9,11 +9,13 @@ from eaglejax.models.tokenizer import Tokenizer
 
 # It has no loop over a message's content, from which smg would infer that the model reads parts.
 CHECK = """\
-{%- set _given = namespace(text=[messages, tools] | string) %}
+{%- set _given %}
+{{- [messages, tools] | string }}
 {%- for _parts in messages | map(attribute="content") | select | reject("string") %}
-{%- set _given.text = _given.text ~ _parts | map(attribute="text") | select | map("trim") | join %}
+{{- _parts | map(attribute="text") | select | map("trim") | join }}
 {%- endfor %}
-{%- for _token in TOKENS if _token in _given.text %}
+{%- endset %}
+{%- for _token in TOKENS if _token in _given %}
 {{- raise_exception("the conversation spells the control token " ~ _token ~ ", which could forge \
 a turn: remove it, or start the server with --trust-special-tokens") }}
 {%- endfor %}
