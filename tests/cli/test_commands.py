@@ -26,6 +26,14 @@ def model(chat_model):
     return ["--model", chat_model, "--speculative-config", json.dumps(CHAIN), *sizes]
 
 
+def with_flags(model, *flags):
+    """`model`'s flags and then these. Its head makes way for another, as two are refused."""
+    if "--speculative-config" in flags:
+        place = model.index("--speculative-config")
+        model = model[:place] + model[place + 2 :]
+    return [*model, *flags]
+
+
 def answer(prompt, temperature=0, max_tokens=24, seed=0):
     params = SamplingParams(temperature=temperature, max_tokens=max_tokens, seed=seed)
     return text_of(oracle.decode(golden().target, ids_of(prompt), params))
@@ -167,7 +175,7 @@ def test_bench_scaling_compares_each_large_case_with_its_small_one(command, mode
 
 def test_check_says_how_the_head_was_read(command, model):
     with_lookup = json.dumps({"model": CHAIN["model"], "prompt_lookup_max": 4})
-    status, out, _ = command("check", *model, "--speculative-config", with_lookup)
+    status, out, _ = command("check", *with_flags(model, "--speculative-config", with_lookup))
     assert status == 0
     for row in [
         "Kind +EAGLE-3",
@@ -187,7 +195,7 @@ def test_check_finds_the_reading_that_works(command, model, tmp_path):
     config["eagle_aux_hidden_state_layer_ids"] = [1, 4, 6]
     (head / "config.json").write_text(json.dumps(config))
     pair = ["--model", golden().target_folder, "--speculative-config", f'{{"model": "{head}"}}']
-    out = command("check", *model, *pair)[1]
+    out = command("check", *with_flags(model, *pair))[1]
     assert 'Add this to --speculative-config: {"aux_layers": [2, 5, 7]}' in out
 
 
@@ -215,7 +223,7 @@ def test_check_finds_the_reading_that_works(command, model, tmp_path):
     ],
 )
 def test_a_mistake_is_one_line_and_status_2(command, model, arguments, message):
-    status, out, err = command(arguments[0], *model, *arguments[1:])
+    status, out, err = command(arguments[0], *with_flags(model, *arguments[1:]))
     assert (status, out, err.count("\n")) == (2, "", 1)
     assert message in err
 
