@@ -8,7 +8,7 @@ its trees instead, which a jitted function cannot.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -66,15 +66,18 @@ def token_budget(
         return TokenBudget(batch * shapes[0].size, (shapes[0],) * batch)
 
     verifying = bytes_by_rows(target.layers, [target.output_layer])
-    costs = {tree: models.drafter.cost(target, tree) for tree in shapes}
-    drafting = {tree: _reads([*cost.extend, *cost.propose]) for tree, cost in costs.items()}
     # A token is multiplied only by the experts that it chose, so a mixture has room for more.
     limit = int(defaults.token_budget * verifying(math.inf) / verifying(1))
     has_experts = any(layer.experts for layer in target.config.layers)
 
+    @cache
+    def drafting(tree: TreeShape) -> list[tuple[int, Callable[[float], float]]]:
+        cost = models.drafter.cost(target, tree)
+        return _reads([*cost.extend, *cost.propose])
+
     def tokens_a_byte(rows: int, tree: TreeShape) -> float:
         """KV is left out, since lengths are data."""
-        passes = *drafting[tree], (tree.size, verifying)
+        passes = *drafting(tree), (tree.size, verifying)
         return expected_tokens(tree) / sum(read(rows * each) for each, read in passes)
 
     def tree_for(rows: int) -> TreeShape:
@@ -85,7 +88,7 @@ def token_budget(
         return replace(fitting[-1], size=min(shapes[-1].size, limit - rows + 1))
 
     # The drafter's arithmetic for one row, in tokens of the target. Over 2 for a block head.
-    proposing = _reads(costs[shapes[0]].propose)
+    proposing = _reads(models.drafter.cost(target, shapes[0]).propose)
     drafter_tokens = sum(each * read(1) for each, read in proposing) / verifying(1)
     most_rows = max(int(limit / max(shapes[0].size, drafter_tokens / DRAFTER_SHARE)), 1)
     trees = tuple(map(tree_for, range(1, min(batch, most_rows) + 1)))
