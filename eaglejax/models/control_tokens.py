@@ -42,10 +42,14 @@ class ControlTokens:
         self._added = self._pipeline.get_added_tokens_decoder()
         self._unknown_id = backend.unk_token_id
         listed = backend.chat_control_tokens or ()
+        added = (token.content for token in self._added.values())
+        self.of_template = {
+            token for token in added if token in listed or _is_used(token, template)
+        }
         self._ids = {
             token.content: token_id
             for token_id, token in self._added.items()
-            if token.special or token.content in listed or _is_used(token.content, template)
+            if token.special or token.content in self.of_template
         }
         special = {token.content for token in self._added.values() if token.special}
 
