@@ -5,6 +5,7 @@ class is repeated here for the supported families, and the tests compare the two
 """
 
 import logging
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -28,18 +29,20 @@ _USUAL = {
     "qwen3_5_text": "Qwen3_5Tokenizer",
     **dict.fromkeys(("gemma3", "gemma3_text"), "GemmaTokenizer"),
 }
+# The families whose class counts in a corpus's fingerprint. Adding one invalidates stored ones.
+_FINGERPRINTED = ("qwen2", "qwen3", "qwen3_moe", "mistral", "glm4_moe", "gemma3", "gemma3_text")
 
 
 def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).exists() for name in VOCABULARY_FILES)
 
 
-def read_backend(folder: Path) -> Any:
-    """Load the folder's Transformers tokenizer."""
+def read_backend(folder: Path, class_name: str | None = None) -> Any:
+    """Load the folder's Transformers tokenizer, by default as the class that suits it."""
     logging.getLogger("transformers").addFilter(_is_not_advice_to_install_torch)
     import transformers  # slow, so only when there is text
 
-    name = _class_name(folder)
+    name = class_name or _class_name(folder)
     reader: Any = getattr(transformers, name, None)
     if reader is None and "auto_map" in _settings(folder):
         raise EaglejaxError(
@@ -52,6 +55,16 @@ def read_backend(folder: Path) -> Any:
         return reader.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # tokenizers reports damaged files as a bare Exception
         raise _unreadable(folder, error) from error
+
+
+def fingerprint_text(folder: Path, backend: Any) -> str:
+    """The folder's pipeline as JSON, which stays the same when its family gets a class of its own.
+
+    `backend` is what `read_backend` gave, and saves reading the files again.
+    """
+    if (name := _class_name(folder, _FINGERPRINTED)) != _class_name(folder):
+        backend = read_backend(folder, name)
+    return backend.backend_tokenizer.to_str()
 
 
 def tokenizer_eos_ids(folder: Path) -> tuple[int, ...]:
@@ -73,9 +86,9 @@ def tokenizer_eos_ids(folder: Path) -> tuple[int, ...]:
     return () if found is None else (found,)
 
 
-def _class_name(folder: Path) -> str:
+def _class_name(folder: Path, families: Collection[str] = _USUAL) -> str:
     config, settings = Settings.read_optional(folder / "config.json"), _settings(folder)
-    family = config.text("model_type", "")
+    family = stated if (stated := config.text("model_type", "")) in families else ""
     name = (config | settings).text("tokenizer_class", _USUAL.get(family, GENERIC))
     name = name.removesuffix("Fast")
     if not _maps_to_own_code(settings):  # then the files' label is believed

@@ -12,6 +12,7 @@ from eaglejax.errors import EaglejaxError, about
 from eaglejax.models.control_tokens import unescaped
 from eaglejax.models.messages import Message, normalised
 from eaglejax.models.tokenizer import Tokenizer, TooLongError, shared_start
+from eaglejax.models.tokenizer_files import fingerprint_text
 from eaglejax.train.data import Example
 from eaglejax.train.outlines import Gap, Outline, draw_outlines
 from eaglejax.train.survey import Shortfall
@@ -68,7 +69,8 @@ class Playwright:
     @property
     def digest(self) -> str:
         """Of all that decides a conversation's ids."""
-        spelling = self.tokenizer.pipeline.to_str(), self.tokenizer.backend.chat_template
+        backend = self.tokenizer.backend
+        spelling = fingerprint_text(self.tokenizer.folder, backend), backend.chat_template
         trust = ["trusted"] if self.tokenizer.trust_special_tokens else []
         stated = json.dumps([*spelling, self._eos_ids, *trust])
         return hashlib.sha256(stated.encode()).hexdigest()[:16]

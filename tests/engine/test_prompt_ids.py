@@ -1,6 +1,7 @@
 """Text and messages get the ids that Transformers would give them."""
 
 import base64
+import hashlib
 import json
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from eaglejax import EaglejaxError
 from eaglejax.models.families import FAMILIES, MULTIMODAL
 from eaglejax.models.tokenizer import load_tokenizer
 from eaglejax.models.tokenizer_files import tokenizer_eos_ids
+from eaglejax.train.scripts import Playwright
 
 TEXTS = ["ab  12 é", " ab\n\n  1", "<s>ab</s> ab", "e\u0301"]
 CLASSES = [
@@ -93,6 +95,21 @@ def test_what_the_files_leave_unsaid_is_as_autotokenizer_has_it(tmp_path, family
     theirs = AutoTokenizer.from_pretrained(tmp_path, trust_remote_code=False)
     assert type(load_tokenizer(tmp_path).backend) is type(theirs)
     assert tokenizer_eos_ids(tmp_path) == tuple({theirs.eos_token_id} - {None})
+
+
+def test_a_corpus_made_with_the_class_that_the_files_name_still_opens(tmp_path):
+    """Qwen3.5's files name Qwen2's class, from which stored corpora have their fingerprint."""
+    from transformers import Qwen2Tokenizer
+
+    settings = {"tokenizer_class": "Qwen2Tokenizer"}
+    (write_tokenizer(tmp_path, "qwen3_5") / "tokenizer_config.json").write_text(
+        json.dumps(settings)
+    )
+    stored = Qwen2Tokenizer.from_pretrained(tmp_path).backend_tokenizer.to_str()
+    tokenizer = load_tokenizer(tmp_path)
+    assert tokenizer.pipeline.to_str() != stored
+    digest = hashlib.sha256(json.dumps([stored, None, [1]]).encode()).hexdigest()[:16]
+    assert Playwright(tokenizer, 64, [1]).digest == digest
 
 
 def test_tekken_json_is_a_tokenizer(tmp_path):
