@@ -80,6 +80,8 @@ def restate_format(part: Schema) -> None:
 
 def restate_look_aheads(part: Schema) -> None:
     """llguidance has no look-ahead, but it can match several patterns at once."""
+    if _has_alternatives(str(part.get("pattern"))):  # a look-ahead then binds only the first
+        return
     for ahead, equivalent in _EXCLUSIONS.items():
         if isinstance(pattern := part.get("pattern"), str) and pattern.startswith(f"^{ahead}"):
             part["pattern"] = pattern.replace(ahead, "", 1)
@@ -87,6 +89,16 @@ def restate_look_aheads(part: Schema) -> None:
     while found := _LEADING_LOOK_AHEAD.match(str(part.get("pattern"))):
         part["pattern"] = "^" + found.string[found.end() :]
         _also_match(part, f"^(?:{found[1]})")
+
+
+def _has_alternatives(pattern: str) -> bool:
+    """Whether the pattern has a `|` outside all groups."""
+    depth = 0
+    for piece in re.findall(r"\\.|\[(?:[^\]\\]|\\.)*+\]?|[()|]", pattern):
+        if piece == "|" and depth == 0:
+            return True
+        depth += (piece == "(") - (piece == ")")
+    return False
 
 
 def _also_match(part: Schema, pattern: str) -> None:
