@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from eaglejax.cli.terminal import notes
-from eaglejax.engine.params import SamplingParams
+from eaglejax.engine.params import SamplingParams, with_defaults
 from eaglejax.errors import EaglejaxError, check_names
 from eaglejax.keys import parse_json
 from eaglejax.presets import DEFAULT_MODEL, preset_names, read_config
@@ -131,7 +131,7 @@ class SamplingFlags:
         self.over({})  # refuse a bad value before the model loads
 
     def over(self, defaults: Any) -> SamplingParams:
-        return SamplingParams(**{**defaults, **_stated(self)})
+        return with_defaults(_stated(self), defaults)
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from eaglejax.cli.response_format import as_structured_outputs, without_nulls
-from eaglejax.engine.params import SamplingParams
+from eaglejax.engine.params import SamplingParams, with_defaults
 from eaglejax.errors import EaglejaxError, about
 from eaglejax.grammar.params import StructuredOutputsParams
 from eaglejax.keys import one_of, respelt, unique_dict
@@ -62,7 +62,7 @@ class Record:
                 settings["logit_bias"] = unique_dict(pairs)
             if (form := settings.get("structured_outputs")) is not None:
                 settings["structured_outputs"] = StructuredOutputsParams.parse(without_nulls(form))
-            return replace(defaults, **settings)
+            return with_defaults(settings, vars(defaults))
 
     def request(self, as_chat: Callable[[], bool]) -> dict[str, Any]:
         """One of `prompt`, `messages` and `prompt_token_ids`, with the keys that go with it.

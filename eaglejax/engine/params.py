@@ -95,6 +95,17 @@ class SamplingParams:
             check_number(f"logit_bias[{token!r}]", _clamped(bias), -MAX_BIAS)
 
 
+def with_defaults(stated: Mapping[str, Any], defaults: Mapping[str, Any]) -> SamplingParams:
+    """The stated settings, and of the defaults those that do not overrule or contradict them."""
+    inherited = dict(defaults)
+    if "max_length" in stated:
+        inherited["max_tokens"] = None
+    if isinstance(most := stated.get("max_tokens"), int) and most > 0:
+        least = inherited.get("min_tokens", 0)
+        inherited["min_tokens"] = min(least, most) if isinstance(least, int) else least
+    return SamplingParams(**{**inherited, **stated})
+
+
 def _clamped(bias: Any) -> Any:
     """Minus infinity is a usual way to ban a token. What is no number is left to be refused."""
     is_number = isinstance(bias, numbers.Real)

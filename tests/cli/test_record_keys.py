@@ -5,6 +5,7 @@ import json
 import pytest
 
 from eaglejax import EaglejaxError, SamplingParams, StructuredOutputsParams
+from eaglejax.cli.flags import SamplingFlags
 from eaglejax.cli.prompt_files import Record, read_records
 
 SCHEMA = {"type": "object", "properties": {"name": {}, "Name": {}}}
@@ -100,6 +101,17 @@ def test_a_setting_that_is_not_applied_is_refused(tmp_path, keys, message):
 def test_a_key_given_twice_is_refused(tmp_path, name, text, message):
     with pytest.raises(EaglejaxError, match=message):
         read(tmp_path / name, text)
+
+
+def test_a_stated_limit_overrules_an_inherited_one():
+    inherited = SamplingParams(min_tokens=10, max_tokens=12)
+    capped = Record({"max_length": 7}).params(inherited)
+    assert (capped.max_length, capped.max_tokens) == (7, None)
+    for short in (
+        Record({"max_tokens": 3}).params(inherited),
+        SamplingFlags(max_tokens=3).over({"min_tokens": 10}),
+    ):
+        assert (short.min_tokens, short.max_tokens) == (3, 3)
 
 
 def test_a_system_key_may_repeat_the_system_message():
