@@ -14,6 +14,7 @@ from eaglejax.textfiles import stream_records
 
 KEYS = ("conversations", "messages", "prompt", "turns")  # the first counts; others must be copies
 _QUESTION_KEYS = ("instruction", "question")  # the prompt of a record that has none of those
+_MATERIAL_KEYS = ("input", "context")  # Alpaca's and Dolly's: they follow such a question
 _REPLY_KEYS = ("completion", "response")  # beside a prompt or messages
 _ANSWER_KEYS = ("answer", "output")  # the reply if there is no other; beside one, a mere label
 _SYSTEM_KEYS = ("system", "system_prompt")
@@ -49,7 +50,7 @@ class Example(NamedTuple):
 
 def read_examples(path: Path, regenerate: bool) -> Iterator[Example]:
     """At least one for each record, so that none can go missing unnoticed."""
-    keys = (*_USED_KEYS, *_QUESTION_KEYS, "input", *_ANSWER_KEYS, *_SAMPLING_KEYS)
+    keys = (*_USED_KEYS, *_QUESTION_KEYS, *_MATERIAL_KEYS, *_ANSWER_KEYS, *_SAMPLING_KEYS)
     for source, record in stream_records(path, keys, typed=["chat_template_kwargs"]):
         # Tables exported as JSON give every record every column, with null in those it lacks.
         stated = {key: value for key, value in record.items() if value is not None}
@@ -69,13 +70,16 @@ def read_examples(path: Path, regenerate: bool) -> Iterator[Example]:
 
 
 def _move_question_to_prompt(record: dict[str, Any]) -> None:
-    """Make a prompt of GSM8K's `question`, or of Alpaca's `instruction` and `input`."""
+    """Make a prompt of GSM8K's `question`, or of an `instruction` and the text it is about."""
     if any(key in record for key in KEYS) or (question := _take(record, _QUESTION_KEYS)) is None:
         return
-    if isinstance(question, str) and (material := record.pop("input", "")) != "":
-        if not isinstance(material, str):
-            raise EaglejaxError("'input' must hold text")
-        question = f"{question}\n\n{material}"
+    if record.get("history"):
+        raise EaglejaxError("'history' would be ignored: write the record as 'messages'")
+    for key in _MATERIAL_KEYS:
+        if isinstance(question, str) and (material := record.pop(key, "")) != "":
+            if not isinstance(material, str):
+                raise EaglejaxError(f"{key!r} must hold text")
+            question = f"{question}\n\n{material}"
     record["prompt"] = question
 
 
@@ -87,7 +91,8 @@ def _move_answer_to_completion(record: dict[str, Any]) -> None:
     if _replies(record) or messages[-1]["role"] == "assistant":
         return
     answer = _take(record, _ANSWER_KEYS)
-    if isinstance(answer, bool | dict) or (isinstance(answer, list) and str in map(type, answer)):
+    lists_values = isinstance(answer, list) and not all(isinstance(each, dict) for each in answer)
+    if lists_values or isinstance(answer, bool | dict):
         raise EaglejaxError(f"{key!r} must hold text or a list of messages: or use --regenerate")
     if (material := record.get("input")) and not any(
         str(material).strip() in message["content"] for message in normalised(messages)
@@ -126,9 +131,8 @@ def _examples(record: dict[str, Any]) -> list[tuple[Prompt, Message | None]]:
     key, *others = _prompt_keys(record)
     messages, replies = _messages_of(record), _replies(record)
     for other in others:
-        is_prompt = record[other] and isinstance(
-            record[other], str | list
-        )  # `turns` may count them
+        value = record[other].strip() if isinstance(record[other], str) else record[other]
+        is_prompt = value and isinstance(value, str | list)  # `turns` may count them
         if is_prompt and not _is_copy(_conversation(other, record[other]), messages):
             raise EaglejaxError(f"{key!r} and {other!r} hold different prompts: keep one")
     if key != "prompt" and messages[-1]["role"] == "assistant":

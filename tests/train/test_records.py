@@ -48,6 +48,18 @@ def test_every_form_gives_the_same_examples(tmp_path, name, text, encoding):
     assert read(tmp_path / name, text, encoding=encoding) == EXAMPLES
 
 
+@pytest.mark.parametrize(
+    ("record", "expected"),
+    [
+        ({"instruction": "Sum", "context": "1 2", "response": "Olá"}, ("Sum\n\n1 2", ANSWER)),
+        ({"messages": [USER, ANSWER], "prompt": " "}, ([USER], ANSWER)),
+    ],
+    ids=["Dolly", "a blank prompt"],
+)
+def test_the_prompt_has_all_of_its_records_text(tmp_path, record, expected):
+    assert read(tmp_path / "a.jsonl", json.dumps(record)) == [expected]
+
+
 def test_text_is_a_prompt_a_line(tmp_path):
     assert read(tmp_path / "a.txt", "[1] Why?\n\n{How}\n") == [("[1] Why?", None), ("{How}", None)]
 
@@ -140,6 +152,8 @@ def test_a_bad_record_is_named_by_its_line(tmp_path, name, text, cause):
 @pytest.mark.parametrize(
     ("record", "cause"),
     [
+        ({"instruction": "Go on", "history": [["Hi", "Ho"]]}, "'history' would be ignored"),
+        ({"prompt": "Hi", "answer": [1, 2]}, "'answer' must hold text"),
         ({"prompt": "Hi", "answer": "a", "output": "b"}, "'answer' is given twice"),
         ({"prompt": "Hi", "answer": "a", "Answer": "b"}, "'answer' is given twice"),
         ({"prompt": "Hi", "answer": {"text": "a"}}, "'answer' must hold text"),
