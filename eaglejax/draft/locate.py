@@ -10,6 +10,8 @@ from eaglejax.models.config import TargetConfig
 from eaglejax.models.settings import Settings
 
 BUNDLED = Path(__file__).parent / "bundled"
+# Where `train` keeps the path of a local target, which must stay out of what is uploaded.
+LOCAL_TARGET_FILE = Path("work", "target.txt")
 
 
 def bundled_head(target: TargetConfig) -> Path | None:
@@ -52,7 +54,8 @@ def named_target(folder: Path) -> str | None:
     config = Settings.read_optional(folder / "config.json")
     verifier = config.section("speculators_config").section("verifier")
     if not (name := verifier.text("name_or_path", "")):
-        return None
+        private = folder / LOCAL_TARGET_FILE
+        return os.fsdecode(private.read_bytes()) if verifier.values and private.is_file() else None
     # Trainers record the path as it was typed, which tends to be from one of these.
     for base in (folder, folder / ".."):
         if os.path.isdir(base / name):

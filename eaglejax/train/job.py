@@ -120,11 +120,16 @@ class Job:
 
 def public_name(model: str) -> str:
     """A model's Hub name. For a folder, whose path may be private, only the last part."""
+    return hub_name(model) or Path(model).expanduser().resolve().name
+
+
+def hub_name(model: str) -> str | None:
+    """A model's name on the Hub. None for a folder, unless it is in the Hub's cache."""
     if not _is_local(model):
         return model
     path = Path(model).expanduser().resolve()
     cached = re.search(r"/models--([^/]+)/snapshots/[^/]+$", path.as_posix())
-    return cached[1].replace("--", "/") if cached else path.name
+    return cached[1].replace("--", "/") if cached else None
 
 
 def _is_local(name: str) -> bool:

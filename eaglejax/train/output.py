@@ -9,6 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from eaglejax.draft.locate import LOCAL_TARGET_FILE
 from eaglejax.errors import EaglejaxError
 from eaglejax.models.checkpoint import ADAPTER_CONFIG
 from eaglejax.models.kinds import is_head
@@ -36,6 +37,7 @@ class Output:
         self.corpus = self.work / "corpus"
         self.checkpoints = self.work / "checkpoints"
         self.skipped = self.work / "skipped.txt"
+        self.local_target = folder / LOCAL_TARGET_FILE
         self.lock = self.work / "lock"
         self.mark = self.work / ".eaglejax"  # says that `work` is ours, and lists what we published
         self._incoming, self._replaced = folder / ".incoming-head", folder / ".replaced-head"
@@ -60,7 +62,8 @@ class Output:
 
     def foreign_work(self) -> list[Path]:
         """What a run would remove from a folder `work` that no run made."""
-        removed = (self.checkpoints, self.skipped, self.lock, self._ready, self._scratch)
+        files = self.skipped, self.local_target, self.lock
+        removed = (self.checkpoints, *files, self._ready, self._scratch)
         return [] if self.mark.exists() else [path for path in removed if path.exists()]
 
     def keep_work_out_of_uploads(self) -> None:

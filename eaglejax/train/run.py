@@ -28,7 +28,7 @@ from eaglejax.train.devices import choose_mesh, start_learner
 from eaglejax.train.evaluate import hold_out, measure
 from eaglejax.train.export import export_head
 from eaglejax.train.files import write_atomically
-from eaglejax.train.job import Job, public_name
+from eaglejax.train.job import Job, hub_name
 from eaglejax.train.layouts import choose_layout
 from eaglejax.train.loop import Course, train
 from eaglejax.train.loss import needed_layers
@@ -67,7 +67,11 @@ def train_head(job: Job) -> None:
         # A head that an earlier run left unpublished may be for other flags. If it is for these,
         # its last checkpoint gives it again.
         _make_head(job, _plan(job), output)
+        output.local_target.unlink(missing_ok=True)  # it is the old head's
         output.publish()
+        if hub_name(job.model) is None:
+            path = Path(job.model).expanduser().resolve()
+            write_atomically(output.local_target, bytes(path))
     say(f"Wrote {job.output}")
     say(f"{output.work} holds the corpus, and is only needed to train again: do not upload it")
 
@@ -206,5 +210,6 @@ def _sample(entries: Sequence[Entry]) -> Sample:
 
 
 def _verifier(name: str, model: Source) -> dict[str, object]:
+    """A local target goes unnamed: its path is private, and its name may be another model's."""
     config = Settings.read_optional(model.folder / "config.json")
-    return {"name_or_path": public_name(name), "architectures": config.texts("architectures")}
+    return {"name_or_path": hub_name(name), "architectures": config.texts("architectures")}

@@ -18,6 +18,8 @@ from safetensors import safe_open
 from eaglejax.cli import main
 from eaglejax.cli.train import train
 from eaglejax.draft.load import load_head
+from eaglejax.draft.locate import named_target
+from eaglejax.engine.pair import load_pair
 from eaglejax.models.load import load_target
 from eaglejax.models.tokenizer import load_tokenizer
 from eaglejax.train import evaluate, loop, run
@@ -81,7 +83,8 @@ def test_what_is_uploaded_names_neither_the_data_nor_a_path(model, narrow):
     assert f"--model {Path(model).name} --output DIR --data FILE " in card
     assert (narrow / ".gitignore").read_text() == "work/\n"
     written = [path for path in narrow.rglob("*") if path.is_file()]
-    assert [path for path in written if bytes(narrow.parent) in path.read_bytes()] == []
+    with_paths = [path for path in written if bytes(narrow.parent) in path.read_bytes()]
+    assert with_paths == [narrow / "work/target.txt"]
 
 
 def test_a_model_is_named_as_others_know_it(tmp_path, monkeypatch):
@@ -90,7 +93,21 @@ def test_a_model_is_named_as_others_know_it(tmp_path, monkeypatch):
         (tmp_path / folder).mkdir(parents=True)
     job = Job("~/private/models--org--name/snapshots/0abc", tmp_path, from_head="~/private/head")
     assert job.command == "eaglejax train --model org/name --output DIR --from-head HEAD"
-    assert run._verifier("~/private/head", Mock(folder=tmp_path))["name_or_path"] == "head"
+    assert run._verifier("~/private/head", Mock(folder=tmp_path))["name_or_path"] is None
+
+
+def test_a_head_finds_its_local_target_and_never_a_namesake(model, narrow, tmp_path, monkeypatch):
+    monkeypatch.setattr(loop, "learn", lambda learner, *_: (learner, 1.0))  # slow to compile
+    monkeypatch.setattr(evaluate, "tokens_a_round", lambda *_: 0.0)
+    shutil.copytree(model, tmp_path / Path(model).name)
+    train(head := tmp_path / "head", model, data=narrow / "data.json", train_steps=1)
+    assert "speculators_config" in json.loads((head / "config.json").read_text())
+    assert named_target(head) == model
+    shutil.rmtree(head / "work")
+    assert named_target(head) is None
+    with refused("is a draft head"):
+        load_pair(head)
+    assert load_pair(model, {"model": str(head)}).head is not None
 
 
 def test_a_head_left_unpublished_goes_only_to_its_own_command(model, narrow, tmp_path, monkeypatch):
