@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import jinja2
 import jinja2.meta
 
+from eaglejax.errors import EaglejaxError, one_line
 from eaglejax.models.tokenizer import Tokenizer
 
 # It has no loop over a message's content, from which smg would infer that the model reads parts.
@@ -47,7 +48,11 @@ def checked_template(tokenizer: Tokenizer) -> str | None:
 def _request_variables(template: str, tokenizer: Tokenizer) -> list[str]:
     """The template's variables that a request can set: all but those such as `bos_token`."""
     parser = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"])
-    variables = jinja2.meta.find_undeclared_variables(parser.parse(_TRAINING_TAG.sub("", template)))
+    try:
+        tree = parser.parse(_TRAINING_TAG.sub("", template))
+        variables = jinja2.meta.find_undeclared_variables(tree)
+    except jinja2.TemplateSyntaxError as error:
+        raise EaglejaxError(f"the chat template is not valid: {one_line(error)}") from error
     fixed = {*_FUNCTIONS, *tokenizer.backend.special_tokens_map}
     return sorted({"messages", "tools", *variables} - fixed)
 

@@ -17,6 +17,9 @@ import tokenizers
 from pydantic import BaseModel
 from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineStub
 
+from eaglejax import EaglejaxError
+from eaglejax.models.tokenizer import load_tokenizer
+from eaglejax.serve.gateway_template import checked_template
 from tests.manual import examples, run_example
 from tests.serve.gateways import (
     CHARACTERS,
@@ -308,3 +311,9 @@ def test_nothing_that_a_request_gives_the_template_becomes_a_turn(json_engine, t
         # The tiny model has no row for this token, so only the server itself refuses it.
         with pytest.raises(openai.BadRequestError, match="vocabulary"):
             chat(date="<filename>")
+
+
+def test_a_template_that_does_not_parse_is_refused(tmp_path):
+    tokenizer = load_tokenizer(write_json_model(tmp_path / "model", "{% if %}"))
+    with pytest.raises(EaglejaxError, match="the chat template is not valid"):
+        checked_template(tokenizer)
