@@ -14,11 +14,11 @@ COMMIT ?= $(shell git describe --always --dirty)
 CHECK = -m benchmarks.device $(STEPS) --commit "$(COMMIT)" $(if $(REPORT),--report "$(REPORT)")
 
 # The tests that touch the parts of JAX and Flax most likely to change.
-NEWEST_JAX_TESTS = tests/test_sampling.py tests/test_package.py tests/cpu/test_product.py \
+NEWEST_JAX_TESTS = tests/test_sampling.py tests/test_package.py tests/cpu/test_matmul.py \
 	tests/cpu/test_packed.py tests/pallas/test_packed.py \
 	tests/pallas/test_experts_tpu.py tests/kvcache/test_recurrence.py \
-	tests/pallas/test_splits.py tests/pallas/test_lowering.py tests/draft/test_save.py \
-	tests/engine/test_panels.py tests/train/test_unroll.py tests/decode/test_back_ends.py \
+	tests/ops/test_splits.py tests/pallas/test_lowering.py tests/draft/test_save.py \
+	tests/engine/test_prepack.py tests/train/test_unroll.py tests/decode/test_back_ends.py \
 	tests/compile/test_lowering.py tests/compile/test_cache.py \
 	tests/pallas/test_mosaic.py tests/pallas/test_attention.py -k "mosaic or not test_attention.py"
 
@@ -78,7 +78,6 @@ test-newest-jax: .venv-3.12/.installed
 # Only one process may load libtpu at a time.
 test-tpu-compile: .venv-tpu/.installed
 	.venv-tpu/bin/python -m pytest -q tests/tpu --ignore tests/tpu/test_training.py
-	.venv-tpu/bin/python -m tests.tpu.fingerprint --record
 
 test-gpu-compile: .venv-cuda/.installed
 	.venv-cuda/bin/python -m pytest -q tests/gpu

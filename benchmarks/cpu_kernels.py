@@ -15,10 +15,10 @@ import numpy as np
 
 from eaglejax.cpu import native
 from eaglejax.cpu.attention import attend
-from eaglejax.cpu.panels import in_panels
-from eaglejax.cpu.product import fused_product, native_product, stock_product
-from eaglejax.models.product import project
-from eaglejax.packed import Packed, rounded_to_int8
+from eaglejax.cpu.matmul import fused_matmul, native_matmul, xla_matmul
+from eaglejax.cpu.prepack import prepack
+from eaglejax.ops.matmul import project
+from eaglejax.quantised import QuantisedWeight, rounded_to_int8
 
 LAYERS, HIDDEN, MLP, VOCABULARY = 30, 576, 1536, 49152
 HEADS, KV_HEADS, HEAD_SIZE, PAGE_SIZE = 9, 3, 64, 16
@@ -66,20 +66,20 @@ def products_of_a_pass(product: Callable, x: jax.Array, layers: list, output: ja
 
 
 def as_panels(weights: tuple) -> tuple:
-    matrices, structure = jax.tree.flatten(weights, lambda node: isinstance(node, Packed))
-    return jax.tree.unflatten(structure, in_panels(matrices))
+    matrices, structure = jax.tree.flatten(weights, lambda node: isinstance(node, QuantisedWeight))
+    return jax.tree.unflatten(structure, prepack(matrices))
 
 
 def report_products(timer: Timer) -> None:
     narrow = random_weights(jnp.bfloat16)
     int8 = jax.tree.map(lambda matrix: jax.device_put(rounded_to_int8(np.asarray(matrix))), narrow)
     forms = {
-        "Panels": (project, as_panels(narrow)),
+        "Prepacked": (project, as_panels(narrow)),
         "int8 panels": (project, as_panels(int8)),
-        "Rows": (native_product, narrow),
+        "Rows": (native_matmul, narrow),
         "int8 rows": (project, int8),
-        "XLA form": (fused_product, narrow),
-        "Stock": (stock_product, random_weights(jnp.float32)),  # on which it is fastest
+        "XLA form": (fused_matmul, narrow),
+        "Stock": (xla_matmul, random_weights(jnp.float32)),  # on which it is fastest
     }
     cases = {
         (name, rows): partial(products_of_a_pass, form, jnp.ones((rows, HIDDEN)), *weights)

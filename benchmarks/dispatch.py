@@ -16,10 +16,10 @@ import jax
 import numpy as np
 
 from benchmarks.device.rig import STEPS, Decoder
-from eaglejax.cpu.panels import distinct_arrays
-from eaglejax.engine.pair import load_pair
-from eaglejax.engine.schedule import Schedule
-from eaglejax.engine.steps import REGIONS, Step, models_for
+from eaglejax.cpu.prepack import distinct_arrays
+from eaglejax.engine.loading import load_models
+from eaglejax.engine.programs import REGIONS, Step, models_for
+from eaglejax.engine.schedule import SchedulerOutput
 from eaglejax.presets import DEFAULT_MODEL
 from eaglejax.progress import progress_bar
 
@@ -27,7 +27,9 @@ SWEEP_BYTES = 128 * 2**20
 CONTEXT, SEQUENCES = 256, 15
 
 
-def arrays_by_region(decoder: Decoder, schedule: Schedule) -> dict[str, tuple[jax.Array, ...]]:
+def arrays_by_region(
+    decoder: Decoder, schedule: SchedulerOutput
+) -> dict[str, tuple[jax.Array, ...]]:
     """Each region's weights and copies of its other inputs, all on the device already."""
     programs, found = decoder.runner.programs, {}
     run = programs.run
@@ -52,7 +54,7 @@ def cold_seconds(call: Callable[[], object], sweep: np.ndarray) -> float:
 
 
 def main() -> None:
-    pair = load_pair(DEFAULT_MODEL)
+    pair = load_models(DEFAULT_MODEL)
     tree, sweep = pair.trees[-1], np.zeros(SWEEP_BYTES // 8, np.int64)
     decoder = Decoder(pair, tree, CONTEXT)
     regions = arrays_by_region(decoder, decoder.start(1, tree))

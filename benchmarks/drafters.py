@@ -21,12 +21,12 @@ import typer
 from eaglejax.cli.prompt_files import read_records
 from eaglejax.cli.terminal import show_table
 from eaglejax.config import SpeculativeConfig, TreeShape
-from eaglejax.engine.capacity import EngineOptions
-from eaglejax.engine.core import Engine
-from eaglejax.engine.pair import Pair, load_pair
+from eaglejax.engine.engine import Engine
+from eaglejax.engine.loading import LoadedModels, load_models
+from eaglejax.engine.memory import EngineOptions
 from eaglejax.engine.params import SamplingParams
+from eaglejax.engine.programs import Step, check, draft
 from eaglejax.engine.prompts import Prompt
-from eaglejax.engine.steps import Step, check, draft
 from eaglejax.measure.bench import sized_for, sized_for_one
 from eaglejax.measure.equality import compare
 from eaglejax.measure.prompts import built_in_prompts
@@ -53,7 +53,9 @@ def in_turn(engines: Mapping[str, Engine], prompts: Sequence[Prompt]) -> dict[st
     return runs
 
 
-def race(plain: Pair, heads: Mapping[str, Pair], sets: Mapping[str, Sequence[Prompt]]) -> None:
+def race(
+    plain: LoadedModels, heads: Mapping[str, LoadedModels], sets: Mapping[str, Sequence[Prompt]]
+) -> None:
     lookup = replace(plain, config=SpeculativeConfig(method="ngram"))
     labels, prompts = zip(*((name, each) for name in sets for each in sets[name]), strict=True)
     longest = max(len(prompt.token_ids) for prompt in prompts) + MAX_TOKENS
@@ -82,7 +84,7 @@ def race(plain: Pair, heads: Mapping[str, Pair], sets: Mapping[str, Sequence[Pro
     show_table(["Speed-up", *sets, "All", "Tokens/s", "Tokens a round", "Same tokens"], rows)
 
 
-def with_tree(pair: Pair, tree: TreeShape) -> Pair:
+def with_tree(pair: LoadedModels, tree: TreeShape) -> LoadedModels:
     """No deeper than the head can draft."""
     (own,) = pair.models.drafter.shapes(None, [tree])
     shape = {"eagle_topk": tree.width, "num_draft_tokens": tree.size}
@@ -105,7 +107,9 @@ def timed_steps(engine: Engine) -> dict[Step, list[float]]:
     return seconds
 
 
-def grow_trees(plain: Pair, heads: Mapping[str, Pair], prompts: Sequence[Prompt]) -> None:
+def grow_trees(
+    plain: LoadedModels, heads: Mapping[str, LoadedModels], prompts: Sequence[Prompt]
+) -> None:
     """Medians leave out the steps that compile, and those that read a prompt."""
     pairs = {PLAIN: plain} | {
         f"{name}, {size}": with_tree(pair, tree)
@@ -140,7 +144,7 @@ def main(
     speed: bool = True,
     trees: bool = True,
 ) -> None:
-    heads = {Path(path).name: load_pair(model, {"model": path}) for path in folders}
+    heads = {Path(path).name: load_models(model, {"model": path}) for path in folders}
     plain = next(iter(heads.values())).plain()
     sets = {
         path.stem: [record.prompt(plain) for record in read_records(path)[::every]]

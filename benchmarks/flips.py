@@ -20,7 +20,7 @@ import jax
 import numpy as np
 
 from eaglejax import LLM, SamplingParams
-from eaglejax.cpu import product
+from eaglejax.cpu import matmul
 from eaglejax.measure.prompts import QUESTIONS
 from eaglejax.presets import DEFAULT_MODEL
 
@@ -75,7 +75,7 @@ def another_order_of_sums() -> Iterator[None]:
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, EAGLEJAX_CACHE_DIR=folder),
-        mock.patch.object(product, "native_product", product.fused_product),
+        mock.patch.object(matmul, "native_product", matmul.fused_matmul),
     ):
         yield
 

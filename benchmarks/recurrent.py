@@ -14,20 +14,20 @@ import numpy as np
 import typer
 
 from eaglejax import SamplingParams
+from eaglejax.checkpoint.weights import abstract
 from eaglejax.config import SpeculativeConfig, TreeShape
 from eaglejax.decode.state import Models
-from eaglejax.draft.protocol import NoDrafter
-from eaglejax.draft.tree import ROOT, Guesses
+from eaglejax.draft.base import NoDrafter
+from eaglejax.draft.tree import ROOT, DraftCandidates
 from eaglejax.engine.batch import Batch
-from eaglejax.engine.capacity import EngineOptions
-from eaglejax.engine.core import Engine
-from eaglejax.engine.pair import Pair
-from eaglejax.engine.panels import move_to_panels, runs_natively
+from eaglejax.engine.engine import Engine
+from eaglejax.engine.loading import LoadedModels
+from eaglejax.engine.memory import EngineOptions
+from eaglejax.engine.programs import check
 from eaglejax.engine.prompts import Prompt
-from eaglejax.engine.steps import check
+from eaglejax.engine.weights import prepack_weights, runs_natively
 from eaglejax.measure.shapes import randomised, shaped_pair
 from eaglejax.models.target import Target
-from eaglejax.models.weights import abstract
 from eaglejax.progress import progress_bar
 
 PROMPT, NEW = 128, 49
@@ -43,14 +43,14 @@ class Prophet(NoDrafter):
 
     text: jax.Array
 
-    def propose(self, target, brief, pages, pools):
-        tokens = self.text[brief.lengths[:, None] + DEPTHS] ^ IS_WRONG
+    def propose(self, target, inputs, pages, pools):
+        tokens = self.text[inputs.lengths[:, None] + DEPTHS] ^ IS_WRONG
         parents = jnp.broadcast_to(PARENTS, tokens.shape)
-        return Guesses(tokens, parents, jnp.zeros(tokens.shape)), pools
+        return DraftCandidates(tokens, parents, jnp.zeros(tokens.shape)), pools
 
 
 @dataclass(frozen=True)
-class Foretold(Pair):
+class Foretold(LoadedModels):
     text: tuple[int, ...] = ()
 
     @property
@@ -71,10 +71,10 @@ def answer(engine: Engine, prompt: list[int]) -> tuple[list[int], float, int]:
 
 def time_a_pass(target: Target, turns: int) -> None:
     if runs_natively(target):
-        move_to_panels(target)
+        prepack_weights(target)
     prompt = np.random.default_rng(0).integers(0, target.config.vocab_size, PROMPT).tolist()
     options = EngineOptions(max_model_len=1024)
-    plain = Engine(Pair(target), options)
+    plain = Engine(LoadedModels(target), options)
     tokens, _, _ = answer(plain, prompt)
     tree = Engine(Foretold(target, None, SIX_NODES, text=(*prompt, *tokens)), options)
     found, _, rounds = answer(tree, prompt)
@@ -99,7 +99,7 @@ def weigh_a_tree(target: Target, nodes: int = 32) -> float:
     shapes = abstract(partial(Target, config))
     bare = randomised(jax.tree.map(lambda weight: weight.update(dtype=jnp.bfloat16), shapes))
     chain = SpeculativeConfig(method="ngram", num_speculative_tokens=nodes - 1)
-    engine = Engine(Pair(bare, None, chain), EngineOptions(max_model_len=1024))
+    engine = Engine(LoadedModels(bare, None, chain), EngineOptions(max_model_len=1024))
     assert engine.pair.trees == (TreeShape(nodes - 1, 1, nodes),)  # its parents are data
     state = sum(spec.bytes_per_sequence for spec in bare.kv_specs)
     (job,) = (job for job in engine.runner.compile_jobs() if job.args[:2] == (check, nodes))

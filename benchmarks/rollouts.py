@@ -24,7 +24,7 @@ import eaglejax
 from eaglejax.cli.prompt_files import read_records
 from eaglejax.cli.terminal import show_table
 from eaglejax.decode.generate import Generation
-from eaglejax.engine.pair import Pair, load_pair
+from eaglejax.engine.loading import LoadedModels, load_models
 from eaglejax.measure.prompts import built_in_prompts
 from eaglejax.presets import DEFAULT_MODEL
 from eaglejax.progress import progress_bar
@@ -44,7 +44,9 @@ CASES = {
 HEADER = "Case", "Mean length", "Plain, s", "Speed-up", "Range", "Tokens a round", "Same rows"
 
 
-def race(pair: Pair, prompts: Sequence[list[int]], case: Case, turns: Iterable[int]) -> list[str]:
+def race(
+    pair: LoadedModels, prompts: Sequence[list[int]], case: Case, turns: Iterable[int]
+) -> list[str]:
     """One row of the table."""
     width, supply = max(map(len, prompts)), itertools.cycle(prompts)
     generate = jax.jit(
@@ -94,7 +96,9 @@ def main(
 ) -> None:
     # Not the engine's pair, whose weights are laid out for it alone.
     target = eaglejax.load_target(model)
-    pair = Pair(target, eaglejax.load_head(None, target), None, load_pair(model, None).tokenizer)
+    pair = LoadedModels(
+        target, eaglejax.load_head(None, target), None, load_models(model, None).tokenizer
+    )
     read = [record.prompt(pair) for path in prompts or () for record in read_records(path)]
     token_ids = [list(prompt.token_ids) for prompt in read or built_in_prompts(pair)]
     random.Random(0).shuffle(token_ids)

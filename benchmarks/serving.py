@@ -15,12 +15,12 @@ import typer
 from benchmarks.server_process import ServerProcess
 from eaglejax.cli.flags import ModelFlags, with_flag_groups
 from eaglejax.cli.prompt_files import read_records
-from eaglejax.engine.core import Engine
+from eaglejax.engine.engine import Engine
 from eaglejax.engine.params import SamplingParams
 from eaglejax.measure.prompts import built_in_prompts
 from eaglejax.measure.runs import timed_run
 from eaglejax.serve.bench import timed_calls
-from eaglejax.serve.endpoint import Endpoint
+from eaglejax.serve.client import Endpoint
 
 TARGET = 0.95
 

@@ -26,7 +26,7 @@ from benchmarks.soak_clients import CONSTRAINED, Case, SoakClient, Tally
 from benchmarks.structured import load_tasks
 from eaglejax.cli.flags import ModelFlags, with_flag_groups
 from eaglejax.config import MAX_TREE_SIZE
-from eaglejax.engine.core import Engine
+from eaglejax.engine.engine import Engine
 from eaglejax.engine.params import SamplingParams
 from eaglejax.engine.prompts import Prompt
 from eaglejax.measure.bench import sized_for_one

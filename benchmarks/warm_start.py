@@ -14,7 +14,7 @@ import tempfile
 import time
 from statistics import median
 
-from eaglejax.models.hub import model_folder
+from eaglejax.checkpoint.hub import model_folder
 from eaglejax.presets import DEFAULT_MODEL
 
 TARGET = 3

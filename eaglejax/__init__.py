@@ -7,17 +7,17 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from eaglejax.checkpoint.load import load_target
+    from eaglejax.compile.options import compiler_options
     from eaglejax.decode.generate import generate
     from eaglejax.decode.score import score
-    from eaglejax.draft.load import load_head
-    from eaglejax.draft.save import save
+    from eaglejax.decode.watch import watch_rounds
+    from eaglejax.draft.loading.load import load_head
+    from eaglejax.draft.loading.save import save
     from eaglejax.engine.llm import LLM
     from eaglejax.engine.params import SamplingParams
     from eaglejax.errors import EaglejaxError
-    from eaglejax.gpu_options import compiler_options
     from eaglejax.grammar.params import StructuredOutputsParams
-    from eaglejax.measure.rounds import watch_rounds
-    from eaglejax.models.load import load_target
     from eaglejax.train.head_loss import head_loss
 
 __all__ = [
@@ -40,14 +40,14 @@ _MODULES = {
     "LLM": "engine.llm",
     "SamplingParams": "engine.params",
     "StructuredOutputsParams": "grammar.params",
-    "compiler_options": "gpu_options",
+    "compiler_options": "compile.options",
     "generate": "decode.generate",
     "head_loss": "train.head_loss",
-    "load_head": "draft.load",
-    "load_target": "models.load",
-    "save": "draft.save",
+    "load_head": "draft.loading.load",
+    "load_target": "checkpoint.load",
+    "save": "draft.loading.save",
     "score": "decode.score",
-    "watch_rounds": "measure.rounds",
+    "watch_rounds": "decode.watch",
 }
 
 

@@ -6,8 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from eaglejax.checks import check_aux_layers, check_flag, check_integer
-from eaglejax.errors import EaglejaxError, check_names, unknown_name
+from eaglejax.errors import (
+    EaglejaxError,
+    check_aux_layers,
+    check_flag,
+    check_integer,
+    check_names,
+    unknown_name,
+)
 
 MAX_TREE_SIZE = 64
 METHODS = ("dflash", "dspark", "eagle", "eagle3", "mtp", "ngram")

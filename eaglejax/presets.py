@@ -8,8 +8,8 @@ from typing import Any
 import yaml
 
 from eaglejax.errors import EaglejaxError, about, one_line, unknown_name
-from eaglejax.keys import RepeatedKeyError, parse_json, unique_dict
-from eaglejax.textfiles import read_text
+from eaglejax.utils.keys import RepeatedKeyError, parse_json, unique_dict
+from eaglejax.utils.textfiles import read_text
 
 FORMAT_VERSION = 1
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

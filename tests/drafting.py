@@ -10,12 +10,12 @@ import numpy as np
 from eaglejax.config import TreeShape
 from eaglejax.decode.round import propose, verify_and_extend
 from eaglejax.decode.state import DraftPlan, Models, RoundSettings, Sequences, State, VerifyPlan
-from eaglejax.draft import block, growth
-from eaglejax.draft.kinds import drafter_of
+from eaglejax.draft import growth
+from eaglejax.draft.block import drafter
+from eaglejax.draft.registry import drafter_of
 from eaglejax.draft.tree import Tree
-from eaglejax.engine.flat import whole
-from eaglejax.engine.steps import draft
-from eaglejax.kvcache.sizes import PoolSizes
+from eaglejax.engine.programs import draft, whole
+from eaglejax.kvcache.specs import PoolSizes
 from eaglejax.sampling import Sampler
 from tests import oracle
 
@@ -29,7 +29,7 @@ _seen = []
 @partial(jax.jit, static_argnames="settings")
 def _propose(*arguments, settings):
     """Reports the logits of each level, and of a selector's first choice; and their tokens."""
-    likeliest, largest = growth._likeliest, block.largest
+    likeliest, largest = growth._likeliest, drafter.largest
 
     def report(logits, ids):
         seen = logits, jnp.broadcast_to(ids, logits.shape)
@@ -41,7 +41,7 @@ def _propose(*arguments, settings):
 
     with (
         mock.patch.object(growth, "_likeliest", watched),
-        mock.patch.object(block, "largest", lambda x, **sizes: largest(report(x, -1), **sizes)),
+        mock.patch.object(drafter, "largest", lambda x, **sizes: largest(report(x, -1), **sizes)),
     ):
         return propose(*arguments, settings)
 
@@ -78,7 +78,7 @@ class Stepper:
         )
         empty = self.models.empty_cache(PoolSizes(PAGE_SIZE, pages))
         cache = jax.tree.map(lambda pool: pool + jnp.nan, empty)
-        self.state = State(sequences, cache, self.models.drafter.empty_carry(1))
+        self.state = State(sequences, cache, self.models.drafter.empty_state(1))
         for start in range(0, len(prompt), chunk):
             self.verify(Tree.roots(1, shape.size), min(chunk, len(prompt) - start))
 

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from eaglejax import cores
+from eaglejax.utils import system
 
 
 @pytest.mark.parametrize(
@@ -18,7 +18,7 @@ from eaglejax import cores
 def test_usable_cores_respect_the_affinity_and_the_quota(monkeypatch, tmp_path, quota, expected):
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
-    monkeypatch.setattr(cores, "CONTAINER_QUOTA", tmp_path / "cpu.max")
+    monkeypatch.setattr(system, "CONTAINER_QUOTA", tmp_path / "cpu.max")
     if quota:
-        cores.CONTAINER_QUOTA.write_text(quota)
-    assert (cores.allowed_cores(), cores.usable_cores()) == (8, expected)
+        system.CONTAINER_QUOTA.write_text(quota)
+    assert (system.allowed_cores(), system.usable_cores()) == (8, expected)

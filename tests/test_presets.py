@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from eaglejax.decode.defaults import ACCELERATOR
+from eaglejax.decode.setup import ACCELERATOR
 from eaglejax.measure.bounds import whole_weights
 from eaglejax.measure.shapes import shaped_engine
 from eaglejax.presets import preset_for, preset_names, read_config

@@ -5,7 +5,7 @@ import pytest
 
 from benchmarks.structured import is_valid, schema_of
 from eaglejax import LLM, SamplingParams, StructuredOutputsParams
-from eaglejax.draft.head_config import head_config
+from eaglejax.draft.eagle.checkpoint import head_config
 from eaglejax.grammar.params import WHITESPACE
 from eaglejax.presets import DEFAULT_MODEL, read_config
 

@@ -5,8 +5,8 @@ from functools import cache
 
 from flax import nnx
 
-from eaglejax.draft.head import Head, HeadConfig
-from eaglejax.draft.mtp_head import MtpConfig, MtpHead
+from eaglejax.draft.eagle.model import EagleHead, HeadConfig
+from eaglejax.draft.mtp.model import MtpConfig, MtpHead
 from eaglejax.models.config import LatentConfig, LayerConfig, RecurrentConfig, TargetConfig
 from eaglejax.models.rope import Rope
 from eaglejax.models.target import Target
@@ -51,4 +51,4 @@ def tiny_head(target, seed=1, width=32, **config):
         "own_embedding": width != target.config.hidden_size,
         "dtype": target.config.dtype,
     }
-    return Head(HeadConfig(**defaults | config), nnx.Rngs(seed))
+    return EagleHead(HeadConfig(**defaults | config), nnx.Rngs(seed))

@@ -17,11 +17,11 @@ from benchmarks.device.report import Row
 from benchmarks.device.rig import engine_options, medians, seconds_a_call, side_by_side
 from benchmarks.device.sizes import Sizes
 from eaglejax.config import PLAIN
-from eaglejax.engine.capacity import EngineOptions
+from eaglejax.engine.memory import EngineOptions
 from eaglejax.errors import one_line
 from eaglejax.measure.shapes import randomised, shaped_pair
-from eaglejax.pallas.attention import paged_attention
-from eaglejax.pallas.layout import Visibility, pack_bits, page_bytes
+from eaglejax.ops.attention import paged_attention
+from eaglejax.ops.attention.layout import AttentionMetadata, pack_bits, page_bytes
 
 KERNELS = {
     "gpu": {"Triton": "gpu", "Mosaic": "mosaic"},
@@ -66,7 +66,7 @@ class Bench:
         used, order = self._pages(context), np.random.default_rng(0).permutation(len(self.pool))
         tables = np.zeros((self.layers, self.rows, self.width), np.int32)
         tables[:, live, :used] = np.resize(order, (self.layers, work.sequences, used))
-        seen = Visibility(
+        seen = AttentionMetadata(
             query_starts=np.r_[0, np.cumsum(live * work.queries)],
             page_table=tables[0],
             kv_lengths=live * context,
@@ -99,7 +99,9 @@ class Bench:
         except ImportError:
             return None
 
-        def attend(q: jax.Array, kv: list[jax.Array], seen: Visibility, scale: float) -> jax.Array:
+        def attend(
+            q: jax.Array, kv: list[jax.Array], seen: AttentionMetadata, scale: float
+        ) -> jax.Array:
             table, lengths = seen.page_table[: len(q), :pages], seen.kv_lengths[: len(q)]
             if platform == "gpu":
                 blocks = {"k_splits": min(pages, 16), "pages_per_compute_block": 1}
@@ -142,7 +144,9 @@ def measure(sizes: Sizes) -> Iterator[Row]:
 
 
 def _compiled(attend: Callable, layers: int, arguments: tuple) -> Callable:
-    def through_layers(q: jax.Array, pool: object, seen: Visibility, tables: list) -> jax.Array:
+    def through_layers(
+        q: jax.Array, pool: object, seen: AttentionMetadata, tables: list
+    ) -> jax.Array:
         for table in tables[:layers]:
             q = attend(q, pool, replace(seen, page_table=table), scale=q.shape[-1] ** -0.5)
         return q

@@ -10,7 +10,7 @@ from benchmarks.device.report import Row
 from benchmarks.device.rig import TREES, Decoder, medians, random_pair, side_by_side
 from benchmarks.device.sizes import Sizes
 from eaglejax.config import PLAIN
-from eaglejax.decode.defaults import ACCELERATOR
+from eaglejax.decode.setup import ACCELERATOR
 from eaglejax.measure.bounds import shard_shapes
 from eaglejax.measure.hlo import Program
 

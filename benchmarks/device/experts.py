@@ -11,7 +11,7 @@ from benchmarks.device.report import Row
 from benchmarks.device.rig import engine_options, medians, seconds_a_call, side_by_side
 from benchmarks.device.sizes import Sizes
 from eaglejax.measure.shapes import randomised, shaped_pair
-from eaglejax.models.experts import Mixture
+from eaglejax.models.moe import MoE
 
 TOKENS = (1, 8, 32, 256, 2048)
 PASSES = 8  # in one call, each with its own tokens, so that few weights are still in the cache
@@ -42,11 +42,11 @@ def measure(sizes: Sizes) -> Iterator[Row]:
 
 
 @jax.jit
-def _choices(layer: Mixture, x: jax.Array) -> jax.Array:
+def _choices(layer: MoE, x: jax.Array) -> jax.Array:
     return layer.gate.route(x).experts
 
 
-def _one_after_another(layer: Mixture, passes: list[jax.Array]) -> jax.Array:
+def _one_after_another(layer: MoE, passes: list[jax.Array]) -> jax.Array:
     y = 0 * passes[0]
     for x in passes:
         y = layer(x + 0 * y)  # so that no two passes overlap, as no two layers can

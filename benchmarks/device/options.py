@@ -10,9 +10,8 @@ from benchmarks.device.report import Row
 from benchmarks.device.rig import TREES, Decoder, medians, random_pair, side_by_side
 from benchmarks.device.rollouts import Rollout
 from benchmarks.device.sizes import Sizes
-from eaglejax.engine.programs import lower
-from eaglejax.engine.steps import Step, models_for
-from eaglejax.gpu_options import GPU_OPTIONS, GRAPH_LOOPS
+from eaglejax.compile.options import GPU_OPTIONS, GRAPH_LOOPS
+from eaglejax.engine.programs import Step, lower, models_for
 
 Options = dict[str, Any]
 

@@ -13,22 +13,21 @@ import numpy as np
 from flax import nnx
 
 from eaglejax import SamplingParams
-from eaglejax.compile.environment import step_options
+from eaglejax.compile.key import step_options
 from eaglejax.config import COMPILED, MAX_TREE_SIZE, TreeShape
-from eaglejax.cores import usable_cores
-from eaglejax.decode.defaults import ACCELERATOR
-from eaglejax.engine.capacity import EngineOptions
-from eaglejax.engine.graph_trial import graph_loops_work
+from eaglejax.decode.setup import ACCELERATOR
+from eaglejax.engine.graph_selftest import graph_loops_work
 from eaglejax.engine.inputs import StepInputs, bucket
-from eaglejax.engine.pair import Pair
+from eaglejax.engine.loading import LoadedModels
+from eaglejax.engine.memory import EngineOptions
+from eaglejax.engine.programs import check, draft, seat
 from eaglejax.engine.request import RequestRules
-from eaglejax.engine.results import read_results
-from eaglejax.engine.runner import Runner
-from eaglejax.engine.schedule import Schedule, Seat, Work
-from eaglejax.engine.steps import check, draft, seat
-from eaglejax.kvcache.ledger import Lease
-from eaglejax.kvcache.snapshots import Itinerary
+from eaglejax.engine.runner import Runner, read_results
+from eaglejax.engine.schedule import RunningRequest, ScheduledRequest, SchedulerOutput
+from eaglejax.kvcache.manager import SequencePages
+from eaglejax.kvcache.snapshots import SnapshotPlan
 from eaglejax.measure.shapes import own_speculation, randomised, shaped_pair
+from eaglejax.utils.system import usable_cores
 
 Name, Result = TypeVar("Name"), TypeVar("Result")
 
@@ -39,7 +38,7 @@ GREEDY = SamplingParams(temperature=0, ignore_eos=True)
 SAMPLED = SamplingParams(temperature=0.7, top_p=0.9, seed=0, ignore_eos=True)
 
 
-def random_pair(preset: str, dtype: str = "auto") -> Pair:
+def random_pair(preset: str, dtype: str = "auto") -> LoadedModels:
     pair = shaped_pair(preset, own_speculation(preset), dtype)
     target, head = randomised((pair.target, pair.head))
     # A head that is unsure stops early. This one is sure, and so grows its tree to full depth.
@@ -84,7 +83,12 @@ class Decoder:
     """
 
     def __init__(
-        self, pair: Pair, largest: TreeShape, context: int, most: int = 1, backend: str = "auto"
+        self,
+        pair: LoadedModels,
+        largest: TreeShape,
+        context: int,
+        most: int = 1,
+        backend: str = "auto",
     ) -> None:
         self.models, self.largest, self.context = pair.models, largest, context
         fitted = EngineOptions().fit(self.models, [largest])
@@ -111,10 +115,14 @@ class Decoder:
                 needed.add((draft, bucket(batch, self.inputs.drafting_buckets)))
         return [job for job in self.runner.compile_jobs() if job.args[:2] in needed]
 
-    def start(self, batch: int, tree: TreeShape, params: SamplingParams = GREEDY) -> Schedule:
+    def start(
+        self, batch: int, tree: TreeShape, params: SamplingParams = GREEDY
+    ) -> SchedulerOutput:
         """Seat new sequences and run their first round. The result is each later one."""
         seats = [self._seat(row, params) for row in range(batch)]
-        step = Schedule([], [Work(each, tree_size=tree.size) for each in seats], tree)
+        step = SchedulerOutput(
+            [], [ScheduledRequest(each, tree_size=tree.size) for each in seats], tree
+        )
         jax.block_until_ready(self.runner.dispatch(replace(step, admitted=seats)))
         return step
 
@@ -129,10 +137,12 @@ class Decoder:
         read_results(step, report)
         return (time.perf_counter() - start) / STEPS
 
-    def _seat(self, row: int, params: SamplingParams) -> Seat:
+    def _seat(self, row: int, params: SamplingParams) -> RunningRequest:
         prompt = np.random.default_rng(row).integers(0, self._rules.vocab_size, self.context)
         (request,) = self._rules.samples(prompt.tolist(), params)
         pages = list(range(row * self._pages_each, (row + 1) * self._pages_each))
         known = self.context  # as if all cached: only the last token is still to run
-        lease = Lease([pages], first=[0], published=0, snapshots=Itinerary(0, 0, set()))
-        return Seat(request, row, lease, known, known - 1, prefilled=known, prefill_length=known)
+        lease = SequencePages([pages], first=[0], published=0, snapshots=SnapshotPlan(0, 0, set()))
+        return RunningRequest(
+            request, row, lease, known, known - 1, prefilled=known, prefill_length=known
+        )

@@ -13,7 +13,7 @@ from benchmarks.device.report import Row
 from benchmarks.device.rig import STEPS, TREES, medians, random_pair, side_by_side
 from benchmarks.device.sizes import Sizes
 from eaglejax.decode.arguments import checked_models
-from eaglejax.engine.pair import Pair
+from eaglejax.engine.loading import LoadedModels
 
 LARGEST = {
     "num_speculative_tokens": TREES[32].depth,
@@ -25,7 +25,9 @@ LARGEST = {
 class Rollout:
     """Greedy `generate` on random prompts, under a `jax.jit` with the options that users get."""
 
-    def __init__(self, pair: Pair, batch: int, context: int, tree: dict | None = None) -> None:
+    def __init__(
+        self, pair: LoadedModels, batch: int, context: int, tree: dict | None = None
+    ) -> None:
         vocab_size = pair.target.config.vocab_size
         prompts = np.random.default_rng(0).integers(0, vocab_size, (batch, context), np.int32)
         self._arguments = pair.target, pair.head, prompts, np.full(batch, context, np.int32)

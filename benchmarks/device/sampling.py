@@ -15,8 +15,8 @@ from benchmarks.device.report import Row
 from benchmarks.device.rig import STEPS, TURNS, random_pair
 from benchmarks.device.sizes import Sizes
 from eaglejax.engine.batch import Batch
-from eaglejax.engine.capacity import EngineOptions
-from eaglejax.engine.core import Engine
+from eaglejax.engine.engine import Engine
+from eaglejax.engine.memory import EngineOptions
 from eaglejax.engine.programs import Programs
 from eaglejax.engine.prompts import Prompt
 

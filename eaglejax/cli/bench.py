@@ -66,7 +66,7 @@ def bench(
     params, concurrency = sampling.over(DEFAULTS), concurrency or [1]
     if server is not None:
         from eaglejax.cli.bench_server import bench_server, show_speeds
-        from eaglejax.serve.endpoint import Endpoint
+        from eaglejax.serve.client import Endpoint
 
         endpoint = Endpoint(server, api_key or os.environ.get(API_KEY_VARIABLE), ssl_ca_certs)
         show_speeds(bench_server(endpoint, all_records, every, params, concurrency), as_json)
@@ -74,14 +74,15 @@ def bench(
 
     # Prompts may come round again, and must be processed each time.
     pair, options = model_flags.load(enable_prefix_caching=False)
-    from eaglejax.measure import bench, memory
+    from eaglejax.measure import bench
     from eaglejax.measure.prompts import built_in_prompts
+    from eaglejax.utils import system
 
     sets = {name: [record.prompt(pair) for record in records] for name, records in files.items()}
     sets = sets or {"built-in": built_in_prompts(pair)[::every]}
     results = bench.bench(pair, options, sets, params, concurrency, pairs or bench.MIN_PAIRS)
     notes.show()
-    peak, device_peak = memory.peak_bytes(), memory.peak_device_bytes()
+    peak, device_peak = system.peak_bytes(), system.peak_device_bytes()
     equal = all(result.equality.equal for result in results)
     if as_json:
         peaks = {"peak_memory_bytes": peak, "peak_device_memory_bytes": device_peak}

@@ -13,8 +13,7 @@ from eaglejax.engine.params import SamplingParams
 from eaglejax.errors import EaglejaxError, about
 from eaglejax.measure.prompts import QUESTIONS, random_prompts
 from eaglejax.serve.bench import Latency, ServedSpeed, timed_calls
-from eaglejax.serve.client import Prompt, request_for
-from eaglejax.serve.endpoint import Endpoint
+from eaglejax.serve.client import Endpoint, Prompt, request_for
 
 CALLS_A_CLIENT = 4  # at least; the prompts come round again if there are too few
 CONNECT_SECONDS = 10

@@ -23,7 +23,7 @@ def chat(
     """Talk to the model. Ctrl-C stops an answer, /clear forgets the talk, and Ctrl-D leaves."""
     pair, options = model_flags.load()
     from eaglejax.engine.batch import Batch
-    from eaglejax.engine.core import Engine
+    from eaglejax.engine.engine import Engine
     from eaglejax.engine.prompts import read_chat
 
     opening = [] if system is None else [{"role": "system", "content": system}]

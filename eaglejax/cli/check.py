@@ -20,9 +20,9 @@ if TYPE_CHECKING:
 def check(model_flags: ModelFlags, as_json: AsJson = False) -> None:
     """Show how a head was read, and measure how well it drafts and what int8 costs."""
     pair, options = model_flags.load()
+    from eaglejax.checkpoint.quantised.rounding import INT8
     from eaglejax.measure.agreement import measure_agreement
     from eaglejax.measure.check import check_head
-    from eaglejax.models.rounding import INT8
 
     is_rounded = model_flags.arguments().get("quantization") == INT8
     report = None if is_rounded and pair.head is None else check_head(pair, options)

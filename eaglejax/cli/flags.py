@@ -12,12 +12,12 @@ from typer import Option
 from eaglejax.cli.terminal import notes
 from eaglejax.engine.params import SamplingParams, with_defaults
 from eaglejax.errors import EaglejaxError, check_names
-from eaglejax.keys import parse_json
 from eaglejax.presets import DEFAULT_MODEL, preset_names, read_config
+from eaglejax.utils.keys import parse_json
 
 if TYPE_CHECKING:
-    from eaglejax.engine.capacity import EngineOptions
-    from eaglejax.engine.pair import Pair
+    from eaglejax.engine.loading import LoadedModels
+    from eaglejax.engine.memory import EngineOptions
     from eaglejax.models.target import Target
 
 AsJson = Annotated[bool, Option("--json", help="Report as JSON.")]
@@ -97,23 +97,23 @@ class ModelFlags:
             arguments["override_generation_config"] = _parse_overrides(text)
         return arguments
 
-    def load(self, **defaults: Any) -> tuple["Pair", "EngineOptions"]:
-        from eaglejax.engine.capacity import EngineOptions
-        from eaglejax.engine.pair import load_pair
+    def load(self, **defaults: Any) -> tuple["LoadedModels", "EngineOptions"]:
+        from eaglejax.engine.loading import load_models
+        from eaglejax.engine.memory import EngineOptions
 
         notes.listen()
         arguments = defaults | self.arguments()
         what = {name: arguments.pop(name) for name in arguments.keys() & OF_THE_PAIR}
         options = EngineOptions(**arguments)
-        return load_pair(**what), options
+        return load_models(**what), options
 
     def load_unrounded(self) -> "Target":
         """The same target, as its checkpoint holds it."""
-        from eaglejax.engine.pair import load_pair
+        from eaglejax.engine.loading import load_models
 
         what = {name: value for name, value in self.arguments().items() if name in OF_THE_PAIR}
         what.update(speculative_config=None, quantization=None)
-        return load_pair(**what).target
+        return load_models(**what).target
 
 
 @dataclass(frozen=True)

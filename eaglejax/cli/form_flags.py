@@ -8,8 +8,8 @@ from typer import Option
 
 from eaglejax.errors import EaglejaxError
 from eaglejax.grammar.params import StructuredOutputsParams
-from eaglejax.keys import RepeatedKeyError, parse_json
-from eaglejax.textfiles import read_text
+from eaglejax.utils.keys import RepeatedKeyError, parse_json
+from eaglejax.utils.textfiles import read_text
 
 
 @dataclass(frozen=True)

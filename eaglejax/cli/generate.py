@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
-from eaglejax.checks import UNSEEDED
 from eaglejax.cli.answers import as_json_lines, as_text_lines, open_output, write
 from eaglejax.cli.flags import AsJson, Colour, ModelFlags, SamplingFlags, with_flag_groups
 from eaglejax.cli.form_flags import FormFlags
@@ -18,12 +17,12 @@ from eaglejax.cli.prompt_files import Record, read_records
 from eaglejax.cli.terminal import notes, show_round, show_table
 from eaglejax.engine.outputs import CompletionOutput
 from eaglejax.engine.params import SamplingParams
-from eaglejax.errors import EaglejaxError
-from eaglejax.tables import TABLE_SUFFIXES
+from eaglejax.errors import UNSEEDED, EaglejaxError
+from eaglejax.utils.tables import TABLE_SUFFIXES
 
 if TYPE_CHECKING:
-    from eaglejax.engine.capacity import EngineOptions
-    from eaglejax.engine.pair import Pair
+    from eaglejax.engine.loading import LoadedModels
+    from eaglejax.engine.memory import EngineOptions
     from eaglejax.engine.prompts import Prompt
 
 
@@ -68,7 +67,7 @@ def generate(
     with open_output(output, overwrite) as file:  # a bad name fails before the model loads
         pair, options = model_flags.load()
         from eaglejax.engine.batch import Batch
-        from eaglejax.engine.core import Engine
+        from eaglejax.engine.engine import Engine
 
         defaults = sampling.over({**pair.sampling_defaults, **formed})
         params = [record.params(defaults) for record in records]
@@ -88,7 +87,7 @@ def generate(
 
 
 def _compare(
-    pair: "Pair",
+    pair: "LoadedModels",
     options: "EngineOptions",
     prompt: "Prompt",
     params: SamplingParams,

@@ -9,12 +9,12 @@ from eaglejax.cli.response_format import as_structured_outputs, without_nulls
 from eaglejax.engine.params import SamplingParams, with_defaults
 from eaglejax.errors import EaglejaxError, about
 from eaglejax.grammar.params import StructuredOutputsParams
-from eaglejax.keys import one_of, respelt, unique_dict
-from eaglejax.record_settings import check_tools_once, refuse_foreign_settings, with_system
-from eaglejax.textfiles import stream_records
+from eaglejax.utils.keys import one_of, respelt, unique_dict
+from eaglejax.utils.record_settings import check_tools_once, refuse_foreign_settings, with_system
+from eaglejax.utils.textfiles import stream_records
 
 if TYPE_CHECKING:
-    from eaglejax.engine.pair import Pair
+    from eaglejax.engine.loading import LoadedModels
     from eaglejax.engine.prompts import Prompt
 
 PROMPT_KEYS = ("prompt", "messages", "turns", "prompt_token_ids")
@@ -90,7 +90,7 @@ class Record:
                 found = {"messages": with_system(found["messages"], others.pop("system"))}
         return found | others
 
-    def prompt(self, pair: "Pair", raw: bool = False) -> "Prompt":
+    def prompt(self, pair: "LoadedModels", raw: bool = False) -> "Prompt":
         from eaglejax.engine.prompts import read_chat, read_prompt
 
         asked = self.request(lambda: not raw and pair.text_tokenizer().has_chat_template)

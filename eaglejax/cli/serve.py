@@ -16,7 +16,7 @@ from eaglejax.cli.terminal import notes
 from eaglejax.serve.options import API_KEY_VARIABLE, ServerOptions
 
 if TYPE_CHECKING:
-    from eaglejax.engine.core import Engine
+    from eaglejax.engine.engine import Engine
     from eaglejax.serve.server import Ending
 
 
@@ -64,7 +64,7 @@ def serve(
     )
 
     def load() -> "Engine":
-        from eaglejax.engine.core import Engine
+        from eaglejax.engine.engine import Engine
 
         engine = Engine(*model_flags.load())
         notes.show()

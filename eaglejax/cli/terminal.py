@@ -12,7 +12,7 @@ from rich.table import Table
 
 if TYPE_CHECKING:
     from eaglejax.engine.outputs import CompletionOutput
-    from eaglejax.models.tokenizer import Tokenizer
+    from eaglejax.tokenizer.tokenizer import Tokenizer
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 GREEN, RESET = "\x1b[32m", "\x1b[0m"

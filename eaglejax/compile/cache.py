@@ -1,4 +1,7 @@
-"""Load a program if it was ever compiled here; otherwise compile it and keep it."""
+"""Why a program was not in the cache.
+
+Load a program if it was ever compiled here; otherwise compile it and keep it.
+"""
 
 import copyreg
 import logging
@@ -13,11 +16,30 @@ from jax.experimental.serialize_executable import deserialize_and_load, serializ
 from jax.extend.mlir import ir
 from jax.stages import Compiled, Lowered
 
-from eaglejax.compile.environment import environment
-from eaglejax.compile.misses import explain_miss
-from eaglejax.compile.store import Key, Store
+from eaglejax.compile.key import environment
+from eaglejax.compile.store import Entry, Key, Store
 from eaglejax.errors import one_line
 from eaglejax.progress import reported
+
+FIELDS_SHOWN = 4
+
+
+def explain_miss(key: Key, entries: Iterable[Entry]) -> str | None:
+    """The fields in which the nearest entry differs, or None if there is nothing to tell."""
+    others = filter(None, (entry.key() for entry in entries))
+    changes = min((_changes(other, key) for other in others), key=len, default=[])
+    if len(changes) > FIELDS_SHOWN:
+        changes[FIELDS_SHOWN:] = [f"and {len(changes) - FIELDS_SHOWN} more"]
+    return "; ".join(changes) or None
+
+
+def _changes(old: Key, new: Key) -> list[str]:
+    return [
+        f"{name} ({old.get(name) or 'unset'} -> {new.get(name) or 'unset'})"
+        for name in new | old
+        if old.get(name) != new.get(name)
+    ]
+
 
 log = logging.getLogger(__name__)
 

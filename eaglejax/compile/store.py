@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from eaglejax.errors import EaglejaxError
-from eaglejax.paths import cache_dir, private_folder
+from eaglejax.utils.system import cache_dir, private_folder
 
 log = logging.getLogger(__name__)
 

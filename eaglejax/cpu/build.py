@@ -13,7 +13,7 @@ from pathlib import Path
 import jax
 import jaxlib
 
-from eaglejax.paths import cache_dir, private_folder
+from eaglejax.utils.system import cache_dir, private_folder
 
 SOURCES = Path(__file__).parent / "kernels"
 FLAGS = ("-std=c++17", "-O3", "-ffp-contract=fast", "-fPIC", "-fvisibility=hidden", "-pthread")

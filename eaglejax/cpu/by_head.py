@@ -13,11 +13,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Float32
 
-from eaglejax.packed import Packed
+from eaglejax.quantised import QuantisedWeight
 
 Heads = Float[Array, "tokens heads _size"]
 Sums = Float32[Array, "tokens heads _size"]
-Matrix = Float[Array, "heads_rows columns"] | Packed
+Matrix = Float[Array, "heads_rows columns"] | QuantisedWeight
 
 
 @dataclass(frozen=True)
@@ -31,16 +31,16 @@ class HeadRows:
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 @partial(jax.jit, static_argnums=0)
-def by_head_product(rows: HeadRows, x: Heads, weight: Matrix) -> Sums:
+def per_head_matmul(rows: HeadRows, x: Heads, weight: Matrix) -> Sums:
     cpu, default = partial(_in_turn, rows), partial(_when_needed, rows)
     return lax.platform_dependent(x, weight, cpu=cpu, default=default)
 
 
-@by_head_product.defjvp
+@per_head_matmul.defjvp
 def _by_head_jvp(rows: HeadRows, primals: tuple, tangents: tuple) -> tuple[Sums, Sums]:
     """The backward pass unpacks again, so that it need not keep every layer's copy."""
     changes = jax.jvp(jax.checkpoint(partial(_at_once, rows)), primals, tangents)[1]
-    return by_head_product(rows, *primals), changes
+    return per_head_matmul(rows, *primals), changes
 
 
 def _at_once(rows: HeadRows, x: Heads, weight: Matrix) -> Sums:
@@ -71,7 +71,7 @@ def _in_turn(rows: HeadRows, x: Heads, weight: Matrix) -> Sums:
 
 def _map_rows(function: Callable[[Array], Array], weight: Matrix) -> Matrix:
     """A packed matrix's order of columns is the same for all its rows."""
-    if not isinstance(weight, Packed):
+    if not isinstance(weight, QuantisedWeight):
         return function(weight)
     return replace(jax.tree.map(function, replace(weight, order=None)), order=weight.order)
 

@@ -1,14 +1,19 @@
-"""Hands the compiled kernels to XLA on first use, or says once why it cannot."""
+"""Hands the compiled kernels to XLA on first use, or says once why it cannot.
+
+Arrays of zeros that, on a CPU, take no memory until they are written.
+"""
 
 import logging
 import os
 import threading
 from functools import cache
+from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
 
-from eaglejax.cores import allowed_cores, usable_cores
 from eaglejax.cpu.build import BuildError, load_library
+from eaglejax.utils.system import allowed_cores, usable_cores
 
 logger = logging.getLogger(__name__)
 
@@ -54,3 +59,17 @@ def _register() -> bool:
     for name in (PROJECT, PROJECT_EXPERTS, PROJECT_PACKED, ATTEND, ZEROS):
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")
     return True
+
+
+Arrays = TypeVar("Arrays")
+
+
+def lazy_zeros_like(arrays: Arrays) -> Arrays:
+    """For one device's arrays, once `native.serves()`."""
+    leaves, structure = jax.tree.flatten(arrays)
+    shapes = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves]
+    zeros = jax.lax.platform_dependent(
+        cpu=lambda: list(jax.ffi.ffi_call(ZEROS, shapes)()),
+        default=lambda: list(map(jnp.zeros_like, shapes)),
+    )
+    return jax.tree.unflatten(structure, zeros)

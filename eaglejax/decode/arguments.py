@@ -10,16 +10,20 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Int32, PRNGKeyArray, Shaped
 
-from eaglejax.checks import INT32_MAX, SAMPLING_CHECKS, check_integer, check_token_ids
 from eaglejax.config import PLAIN, SpeculativeConfig
-from eaglejax.decode.defaults import device_defaults
+from eaglejax.decode.setup import device_defaults
 from eaglejax.decode.state import Models
 from eaglejax.decode.token_budget import TokenBudget, token_budget
-from eaglejax.draft.kinds import AnyHead
-from eaglejax.draft.pairing import check_pair
-from eaglejax.draft.select import check_borrower, check_draft_size, select_drafter
-from eaglejax.errors import EaglejaxError
-from eaglejax.kvcache.mesh import DATA, axis_size, mesh_of
+from eaglejax.draft.loading.checks import check_pair
+from eaglejax.draft.registry import AnyHead, check_borrower, check_draft_size, select_drafter
+from eaglejax.errors import (
+    INT32_MAX,
+    SAMPLING_CHECKS,
+    EaglejaxError,
+    check_integer,
+    check_token_ids,
+)
+from eaglejax.mesh import DATA, axis_size, mesh_of
 from eaglejax.models.config import TargetConfig
 from eaglejax.models.sharding import model_devices
 from eaglejax.models.target import Target

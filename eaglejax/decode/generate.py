@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int32, PRNGKeyArray
 
-from eaglejax.checks import check_integer
+from eaglejax.compile.options import compiler_options
 from eaglejax.config import TreeShape
 from eaglejax.decode.arguments import (
     batch_sampler,
@@ -22,10 +22,9 @@ from eaglejax.decode.arguments import (
     checked_stop_ids,
     known_value,
 )
-from eaglejax.decode.backend import trusted_backend
-from eaglejax.decode.defaults import DeviceDefaults, device_defaults
-from eaglejax.decode.failures import outside_vocabulary, sampling_error
 from eaglejax.decode.round import propose, verify_and_extend
+from eaglejax.decode.sample import outside_vocabulary, sampling_error
+from eaglejax.decode.setup import DeviceDefaults, device_defaults, trusted_backend
 from eaglejax.decode.state import (
     RAW,
     Models,
@@ -36,24 +35,23 @@ from eaglejax.decode.state import (
     check_logprobs_mode,
 )
 from eaglejax.decode.token_budget import TokenBudget
-from eaglejax.draft.kinds import AnyHead
+from eaglejax.draft.registry import AnyHead
 from eaglejax.draft.tree import Tree
-from eaglejax.gpu_options import compiler_options
-from eaglejax.kvcache.mesh import (
+from eaglejax.errors import check_integer
+from eaglejax.kvcache.paged import Ragged, ring_tables
+from eaglejax.kvcache.specs import PoolSizes, window_slots
+from eaglejax.mesh import (
     DATA,
     axis_size,
+    maybe_shard_map,
     mesh_of,
-    on_each_device,
     retyped,
     split_if_even,
     typed_rows,
 )
-from eaglejax.kvcache.paged import ring_tables
-from eaglejax.kvcache.ragged import Ragged
-from eaglejax.kvcache.sizes import PoolSizes, window_slots
 from eaglejax.models.sharding import weight_specs
 from eaglejax.models.target import Target
-from eaglejax.pallas.attention import check_backend
+from eaglejax.ops.attention import check_backend
 
 
 @jax.tree_util.register_dataclass
@@ -175,7 +173,7 @@ def _generate(
         whole = jax.lax.all_gather(own, DATA, tiled=True) if DATA in split else own
         return jax.tree.map(lambda column: column[:batch], whole)
 
-    results = on_each_device(decode_and_share, mesh, specs, P())(models, padded, pad_token_id)
+    results = maybe_shard_map(decode_and_share, mesh, specs, P())(models, padded, pad_token_id)
     return retyped(results, mesh, typed_rows(prompts.tokens))
 
 
@@ -233,7 +231,7 @@ def _decode(
 
         return jax.lax.while_loop(lambda loop: loop.unfinished.sum() > rows, counted, start)
 
-    state = State(prompts, models.empty_cache(sizes), models.drafter.empty_carry(batch))
+    state = State(prompts, models.empty_cache(sizes), models.drafter.empty_state(batch))
     loop = Loop(state, jnp.zeros((batch, capacity), jnp.float32), 0 * ones)
     loop = jax.lax.while_loop(lambda loop: unread(loop).sum() > 0, prefill, loop)
     if budget.drafting_rows < batch:

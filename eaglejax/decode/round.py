@@ -10,9 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int32
 
-from eaglejax.decode.accept import Path, accept
-from eaglejax.decode.choose import Choices, choose
-from eaglejax.decode.nodes import Nodes
+from eaglejax.decode.sample import SampledTokens, sample_nodes
 from eaglejax.decode.state import (
     DraftPlan,
     Models,
@@ -22,21 +20,20 @@ from eaglejax.decode.state import (
     Texts,
     VerifyPlan,
 )
-from eaglejax.draft.protocol import Brief, Carry, Committed
+from eaglejax.decode.verify import Nodes, TreePath, accept
+from eaglejax.draft.base import Committed, DrafterState, DraftInputs
 from eaglejax.draft.tree import Tree
-from eaglejax.kvcache.commit import Accepted
-from eaglejax.kvcache.paged import PageTables
+from eaglejax.kvcache.paged import Accepted, PageTables, Ragged
 from eaglejax.kvcache.pools import KVCache
-from eaglejax.kvcache.ragged import Ragged
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Outcome:
+class RoundOutput:
     """What a round did. Sequence b's part of `choices` ends with its `emitted[b]` new tokens."""
 
     starts: Int32[Array, "sequences+1"]
-    choices: Choices  # the token after each committed position
+    choices: SampledTokens  # the token after each committed position
     emitted: Int32[Array, "sequences"]
     accepted: Int32[Array, "sequences"]
     drafted: Int32[Array, "sequences"]  # the guesses that the target scored
@@ -55,13 +52,13 @@ def draft(
     models: Models,
     cache: KVCache,
     texts: Texts,
-    carry: Carry,
+    carry: DrafterState,
     tables: PageTables,
     plan: DraftPlan,
     settings: RoundSettings,
 ) -> tuple[KVCache, Tree]:
     """`propose`, given no more than it reads. The cache may be just its `draft_part`."""
-    brief = Brief(
+    inputs = DraftInputs(
         texts=texts.tokens,
         rows=plan.rows,
         lengths=texts.lengths[plan.rows],
@@ -75,11 +72,11 @@ def draft(
         borrowed=cache.lent_pools(),
     )
     specs, pages = models.drafter.kv_specs, settings.pages(tables[:, plan.rows], cache)
-    guesses, pools = models.drafter.propose(models.target, brief, pages, cache.pools(specs))
+    candidates, pools = models.drafter.propose(models.target, inputs, pages, cache.pools(specs))
     tree = jax.tree.map(
         lambda bare, grown: bare.at[plan.rows].set(grown, mode="drop"),
         Tree.roots(len(texts.lengths), settings.largest.size),
-        guesses.best(settings.largest.size, brief.sizes, plan.floor),
+        candidates.best(settings.largest.size, inputs.sizes, plan.floor),
     )
     return cache.with_pools(specs, pools), tree
 
@@ -91,7 +88,7 @@ def verify(
     tree: Tree,
     plan: VerifyPlan,
     settings: RoundSettings,
-) -> tuple[State, Outcome, Committed]:
+) -> tuple[State, RoundOutput, Committed]:
     """Score all prompts and trees in one pass, accept a path in each, and commit it."""
     target, sequences = models.target, state.sequences
     nodes = Nodes.lay_out(sequences, tree, plan)
@@ -103,7 +100,7 @@ def verify(
         pages.attend(nodes.queries),
         state.cache.pools(target.kv_specs),
     )
-    choices = choose(target, states.final, nodes, sequences, plan, settings)
+    choices = sample_nodes(target, states.final, nodes, sequences, plan, settings)
     path = accept(nodes, choices.tokens, sequences)
 
     kept, source = _kept_rows(nodes, path)
@@ -113,7 +110,7 @@ def verify(
     choices = jax.tree.map(lambda column: column[source], choices)
     features = kept.zero_padding(states.features(models.drafter.aux_layers)[source])
 
-    outcome = Outcome(
+    outcome = RoundOutput(
         starts=kept.starts,
         choices=choices,
         emitted=path.lengths,
@@ -147,13 +144,13 @@ def verify_and_extend(
     tree: Tree,
     plan: VerifyPlan,
     settings: RoundSettings,
-) -> tuple[State, Outcome]:
+) -> tuple[State, RoundOutput]:
     """The drafter catches up after every step, whether or not that step had drafts."""
     state, outcome, committed = verify(models, state, tables, tree, plan, settings)
     return extend(models, state, tables, committed, settings), outcome
 
 
-def _kept_rows(nodes: Nodes, path: Path) -> tuple[Ragged, Int32[Array, "tokens"]]:
+def _kept_rows(nodes: Nodes, path: TreePath) -> tuple[Ragged, Int32[Array, "tokens"]]:
     """The known tokens and accepted drafts, packed together, and the row that each came from."""
     kept = Ragged.pack(nodes.known + jnp.maximum(path.lengths - 1, 0), len(nodes.tokens))
     step = kept.offset - (nodes.known[kept.sequence] - 1)
@@ -161,7 +158,7 @@ def _kept_rows(nodes: Nodes, path: Path) -> tuple[Ragged, Int32[Array, "tokens"]
     return kept, nodes.root_rows[kept.sequence] + from_root
 
 
-def _advance(sequences: Sequences, kept: Ragged, path: Path) -> Sequences:
+def _advance(sequences: Sequences, kept: Ragged, path: TreePath) -> Sequences:
     (count, capacity), step = sequences.tokens.shape, jnp.arange(path.tokens.shape[1])
     places = jnp.where(step < path.lengths[:, None], sequences.lengths[:, None] + step, capacity)
     return replace(

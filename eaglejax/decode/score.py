@@ -8,12 +8,11 @@ from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int32
 
-from eaglejax.checks import check_number
 from eaglejax.decode.arguments import as_array, check_unpadded_ids, checked_per_row, known_value
-from eaglejax.errors import EaglejaxError
-from eaglejax.kvcache.mesh import DATA, mesh_of, on_each_device, retyped, split_if_even, typed_rows
+from eaglejax.errors import EaglejaxError, check_number
+from eaglejax.mesh import DATA, maybe_shard_map, mesh_of, retyped, split_if_even, typed_rows
 from eaglejax.models.config import TargetConfig
-from eaglejax.models.logits import map_logits
+from eaglejax.models.layers import map_logits
 from eaglejax.models.sharding import weight_specs
 from eaglejax.models.target import Target
 from eaglejax.sampling import Scores, pick
@@ -48,7 +47,7 @@ def _score(
     if (mesh := mesh_of((target, tokens))) is None:
         return _score_rows(target, tokens, lengths, temperatures)
     rows = P(split_if_even(mesh, DATA, len(tokens)))
-    on_mesh = on_each_device(
+    on_mesh = maybe_shard_map(
         _score_rows, mesh, (weight_specs(target, mesh), rows, rows, rows), rows
     )
     return retyped(on_mesh(target, tokens, lengths, temperatures), mesh, typed_rows(tokens))

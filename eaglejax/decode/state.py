@@ -1,27 +1,59 @@
-"""Everything that stays on the device from one round to the next, and what a step is told."""
+"""The tokens that a grammar allows after each node of a tree.
+
+Everything that stays on the device from one round to the next, and what a step is told.
+"""
 
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int32
+from jaxtyping import Array, Bool, Float, Int32, UInt32
 
 from eaglejax.config import TreeShape
-from eaglejax.decode.allowed import Allowed
 from eaglejax.decode.penalties import Penalties
-from eaglejax.draft.protocol import Carry, Drafter
+from eaglejax.draft.base import Drafter, DrafterState
 from eaglejax.errors import unknown_name
-from eaglejax.kvcache.mesh import mesh_of
 from eaglejax.kvcache.paged import Pages, PageTables
 from eaglejax.kvcache.pools import KVCache
-from eaglejax.kvcache.sizes import PoolSizes
-from eaglejax.kvcache.specs import Spec
+from eaglejax.kvcache.specs import PoolSizes, Spec
+from eaglejax.mesh import mesh_of
 from eaglejax.models.target import Target
-from eaglejax.sampling import Sampler
+from eaglejax.sampling import Sampler, Scores
+
+FREE = -1  # as a sequence's first row: it has no grammar
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class GrammarBitmask:
+    """A sequence's nodes have consecutive rows, each with a bit for each token."""
+
+    first_rows: Int32[Array, "sequences"]
+    bits: UInt32[Array, "rows words"]
+
+    def apply(
+        self,
+        scores: Scores,
+        logits: Scores,
+        owners: Int32[Array, "rows"],
+        nodes: Int32[Array, "rows"],
+    ) -> Scores:
+        """If `min_tokens` has banned from `scores` all that is allowed, the grammar wins."""
+        first = self.first_rows[owners]
+
+        def mask() -> Scores:
+            words = self.bits[first + nodes, :, None] >> jnp.arange(32, dtype=jnp.uint32)
+            bits = (words & 1).reshape(len(scores), -1)[:, : scores.shape[-1]]
+            allowed = (bits == 1) | (first == FREE)[:, None]
+            is_stuck = jnp.where(allowed, scores, -jnp.inf).max(-1, keepdims=True) == -jnp.inf
+            return jnp.where(allowed, jnp.where(is_stuck, logits, scores), -jnp.inf)
+
+        return jax.lax.cond((first != FREE).any(), mask, lambda: scores)
+
 
 NO_TOKEN = -1  # at the end of a text: the logits were not finite, and the sequence has failed
-UNRATED = -1  # as `alternatives`: nobody wants log-probabilities
+NO_LOGPROBS = -1  # as `alternatives`: nobody wants log-probabilities
 
 RAW, PROCESSED = LOGPROBS_MODES = "raw_logprobs", "processed_logprobs"
 
@@ -115,7 +147,7 @@ class Sequences:
 class State:
     sequences: Sequences
     cache: KVCache
-    carry: Carry
+    carry: DrafterState
 
 
 @jax.tree_util.register_dataclass
@@ -138,7 +170,7 @@ class VerifyPlan:
     score_prompt: Bool[Array, "sequences"]  # report log-probabilities for known tokens too
     alternatives: Int32[Array, ""]  # how many of the likeliest tokens to report
     tokens: int = field(metadata={"static": True})  # the size of the flat token axis
-    allowed: Allowed | None = None  # after each node
+    allowed: GrammarBitmask | None = None  # after each node
 
 
 @dataclass(frozen=True)

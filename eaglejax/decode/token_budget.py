@@ -16,12 +16,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from eaglejax.config import PLAIN, TreeShape
-from eaglejax.decode.defaults import DeviceDefaults
+from eaglejax.decode.setup import DeviceDefaults
 from eaglejax.decode.state import DraftPlan, Models
-from eaglejax.draft.protocol import Pass
-from eaglejax.kvcache.ragged import Ragged
+from eaglejax.draft.base import Pass
+from eaglejax.kvcache.paged import Ragged
 from eaglejax.models.config import ExpertsConfig
-from eaglejax.models.experts import Experts
+from eaglejax.models.moe import Experts
 
 DRAFTER_SHARE = 0.5  # the most arithmetic that a drafter may do, against a round's budget
 

@@ -9,13 +9,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int32
 
-from eaglejax.draft.protocol import Brief
-from eaglejax.draft.tree import ROOT, Guesses
-from eaglejax.kvcache.paged import Queries
-from eaglejax.kvcache.ragged import Ragged
-from eaglejax.models.layers import Hidden, Linear
-from eaglejax.models.logits import map_logits
-from eaglejax.pallas.layout import Pool
+from eaglejax.draft.base import DraftInputs
+from eaglejax.draft.tree import ROOT, DraftCandidates
+from eaglejax.kvcache.paged import Queries, Ragged
+from eaglejax.models.layers import Hidden, Linear, map_logits
+from eaglejax.ops.attention.layout import Pool
 from eaglejax.sampling import Sampler, top_k
 
 # A level costs several nodes' time. Where a node needs probability p, its parents need p ** this.
@@ -29,8 +27,8 @@ class Parents(NamedTuple):
     depth: Int32[Array, "#tokens"]
     live: Bool[Array, "tokens"]  # false for padding
 
-    def child_positions(self, brief: Brief) -> Int32[Array, "tokens"]:
-        return brief.lengths[self.sequence] + self.depth
+    def child_positions(self, inputs: DraftInputs) -> Int32[Array, "tokens"]:
+        return inputs.lengths[self.sequence] + self.depth
 
 
 class Level(NamedTuple):
@@ -67,38 +65,42 @@ class Frontier(NamedTuple):
 
 class Growth(NamedTuple):
     depth: Int32[Array, ""]
-    guesses: Guesses
+    candidates: DraftCandidates
     frontier: Frontier
     pools: list[Pool]
 
 
-def grow(brief: Brief, expand: Expand, pools: list[Pool]) -> tuple[Guesses, list[Pool]]:
+def grow(
+    inputs: DraftInputs, expand: Expand, pools: list[Pool]
+) -> tuple[DraftCandidates, list[Pool]]:
     """Expand the best nodes of each level, until no child could make the cut."""
 
     def deepen(growth: Growth) -> Growth:
         frontier = growth.frontier
-        rows = Ragged.pack(_promising(brief, growth).sum(-1), frontier.tokens.size)
+        rows = Ragged.pack(_promising(inputs, growth).sum(-1), frontier.tokens.size)
         level = Level(
             growth.depth,
             rows.gather(frontier.tokens),
             rows.zero_padding(rows.gather(frontier.parent_states)),
-            _frontier_queries(brief, growth, rows),
+            _frontier_queries(inputs, growth, rows),
         )
         children, states, pools = expand(level, growth.pools)
         return _branch(growth._replace(pools=pools), level.queries, states, children)
 
-    shape = brief.largest
-    guesses = Guesses.none(len(brief.lengths), max(shape.depth * shape.width**2, shape.size))
-    grown = jax.lax.while_loop(
-        lambda growth: (growth.depth < brief.depth) & _promising(brief, growth).any(),
-        deepen,
-        Growth(jnp.int32(0), guesses, _root_frontier(brief), pools),
+    shape = inputs.largest
+    candidates = DraftCandidates.none(
+        len(inputs.lengths), max(shape.depth * shape.width**2, shape.size)
     )
-    return grown.guesses, grown.pools
+    grown = jax.lax.while_loop(
+        lambda growth: (growth.depth < inputs.depth) & _promising(inputs, growth).any(),
+        deepen,
+        Growth(jnp.int32(0), candidates, _root_frontier(inputs), pools),
+    )
+    return grown.candidates, grown.pools
 
 
 def children_of(
-    brief: Brief,
+    inputs: DraftInputs,
     parents: Parents,
     output: Linear,
     x: Hidden,
@@ -107,26 +109,26 @@ def children_of(
 ) -> Children:
     """The likeliest by the logits `output(x) + base`, whose columns are the tokens `target_ids`."""
     return map_logits(
-        partial(_likeliest, width=brief.largest.width),
+        partial(_likeliest, width=inputs.largest.width),
         output,
         x,
         parents.sequence,
-        parents.child_positions(brief),
+        parents.child_positions(inputs),
         parents.live,
-        shared=(brief.sampler, target_ids),
+        shared=(inputs.sampler, target_ids),
         base=base,
     )
 
 
 def children_among(
-    brief: Brief,
+    inputs: DraftInputs,
     parents: Parents,
     logits: Float[Array, "rows candidates"],
     target_ids: Int32[Array, "rows candidates"],
 ) -> Children:
     """The same, from logits at hand for a few tokens of each node's own choice."""
-    columns = parents.sequence, parents.child_positions(brief), parents.live
-    return _likeliest(logits, *columns, brief.sampler, target_ids, brief.largest.width)
+    columns = parents.sequence, parents.child_positions(inputs), parents.live
+    return _likeliest(logits, *columns, inputs.sampler, target_ids, inputs.largest.width)
 
 
 def _likeliest(
@@ -173,32 +175,32 @@ def _noisy_top_k(
     return Children(tokens, jnp.where(jnp.isnan(log_probs), -jnp.inf, log_probs))
 
 
-def _root_frontier(brief: Brief) -> Frontier:
+def _root_frontier(inputs: DraftInputs) -> Frontier:
     """The sequence's last token, alone."""
-    sequences, hidden = brief.carry.shape
-    shape = sequences, brief.largest.width
+    sequences, hidden = inputs.carry.shape
+    shape = sequences, inputs.largest.width
     return Frontier(
         indices=jnp.full(shape, ROOT, jnp.int32),
-        tokens=jnp.broadcast_to(brief.last_tokens[:, None], shape),
+        tokens=jnp.broadcast_to(inputs.last_tokens[:, None], shape),
         scores=jnp.full(shape, -jnp.inf, jnp.float32).at[:, 0].set(0),
-        parent_states=jnp.broadcast_to(brief.carry[:, None], (*shape, hidden)),
-        ancestors=jnp.zeros((*shape, 1 + brief.largest.draft_slots), bool),
+        parent_states=jnp.broadcast_to(inputs.carry[:, None], (*shape, hidden)),
+        ancestors=jnp.zeros((*shape, 1 + inputs.largest.draft_slots), bool),
     )
 
 
-def _promising(brief: Brief, growth: Growth) -> Bool[Array, "sequences width"]:
+def _promising(inputs: DraftInputs, growth: Growth) -> Bool[Array, "sequences width"]:
     """No child outscores its parent, so a node that would come last in the tree needs none."""
     scores = growth.frontier.scores
-    ahead = (growth.guesses.scores[:, None, :] >= scores[:, :, None]).sum(-1)
-    promising = (scores > brief.floor) & (ahead < brief.sizes[:, None] - 1)
+    ahead = (growth.candidates.scores[:, None, :] >= scores[:, :, None]).sum(-1)
+    promising = (scores > inputs.floor) & (ahead < inputs.sizes[:, None] - 1)
     reached = jnp.where(promising, jnp.exp(scores), 0).sum(-1, keepdims=True)
-    return promising & (reached >= jnp.exp(brief.floor * LEVEL_POWER))
+    return promising & (reached >= jnp.exp(inputs.floor * LEVEL_POWER))
 
 
-def _frontier_queries(brief: Brief, growth: Growth, rows: Ragged) -> Queries:
+def _frontier_queries(inputs: DraftInputs, growth: Growth, rows: Ragged) -> Queries:
     """The root's KV is there already; each later frontier takes the next `width` slots."""
     _, width, slots = growth.frontier.ancestors.shape
-    root_slots = brief.lengths[rows.sequence] - 1
+    root_slots = inputs.lengths[rows.sequence] - 1
     own = jnp.where(growth.depth > 0, 1 + (growth.depth - 1) * width + rows.offset, 0)
     return Queries(
         rows,
@@ -219,15 +221,15 @@ def _branch(
     row_of = rows.starts[:-1, None] + jnp.arange(width)
     was_run = row_of < rows.starts[1:, None]
     scores = jnp.where(was_run[..., None], frontier.scores[..., None] + log_probs[row_of], -jnp.inf)
-    children = Guesses(
+    children = DraftCandidates(
         tokens=tokens[row_of].reshape(sequences, -1),
         parents=jnp.repeat(frontier.indices, width, axis=1),
         scores=scores.reshape(sequences, -1),
     )
     start = growth.depth * width**2
-    guesses = jax.tree.map(
+    candidates = jax.tree.map(
         lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, start, axis=1),
-        growth.guesses,
+        growth.candidates,
         children,
     )
 
@@ -240,4 +242,4 @@ def _branch(
         parent_states=states[parent_rows],
         ancestors=queries.ancestors[parent_rows],
     )
-    return Growth(growth.depth + 1, guesses, frontier, growth.pools)
+    return Growth(growth.depth + 1, candidates, frontier, growth.pools)

@@ -17,7 +17,9 @@ class Tree:
     tokens: Int32[Array, "sequences nodes"]  # node 0's entry is unused
     parents: Int32[Array, "sequences nodes"]
     sizes: Int32[Array, "sequences"]  # nodes in use, the root included
-    scores: Float[Array, "sequences nodes"]  # as in `Guesses`, and past `sizes` too: for grammars
+    scores: Float[
+        Array, "sequences nodes"
+    ]  # as in `DraftCandidates`, and past `sizes` too: for grammars
 
     @classmethod
     def roots(cls, sequences: int, nodes: int) -> "Tree":
@@ -51,7 +53,7 @@ class Tree:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Guesses:
+class DraftCandidates:
     """What a drafter offers: a tree of any size, of which the verifier gets the best part.
 
     A score is the log-probability of the whole path, so no child outscores its parent. Parents
@@ -63,7 +65,7 @@ class Guesses:
     scores: Float[Array, "sequences guesses"]
 
     @classmethod
-    def none(cls, sequences: int, room: int) -> "Guesses":
+    def none(cls, sequences: int, room: int) -> "DraftCandidates":
         shape = sequences, room
         return cls(
             jnp.zeros(shape, jnp.int32),

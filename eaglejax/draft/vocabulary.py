@@ -5,11 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int32
 
+from eaglejax.checkpoint.tensors import QuantisedTensor, Tensor, Tensors
+from eaglejax.checkpoint.weights import check_tensors, on_host
 from eaglejax.errors import EaglejaxError
 from eaglejax.models.layers import Buffer, Linear
-from eaglejax.models.tensors import PackedTensor, Tensor, Tensors
-from eaglejax.models.weights import check_tensors, on_host
-from eaglejax.packed import Packed
+from eaglejax.quantised import QuantisedWeight
 
 
 def blank_offsets(size: int, vocab_size: int) -> Buffer | None:
@@ -41,8 +41,8 @@ def output_rows(output_layer: Linear, d2t: Tensor) -> Tensor:
     """A copy of the target's output layer, cut down to the draft vocabulary."""
     weight = output_layer.weight[...]
     shape = (*d2t.shape, weight.shape[1])
-    if isinstance(weight, Packed):
-        rows = PackedTensor.of(shape, lambda: jax.tree.map(on_host, weight)[_stored_ids(d2t)])
+    if isinstance(weight, QuantisedWeight):
+        rows = QuantisedTensor.of(shape, lambda: jax.tree.map(on_host, weight)[_stored_ids(d2t)])
         return Tensor(shape, rows.dtype, rows.read)  # unpacked, so that the head can be trained
     return Tensor(shape, weight.dtype, lambda: on_host(weight)[_stored_ids(d2t)])
 

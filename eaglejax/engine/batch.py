@@ -6,8 +6,8 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
-from eaglejax.decode.failures import sampling_error
-from eaglejax.engine.core import Engine
+from eaglejax.decode.sample import sampling_error
+from eaglejax.engine.engine import Engine
 from eaglejax.engine.outputs import FAILED, CompletionOutput, RequestOutput
 from eaglejax.engine.params import SamplingParams
 from eaglejax.engine.prompts import Prompt

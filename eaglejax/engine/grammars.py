@@ -1,17 +1,26 @@
-"""The grammars of an engine's requests. A request whose mask is late sits the step out."""
+"""The grammars of an engine's requests. A request whose mask is late sits the step out.
+
+Between `propose` and `verify`, in a step with a grammar: the one time the host sees a tree.
+"""
 
 import threading
 from collections.abc import Iterable
 from contextlib import closing
 from functools import partial
+from typing import Any
 
+import jax
+import numpy as np
+
+from eaglejax.decode.state import GrammarBitmask
+from eaglejax.draft.tree import Tree
 from eaglejax.engine.request import Request
+from eaglejax.engine.schedule import SchedulerOutput
 from eaglejax.errors import EaglejaxError, GrammarError
-from eaglejax.grammar.guide import PATIENCE, Guide, wait_for, wait_for_any
+from eaglejax.grammar.client import PATIENCE, GrammarClient, Processes, wait_for, wait_for_any
 from eaglejax.grammar.limits import COMPILE_SECONDS, COMPILES_SLOWLY
-from eaglejax.grammar.messages import Failure, Grammar, Vocabulary
-from eaglejax.grammar.processes import Processes
-from eaglejax.models.tokenizer import Tokenizer
+from eaglejax.grammar.messages import Failure, Grammar, MaskedTree, Offer, Vocabulary
+from eaglejax.tokenizer.tokenizer import Tokenizer
 
 VERDICTS_KEPT = 32
 
@@ -26,7 +35,7 @@ class Grammars:
         self._processes = Processes(partial(_vocabulary, tokenizer, vocab_size, eos_ids))
         self._verdicts: dict[Grammar, Failure | None] = {}
         self._lock = threading.Lock()  # for those
-        self._guided: dict[Request, Guide] = {}
+        self._guided: dict[Request, GrammarClient] = {}
 
     def check(self, grammar: Grammar, seconds: float = COMPILE_SECONDS) -> bool:
         """Refuse one that does not compile, or has no first token.
@@ -59,7 +68,9 @@ class Grammars:
             self._guided.pop(request).close()
         for request, grammar in wanted.items():
             if request not in self._guided:
-                guide = Guide(self._processes, grammar, request.token_ids, request.prompt_length)
+                guide = GrammarClient(
+                    self._processes, grammar, request.token_ids, request.prompt_length
+                )
                 request.guide = self._guided[request] = guide
             self._guided[request].follow()
         wait_for(self._guided.values())
@@ -77,7 +88,7 @@ class Grammars:
         self._processes.close()
 
     def _try(self, grammar: Grammar, seconds: float) -> Failure | None:
-        with closing(Guide(self._processes, grammar, (), 0, seconds)) as guide:
+        with closing(GrammarClient(self._processes, grammar, (), 0, seconds)) as guide:
             while not guide.ready and guide.failure is None:
                 guide.follow()
                 if guide.busy:
@@ -98,3 +109,28 @@ def _vocabulary(tokenizer: Tokenizer | None, size: int, eos_ids: tuple[int, ...]
     added = pipeline.get_added_tokens_decoder().keys() - tokenizer.special_ids
     added_text = {token: pipeline.decode([token]) for token in added}
     return Vocabulary(pipeline.to_str(), size, eos_ids, added_text)
+
+
+def constrained(
+    schedule: SchedulerOutput, drafted: Tree, blank: GrammarBitmask
+) -> tuple[Tree, GrammarBitmask]:
+    """Host arrays. A tree whose grammar does not answer in time is cut down to its root."""
+    tree: Any = jax.tree.map(np.array, jax.device_get(drafted))
+    guides = {work: guide for work in schedule.guided if (guide := work.seat.request.guide)}
+    for work, guide in guides.items():
+        if work.tree_size > 1:
+            parts = tree.tokens, tree.parents, tree.scores
+            tokens, parents, scores = (part[work.seat.row].tolist() for part in parts)
+            guide.offer(Offer(tokens, parents, scores, work.tree_size, schedule.shape.floor))
+    wait_for(guides.values())
+
+    allowed: Any = blank
+    end = 0
+    for work, guide in guides.items():
+        grown = guide.tree or MaskedTree([0], [0], [guide.mask])
+        row, size = work.seat.row, len(grown.tokens)
+        tree.tokens[row, :size], tree.parents[row, :size] = grown.tokens, grown.parents
+        tree.sizes[row], allowed.first_rows[row] = size, end
+        allowed.bits[end : end + size] = [np.frombuffer(mask, "<u4") for mask in grown.masks]
+        end += size
+    return tree, allowed

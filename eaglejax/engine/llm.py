@@ -4,20 +4,20 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
+from eaglejax.checkpoint.hub import ModelName
 from eaglejax.decode.state import RAW
-from eaglejax.draft.kinds import AnyHead
+from eaglejax.draft.registry import AnyHead
 from eaglejax.engine.batch import Batch, Params
-from eaglejax.engine.capacity import EngineOptions
-from eaglejax.engine.core import Engine
+from eaglejax.engine.engine import Engine
+from eaglejax.engine.loading import LoadedModels, Speculation, load_models
+from eaglejax.engine.memory import EngineOptions
 from eaglejax.engine.outputs import CompletionOutput, RequestOutput
-from eaglejax.engine.pair import Pair, Speculation, load_pair
 from eaglejax.engine.params import SamplingParams
 from eaglejax.engine.prompts import Conversation, Prompt, is_conversation, read_chat, read_prompt
 from eaglejax.engine.weights import deleted_on_failure
 from eaglejax.errors import AnswerError, EaglejaxError, about
-from eaglejax.models.hub import ModelName
-from eaglejax.models.messages import Tool
 from eaglejax.models.target import Target
+from eaglejax.tokenizer.chat_template import Tool
 
 
 class LLM:
@@ -63,7 +63,7 @@ class LLM:
             seed,
             logprobs_mode,
         )
-        pair = load_pair(
+        pair = load_models(
             model,
             speculative_config,
             dtype,
@@ -154,7 +154,7 @@ class LLM:
         self._engine.close()
 
     @property
-    def _pair(self) -> Pair:
+    def _pair(self) -> LoadedModels:
         self._engine.check_open()
         return self._engine.pair
 

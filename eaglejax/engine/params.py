@@ -5,15 +5,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from eaglejax.checks import (
+from eaglejax.errors import (
     SAMPLING_CHECKS,
+    EaglejaxError,
     check_flag,
     check_integer,
     check_number,
     check_seed,
     check_token_ids,
 )
-from eaglejax.errors import EaglejaxError
 from eaglejax.grammar.params import StructuredOutputsParams
 
 # These size arrays on the device.

@@ -1,30 +1,177 @@
-"""The engine's steps, each compiled or loaded for a short list of sizes when first needed."""
+"""The device's state as the host holds it from round to round: a list of arrays.
 
+Python runs slowly once a round has swept the caches, so `State` is not rebuilt after each step.
+
+The round's functions as the engine calls them, with as few arrays in and out as will do.
+
+Each array costs the host a few microseconds a call, and a model has hundreds. The second argument
+of each step is donated.
+
+The engine's steps, each compiled or loaded for a short list of sizes when first needed.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int32
 
 from eaglejax.compile.cache import CompileCache
-from eaglejax.compile.environment import step_options
-from eaglejax.compile.key import describe
+from eaglejax.compile.key import describe, step_options
 from eaglejax.compile.store import Key
 from eaglejax.config import COMPILED, Eager
-from eaglejax.cpu.panels import distinct_arrays
-from eaglejax.decode.state import Models, RoundSettings
-from eaglejax.engine.flat import Flat, call_flat, whole
-from eaglejax.engine.steps import (
-    REGIONS,
-    Step,
-    blank,
-    check,
-    draft,
-    extend,
-    models_for,
-    seat,
-    verify,
-)
-from eaglejax.engine.weights import return_freed_memory
+from eaglejax.cpu.native import lazy_zeros_like
+from eaglejax.cpu.prepack import distinct_arrays
+from eaglejax.decode import round as rounds
+from eaglejax.decode.round import draft, extend
+from eaglejax.decode.state import Models, RoundSettings, Sequences, State, VerifyPlan
+from eaglejax.draft.base import Committed
+from eaglejax.draft.tree import Tree
+from eaglejax.engine.weights import return_freed_memory, runs_natively
+from eaglejax.kvcache.paged import PageTables
+from eaglejax.kvcache.specs import PoolSizes
+
+
+@jax.tree_util.register_dataclass
+@dataclass(slots=True)
+class Flat:
+    """Stands for a pytree among a step's arguments."""
+
+    leaves: list[Any]
+    structure: Any = field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, tree: Any) -> "Flat":
+        return cls(*jax.tree.flatten(tree))
+
+
+def whole(argument: Any) -> Any:
+    if isinstance(argument, Flat):
+        return jax.tree.unflatten(argument.structure, argument.leaves)
+    return argument
+
+
+def call_flat(step: Callable[..., Any], models: Any, donated: Any, *others: Any) -> Any:
+    """A step's first result replaces what was donated. If that was flat, it is just the leaves."""
+    results = step(models, whole(donated), *map(whole, others))
+    if not isinstance(donated, Flat):
+        return results
+    return jax.tree.leaves(results[0]), *results[1:]
+
+
+class FlatState:
+    def __init__(self, state: State) -> None:
+        self.all = Flat.of(state)
+        # A `State` that holds, in place of each array, its index in the list.
+        places = whole(Flat(list(range(len(self.all.leaves))), self.all.structure))
+        drafting = places.cache.draft_part(), places.sequences.texts, places.carry
+        self._drafting = list(map(Flat.of, drafting))
+
+    def for_drafting(self) -> list[Flat]:
+        """The cache, texts and carry that `draft` takes."""
+        array_at = self.all.leaves.__getitem__
+        return [Flat(list(map(array_at, part.leaves)), part.structure) for part in self._drafting]
+
+    def keep_drafted(self, pools: list[Array]) -> None:
+        for place, pool in zip(self._drafting[0].leaves, pools, strict=True):
+            self.all.leaves[place] = pool
+
+
+Step = Callable[..., Any]
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class StateShape:
+    sequences: int
+    sizes: PoolSizes
+
+
+class StepOutput(NamedTuple):
+    """An `RoundOutput`, packed so that one transfer brings what every request needs."""
+
+    # Starts, emitted, accepted and drafted; then tokens, ranks and logprobs' bits.
+    rows: Int32[Array, "7 rows"]
+    top_ids: Int32[Array, "tokens alternatives"]
+    top_logprobs: Float[Array, "tokens alternatives"]
+
+
+def blank(
+    models: Models, room: StateShape, vacant: Sequences, settings: RoundSettings
+) -> tuple[State, Tree]:
+    """A state with nothing in it, made where the weights are, and trees with nothing drafted."""
+    cache = models.empty_cache(room.sizes)
+    state = State(
+        jax.tree.map(lambda one: jnp.broadcast_to(one, (room.sequences, *one.shape)), vacant),
+        lazy_zeros_like(cache) if runs_natively(models) else cache,
+        models.drafter.empty_state(room.sequences),
+    )
+    return state, Tree.roots(room.sequences, settings.largest.size)
+
+
+def seat(
+    models: None, sequences: Sequences, row: Any, one: Sequences, settings: RoundSettings
+) -> Sequences:
+    return jax.tree.map(lambda rows, value: rows.at[row].set(value), sequences, one)
+
+
+def verify(
+    models: Models,
+    state: State,
+    tables: PageTables,
+    tree: Tree,
+    plan: VerifyPlan,
+    settings: RoundSettings,
+) -> tuple[State, StepOutput, Committed]:
+    state, outcome, committed = rounds.verify(models, state, tables, tree, plan, settings)
+    choices = outcome.choices
+    logprob_bits = jax.lax.bitcast_convert_type(choices.logprobs, jnp.int32)
+    rows = (
+        outcome.starts,
+        outcome.emitted,
+        outcome.accepted,
+        outcome.drafted,
+        choices.tokens,
+        choices.ranks,
+        logprob_bits,
+    )
+    width = max(map(len, rows))
+    packed = jnp.stack([jnp.pad(row, (0, width - len(row))).astype(jnp.int32) for row in rows])
+    return state, StepOutput(packed, choices.top_ids, choices.top_logprobs), committed
+
+
+def check(
+    models: Models,
+    state: State,
+    tables: PageTables,
+    tree: Tree,
+    plan: VerifyPlan,
+    settings: RoundSettings,
+) -> tuple[State, StepOutput]:
+    """`verify` and `extend` as one program. They run apart only when a model is eager."""
+    state, report, committed = verify(models, state, tables, tree, plan, settings)
+    return extend(models, state, tables, committed, settings), report
+
+
+# What each step is called in the compile cache, and in a profile.
+REGIONS: dict[Step, str] = {
+    blank: "blank",
+    seat: "seat",
+    draft: "propose",
+    check: "verify",
+    verify: "verify_only",
+    extend: "extend",
+}
+
+
+def models_for(step: Step, models: Models) -> Models | None:
+    """A drafter borrows the target's embedding and output layer, but runs none of its layers."""
+    if step in (draft, extend):
+        return replace(models, target=models.target.without_layers())
+    return None if step is seat else models
 
 
 def lower(

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from eaglejax.engine.pair import Pair
+from eaglejax.engine.loading import LoadedModels
 from eaglejax.errors import EaglejaxError, unknown_name
-from eaglejax.models.control_tokens import unescaped
-from eaglejax.models.messages import Message, Tool
-from eaglejax.record_settings import check_tools_once
+from eaglejax.tokenizer.chat_template import Message, Tool
+from eaglejax.tokenizer.control_tokens import unescaped
+from eaglejax.utils.record_settings import check_tools_once
 
 Conversation = Sequence[Message]
 
@@ -24,7 +24,7 @@ class Prompt:
     cache_salt: str | None = None
 
 
-def read_prompt(pair: Pair, prompt: object, context: int | None = None) -> Prompt:
+def read_prompt(pair: LoadedModels, prompt: object, context: int | None = None) -> Prompt:
     """Text that far exceeds the `context` is refused without being tokenised to its end."""
     stated = {"prompt": prompt} if isinstance(prompt, str) else prompt
     if not isinstance(stated, Mapping) or not stated:
@@ -49,7 +49,7 @@ def read_prompt(pair: Pair, prompt: object, context: int | None = None) -> Promp
 
 
 def read_chat(
-    pair: Pair,
+    pair: LoadedModels,
     messages: Conversation,
     template_kwargs: Mapping[str, Any] | None = None,
     context: int | None = None,
@@ -64,7 +64,7 @@ def read_chat(
     return Prompt(tokenizer.encode_chat(escaped, options), unescaped(escaped))
 
 
-def read_question(pair: Pair, text: str) -> Prompt:
+def read_question(pair: LoadedModels, text: str) -> Prompt:
     """Text as the user's turn, if the model has a chat template; otherwise as it is."""
     if text and pair.text_tokenizer().has_chat_template:
         return read_chat(pair, [{"role": "user", "content": text}])
@@ -78,6 +78,6 @@ def is_conversation(messages: object) -> bool:
     )
 
 
-def _context(pair: Pair, stated: int | None) -> int | None:
+def _context(pair: LoadedModels, stated: int | None) -> int | None:
     """The engine's context if the caller knows it, or else the model's, which is no smaller."""
     return stated or (None if pair.target is None else pair.target.config.max_positions)

@@ -6,22 +6,20 @@ import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from eaglejax.checks import UNSEEDED, check_token_ids
-from eaglejax.decode.failures import outside_vocabulary
+from eaglejax.decode.sample import outside_vocabulary
 from eaglejax.decode.state import NO_TOKEN
-from eaglejax.engine.detokenizer import Detokenizer
 from eaglejax.engine.outputs import FAILED, CompletionOutput, Logprob, extend
 from eaglejax.engine.params import SamplingParams, checked_copy, stop_strings
-from eaglejax.engine.text import TextStream
-from eaglejax.errors import EaglejaxError
-from eaglejax.grammar.guide import Guide
+from eaglejax.errors import UNSEEDED, EaglejaxError, check_token_ids
+from eaglejax.grammar.client import GrammarClient
 from eaglejax.grammar.messages import Grammar
 from eaglejax.kvcache.allocator import salt_hash
-from eaglejax.models.tokenizer import Tokenizer
+from eaglejax.tokenizer.detokenizer import Detokenizer, TextStream
+from eaglejax.tokenizer.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
-class Choice:
+class SampledToken:
     """A token, and how the target rated it and the likeliest others."""
 
     token: int
@@ -118,7 +116,7 @@ class Request:
         }
 
         self.grammar = grammar
-        self.guide: Guide | None = None  # while it is in the batch, or about to be
+        self.guide: GrammarClient | None = None  # while it is in the batch, or about to be
         self.grammar_failure: str | None = None
         self.invalid_id = NO_TOKEN  # the id that was not a token, if one ended the request
 
@@ -169,18 +167,18 @@ class Request:
         if self.scores_prompt:
             self.prompt_logprobs = [None]
 
-    def add_prompt_logprobs(self, position: int, choices: Sequence[Choice]) -> None:
+    def add_prompt_logprobs(self, position: int, choices: Sequence[SampledToken]) -> None:
         """The choices are for `position` onward. After a preemption, some come a second time."""
         invalid = [each for each in choices if each.invalid_id(self._vocab_size) is not None]
         if not all(math.isfinite(choice.logprob) for choice in choices):
-            self.add_round([Choice(NO_TOKEN, math.nan, 0, ())], accepted=0, drafted=0)
+            self.add_round([SampledToken(NO_TOKEN, math.nan, 0, ())], accepted=0, drafted=0)
         elif invalid:
             self.add_round(invalid, accepted=0, drafted=0)
         elif self.prompt_logprobs is not None:
             new = choices[len(self.prompt_logprobs) - position :]
             self.prompt_logprobs += [self._rated(c, self.params.prompt_logprobs) for c in new]
 
-    def add_round(self, choices: Sequence[Choice], accepted: int, drafted: int) -> None:
+    def add_round(self, choices: Sequence[SampledToken], accepted: int, drafted: int) -> None:
         """Take a round's tokens one at a time, as plain decoding would, up to the first stop."""
         delta, output = self.blank_output(self.output.index), self.output
         for choice in choices:
@@ -212,7 +210,7 @@ class Request:
             return "stop", stop
         return "length" if len(self.token_ids) >= self.max_length else None, None
 
-    def _rated(self, choice: Choice, alternatives: int | None) -> dict[int, Logprob]:
+    def _rated(self, choice: SampledToken, alternatives: int | None) -> dict[int, Logprob]:
         rated = {choice.token: (choice.logprob, choice.rank)}
         for rank, (token, logprob) in enumerate(choice.likeliest[:alternatives], start=1):
             rated[token] = logprob, rank

@@ -1,30 +1,41 @@
-"""The one place where a schedule becomes arrays, and is dispatched."""
+"""The one place where a schedule becomes arrays, and is dispatched.
+
+A round's arrays as plain Python, for the scheduler.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
+from typing import Any
 
 import jax
 import numpy as np
 
 from eaglejax.config import Eager, TreeShape
-from eaglejax.decode.backend import local_device, trusted_backend
-from eaglejax.decode.defaults import device_defaults
+from eaglejax.decode.setup import device_defaults, local_device, trusted_backend
 from eaglejax.decode.state import RAW, Models, RoundSettings, State
-from eaglejax.engine.capacity import Capacity
-from eaglejax.engine.flat import FlatState, whole
-from eaglejax.engine.graph_trial import graph_loops_work
-from eaglejax.engine.inputs import StepInputs, summarise
-from eaglejax.engine.masking import constrained
+from eaglejax.engine.grammars import constrained
+from eaglejax.engine.graph_selftest import graph_loops_work
+from eaglejax.engine.inputs import StepInputs, sequence_row, summarise, vacant_row
+from eaglejax.engine.memory import Capacity
 from eaglejax.engine.params import MAX_LOGPROBS
-from eaglejax.engine.programs import Programs
-from eaglejax.engine.rows import sequence_row, vacant_row
-from eaglejax.engine.schedule import Schedule, Seat, Work
-from eaglejax.engine.steps import Report, Room, blank, check, draft, seat
+from eaglejax.engine.programs import (
+    FlatState,
+    Programs,
+    StateShape,
+    StepOutput,
+    blank,
+    check,
+    draft,
+    seat,
+    whole,
+)
+from eaglejax.engine.request import SampledToken
+from eaglejax.engine.schedule import Result, RunningRequest, ScheduledRequest, SchedulerOutput
 from eaglejax.engine.weights import delete_arrays
-from eaglejax.kvcache.mesh import mesh_of
-from eaglejax.kvcache.sizes import NO_SNAPSHOT
+from eaglejax.kvcache.specs import NO_SNAPSHOT
+from eaglejax.mesh import mesh_of
 
 PLANS_KEPT = 32
 
@@ -78,7 +89,7 @@ class Runner:
         # The device has no room for two pools, and a traceback may be keeping the old ones alive.
         if hasattr(self, "_flat"):
             delete_arrays(self.state.cache)
-        room = Room(capacity.sequences, capacity.sizes)
+        room = StateShape(capacity.sequences, capacity.sizes)
         self.state, self._roots = self.programs.run(blank, 1, room, vacant_row(capacity.longest))
         self._host_tables = self._inputs.blank_tables()
         self._mapped_pages = [0] * capacity.sequences
@@ -97,7 +108,7 @@ class Runner:
         self._inputs.close()
         self.programs.close()
 
-    def dispatch(self, schedule: Schedule) -> Report:
+    def dispatch(self, schedule: SchedulerOutput) -> StepOutput:
         """Queue one round on the device. Only a grammar makes this wait, for the drafts."""
         if schedule.admitted:
             self.seat(schedule.admitted)
@@ -128,7 +139,7 @@ class Runner:
         ]
         return [partial(self.programs.prepare, *call) for call in calls]
 
-    def seat(self, admitted: Sequence[Seat]) -> None:
+    def seat(self, admitted: Sequence[RunningRequest]) -> None:
         state = self.state
         for seated in admitted:
             row = sequence_row(seated.request, seated.start, seated.shared, self._capacity.longest)
@@ -139,7 +150,7 @@ class Runner:
                 self._host_tables[-1, seated.row] = NO_SNAPSHOT
         self.state = state
 
-    def _map_new_pages(self, work: Sequence[Work]) -> None:
+    def _map_new_pages(self, work: Sequence[ScheduledRequest]) -> None:
         """Entries of pages that were given back stay as they are: no query sees their slots."""
         grown = [w.seat for w in work if w.seat.lease.end > self._mapped_pages[w.seat.row]]
         for seated in grown:
@@ -150,7 +161,7 @@ class Runner:
         if (self._capacity.snapshots and self._map_snapshots(work)) or grown:
             self._send_tables()
 
-    def _map_snapshots(self, work: Sequence[Work]) -> bool:
+    def _map_snapshots(self, work: Sequence[ScheduledRequest]) -> bool:
         """Whether any is new. Entries that were given back stay too: no sequence returns there."""
         table, first, changed = self._host_tables[-1], self._capacity.sequences, False
         for seated in (each.seat for each in work):
@@ -162,3 +173,31 @@ class Runner:
     def _send_tables(self) -> None:
         # A copy, since a CPU device would go on reading the array that we edit.
         self.tables = self._send(self._host_tables.copy())
+
+
+def read_results(schedule: SchedulerOutput, report: StepOutput) -> list[Result]:
+    """Waits for the round."""
+    rows = np.asarray(report.rows)
+    starts, emitted, accepted, drafted, tokens, ranks = rows[:-1].tolist()
+    columns = tokens, rows[-1].view(np.float32).tolist(), ranks
+
+    def choices(start: int, end: int, alternatives: int | None) -> list[SampledToken]:
+        likeliest = _likeliest(report, start, end) if alternatives else [()] * (end - start)
+        return list(map(SampledToken, *(column[start:end] for column in columns), likeliest))
+
+    results = []
+    for work in schedule.work:
+        row, request = work.seat.row, work.seat.request
+        first_new, known = starts[row + 1] - emitted[row], []
+        if request.scores_prompt:
+            known = choices(starts[row], first_new, request.params.prompt_logprobs)
+        new = choices(first_new, starts[row + 1], request.params.logprobs)
+        results.append(Result(known, new, accepted[row], drafted[row]))
+    return results
+
+
+def _likeliest(report: StepOutput, start: int, end: int) -> list[Any]:
+    ids = np.asarray(report.top_ids)[start:end].tolist()
+    logprobs = np.asarray(report.top_logprobs)[start:end].tolist()
+    rows = (zip(*row, strict=True) for row in zip(ids, logprobs, strict=True))
+    return [[(token, logprob) for token, logprob in row if token >= 0] for row in rows]

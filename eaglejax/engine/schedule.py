@@ -4,17 +4,17 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from eaglejax.config import TreeShape
-from eaglejax.engine.request import Choice, Request
-from eaglejax.kvcache.ledger import Lease
+from eaglejax.engine.request import Request, SampledToken
+from eaglejax.kvcache.manager import SequencePages
 
 
 @dataclass(eq=False)
-class Seat:
+class RunningRequest:
     """A request's place in the batch. Preemption ends it, and resuming makes a new one."""
 
     request: Request
     row: int
-    lease: Lease
+    lease: SequencePages
     shared: int  # leading slots that came from the prefix cache
     start: int  # the first token to run
     prefilled: int  # known tokens dispatched so far
@@ -44,10 +44,10 @@ class Seat:
 
 
 @dataclass(frozen=True)
-class Work:
+class ScheduledRequest:
     """One sequence's part in a step."""
 
-    seat: Seat
+    seat: RunningRequest
     known: int = 1  # tokens of its text to run
     tree_size: int = 1  # 0 while more of the prompt is to come
     prefill_from: int | None = None  # None when decoding
@@ -58,13 +58,13 @@ class Work:
 
 
 @dataclass(frozen=True)
-class Schedule:
-    admitted: list[Seat]
-    work: list[Work]
+class SchedulerOutput:
+    admitted: list[RunningRequest]
+    work: list[ScheduledRequest]
     shape: TreeShape
 
     @cached_property
-    def guided(self) -> list[Work]:
+    def guided(self) -> list[ScheduledRequest]:
         """Those that draw a token under a grammar."""
         return [work for work in self.work if work.seat.request.grammar and work.tree_size]
 
@@ -75,9 +75,9 @@ class Schedule:
 
 @dataclass(frozen=True)
 class Result:
-    """What came of one `Work`."""
+    """What came of one `ScheduledRequest`."""
 
-    known: list[Choice]  # for the known tokens after its first; only if they were asked for
-    emitted: list[Choice]
+    known: list[SampledToken]  # for the known tokens after its first; only if they were asked for
+    emitted: list[SampledToken]
     accepted: int
     drafted: int = 0  # fewer than the tree had room for, if the drafter ran out of guesses

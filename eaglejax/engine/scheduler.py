@@ -12,21 +12,21 @@ from collections.abc import Sequence
 from itertools import islice
 
 from eaglejax.config import TreeShape
-from eaglejax.engine.capacity import Capacity
+from eaglejax.engine.memory import Capacity
 from eaglejax.engine.request import Request
-from eaglejax.engine.schedule import Result, Schedule, Seat, Work
+from eaglejax.engine.schedule import Result, RunningRequest, ScheduledRequest, SchedulerOutput
 from eaglejax.kvcache.allocator import common_pages, page_hash
-from eaglejax.kvcache.ledger import Ledger
+from eaglejax.kvcache.manager import KVCacheManager
 
 
 class Scheduler:
     def __init__(self, capacity: Capacity, prefix_caching: bool) -> None:
         self.capacity, self.prefix_caching = capacity, prefix_caching
-        self.ledger = Ledger(capacity.sizes)
+        self.kv_manager = KVCacheManager(capacity.sizes)
         self.waiting: deque[Request] = deque()
-        self.running: list[Seat] = []  # oldest first
+        self.running: list[RunningRequest] = []  # oldest first
         # Each waits until a seat has published so many pages, rather than compute them too.
-        self._following: list[tuple[Request, Seat, int]] = []
+        self._following: list[tuple[Request, RunningRequest, int]] = []
         self._free_rows = list(reversed(range(capacity.sequences)))
         self._short_of_pages = False  # for the first in the queue, until some are released
 
@@ -50,7 +50,7 @@ class Scheduler:
         return [*running, *islice(self.waiting, len(self._free_rows))]
 
     @property
-    def decoding(self) -> list[Seat]:
+    def decoding(self) -> list[RunningRequest]:
         """Past their prompts, and not sure to reach their limit in the rounds in flight."""
         return [
             seat
@@ -66,7 +66,7 @@ class Scheduler:
         admits = bool(self.waiting and self._free_rows and not self._short_of_pages)
         return admits or any(seat.prefill_ready for seat in self.running)
 
-    def schedule(self, shape: TreeShape) -> Schedule:
+    def schedule(self, shape: TreeShape) -> SchedulerOutput:
         """Decoding sequences first, so that no prompt stalls them; prompts get what is left."""
         self.release_finished()
         self._requeue_followers()
@@ -81,9 +81,9 @@ class Scheduler:
         for work in decodes + prefills:
             work.seat.rounds_in_flight += work.tree_size > 0
             work.seat.tokens_in_flight += work.tree_size
-        return Schedule(admitted, decodes + prefills, shape)
+        return SchedulerOutput(admitted, decodes + prefills, shape)
 
-    def complete(self, schedule: Schedule, results: Sequence[Result]) -> None:
+    def complete(self, schedule: SchedulerOutput, results: Sequence[Result]) -> None:
         """A vacated seat's result is dropped: if the request resumes, it draws the same again."""
         for work, result in zip(schedule.work, results, strict=True):
             seat, request = work.seat, work.seat.request
@@ -114,11 +114,11 @@ class Scheduler:
     def _slide(self) -> None:
         """Prompts too need new pages as they go. Each gets a token's worth, so none can stall."""
         for seat in self.running:
-            self.ledger.slide(seat.lease, seat.computed)
+            self.kv_manager.slide(seat.lease, seat.computed)
         for seat in [seat for seat in self.running if seat.prefill_left]:
             self._make_room(seat, _chunk_end(seat, 1))
 
-    def _decode(self, shape: TreeShape) -> list[Work]:
+    def _decode(self, shape: TreeShape) -> list[ScheduledRequest]:
         """A place for every sequence's next token, and then trees for those that have room."""
         for seat in self.decoding:
             self._make_room(seat, min(seat.longest + 1, seat.request.max_length))
@@ -127,24 +127,24 @@ class Scheduler:
         budget = _fair_share(budget) if self.has_prompts else budget
         size, lookahead = min(shape.size, budget // max(len(seats), 1)), shape.lookahead
         return [
-            Work(seat, tree_size=size)
-            if size > 1 and self.ledger.grow(seat.lease, seat.longest + lookahead)
-            else Work(seat)
+            ScheduledRequest(seat, tree_size=size)
+            if size > 1 and self.kv_manager.grow(seat.lease, seat.longest + lookahead)
+            else ScheduledRequest(seat)
             for seat in seats
         ]
 
-    def _make_room(self, seat: Seat, slots: int) -> None:
-        while not seat.vacated and not self.ledger.grow(seat.lease, slots):
+    def _make_room(self, seat: RunningRequest, slots: int) -> None:
+        while not seat.vacated and not self.kv_manager.grow(seat.lease, slots):
             self._preempt(self.running[-1])
 
-    def _reserve_chunk(self, seat: Seat, most: int) -> int:
+    def _reserve_chunk(self, seat: RunningRequest, most: int) -> int:
         """Pages for up to `most` tokens of a prompt; returns how many tokens got them."""
-        room = self.ledger.reach(seat.lease) - _chunk_end(seat, 0)
+        room = self.kv_manager.reach(seat.lease) - _chunk_end(seat, 0)
         chunk = min(seat.prefill_ready, most, room)
-        self.ledger.grow(seat.lease, _chunk_end(seat, chunk))
+        self.kv_manager.grow(seat.lease, _chunk_end(seat, chunk))
         return chunk
 
-    def _admit(self, budget: int) -> list[Seat]:
+    def _admit(self, budget: int) -> list[RunningRequest]:
         """Seat waiting requests, in order, while this step has tokens to give them."""
         share = _fair_share(budget)
         prompts = (seat for seat in self.running if seat.prefill_left)
@@ -153,7 +153,7 @@ class Scheduler:
         while self.waiting and self._free_rows and unclaimed > 0 and not self._short_of_pages:
             request = self.waiting[0]
             hashes = self._hashes(request, len(request.token_ids))
-            hits = 0 if request.scores_prompt else self.ledger.match(hashes)
+            hits = 0 if request.scores_prompt else self.kv_manager.match(hashes)
             if not request.finished and not self._follow(request, hits):
                 if (seat := self._seat(request, hashes, hits)) is None:
                     break
@@ -184,18 +184,18 @@ class Scheduler:
                 self._following.append((request, seat, pages))
         self._following.reverse()
 
-    def _seat(self, request: Request, hashes: list[bytes], hits: int) -> Seat | None:
+    def _seat(self, request: Request, hashes: list[bytes], hits: int) -> RunningRequest | None:
         """Pages for the known text, or None if there are too few."""
         length = len(request.token_ids)
-        if (lease := self.ledger.open(hashes, hits, length)) is None:
+        if (lease := self.kv_manager.open(hashes, hits, length)) is None:
             self._short_of_pages = True
             return None
-        shared, start = hits * self.capacity.page_size, self.ledger.sizes.resumes_at(hits)
+        shared, start = hits * self.capacity.page_size, self.kv_manager.sizes.resumes_at(hits)
         if request.cached_tokens is None:
             request.cached_tokens, request.admitted_at = start, time.monotonic()
-        return Seat(request, self._free_rows.pop(), lease, shared, start, start, length)
+        return RunningRequest(request, self._free_rows.pop(), lease, shared, start, start, length)
 
-    def _prefill(self, budget: int) -> list[Work]:
+    def _prefill(self, budget: int) -> list[ScheduledRequest]:
         """A fair share each, so that a long prompt holds up no short one; then the rest in turn."""
         chunks = {seat: 0 for seat in self.running if seat.prefill_left}
         for limit in (_fair_share(budget), budget):
@@ -204,7 +204,7 @@ class Scheduler:
                 chunks[seat] += more
                 budget -= more
         work = [
-            Work(seat, chunk, int(chunk == seat.prefill_left), seat.prefilled)
+            ScheduledRequest(seat, chunk, int(chunk == seat.prefill_left), seat.prefilled)
             for seat, chunk in chunks.items()
             if chunk
         ]
@@ -216,14 +216,14 @@ class Scheduler:
                 self._short_of_pages = False  # the pages that its chunks took are about to return
         return work
 
-    def _plan_snapshots(self, seat: Seat, computed: int) -> None:
+    def _plan_snapshots(self, seat: RunningRequest, computed: int) -> None:
         """For a step that may reach `computed`. A page that cannot be filled needs none."""
         if self.capacity.snapshots:
             last = seat.request.max_length - 1 - self.capacity.rerun_tokens
-            self.ledger.snapshots.plan(seat.lease.snapshots, min(computed, last))
+            self.kv_manager.snapshots.plan(seat.lease.snapshots, min(computed, last))
 
-    def _publish(self, seat: Seat, computed: int) -> None:
-        self.ledger.publish(seat.lease, self._hashes(seat.request, computed), computed)
+    def _publish(self, seat: RunningRequest, computed: int) -> None:
+        self.kv_manager.publish(seat.lease, self._hashes(seat.request, computed), computed)
 
     def _hashes(self, request: Request, length: int) -> list[bytes]:
         """The request's page hashes, made as far as `length` if they were not yet."""
@@ -235,21 +235,21 @@ class Scheduler:
             hashes.append(page_hash(hashes[-1] if hashes else root, tokens))
         return hashes
 
-    def _preempt(self, seat: Seat) -> None:
+    def _preempt(self, seat: RunningRequest) -> None:
         self._vacate(seat)
         seat.request.preemptions += 1
         self.waiting.appendleft(seat.request)
         self._short_of_pages = True
 
-    def _vacate(self, seat: Seat) -> None:
+    def _vacate(self, seat: RunningRequest) -> None:
         seat.vacated = True
         self.running.remove(seat)
-        self.ledger.close(seat.lease)
+        self.kv_manager.close(seat.lease)
         self._free_rows.append(seat.row)
         self._short_of_pages = False
 
 
-def _chunk_end(seat: Seat, chunk: int) -> int:
+def _chunk_end(seat: RunningRequest, chunk: int) -> int:
     """The slots that must have pages: a head may store each token's row one slot later."""
     return seat.prefilled + chunk + 1
 

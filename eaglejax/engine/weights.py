@@ -1,4 +1,7 @@
-"""Taking in a trainer's weights, and giving memory back."""
+"""Taking in a trainer's weights, and giving memory back.
+
+An engine's weights are its own, so on a CPU it lays them out for the native kernel.
+"""
 
 import ctypes
 import gc
@@ -11,11 +14,16 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
+from eaglejax.checkpoint.weights import on_host
+from eaglejax.cpu import native
+from eaglejax.cpu.prepack import Format, PrepackedWeight, is_prepacked, parts_of, prepack
 from eaglejax.errors import EaglejaxError
-from eaglejax.models.quantised.joining import regrouped
-from eaglejax.models.weights import on_host
-from eaglejax.packed import Packed, rounded_to_int8
+from eaglejax.mesh import mesh_of
+from eaglejax.models.layers import Linear
+from eaglejax.models.repack import regrouped
+from eaglejax.quantised import QuantisedWeight, rounded_to_int8
 
 Model = TypeVar("Model")
 
@@ -57,10 +65,10 @@ def copied_like(old: Model, new: Any, arithmetic: str) -> Model:
         own = weight if isinstance(weight, jax.Array) else weight.copy()
         return jax.device_put(own, held.sharding, may_alias=False)
 
-    def copy_whole(held: jax.Array | Packed, weight: Any) -> jax.Array | Packed:
-        if not isinstance(held, Packed):
+    def copy_whole(held: jax.Array | QuantisedWeight, weight: Any) -> jax.Array | QuantisedWeight:
+        if not isinstance(held, QuantisedWeight):
             return copy(held, weight)
-        packed = weight if isinstance(weight, Packed) else rounded_to_int8(on_host(weight))
+        packed = weight if isinstance(weight, QuantisedWeight) else rounded_to_int8(on_host(weight))
         packed = replace(regrouped(packed, held.group_size), rounds_inputs=held.rounds_inputs)
         return jax.tree.map(copy, held, packed)
 
@@ -98,7 +106,7 @@ def return_freed_memory() -> None:
 
 
 def _is_packed(node: Any) -> bool:
-    return isinstance(node, Packed)
+    return isinstance(node, QuantisedWeight)
 
 
 def _weights(model: Any) -> dict[str, Any]:
@@ -111,10 +119,10 @@ def _misfit(held: Any, weight: Any) -> str | None:
     wanted, found = (getattr(each, "shape", None) for each in (held, weight))
     if found != wanted:
         return f"has shape {found}, not {wanted}"
-    if not isinstance(held, Packed) and not isinstance(weight, Packed):
+    if not isinstance(held, QuantisedWeight) and not isinstance(weight, QuantisedWeight):
         overflows = held.dtype == jnp.float16 and jnp.isinf(jnp.asarray(weight, held.dtype)).any()
         return "is too large for float16" if overflows else None
-    if isinstance(held, Packed):
+    if isinstance(held, QuantisedWeight):
         # One row shows the format that rounding gives.
         packed = weight if _is_packed(weight) else rounded_to_int8(np.zeros((1, held.shape[-1])))
         divides = packed.group_size % held.group_size == 0  # a mesh may have cut the groups
@@ -124,10 +132,51 @@ def _misfit(held: Any, weight: Any) -> str | None:
 
 
 def _format(weight: Any, group_size: int | None = None) -> str:
-    if not isinstance(weight, Packed):
+    if not isinstance(weight, QuantisedWeight):
         return "not quantised"
     codes = "int4" if weight.bits == 4 else weight.codes.dtype
     parts = {"zero points": weight.zeros, "sorted columns": weight.order}
     extras = "".join(f" and {name}" for name, part in parts.items() if part is not None)
     size = group_size or weight.group_size
     return f"{codes} in groups of {size}, with {weight.scales.dtype} scales{extras}"
+
+
+def runs_natively(model: Any) -> bool:
+    return mesh_of(model) is None and native.serves()
+
+
+def prepack_weights(model: nnx.Module) -> None:
+    """In place, freeing each matrix in turn. Routers, experts and float32 stay as they are."""
+    matrices = [node.weight for _, node in nnx.iter_graph(model) if type(node) is Linear]
+    if not (matrices := [each for each in matrices if Format.of(each.get_value()).is_readable]):
+        return
+    weights = [each.get_value() for each in matrices]
+    with jax.default_device(*jax.tree.leaves(model)[0].devices()):
+        moved = prepack(weights, lambda weight: delete_models(parts_of(weight)))
+    for matrix, panels in zip(matrices, moved, strict=True):
+        matrix.set_value(panels)
+
+
+def has_prepacked_weights(model: Any) -> bool:
+    return any(map(is_prepacked, jax.tree.leaves(model, is_prepacked)))
+
+
+def restored(model: Model) -> Model:
+    return jax.tree.map(
+        lambda w: w.restored() if is_prepacked(w) else w, model, is_leaf=is_prepacked
+    )
+
+
+def outline(model: Model) -> Model:
+    """The model as it was loaded, with shapes in place of the matrices that are now panels."""
+
+    def shapes(weight: PrepackedWeight) -> Any:
+        def placed(part: Any) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(part.shape, part.dtype, sharding=weight.store.sharding)
+
+        # Without its place, it is traced once for all matrices of its shape.
+        return jax.tree.map(
+            placed, jax.eval_shape(PrepackedWeight.restored, replace(weight, first_line=0))
+        )
+
+    return jax.tree.map(lambda w: shapes(w) if is_prepacked(w) else w, model, is_leaf=is_prepacked)

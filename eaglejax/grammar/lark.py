@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 
 from eaglejax.errors import EaglejaxError
-from eaglejax.grammar.schemas import adapt_schema, read_schema
+from eaglejax.grammar.json_schema import adapt_schema, read_schema
 
 # Comments, strings and regexes are matched only so that nothing inside them is.
 _PIECE = re.compile(

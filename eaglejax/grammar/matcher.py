@@ -1,4 +1,7 @@
-"""llguidance, with its silent failures made loud. Only a grammar's own process imports this."""
+"""A model's tokens, as llguidance needs them. Only a grammar's process imports this.
+
+llguidance, with its silent failures made loud. Only a grammar's own process imports this.
+"""
 
 import copy
 import json
@@ -6,16 +9,69 @@ from collections.abc import Sequence
 from typing import Any
 
 import llguidance
-from llguidance import LLMatcher, LLParserLimits
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from eaglejax.errors import EaglejaxError
-from eaglejax.grammar.alphabet import Alphabet
 from eaglejax.grammar.gbnf import is_gbnf
 from eaglejax.grammar.gbnf_to_lark import gbnf_to_lark
+from eaglejax.grammar.json_schema import adapt_schema, read_schema
 from eaglejax.grammar.lark import adapt_lark
 from eaglejax.grammar.limits import time_limit
-from eaglejax.grammar.messages import Grammar, Mask
-from eaglejax.grammar.schemas import adapt_schema, read_schema
+from eaglejax.grammar.messages import Grammar, Mask, Vocabulary, mask_words
+
+
+class Alphabet:
+    """A vocabulary, indexed for masking. That takes a second or so."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        read = LLTokenizer(vocabulary.tokenizer_json, eos_token=0, slices=[])
+        # llguidance takes any added token like `<table>` for a special one, whatever its flag says.
+        tags = {
+            token: text
+            for token, text in vocabulary.added_text.items()
+            if read.is_special_token(token) and "\ufffd" not in text  # not a piece of a character
+        }
+        self.tokenizer = LLTokenizer(TokenizerWrapper(_Speller(read, tags)))
+        self.tag_ids = {read.decode_str([token]): token for token in tags}
+        self.eos_ids = frozenset(vocabulary.eos_ids)
+        self._eos_bits = sum(1 << token for token in self.eos_ids)
+        shared = min(vocabulary.size, read.vocab_size)  # either may have more
+        self._text_bits = (1 << shared) - 1 & ~self._eos_bits
+        self._bytes = 4 * mask_words(vocabulary.size)
+
+    def mask(self, found: bytes, may_end: bool) -> tuple[Mask, int]:
+        """An EOS ends the answer, even one that the grammar could take as text."""
+        bits = int.from_bytes(found, "little") & self._text_bits | self._eos_bits * may_end
+        return bits.to_bytes(self._bytes, "little"), bits.bit_count()
+
+
+class _Speller:
+    """llguidance forces the tokens that this gives for a fixed text, so they must spell it exactly.
+
+    A tokenizer's own may not: it normalises Unicode, and takes `<eos>` for a special token.
+    """
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: LLTokenizer, tags: dict[int, str]) -> None:
+        ids = range(tokenizer.vocab_size)
+        self._tokenizer = tokenizer
+        self.tokens = [tokenizer.decode_bytes([token]) for token in ids]
+        for token, text in tags.items():
+            self.tokens[token] = text.encode()
+        self._special = set(filter(tokenizer.is_special_token, ids)) - tags.keys()
+        self.special_token_ids = sorted(self._special)
+        # One that no text can be, since `Alphabet.mask` sees to the real ones.
+        self.eos_token_id = len(self.tokens)
+        self.tokens.append(b"<end>")
+        self.special_token_ids.append(self.eos_token_id)
+
+    def __call__(self, text: bytes) -> list[int]:
+        usual = self._tokenizer.tokenize_bytes(text)
+        if self._special.isdisjoint(usual) and b"".join(self.tokens[t] for t in usual) == text:
+            return usual
+        return self._tokenizer.greedy_tokenize(text.decode())
+
 
 NO_WAY_ON = "it allows no next token, although the answer is not complete"
 # With a lexeme for each character, a mask passes llguidance's caps. Our limits on time stand in.

@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from eaglejax.checks import check_flag
-from eaglejax.errors import EaglejaxError, check_names, one_line
+from eaglejax.errors import EaglejaxError, check_flag, check_names, one_line
 from eaglejax.grammar.limits import MAX_CHARACTERS, MAX_CHOICES, MAX_NESTING
 from eaglejax.grammar.messages import Grammar
 

@@ -7,10 +7,9 @@ from typing import Any
 
 import jax
 
-from eaglejax.kvcache.mesh import MODEL, AnyMesh, axis_size, on_each_device
-from eaglejax.kvcache.sizes import PoolSizes
-from eaglejax.kvcache.specs import AcceptedPath, KVSpec, Spec, zeros
-from eaglejax.pallas.layout import Pool
+from eaglejax.kvcache.specs import AcceptedPath, KVSpec, PoolSizes, Spec, zeros
+from eaglejax.mesh import MODEL, AnyMesh, axis_size, maybe_shard_map
+from eaglejax.ops.attention.layout import Pool
 
 
 @jax.tree_util.register_dataclass
@@ -47,7 +46,7 @@ class KVCache:
             )
 
         partitions = tuple(spec.partition(mesh) for spec in counts)
-        groups = on_each_device(own_groups, mesh, (), partitions)()
+        groups = maybe_shard_map(own_groups, mesh, (), partitions)()
         return cls(groups, tuple(counts), sizes)
 
     def pools(self, layers: Sequence[Spec]) -> list[Any]:

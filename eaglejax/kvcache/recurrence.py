@@ -15,8 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int32
 
-from eaglejax.kvcache.sizes import NO_SNAPSHOT, PoolSizes
-from eaglejax.kvcache.specs import Rule, StateSpec, zeros
+from eaglejax.kvcache.specs import NO_SNAPSHOT, PoolSizes, Rule, StateSpec, zeros
 
 CHUNK = 64  # rows of a prompt at a time: the work on each grows with their number
 # A lane with no sequence costs as much as one in use, so a step has one for every so many tokens.

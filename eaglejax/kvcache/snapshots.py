@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from eaglejax.kvcache.allocator import PageAllocator
-from eaglejax.kvcache.sizes import PoolSizes
+from eaglejax.kvcache.specs import PoolSizes
 
 
 @dataclass(eq=False)
-class Itinerary:
+class SnapshotPlan:
     """One sequence's snapshots, each known by the length of the hit that it serves, in pages."""
 
     decided: int  # none can be added up to here, since the device may have passed them
@@ -33,13 +33,13 @@ class Snapshots:
             return hits
         return next((n for n in range(hits, 0, -1) if self.allocator.match([hashes[n - 1]])), 0)
 
-    def open(self, hit: Sequence[bytes], length: int, branch: int) -> Itinerary:
-        route = Itinerary(len(hit), length // self._sizes.page_size, {branch})
+    def open(self, hit: Sequence[bytes], length: int, branch: int) -> SnapshotPlan:
+        route = SnapshotPlan(len(hit), length // self._sizes.page_size, {branch})
         if found := self.allocator.match(hit[-1:]):
             (route.held[len(hit)],) = self.allocator.take(0, found)
         return route
 
-    def plan(self, route: Itinerary, computed: int) -> None:
+    def plan(self, route: SnapshotPlan, computed: int) -> None:
         """Before a step that may reach `computed`. A snapshot that finds no slot is skipped."""
         while (point := self._sizes.resumes_at(pages := route.decided + 1)) <= computed:
             route.decided = pages
@@ -47,7 +47,7 @@ class Snapshots:
             if is_wanted and point > 0 and self.allocator.can_take(1):
                 (route.held[pages],) = self.allocator.take(1)
 
-    def publish(self, route: Itinerary, pages: int, name: bytes) -> None:
+    def publish(self, route: SnapshotPlan, pages: int, name: bytes) -> None:
         if pages not in route.held:
             return
         self.allocator.publish(route.held[pages], name)
@@ -56,11 +56,11 @@ class Snapshots:
                 self.allocator.demote(route.latest)
             route.latest = name
 
-    def release_passed(self, route: Itinerary, published: int, computed: int) -> None:
+    def release_passed(self, route: SnapshotPlan, published: int, computed: int) -> None:
         """Only between steps, since one step must not both read a slot and write it."""
         for pages in list(route.held):
             if pages <= published and self._sizes.resumes_at(pages) < computed:
                 self.allocator.release([route.held.pop(pages)])
 
-    def close(self, route: Itinerary) -> None:
+    def close(self, route: SnapshotPlan) -> None:
         self.allocator.release(list(route.held.values()))

@@ -11,24 +11,30 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
 
 from eaglejax.config import TreeShape
-from eaglejax.decode.defaults import ACCELERATOR
+from eaglejax.decode.setup import ACCELERATOR
 from eaglejax.decode.state import RoundSettings
-from eaglejax.engine.capacity import EngineOptions, Hardware
-from eaglejax.engine.flat import FlatState
-from eaglejax.engine.inputs import StepInputs, bucket
-from eaglejax.engine.pair import Pair
+from eaglejax.engine.inputs import StepInputs, bucket, vacant_row
+from eaglejax.engine.loading import LoadedModels
+from eaglejax.engine.memory import EngineOptions, Hardware
 from eaglejax.engine.params import MAX_LOGPROBS
-from eaglejax.engine.programs import lower
-from eaglejax.engine.rows import vacant_row
-from eaglejax.engine.steps import REGIONS, Room, Step, blank, check, draft
+from eaglejax.engine.programs import (
+    REGIONS,
+    FlatState,
+    StateShape,
+    Step,
+    blank,
+    check,
+    draft,
+    lower,
+)
 from eaglejax.errors import EaglejaxError, one_line
-from eaglejax.kvcache.mesh import MODEL
 from eaglejax.measure.bounds import Bound, Workload, own_shape, shard_shapes, whole_weights
 from eaglejax.measure.devices import Accelerator
 from eaglejax.measure.hlo import Program
-from eaglejax.models.delta_net import Dynamics
+from eaglejax.mesh import MODEL
+from eaglejax.models.deltanet import Dynamics
 from eaglejax.models.sharding import bytes_on_each_device, place
-from eaglejax.packed import Packed
+from eaglejax.quantised import QuantisedWeight
 
 
 @dataclass(frozen=True)
@@ -71,7 +77,7 @@ class AbsentEngine:
     """The shapes that an `Engine` would have on these devices."""
 
     def __init__(
-        self, pair: Pair, options: EngineOptions, kind: Accelerator, devices: Sequence[Any]
+        self, pair: LoadedModels, options: EngineOptions, kind: Accelerator, devices: Sequence[Any]
     ) -> None:
         self._kind, self._mesh = kind, Mesh(np.array(devices), (MODEL,))
         self.abstract_mesh = self._mesh.abstract_mesh  # from which kernels learn the device's kind
@@ -94,7 +100,7 @@ class AbsentEngine:
             ACCELERATOR.state_lanes,
             graph_loops=True,
         )
-        room = Room(capacity.sequences, capacity.sizes)
+        room = StateShape(capacity.sequences, capacity.sizes)
         make = partial(blank, room=room, settings=self._settings)
         state, self._roots = jax.eval_shape(make, self._models, vacant=vacant_row(capacity.longest))
         cache = self._models.abstract_cache(capacity.sizes)
@@ -195,10 +201,14 @@ class AbsentEngine:
 
     def _copies(self, program: Program, pools: list[tuple[int, ...]]) -> list[str]:
         """Of a packed matrix only the codes count: a product's sums outnumber its scales."""
-        nodes = jax.tree.leaves(self._models, lambda node: isinstance(node, Packed | Dynamics))
+        nodes = jax.tree.leaves(
+            self._models, lambda node: isinstance(node, QuantisedWeight | Dynamics)
+        )
         matrices = [node for node in nodes if not isinstance(node, Dynamics) and node.ndim >= 2]
-        stored = shard_shapes([m.codes if isinstance(m, Packed) else m for m in matrices])
-        unpacked = {math.prod(own_shape(m)[-2:]) for m in matrices if isinstance(m, Packed)}
+        stored = shard_shapes([m.codes if isinstance(m, QuantisedWeight) else m for m in matrices])
+        unpacked = {
+            math.prod(own_shape(m)[-2:]) for m in matrices if isinstance(m, QuantisedWeight)
+        }
         found = program.copies({*pools, *stored}) + program.unpackings(unpacked)
         return list(dict.fromkeys(found))
 

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
 
-from eaglejax.decode.defaults import device_defaults
+from eaglejax.decode.setup import device_defaults
 from eaglejax.engine.batch import Batch
-from eaglejax.engine.capacity import EngineOptions
-from eaglejax.engine.core import Engine
+from eaglejax.engine.engine import Engine
 from eaglejax.engine.inputs import SMALL_STEP
-from eaglejax.engine.pair import Pair
+from eaglejax.engine.loading import LoadedModels
+from eaglejax.engine.memory import EngineOptions
 from eaglejax.engine.params import SamplingParams
 from eaglejax.engine.prompts import Prompt
 from eaglejax.measure.equality import Equality, compare
@@ -52,7 +52,7 @@ class Comparison:
 class Rivals:
     """Two engines on one set of weights, alike but for the drafter."""
 
-    def __init__(self, pair: Pair, options: EngineOptions) -> None:
+    def __init__(self, pair: LoadedModels, options: EngineOptions) -> None:
         self.speculative, self.plain = Engine(pair, options), Engine(pair.plain(), options)
 
     def warm_up(self) -> None:
@@ -109,7 +109,7 @@ def _seconds_a_token(runs: Sequence[Run]) -> float:
     return decoding / sum(run.tokens for run in runs)
 
 
-def sized_for(options: EngineOptions, pair: Pair, lengths: Sequence[int]) -> EngineOptions:
+def sized_for(options: EngineOptions, pair: LoadedModels, lengths: Sequence[int]) -> EngineOptions:
     """Room for sequences of these lengths at once and no more, since there will be two pools."""
     sequences = options.max_num_seqs or max(device_defaults().max_num_seqs, len(lengths))
     options = replace(options, max_num_seqs=sequences)
@@ -120,7 +120,7 @@ def sized_for(options: EngineOptions, pair: Pair, lengths: Sequence[int]) -> Eng
 
 
 def sized_for_one(
-    options: EngineOptions, pair: Pair, prompts: Sequence[Prompt], params: SamplingParams
+    options: EngineOptions, pair: LoadedModels, prompts: Sequence[Prompt], params: SamplingParams
 ) -> EngineOptions:
     """For a short job, one prompt at a time: small steps leave few shapes to compile."""
     longest = max(len(prompt.token_ids) for prompt in prompts)
@@ -135,7 +135,7 @@ def sized_for_one(
 
 
 def bench(
-    pair: Pair,
+    pair: LoadedModels,
     options: EngineOptions,
     prompt_sets: Mapping[str, Sequence[Prompt]],
     params: SamplingParams,

@@ -19,13 +19,13 @@ import jax
 from eaglejax.config import TreeShape
 from eaglejax.decode.state import Models
 from eaglejax.decode.token_budget import share_unread
-from eaglejax.draft.protocol import Pass
+from eaglejax.draft.base import Pass
 from eaglejax.kvcache.specs import KVSpec
 from eaglejax.measure.devices import Accelerator
 from eaglejax.models.decoder import Block, Layer
 from eaglejax.models.sharding import bytes_on_each_device, shard_shape
 from eaglejax.models.target import Target
-from eaglejax.packed import Packed
+from eaglejax.quantised import QuantisedWeight
 
 
 @dataclass(frozen=True)
@@ -46,12 +46,12 @@ def shard_shapes(arrays: Any) -> list[tuple[int, ...]]:
 
 def whole_weights(tree: Any) -> list[Any]:
     """Its arrays, with each packed matrix as one."""
-    return jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Packed))
+    return jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, QuantisedWeight))
 
 
 def own_shape(weight: Any) -> tuple[int, ...]:
     """Of one device's part, counted in weights even if they are packed."""
-    if not isinstance(weight, Packed):
+    if not isinstance(weight, QuantisedWeight):
         return shard_shape(weight)
     *rows, width = shard_shape(weight.codes)
     return *rows, width * 8 // weight.bits

@@ -3,13 +3,12 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from eaglejax.draft.load import read_head
-from eaglejax.draft.reading import HeadReading
-from eaglejax.engine.capacity import EngineOptions
-from eaglejax.engine.core import Engine
-from eaglejax.engine.pair import Pair
-from eaglejax.engine.panels import restored
+from eaglejax.draft.loading.load import HeadReading, read_head
+from eaglejax.engine.engine import Engine
+from eaglejax.engine.loading import LoadedModels
+from eaglejax.engine.memory import EngineOptions
 from eaglejax.engine.params import SamplingParams
+from eaglejax.engine.weights import restored
 from eaglejax.errors import EaglejaxError
 from eaglejax.measure.bench import sized_for_one
 from eaglejax.measure.equality import Equality, compare
@@ -39,7 +38,7 @@ class HeadCheck:
     near_zero: bool  # even with those
 
 
-def check_head(pair: Pair, options: EngineOptions) -> HeadCheck:
+def check_head(pair: LoadedModels, options: EngineOptions) -> HeadCheck:
     """Greedy, with the head alone: a chain of three, unless a tree is stated."""
     if pair.reading is None or pair.config is None:
         raise EaglejaxError(

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import jax.numpy as jnp
 
 from eaglejax.engine.batch import Batch
-from eaglejax.engine.core import Engine
+from eaglejax.engine.engine import Engine
 from eaglejax.engine.params import SamplingParams
 from eaglejax.engine.prompts import Prompt
 from eaglejax.engine.request import Request

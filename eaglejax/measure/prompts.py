@@ -2,7 +2,7 @@
 
 import random
 
-from eaglejax.engine.pair import Pair
+from eaglejax.engine.loading import LoadedModels
 from eaglejax.engine.prompts import Prompt, read_question
 
 QUESTIONS = (
@@ -22,7 +22,7 @@ QUESTIONS = (
 RANDOM_PROMPTS = 40  # they vary far more than questions do
 
 
-def built_in_prompts(pair: Pair) -> list[Prompt]:
+def built_in_prompts(pair: LoadedModels) -> list[Prompt]:
     """Random tokens, for a model with no tokenizer."""
     if pair.tokenizer is not None:
         return [read_question(pair, question) for question in QUESTIONS]

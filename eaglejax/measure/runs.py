@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from eaglejax.engine.batch import Batch
-from eaglejax.engine.core import Engine
+from eaglejax.engine.engine import Engine
 from eaglejax.engine.outputs import CompletionOutput
 from eaglejax.engine.params import SamplingParams
 from eaglejax.engine.prompts import Prompt

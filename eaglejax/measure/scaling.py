@@ -5,20 +5,20 @@ import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from eaglejax.engine.capacity import EngineOptions
-from eaglejax.engine.core import Engine
+from eaglejax.engine.engine import Engine
+from eaglejax.engine.loading import LoadedModels
+from eaglejax.engine.memory import EngineOptions
 from eaglejax.engine.outputs import CompletionOutput
-from eaglejax.engine.pair import Pair
-from eaglejax.engine.panels import outline
 from eaglejax.engine.params import SamplingParams
 from eaglejax.engine.prompts import Prompt
+from eaglejax.engine.weights import outline
 from eaglejax.errors import EaglejaxError
 from eaglejax.measure.bench import MIN_PAIRS, sized_for
 from eaglejax.measure.bounds import Workload
-from eaglejax.measure.memory import resident_bytes
 from eaglejax.measure.runs import Run, timed_run
 from eaglejax.models.sharding import model_devices
 from eaglejax.progress import progress_bar
+from eaglejax.utils.system import resident_bytes
 
 QUEUES = (100, 1000)
 CONTEXTS = (400, 4000)
@@ -40,7 +40,7 @@ class Growth:
 Sample = tuple[Run, int]  # with the most memory that was resident during it
 
 
-def scaling(pair: Pair, options: EngineOptions) -> list[Growth]:
+def scaling(pair: LoadedModels, options: EngineOptions) -> list[Growth]:
     config, rng = pair.target.config, random.Random(0)
     longest = min(CONTEXTS[1], (options.max_model_len or config.max_positions) - ANSWER)
     if longest < 10:
@@ -107,6 +107,6 @@ def _growth(
     return Growth(what, sizes, work, time, max(large[1] for _, large in pairs) / pairs[0][0][1])
 
 
-def _round_bytes(pair: Pair, work: Workload) -> int:
+def _round_bytes(pair: LoadedModels, work: Workload) -> int:
     models_and_tree = pair.models, pair.trees[-1]
     return (work.propose(*models_and_tree) + work.verify(*models_and_tree)).bytes

@@ -9,30 +9,26 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from eaglejax.checks import check_integer
+from eaglejax.checkpoint.families import target_config
+from eaglejax.checkpoint.quantised.config import read_scheme
+from eaglejax.checkpoint.quantised.rounding import INT8, check_quantization_name, held_tensors
+from eaglejax.checkpoint.quantised.scheme import Layout, Scheme, packed_shapes, with_packed_shapes
+from eaglejax.checkpoint.tensors import QuantisedTensor, Tensor
+from eaglejax.checkpoint.weights import abstract, named_variables
 from eaglejax.config import COMPILED, Eager, SpeculativeConfig
-from eaglejax.draft.kinds import AnyConfig, build_head
-from eaglejax.draft.load import stated_config
-from eaglejax.draft.locate import bundled_folder, own_head
-from eaglejax.draft.mtp_checkpoint import mtp_config
-from eaglejax.draft.select import check_borrower, check_draft_size
-from eaglejax.engine.capacity import EngineOptions
-from eaglejax.engine.pair import Pair, parse_speculation
-from eaglejax.errors import EaglejaxError
-from eaglejax.models.config import TargetConfig
-from eaglejax.models.dtypes import arithmetic_dtype
-from eaglejax.models.families import target_config
-from eaglejax.models.quantised.config import read_scheme
-from eaglejax.models.quantised.scheme import Layout, Scheme
-from eaglejax.models.quantised.shapes import packed_shapes, with_packed_shapes
-from eaglejax.models.rounding import INT8, check_quantization_name, held_tensors
-from eaglejax.models.settings import Settings
+from eaglejax.draft.loading.load import stated_config
+from eaglejax.draft.loading.locate import bundled_folder, own_head
+from eaglejax.draft.mtp.checkpoint import mtp_config
+from eaglejax.draft.registry import AnyConfig, build_head, check_borrower, check_draft_size
+from eaglejax.engine.loading import LoadedModels, parse_speculation
+from eaglejax.engine.memory import EngineOptions
+from eaglejax.errors import EaglejaxError, check_integer
+from eaglejax.models.config import TargetConfig, arithmetic_dtype
 from eaglejax.models.sharding import check_divides, unsplit
 from eaglejax.models.target import Target
-from eaglejax.models.tensors import PackedTensor, Tensor
-from eaglejax.models.weights import abstract, named_variables
-from eaglejax.packed import INT8_GROUP, Packed
 from eaglejax.presets import read_config
+from eaglejax.quantised import INT8_GROUP, QuantisedWeight
+from eaglejax.utils.json_config import JsonConfig
 
 Tree = TypeVar("Tree")
 Model = TypeVar("Model", bound=nnx.Module)
@@ -54,7 +50,7 @@ def shaped_pair(
     dtype: str,
     native: str | None = None,
     quantization: str | None = None,
-) -> Pair:
+) -> LoadedModels:
     """Each array is only a shape and a dtype. `native` is that of a device that is not here."""
     shapes = read_config(preset).shapes
     if not isinstance(shapes, dict) or not isinstance(shapes.get("target"), dict):
@@ -65,14 +61,14 @@ def shaped_pair(
     held = "bfloat16" if (dtype, config.dtype) == ("auto", "float32") else config.dtype
     scheme = _scheme(preset, shapes["target"], quantization)
     target = _stored_as(held, abstract(partial(Target, config)))
-    pair = Pair(_packed(target, scheme, quantization), None, speculation)
+    pair = LoadedModels(_packed(target, scheme, quantization), None, speculation)
     if speculation is None or speculation.method == "ngram":
         return pair
     head = _head(preset, shapes, speculation, config)
     if head is None:
         return pair
     if speculation.model is not None:
-        scheme = read_scheme(Settings(shapes["head"]))
+        scheme = read_scheme(JsonConfig(shapes["head"]))
     elif head.method != "mtp":  # only MTP layers come in the target's own checkpoint
         scheme = None
     plain = _stored_as(held, abstract(partial(build_head, head)))
@@ -81,7 +77,7 @@ def shaped_pair(
 
 def _scheme(preset: str, target: Mapping[str, Any], quantization: str | None) -> Scheme | None:
     check_quantization_name(quantization)
-    scheme = read_scheme(Settings(target))
+    scheme = read_scheme(JsonConfig(target))
     if quantization not in (None, scheme.method if scheme else INT8):
         state = f"quantised already, with {scheme.method!r}" if scheme else "not quantised"
         raise EaglejaxError(f"{preset} is {state}: leave out quantization={quantization!r}")
@@ -95,7 +91,7 @@ def _packed(model: Model, scheme: Scheme | None, quantization: str | None) -> Mo
     variables, unread = named_variables(model), cast(Any, None)
     tensors = {name: Tensor(x.shape, x.dtype, unread) for name, x in variables.items()}
     for name, tensor in held_tensors(tensors, quantization, rounds_inputs=True).items():
-        if isinstance(tensor, PackedTensor):
+        if isinstance(tensor, QuantisedTensor):
             variables[name].set_value(packed_shapes(_ROUNDED, tensor.shape, jnp.bfloat16))
     return model
 
@@ -110,19 +106,19 @@ def _head(
             raise EaglejaxError(f"{preset} has no shapes for the head {speculation.model}")
         if not isinstance(shapes.get("head"), dict):
             raise EaglejaxError(f"{preset} needs the head's config under `shapes`, as `head`")
-        return stated_config(Settings(shapes["head"]), target, speculation.aux_layers)
+        return stated_config(JsonConfig(shapes["head"]), target, speculation.aux_layers)
     kind = own_head(target, speculation.method, has_mtp=lambda: target.mtp_layers > 0)
     if kind == "bundled":
-        stated = Settings.read(bundled_folder(target) / "config.json")
+        stated = JsonConfig.read(bundled_folder(target) / "config.json")
         return stated_config(stated, target, speculation.aux_layers)
     if kind is None and speculation.method == "mtp":
         raise EaglejaxError(f"{preset} has no MTP layers")
-    return mtp_config(Settings(shapes["target"]), target) if kind == "mtp" else None
+    return mtp_config(JsonConfig(shapes["target"]), target) if kind == "mtp" else None
 
 
 def shaped_engine(
     preset: str, arguments: Mapping[str, Any], native: str = "bfloat16"
-) -> tuple[Pair, EngineOptions, int]:
+) -> tuple[LoadedModels, EngineOptions, int]:
     """`LLM`'s arguments as an accelerator would take them; the last result counts its devices."""
     options = {name: value for name, value in arguments.items() if name not in _ABOUT_FILES}
     speculation = parse_speculation(options.pop("speculative_config", "auto"))
@@ -142,11 +138,13 @@ def shaped_engine(
 
 def randomised(shapes: Tree, seed: int = 0) -> Tree:
     """Noise at a scale that keeps states finite. Zeros would flatter a device's speed."""
-    leaves, structure = jax.tree.flatten(shapes, is_leaf=lambda node: isinstance(node, Packed))
+    leaves, structure = jax.tree.flatten(
+        shapes, is_leaf=lambda node: isinstance(node, QuantisedWeight)
+    )
     keys = jax.random.split(jax.random.key(seed, impl="rbg"), len(leaves))
     noise = (
         _packed_noise(key, leaf)
-        if isinstance(leaf, Packed)
+        if isinstance(leaf, QuantisedWeight)
         else _noise(key, leaf.shape, leaf.dtype)
         for key, leaf in zip(keys, leaves, strict=True)
     )
@@ -157,7 +155,7 @@ def _stored_as(dtype: str, model: Tree) -> Tree:
     return jax.tree.map(lambda w: w.update(dtype=dtype) if w.dtype == "float32" else w, model)
 
 
-def _packed_noise(key: jax.Array, shapes: Packed) -> Packed:
+def _packed_noise(key: jax.Array, shapes: QuantisedWeight) -> QuantisedWeight:
     blank, inputs = jax.tree.map(jnp.zeros_like, shapes), shapes.shape[-1]
     bits = jax.random.bits(key, blank.codes.shape, jnp.uint8) & 0xFE  # no FP8 code is then NaN
     scale = 2 ** (2 - shapes.bits) / (2 * inputs) ** 0.5

@@ -17,12 +17,11 @@ from eaglejax.kvcache.paged import Attend
 from eaglejax.kvcache.specs import KVSpec, StateSpec
 from eaglejax.models.attention import Attention
 from eaglejax.models.config import LayerConfig, RecurrentConfig
-from eaglejax.models.delta_net import DeltaNet
-from eaglejax.models.experts import Experts, Mixture
-from eaglejax.models.latent import LatentAttention
+from eaglejax.models.deltanet import DeltaNet
 from eaglejax.models.layers import ACTIVATIONS, MLP, Buffer, Hidden, Linear, RMSNorm
+from eaglejax.models.mla import LatentAttention
+from eaglejax.models.moe import Experts, MoE, NormedRouter
 from eaglejax.models.rope import Rotation
-from eaglejax.models.routers import NormedRouter
 
 LayerInput = Float[Array, "*tokens size"] | None
 
@@ -165,5 +164,5 @@ def rotations(layers: Iterable[LayerConfig], positions: Int32[Array, "*tokens"])
     return [computed[kind] for kind in kinds]
 
 
-def _mlp(config: LayerConfig, rngs: nnx.Rngs) -> MLP | Mixture:
-    return Mixture(config, config.experts, rngs) if config.experts else MLP(config, rngs)
+def _mlp(config: LayerConfig, rngs: nnx.Rngs) -> MLP | MoE:
+    return MoE(config, config.experts, rngs) if config.experts else MLP(config, rngs)

@@ -18,24 +18,24 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array
 
-from eaglejax.cpu.panels import distinct_arrays
+from eaglejax.cpu.prepack import distinct_arrays
 from eaglejax.errors import EaglejaxError
-from eaglejax.kvcache.mesh import (
+from eaglejax.kvcache.paged import PagedAttend
+from eaglejax.mesh import (
     DATA,
     MODEL,
     AnyMesh,
     always_compiled,
     axis_size,
+    maybe_shard_map,
     mesh_of,
-    on_each_device,
     split_if_even,
     typed_rows,
 )
-from eaglejax.kvcache.paged import PagedAttend
 from eaglejax.models.config import LayerConfig
-from eaglejax.models.low_rank import Adapted
-from eaglejax.models.quantised.joining import regrouped
-from eaglejax.packed import Packed
+from eaglejax.models.repack import regrouped
+from eaglejax.ops.matmul import LoraWeight
+from eaglejax.quantised import QuantisedWeight
 
 Tree = TypeVar("Tree")
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -51,7 +51,7 @@ class Split:
     parts: int
     part_size: int = 1
 
-    def spec(self, array: Array | Packed, mesh: AnyMesh | None) -> P:
+    def spec(self, array: Array | QuantisedWeight, mesh: AnyMesh | None) -> P:
         """For the matrix or its bias, which has only the axis of outputs."""
         axis = split_if_even(mesh, MODEL, self.parts)
         return P(*[None] * self.axis, axis) if axis and self.axis < array.ndim else P()
@@ -65,15 +65,15 @@ def weight_specs(models: Any, mesh: AnyMesh | None) -> Any:
     """A `PartitionSpec` in place of each weight, for a model or any tree of models."""
 
     def specs(weight: Any, spec: P) -> Any:
-        if isinstance(weight, Adapted):  # only the factor that has the split axis is split
+        if isinstance(weight, LoraWeight):  # only the factor that has the split axis is split
             down, up = (spec, P()) if _splits_inputs(spec) else (P(), spec)
-            return Adapted(spec, down, up)  # type: ignore[arg-type]
-        return packed_specs(weight, spec, mesh) if isinstance(weight, Packed) else spec
+            return LoraWeight(spec, down, up)  # type: ignore[arg-type]
+        return quantised_specs(weight, spec, mesh) if isinstance(weight, QuantisedWeight) else spec
 
     return _map_weights(specs, models, mesh)
 
 
-def packed_specs(weight: Packed, spec: P, mesh: AnyMesh | None) -> Packed:
+def quantised_specs(weight: QuantisedWeight, spec: P, mesh: AnyMesh | None) -> QuantisedWeight:
     """A spec in place of each part, given that of the matrix."""
     devices, groups = axis_size(mesh, MODEL), weight.scales.shape[-1]
     by_input = _splits_inputs(spec)
@@ -88,7 +88,10 @@ def packed_specs(weight: Packed, spec: P, mesh: AnyMesh | None) -> Packed:
 
 def with_whole_groups(weight: Any, spec: P, mesh: AnyMesh) -> Any:
     """A packed matrix in groups that no cut between devices crosses. Others are as they were."""
-    if not (isinstance(weight, Packed) and _splits_inputs(spec)) or weight.scales.shape[-1] == 1:
+    if (
+        not (isinstance(weight, QuantisedWeight) and _splits_inputs(spec))
+        or weight.scales.shape[-1] == 1
+    ):
         return weight
     own_inputs = weight.shape[INPUTS] // axis_size(mesh, MODEL)
     return regrouped(weight, math.gcd(weight.group_size, own_inputs))
@@ -162,7 +165,7 @@ def row_wise(method: Method) -> Method:
         mesh = mesh_of((model, rows))
         batch = _batch_spec(rows, mesh)
         specs = weight_specs(model, mesh), batch
-        return on_each_device(lambda *own: method(*own, *static), mesh, specs, batch)(model, rows)
+        return maybe_shard_map(lambda *own: method(*own, *static), mesh, specs, batch)(model, rows)
 
     @wraps(method)
     def anywhere(model: Any, rows: Array, *static: Any) -> Any:
@@ -181,7 +184,7 @@ def over_pools(run: Method) -> Method:
         mesh = mesh_of(model)
         pools = [spec.partition(mesh) for spec in model.kv_specs]
         specs = weight_specs(model, mesh), *[P()] * (len(arguments) - 1), pools
-        return on_each_device(run, mesh, specs, (P(), pools))(model, *arguments)
+        return maybe_shard_map(run, mesh, specs, (P(), pools))(model, *arguments)
 
     @wraps(run)
     def anywhere(model: Any, *arguments: Any) -> Any:
@@ -213,10 +216,12 @@ def _map_weights(function: Callable[[Any, P], Any], models: Any, mesh: AnyMesh |
         return jax.tree.map(
             lambda weight: function(weight, split.spec(weight, mesh) if split else P()),
             node,
-            is_leaf=lambda weight: isinstance(weight, Packed | Adapted),
+            is_leaf=lambda weight: isinstance(weight, QuantisedWeight | LoraWeight),
         )
 
-    return jax.tree.map(in_module, models, is_leaf=lambda x: isinstance(x, Splittable | Packed))
+    return jax.tree.map(
+        in_module, models, is_leaf=lambda x: isinstance(x, Splittable | QuantisedWeight)
+    )
 
 
 def _splits_inputs(spec: P) -> bool:

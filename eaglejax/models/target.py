@@ -10,10 +10,9 @@ from jaxtyping import Array, Float, Int32
 
 from eaglejax.kvcache.paged import Attend
 from eaglejax.kvcache.specs import Spec
-from eaglejax.models.config import FINAL_STATE, TargetConfig
+from eaglejax.models.attention import attend_causally
+from eaglejax.models.config import FINAL_STATE, TargetConfig, saturated
 from eaglejax.models.decoder import decoder_layer, rotations
-from eaglejax.models.dense import attend_causally
-from eaglejax.models.dtypes import saturated
 from eaglejax.models.layers import Hidden, Linear, RMSNorm, token_table
 from eaglejax.models.sharding import over_pools, row_wise
 

@@ -1,1 +1,1 @@
-"""Paged tree attention, and products by packed weights: for each, several back ends."""
+"""Pallas kernels for TPUs and GPUs. `ops` imports one only when it lowers for that device."""

@@ -12,8 +12,7 @@ import uvloop
 
 from eaglejax.engine.params import SamplingParams
 from eaglejax.serve import v1
-from eaglejax.serve.client import Prompt, request_for
-from eaglejax.serve.endpoint import Endpoint
+from eaglejax.serve.client import Endpoint, Prompt, request_for
 
 
 @dataclass

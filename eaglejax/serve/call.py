@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Sequence
 
 from eaglejax.engine.outputs import CompletionOutput, extend
 from eaglejax.engine.request import Request
-from eaglejax.serve.rpc import Refusal
+from eaglejax.serve.rpc import RpcError
 
 
 class Sample:
@@ -30,7 +30,7 @@ class Call:
         self.arrived_at = time.monotonic()
         self.samples: list[Sample] = []  # none until the prompt has been read
         self.aborted = False
-        self._error: Refusal | None = None
+        self._error: RpcError | None = None
         self._unread: dict[int, CompletionOutput] = {}
         self._news = asyncio.Event()
 
@@ -49,7 +49,7 @@ class Call:
                 output.finish_reason, output.stop_reason = delta.finish_reason, delta.stop_reason
         self._news.set()
 
-    def fail(self, error: Refusal) -> None:
+    def fail(self, error: RpcError) -> None:
         self._error = error
         self._news.set()
 
@@ -58,7 +58,7 @@ class Call:
         left = len(self.samples)
         while left:
             if self._error is not None:
-                raise Refusal(self._error.code, str(self._error))
+                raise RpcError(self._error.code, str(self._error))
             # The first sample scores the prompt for all of them.
             if self._unread and (self.aborted or not self.samples[0].request.scores_prompt):
                 delta = self._unread.pop(next(iter(self._unread)))

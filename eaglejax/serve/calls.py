@@ -11,8 +11,8 @@ from typing import Any
 
 from grpc import StatusCode
 
-from eaglejax.decode.failures import sampling_error
-from eaglejax.engine.core import Engine
+from eaglejax.decode.sample import sampling_error
+from eaglejax.engine.engine import Engine
 from eaglejax.engine.outputs import FAILED, CompletionOutput
 from eaglejax.engine.params import SamplingParams
 from eaglejax.engine.request import Request
@@ -21,7 +21,7 @@ from eaglejax.grammar.limits import QUICK_COMPILE_SECONDS
 from eaglejax.serve.call import Call
 from eaglejax.serve.metrics import Metrics
 from eaglejax.serve.options import MAX_OPEN_BYTES, ServerOptions, check_limits
-from eaglejax.serve.rpc import Refusal
+from eaglejax.serve.rpc import RpcError
 from eaglejax.serve.worker import Worker
 
 LONG_MESSAGE_BYTES = 64 * 2**10
@@ -56,7 +56,7 @@ class Calls:
     def engine(self) -> Engine:
         """For reading only: the worker alone may step it or take its lock."""
         if self._engine is None:
-            raise Refusal(StatusCode.UNAVAILABLE, str(self.unavailable))
+            raise RpcError(StatusCode.UNAVAILABLE, str(self.unavailable))
         return self._engine
 
     def start(self, engine: Engine) -> None:
@@ -90,7 +90,7 @@ class Calls:
         for request_id in self._by_id.keys() & request_ids:
             self._end(self._by_id[request_id])
 
-    def fail_all(self, error: Refusal) -> None:
+    def fail_all(self, error: RpcError) -> None:
         for call in self.open:
             call.fail(error)
 
@@ -101,15 +101,15 @@ class Calls:
     @contextmanager
     def _admitted(self, request_id: str, params: SamplingParams, size: int) -> Iterator[Call]:
         if self.unavailable:
-            raise Refusal(StatusCode.UNAVAILABLE, self.unavailable)
+            raise RpcError(StatusCode.UNAVAILABLE, self.unavailable)
         room = self.engine.scheduler.capacity.sequences + self.options.max_queue
         check_limits(request_id, params, room)
         if request_id in self._by_id:
-            raise Refusal(StatusCode.ALREADY_EXISTS, "a call with this request_id is still open")
+            raise RpcError(StatusCode.ALREADY_EXISTS, "a call with this request_id is still open")
         if self._open_samples + params.n > room:
-            raise Refusal(StatusCode.RESOURCE_EXHAUSTED, f"the queue is full, at {room} samples")
+            raise RpcError(StatusCode.RESOURCE_EXHAUSTED, f"the queue is full, at {room} samples")
         if size > LONG_MESSAGE_BYTES and size + self._open_bytes() > MAX_OPEN_BYTES:
-            raise Refusal(StatusCode.RESOURCE_EXHAUSTED, "too many long messages are open")
+            raise RpcError(StatusCode.RESOURCE_EXHAUSTED, "too many long messages are open")
 
         call, self.last_arrival = Call(size), time.time()
         self.open.add(call)
@@ -164,11 +164,11 @@ class Calls:
             return
         if (cause := sample.request.grammar_failure) is not None:
             # A gateway takes a worker that answers INTERNAL out of service, for everyone.
-            call.fail(Refusal(StatusCode.INVALID_ARGUMENT, str(GrammarError.because(cause))))
+            call.fail(RpcError(StatusCode.INVALID_ARGUMENT, str(GrammarError.because(cause))))
         else:
             config = self.engine.pair.target.config
             error = sampling_error(sample.request.invalid_id, config, "this request")
-            call.fail(Refusal(StatusCode.INTERNAL, str(error)))
+            call.fail(RpcError(StatusCode.INTERNAL, str(error)))
 
 
 async def _in_turn(pool: ThreadPoolExecutor, job: Callable[[], Any]) -> Any:

@@ -18,16 +18,20 @@ from typing import Any
 import psutil
 
 from eaglejax.errors import EaglejaxError, one_line
-from eaglejax.models.tokenizer import Tokenizer
 from eaglejax.serve import vllm_service
 from eaglejax.serve.calls import Calls
-from eaglejax.serve.gateway_parsers import NO_PARSER, check_smg, choose_parsers
 from eaglejax.serve.gateway_service import GatewayService, thought_skip
-from eaglejax.serve.gateway_settings import smg_settings
-from eaglejax.serve.gateway_template import checked_template
+from eaglejax.serve.gateway_settings import (
+    NO_PARSER,
+    check_smg,
+    checked_template,
+    choose_parsers,
+    smg_settings,
+)
 from eaglejax.serve.listening import HeldPort, open_private_server
 from eaglejax.serve.options import API_KEY_VARIABLE, ServerOptions
 from eaglejax.serve.rpc import add_service
+from eaglejax.tokenizer.tokenizer import Tokenizer
 
 START_SECONDS = 60
 POLL_SECONDS = 0.05

@@ -8,9 +8,9 @@ from typing import Any
 
 from smg_grpc_proto import vllm_engine_pb2 as vllm
 
-from eaglejax.models.tokenizer import Tokenizer
 from eaglejax.serve.calls import Calls
 from eaglejax.serve.vllm_service import VllmService
+from eaglejax.tokenizer.tokenizer import Tokenizer
 
 THINK, END_THINK = "<think>", "</think>"
 RAW_PROMPT_IDS = ("cmpl-", "gnt-")  # of smg's routes that have no template and no parser

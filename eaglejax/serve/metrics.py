@@ -9,7 +9,7 @@ from typing import Any
 import jax.monitoring
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from eaglejax.engine.core import Engine
+from eaglejax.engine.engine import Engine
 from eaglejax.engine.outputs import CompletionOutput
 from eaglejax.serve.call import Sample
 
@@ -123,5 +123,7 @@ class Metrics:
 
 def cache_usage(engine: Engine) -> float:
     """Of the fullest page table. Cached prefixes that no request holds count as free."""
-    ledger = engine.scheduler.ledger
-    return max(n / pages for n, (_, pages) in zip(ledger.held, ledger.sizes.tables, strict=True))
+    kv_manager = engine.scheduler.kv_manager
+    return max(
+        n / pages for n, (_, pages) in zip(kv_manager.held, kv_manager.sizes.tables, strict=True)
+    )

@@ -4,9 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from eaglejax.checks import check_integer, check_number
 from eaglejax.engine.params import MAX_BIASES, MAX_STOP_IDS, SamplingParams, stop_strings
-from eaglejax.errors import EaglejaxError
+from eaglejax.errors import EaglejaxError, check_integer, check_number
 
 API_KEY_VARIABLE = "EAGLEJAX_API_KEY"
 

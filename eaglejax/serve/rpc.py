@@ -15,7 +15,7 @@ from eaglejax.errors import EaglejaxError, one_line
 MAX_DETAILS = 500  # characters: a client drops a status whose text is too long
 
 
-class Refusal(Exception):
+class RpcError(Exception):
     """Ends a call with this status. An `EaglejaxError` does too, as INVALID_ARGUMENT."""
 
     def __init__(self, code: StatusCode, details: str) -> None:
@@ -38,8 +38,8 @@ def refuse_unknown_fields(message: Any) -> None:
         raise _unsupported("a field that this version's .proto lacks")
 
 
-def _unsupported(what: str) -> Refusal:
-    return Refusal(StatusCode.UNIMPLEMENTED, f"{what} is not supported")
+def _unsupported(what: str) -> RpcError:
+    return RpcError(StatusCode.UNIMPLEMENTED, f"{what} is not supported")
 
 
 def add_service(server: Any, descriptor: Any, service: object, write_seconds: float) -> None:
@@ -71,7 +71,7 @@ def _handler(method: Any, answer: Callable[[Any], Any], write_seconds: float) ->
                     async with asyncio.timeout(write_seconds):
                         await context.write(response.SerializeToString())
                 except TimeoutError:
-                    raise Refusal(StatusCode.CANCELLED, "the client stopped reading") from None
+                    raise RpcError(StatusCode.CANCELLED, "the client stopped reading") from None
 
     if method.server_streaming:
         return grpc.unary_stream_rpc_method_handler(_with_status(streaming))
@@ -82,8 +82,8 @@ def _with_status(handle: Callable[[bytes, Any], Awaitable[Any]]) -> Any:
     async def handled(data: bytes, context: Any) -> Any:
         try:
             return await handle(data, context)
-        except (Refusal, EaglejaxError) as error:
-            code = error.code if isinstance(error, Refusal) else StatusCode.INVALID_ARGUMENT
+        except (RpcError, EaglejaxError) as error:
+            code = error.code if isinstance(error, RpcError) else StatusCode.INVALID_ARGUMENT
             details = one_line(error)[:MAX_DETAILS]
         # Out here the traceback is gone, and with it whatever the call held.
         await context.abort(code, details)

@@ -14,7 +14,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from eaglejax.engine.batch import Batch
-from eaglejax.engine.core import Engine
+from eaglejax.engine.engine import Engine
 from eaglejax.engine.params import SamplingParams
 from eaglejax.engine.prompts import Prompt
 from eaglejax.errors import EaglejaxError
@@ -24,7 +24,7 @@ from eaglejax.serve.gateway import Gateway, GatewayFailure
 from eaglejax.serve.listening import metrics_server, open_server
 from eaglejax.serve.metrics import Metrics
 from eaglejax.serve.options import API_KEY_VARIABLE, ServerOptions
-from eaglejax.serve.rpc import Refusal, add_service
+from eaglejax.serve.rpc import RpcError, add_service
 from eaglejax.serve.text_service import TextService
 from eaglejax.serve.worker import Worker
 
@@ -155,7 +155,7 @@ class Server:
 
     async def _end_calls(self, error: BaseException | None) -> None:
         if error is None:
-            self._calls.fail_all(Refusal(StatusCode.UNAVAILABLE, "the server shut down"))
+            self._calls.fail_all(RpcError(StatusCode.UNAVAILABLE, "the server shut down"))
             return
         if isinstance(error, EaglejaxError) and not self._calls.started:
             raise error
@@ -165,7 +165,7 @@ class Server:
             trace = "".join(traceback.format_exception(error)).rstrip()
             log.error("%s:\n%s", reason := "the engine failed", trace)
         await self._refuse_calls(reason)
-        self._calls.fail_all(Refusal(StatusCode.INTERNAL, reason))
+        self._calls.fail_all(RpcError(StatusCode.INTERNAL, reason))
 
     async def _refuse_calls(self, reason: str) -> None:
         self._calls.unavailable = reason

@@ -3,18 +3,18 @@
 from collections.abc import AsyncIterator
 from typing import Any
 
-from eaglejax.engine.core import Engine
+from eaglejax.engine.engine import Engine
 from eaglejax.engine.outputs import CompletionOutput
 from eaglejax.engine.params import SamplingParams
 from eaglejax.engine.prompts import Prompt, read_chat, read_prompt
 from eaglejax.engine.request import Request
 from eaglejax.errors import EaglejaxError
 from eaglejax.grammar.params import StructuredOutputsParams
-from eaglejax.keys import parse_json
 from eaglejax.serve import v1
 from eaglejax.serve.calls import Calls
 from eaglejax.serve.options import MAX_CHAT_MESSAGES, read_collections
 from eaglejax.serve.rpc import refuse_unknown_fields
+from eaglejax.utils.keys import parse_json
 
 
 class TextService:

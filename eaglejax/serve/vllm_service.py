@@ -1,24 +1,93 @@
-"""`vllm.grpc.engine.VllmEngine`, the protocol that the smg gateway speaks to vLLM."""
+"""What a gateway asks about the model, the load and the tokenizer.
+
+`vllm.grpc.engine.VllmEngine`, the protocol that the smg gateway speaks to vLLM.
+"""
 
 import asyncio
 import hashlib
+import io
+import json
 import time
+import zipfile
 from collections.abc import AsyncIterator
 from datetime import UTC, datetime
 from functools import partial
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from grpc import StatusCode
 from smg_grpc_proto import vllm_engine_pb2 as vllm
 from smg_grpc_proto.generated import common_pb2 as common
 
-from eaglejax.checks import check_number
-from eaglejax.errors import EaglejaxError
-from eaglejax.serve import vllm_facts, vllm_responses
+from eaglejax.checkpoint.hub import SMALL_FILES
+from eaglejax.engine.engine import Engine
+from eaglejax.errors import EaglejaxError, check_number
+from eaglejax.serve import vllm_messages
 from eaglejax.serve.calls import Calls
-from eaglejax.serve.rpc import Refusal
-from eaglejax.serve.vllm_requests import read_params, read_requests
+from eaglejax.serve.metrics import cache_usage
+from eaglejax.serve.rpc import RpcError
+from eaglejax.serve.vllm_messages import read_params, read_requests
+from eaglejax.utils.json_config import JsonConfig
+
+
+def model_info(engine: Engine, name: str) -> Any:
+    """Reads a file."""
+    rules, context = engine.rules, engine.scheduler.capacity.longest
+    defaults = {k: v for k, v in engine.pair.sampling_defaults.items() if k != "max_tokens"}
+    info = vllm.GetModelInfoResponse(
+        model_path=name,
+        served_model_name=name,
+        is_generation=True,
+        max_context_length=context,
+        max_req_input_len=context - 1,
+        vocab_size=rules.vocab_size,
+        eos_token_ids=rules.eos_ids,
+        default_sampling_params_json=json.dumps(defaults) if defaults else "",
+    )
+    if (tokenizer := rules.tokenizer) is not None:
+        config = JsonConfig.read_optional(tokenizer.folder / "config.json")
+        info.model_type = config.text("model_type", "")
+        info.architectures.extend(config.texts("architectures"))
+        # A gateway that has no such folder asks for GetTokenizer.
+        info.tokenizer_path = str(tokenizer.folder.absolute())
+        info.bos_token_id = tokenizer.backend.bos_token_id or 0
+        info.pad_token_id = tokenizer.backend.pad_token_id or 0
+    return info
+
+
+def scheduler_load(calls: Calls) -> Any:
+    scheduler, usage = calls.engine.scheduler, cache_usage(calls.engine)
+    requests = (sample.request for call in calls.open for sample in call.unfinished)
+    running, waiting = len(scheduler.running), scheduler.queued
+    return vllm.SchedulerLoad(
+        num_running_reqs=running,
+        num_waiting_reqs=waiting,
+        num_total_reqs=running + waiting,
+        num_used_tokens=scheduler.kv_manager.held[0] * scheduler.capacity.page_size,
+        max_total_num_tokens=scheduler.capacity.pool_tokens,
+        token_usage=usage,
+        utilization=usage,
+        gen_throughput=calls.metrics.tokens_per_second,
+        cache_hit_rate=calls.metrics.cache_hit_rate,
+        max_running_requests=scheduler.capacity.sequences,
+        # The most it can be: a prompt meets the cache only when it is admitted.
+        num_waiting_uncached_tokens=sum(
+            request.prompt_length for request in requests if request.cached_tokens is None
+        ),
+    )
+
+
+def tokenizer_archive(folder: Path) -> bytes:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name in SMALL_FILES:
+            if (folder / name).is_file():
+                # With no dates in it, replicas of one model give one fingerprint.
+                data = (folder / name).read_bytes()
+                archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)
+    return buffer.getvalue()
+
 
 SERVICE = vllm.DESCRIPTOR.services_by_name["VllmEngine"]
 ARCHIVE_CHUNK_BYTES = 64 * 2**10
@@ -40,14 +109,14 @@ class VllmService:
             async for delta in call.deltas():
                 sample, first = call.samples[delta.index], delta.index not in begun
                 if not begun:
-                    scores = vllm_responses.input_logprobs(call.samples[0].request)
+                    scores = vllm_messages.input_logprobs(call.samples[0].request)
                 begun.add(delta.index)
                 if message.stream and delta.token_ids:
-                    yield vllm_responses.chunk(sample, delta, scores if first else None)
+                    yield vllm_messages.chunk(sample, delta, scores if first else None)
                 if message.stream and delta.finish_reason:
-                    yield vllm_responses.complete(sample, scores)
+                    yield vllm_messages.complete(sample, scores)
             for sample in () if message.stream else call.samples:
-                yield vllm_responses.complete(sample, scores)
+                yield vllm_messages.complete(sample, scores)
 
     async def Abort(self, message: Any) -> Any:
         self._calls.abort(message.request_ids)
@@ -64,13 +133,13 @@ class VllmService:
             if not message.timeout_s:
                 return common.FlushCacheResponse(success=False, message="requests are in flight")
             if time.monotonic() > deadline:
-                raise Refusal(StatusCode.DEADLINE_EXCEEDED, "requests are still in flight")
+                raise RpcError(StatusCode.DEADLINE_EXCEEDED, "requests are still in flight")
             await asyncio.sleep(FLUSH_RETRY_SECONDS)
         return common.FlushCacheResponse(success=True, message="the prefix cache is empty")
 
     async def GetModelInfo(self, message: Any) -> Any:
         engine, name = self._calls.engine, self._calls.options.model_name
-        return await asyncio.to_thread(vllm_facts.model_info, engine, name)
+        return await asyncio.to_thread(model_info, engine, name)
 
     async def GetServerInfo(self, message: Any) -> Any:
         engine = self._calls.engine
@@ -95,14 +164,14 @@ class VllmService:
             timestamp=datetime.now(UTC).isoformat(),
             version=self._version,
             dp_rank_count=1,
-            loads=[vllm_facts.scheduler_load(self._calls)],
+            loads=[scheduler_load(self._calls)],
         )
 
     async def GetTokenizer(self, message: Any) -> AsyncIterator[Any]:
         if (tokenizer := self._calls.engine.rules.tokenizer) is None:
-            raise Refusal(StatusCode.FAILED_PRECONDITION, "this model has no tokenizer")
+            raise RpcError(StatusCode.FAILED_PRECONDITION, "this model has no tokenizer")
         if self._archive is None:
-            build = asyncio.to_thread(vllm_facts.tokenizer_archive, tokenizer.folder)
+            build = asyncio.to_thread(tokenizer_archive, tokenizer.folder)
             self._archive = asyncio.create_task(build)
         archive, digest = await asyncio.shield(self._archive), hashlib.sha256()
         for start in range(0, len(archive), ARCHIVE_CHUNK_BYTES):

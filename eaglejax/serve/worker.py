@@ -9,7 +9,7 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
 
-from eaglejax.engine.core import Engine
+from eaglejax.engine.engine import Engine
 
 
 class Worker:

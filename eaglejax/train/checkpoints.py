@@ -8,15 +8,15 @@ from pathlib import Path
 import jax
 import orbax.checkpoint as ocp
 
+from eaglejax.checkpoint.saved import plain_zarr
 from eaglejax.errors import EaglejaxError, one_line
-from eaglejax.models.orbax_store import plain_zarr
-from eaglejax.train.step import Learner
+from eaglejax.train.step import TrainState
 
 FORMAT = 1
 
 
 @dataclass
-class Effort:
+class TrainProgress:
     steps: int = 0
     rows: int = 0
     seconds: float = 0.0
@@ -35,7 +35,7 @@ class Checkpoints:
         with self._manager("read") as manager:
             return manager.latest_step() is not None
 
-    def save(self, learner: Learner, effort: Effort) -> None:
+    def save(self, learner: TrainState, effort: TrainProgress) -> None:
         items = ocp.args.Composite(
             arrays=ocp.args.StandardSave(jax.tree.leaves(learner)),
             run=ocp.args.JsonSave({"format": FORMAT, "source": self.source, **asdict(effort)}),
@@ -43,7 +43,7 @@ class Checkpoints:
         with self._manager("write") as manager:
             manager.save(effort.steps, args=items)
 
-    def restore(self, like: Learner) -> tuple[Learner, Effort]:
+    def restore(self, like: TrainState) -> tuple[TrainState, TrainProgress]:
         """The last one, laid out on devices as `like` is."""
         run = self._restore("run", ocp.args.JsonRestore())
         if run.pop("format", None) != FORMAT or run.pop("source", None) != self.source:
@@ -53,7 +53,7 @@ class Checkpoints:
             )
         arrays, structure = jax.tree.flatten(like)
         found = self._restore("arrays", ocp.args.StandardRestore(arrays))
-        return jax.tree.unflatten(structure, found), Effort(**run)
+        return jax.tree.unflatten(structure, found), TrainProgress(**run)
 
     def _restore(self, name: str, item: ocp.args.CheckpointArgs) -> dict:
         with self._manager("read") as manager:

@@ -7,11 +7,10 @@ import jax
 import numpy as np
 
 from eaglejax.decode.generate import generate
-from eaglejax.draft.kinds import TrainableHead, trainee_of
+from eaglejax.draft.registry import TrainableHead, trainable_drafter
 from eaglejax.errors import EaglejaxError
 from eaglejax.models.target import Target
-from eaglejax.train.batches import LaneShape, batches, draft_rows
-from eaglejax.train.corpus import Entry
+from eaglejax.train.data.corpus import Entry, LaneShape, batches, draft_rows
 from eaglejax.train.loss import count_accepted
 
 HELD_OUT_EVERY = 32
@@ -88,4 +87,4 @@ def tokens_a_round(head: TrainableHead, target: Target, entries: Sequence[Entry]
 
 
 def _at_most(depth: int, head: TrainableHead) -> int:
-    return min(depth, trainee_of(head).loss.longest or depth)
+    return min(depth, trainable_drafter(head).loss.longest or depth)

@@ -7,13 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, Shaped
 
-from eaglejax.checks import check_integer, check_token_ids
 from eaglejax.decode.arguments import as_array, known_value
-from eaglejax.draft.kinds import AnyHead, TrainableHead, trainee_of
-from eaglejax.draft.pairing import check_pair
-from eaglejax.draft.rehearsal import Batch
-from eaglejax.errors import EaglejaxError
-from eaglejax.kvcache.mesh import mesh_of
+from eaglejax.draft.loading.checks import check_pair
+from eaglejax.draft.registry import AnyHead, TrainableHead, trainable_drafter
+from eaglejax.draft.unroll import Batch
+from eaglejax.errors import EaglejaxError, check_integer, check_token_ids
+from eaglejax.mesh import mesh_of
 from eaglejax.models.target import Target
 from eaglejax.train.loss import draft_loss, needed_layers
 
@@ -62,7 +61,7 @@ def _loss(
 
 
 def _checked_steps(head: TrainableHead, steps: int | None) -> int:
-    longest = trainee_of(head).loss.longest
+    longest = trainable_drafter(head).loss.longest
     if steps is None:
         return longest or CHAINED_STEPS
     check_integer("steps", steps, 1)

@@ -1,4 +1,7 @@
-"""What a run of `eaglejax train` is asked to do."""
+"""What each layout can say of a head, such that the engines that read it run the same head.
+
+What a run of `eaglejax train` is asked to do.
+"""
 
 import math
 import os
@@ -8,13 +11,30 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import NamedTuple
 
-from eaglejax.checks import check_flag, check_integer, check_number
+from eaglejax.checkpoint.quantised.rounding import check_quantization_name
 from eaglejax.config import MAX_TREE_SIZE
-from eaglejax.errors import EaglejaxError, unknown_name
-from eaglejax.models.rounding import check_quantization_name
-from eaglejax.train.layouts import LAYOUTS
-from eaglejax.train.methods import METHODS
-from eaglejax.train.methods.recipe import Wishes
+from eaglejax.draft.registry import TrainableConfig
+from eaglejax.errors import EaglejaxError, check_flag, check_integer, check_number, unknown_name
+from eaglejax.models.config import TargetConfig
+from eaglejax.train.methods import METHODS, recipe_of
+from eaglejax.train.methods.recipe import HeadSizes
+
+LAYOUTS = ("speculators", "specforge", "eaglejax")  # "auto" takes the first that fits
+
+
+def choose_layout(asked: str, head: TrainableConfig, target: TargetConfig) -> str:
+    if asked == "auto":
+        return next(name for name in LAYOUTS if not _misfits(name, head, target))
+    if misfits := _misfits(asked, head, target):
+        raise EaglejaxError(
+            f"the {asked} layout cannot hold a head with {' or '.join(misfits)}: leave out --layout"
+        )
+    return asked
+
+
+def _misfits(layout: str, head: TrainableConfig, target: TargetConfig) -> list[str]:
+    return [] if layout == "eaglejax" else list(recipe_of(head).misfits(layout, head, target))
+
 
 CORPUS_MINUTES = 60
 TRAIN_MINUTES = 30
@@ -91,8 +111,8 @@ class Job:
                 raise EaglejaxError(f"--from-head keeps its own shape: leave out {_flag(name)}")
 
     @property
-    def wishes(self) -> Wishes:
-        return Wishes(self.head_width, self.head_layers, self.head_drafts, self.layout)
+    def wishes(self) -> HeadSizes:
+        return HeadSizes(self.head_width, self.head_layers, self.head_drafts, self.layout)
 
     @property
     def corpus_budget(self) -> Budget:

@@ -11,13 +11,12 @@ import numpy as np
 
 from eaglejax.errors import EaglejaxError
 from eaglejax.models.target import Target
-from eaglejax.train.batches import LaneShape, batches, shuffled_for_ever
-from eaglejax.train.checkpoints import Checkpoints, Effort
-from eaglejax.train.corpus import Entry
+from eaglejax.train.checkpoints import Checkpoints, TrainProgress
+from eaglejax.train.data.corpus import Entry, LaneShape, batches, shuffled_for_ever
 from eaglejax.train.evaluate import chain_acceptance
 from eaglejax.train.job import Budget
 from eaglejax.train.progress import percentages, say, share_bar
-from eaglejax.train.step import Learner, learn, rate_at
+from eaglejax.train.step import TrainState, learn, rate_at
 
 EVALUATIONS = 5
 LOSSES_KEPT = 200
@@ -26,7 +25,7 @@ SAVING_SHARE = 0.05  # of the time, at most: large checkpoints come less often
 
 
 @dataclass(frozen=True)
-class Course:
+class TrainSetup:
     target: Target
     training: Sequence[Entry]
     held_out: Sequence[Entry]
@@ -34,11 +33,13 @@ class Course:
     budget: Budget
     peak_rate: float
 
-    def spent(self, effort: Effort) -> float:
+    def spent(self, effort: TrainProgress) -> float:
         return self.budget.spent(effort.steps, effort.seconds)
 
 
-def train(course: Course, learner: Learner, effort: Effort, checkpoints: Checkpoints) -> Learner:
+def train(
+    course: TrainSetup, learner: TrainState, effort: TrainProgress, checkpoints: Checkpoints
+) -> TrainState:
     """Spend the rest of the budget, keeping `effort` up to date."""
     losses, before, due = [], course.spent(effort), effort.seconds + CHECKPOINT_SECONDS
     steps = _steps(course, learner, effort)
@@ -65,13 +66,15 @@ def train(course: Course, learner: Learner, effort: Effort, checkpoints: Checkpo
     return learner
 
 
-def _evaluate(course: Course, learner: Learner, effort: Effort) -> str:
+def _evaluate(course: TrainSetup, learner: TrainState, effort: TrainProgress) -> str:
     shares = chain_acceptance(learner.head, course.target, course.held_out, course.lane)
     effort.acceptance.append((effort.steps, shares))
     return percentages(shares)
 
 
-def _steps(course: Course, learner: Learner, effort: Effort) -> Iterator[tuple[Learner, float]]:
+def _steps(
+    course: TrainSetup, learner: TrainState, effort: TrainProgress
+) -> Iterator[tuple[TrainState, float]]:
     """Each step consumes the learner before it. Time that the caller takes counts too."""
     if course.spent(effort) >= 1:
         return

@@ -1,17 +1,111 @@
-"""How far a head's drafts are from the target's, and how many of them are right."""
+"""Cross-entropy between two output layers, a block of rows at a time.
+
+Each block's gradient is taken while its logits are at hand, so they are neither kept for the
+backward pass nor computed twice.
+
+How far a head's drafts are from the target's, and how many of them are right.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Float, Int32
 
-from eaglejax.draft.kinds import TrainableConfig, TrainableHead, trainee_of
-from eaglejax.draft.rehearsal import Batch, at_rows
+from eaglejax.cpu.matmul import xla_matmul
+from eaglejax.draft.registry import TrainableConfig, TrainableHead, trainable_drafter
+from eaglejax.draft.unroll import Batch, Bias, at_rows
 from eaglejax.models.config import FINAL_STATE, TargetConfig
+from eaglejax.models.layers import soft_cap
 from eaglejax.models.target import Target
 from eaglejax.sampling import argmax
-from eaglejax.train.cross_entropy import Lesson, Student, cross_entropy, in_blocks
 from eaglejax.train.unpack import unpacked
+
+BLOCK_ROWS = 128
+
+Caps = tuple[float | None, float | None]  # the soft caps on the logits of drafts and of labels
+
+
+class Teacher(NamedTuple):
+    """All that takes no gradient. Row r's labels are `softmax(matrix @ states[r])`."""
+
+    states: Float[Array, "rows target_hidden"]
+    matrix: Float[Array, "vocab target_hidden"]
+    weights: Float[Array, "rows steps"]
+
+
+class Student(NamedTuple):
+    """All that takes a gradient. Its logits are `matrix @ drafts`, plus the bias of their row."""
+
+    drafts: Float[Array, "rows steps hidden"]
+    matrix: Float[Array, "vocab hidden"]
+    bias: Bias | None = None
+
+    @property
+    def by_row(self) -> tuple[Array, Array | None]:
+        return self.drafts, self.bias and self.bias.codes
+
+    @property
+    def tables(self) -> tuple[Array, Array | None]:
+        return self.matrix, self.bias and self.bias.matrix
+
+    @classmethod
+    def of(cls, by_row: tuple, tables: tuple) -> "Student":
+        (drafts, codes), (matrix, by_code) = by_row, tables
+        return cls(drafts, matrix, None if codes is None else Bias(codes, by_code))
+
+    def logits(self, cap: float | None) -> Float[Array, "rows steps vocab"]:
+        logits = soft_cap(xla_matmul(self.drafts, self.matrix)[0], cap)
+        return logits if self.bias is None else logits + xla_matmul(*self.bias)[0][:, None]
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(2,))
+def cross_entropy(student: Student, lesson: Teacher, caps: Caps) -> Float[Array, ""]:
+    """The weighted sum over rows and steps."""
+    return _value_and_gradients(student, lesson, caps)[0]  # the compiler drops the rest
+
+
+def _value_and_gradients(
+    student: Student, lesson: Teacher, caps: Caps
+) -> tuple[Float[Array, ""], Student]:
+    narrow = optax.tree.cast(student.tables, student.drafts.dtype)
+    teacher = lesson.matrix.astype(lesson.states.dtype)
+
+    def add_block(totals: tuple, block: tuple) -> tuple[tuple, Any]:
+        by_row, states, weights = block
+        loss, gradients = jax.value_and_grad(_block_loss)(
+            Student.of(by_row, narrow), Teacher(states, teacher, weights), caps
+        )
+        return optax.tree.add(totals, gradients.tables), (loss, gradients.by_row)
+
+    blocks = jax.tree.map(in_blocks, (student.by_row, lesson.states, lesson.weights))
+    zeros = optax.tree.zeros_like(student.tables, jnp.float32)
+    totals, (losses, stacked) = jax.lax.scan(add_block, zeros, blocks)
+    by_row = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[: len(student.drafts)], stacked)
+    return losses.sum(), Student.of(by_row, optax.tree.cast_like(totals, student.tables))
+
+
+def _scale_gradients(_: Caps, gradients: Student, scale: Float[Array, ""]) -> tuple[Student, None]:
+    return jax.tree.map(lambda each: (scale * each).astype(each.dtype), gradients), None
+
+
+cross_entropy.defvjp(_value_and_gradients, _scale_gradients)
+
+
+def in_blocks(rows: Array) -> Array:
+    """Equal blocks of at most `BLOCK_ROWS` rows, the last padded with zeros."""
+    count = -(-len(rows) // BLOCK_ROWS)
+    padding = [(0, -len(rows) % count)] + [(0, 0)] * (rows.ndim - 1)
+    return jnp.pad(rows, padding).reshape(count, -1, *rows.shape[1:])
+
+
+def _block_loss(student: Student, lesson: Teacher, caps: Caps) -> Float[Array, ""]:
+    labels = jax.nn.softmax(soft_cap(xla_matmul(lesson.states, lesson.matrix)[0], caps[1]))
+    logits = student.logits(caps[0])
+    losses = jax.nn.logsumexp(logits, axis=-1) - (labels[:, None] * logits).sum(-1)
+    return (lesson.weights * losses).sum()
 
 
 def needed_layers(head: TrainableConfig, target: TargetConfig) -> tuple[int, ...]:
@@ -33,7 +127,7 @@ def draft_loss(
     final = last if head.config.aux_layers[-1] == FINAL_STATE else target.norm(last)
     final = _flat(final.astype(head.config.dtype))
     student, cap, counted = _student(head, target, batch, steps)
-    declared = trainee_of(head).loss
+    declared = trainable_drafter(head).loss
     decay = declared.decay ** jnp.arange(steps)
     weights = _flat(counted) * decay / jnp.maximum(batch.live.sum(), 1)
 
@@ -41,7 +135,7 @@ def draft_loss(
     sayable = jnp.zeros(head.config.vocab_size, bool).at[head.target_ids].set(True)
     labelled = _flat(sayable[at_rows(batch.tokens, batch.rows + 2)])
     teacher = student.matrix if anchored else target_rows(head, target)
-    lesson = Lesson(final, teacher, weights * labelled[:, None])
+    lesson = Teacher(final, teacher, weights * labelled[:, None])
     loss = cross_entropy(student, lesson, (cap, target.config.logit_cap))
     if anchored and declared.imitates:
         distance = jnp.abs(student.drafts.astype(jnp.float32) - final[:, None]).mean(-1)
@@ -81,7 +175,7 @@ def _student(
     states, counted = _drafts(head, target, batch, steps)
     output, drafts = head.read_out(target, _flat(states))
     matrix = unpacked(output.weight[...], head.config.dtype)  # it may be the target's
-    bias = trainee_of(head).bias(_flat(at_rows(batch.tokens, batch.rows + 1)))
+    bias = trainable_drafter(head).bias(_flat(at_rows(batch.tokens, batch.rows + 1)))
     return Student(drafts, matrix, unpacked(bias, head.config.dtype)), output.logit_cap, counted
 
 
@@ -93,7 +187,7 @@ def _drafts(
     One set of labels then serves all steps. The mask drops chains that outran their answer.
     """
     states, counted = [], []
-    for step, state in enumerate(trainee_of(head).rehearse(target, batch, steps)):
+    for step, state in enumerate(trainable_drafter(head).unroll(target, batch, steps)):
         unbroken = jnp.roll(batch.rows, step, axis=1) + step == batch.rows
         states.append(jnp.roll(state, step, axis=1))
         counted.append(batch.live & unbroken & (jnp.arange(batch.rows.shape[1]) >= step))

@@ -10,39 +10,34 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from eaglejax.draft.kinds import TrainableConfig, TrainableHead, trainable
-from eaglejax.draft.load import load_head
+from eaglejax.checkpoint.load import load_target, read_target_config
+from eaglejax.checkpoint.source import Source, find_source
+from eaglejax.draft.loading.load import load_head
+from eaglejax.draft.registry import TrainableConfig, TrainableHead, trainable
 from eaglejax.errors import EaglejaxError
-from eaglejax.models.load import load_target, read_target_config
-from eaglejax.models.settings import Settings
-from eaglejax.models.source import Source, find_source
 from eaglejax.models.target import Target
-from eaglejax.models.tokenizer import load_tokenizer
-from eaglejax.train.batches import lane_for
-from eaglejax.train.blueprint import fingerprint, is_anchored, new_head
-from eaglejax.train.card import CARD, PLOT, card
-from eaglejax.train.checkpoints import Checkpoints, Effort
-from eaglejax.train.corpus import Corpus, Entry
-from eaglejax.train.data import read_examples
-from eaglejax.train.devices import choose_mesh, start_learner
+from eaglejax.tokenizer.tokenizer import load_tokenizer
+from eaglejax.train.checkpoints import Checkpoints, TrainProgress
+from eaglejax.train.data.conversations import ConversationGenerator
+from eaglejax.train.data.corpus import Corpus, Entry, lane_for
+from eaglejax.train.data.dataset import read_examples
+from eaglejax.train.data.generate import fill_corpus
+from eaglejax.train.data.validate import DatasetSummary, validate_dataset
 from eaglejax.train.evaluate import hold_out, measure
-from eaglejax.train.export import export_head
-from eaglejax.train.files import write_atomically
-from eaglejax.train.job import Job, hub_name
-from eaglejax.train.layouts import choose_layout
-from eaglejax.train.loop import Course, train
+from eaglejax.train.export.card import CARD, PLOT, card, plot
+from eaglejax.train.export.formats import export_head
+from eaglejax.train.export.output import Output, claim_output
+from eaglejax.train.init import choose_vocabulary, fingerprint, is_anchored, new_head
+from eaglejax.train.job import Job, choose_layout, hub_name
+from eaglejax.train.loop import TrainSetup, train
 from eaglejax.train.loss import needed_layers
 from eaglejax.train.methods import DEFAULT_METHOD, METHODS, recipe_of
 from eaglejax.train.methods.recipe import Sample
-from eaglejax.train.output import Output, claim_output
-from eaglejax.train.plot import plot
 from eaglejax.train.progress import say, share_bar
-from eaglejax.train.scripts import Playwright
-from eaglejax.train.step import Learner
-from eaglejax.train.survey import Survey, survey
+from eaglejax.train.step import TrainState, choose_mesh, start_learner
 from eaglejax.train.unpack import unpacked
-from eaglejax.train.vocabulary import choose_vocabulary
-from eaglejax.train.writing import fill_corpus
+from eaglejax.utils.json_config import JsonConfig
+from eaglejax.utils.system import write_atomically
 
 SAMPLED_ANSWERS, SAMPLED_WITH_STATES = 256, 32
 TUNING_RATE = 0.3  # of a new head's learning rate, which would undo what a head knows
@@ -53,11 +48,11 @@ class Plan(NamedTuple):
 
     target: Target
     mesh: Mesh | None
-    playwright: Playwright
+    playwright: ConversationGenerator
     config: TrainableConfig
     existing: TrainableHead | None
     layout: str
-    data: Survey | None
+    data: DatasetSummary | None
     source: str  # what the corpus is made from
     verifier: dict[str, object]
 
@@ -81,9 +76,11 @@ def _plan(job: Job) -> Plan:
     shape, _ = read_target_config(model, job.dtype)
     max_length = min(job.max_length, shape.max_positions)
     tokenizer = load_tokenizer(model.tokenizer_folder, job.trust_special_tokens)
-    playwright = Playwright(tokenizer, max_length, shape.eos_token_ids)
+    playwright = ConversationGenerator(tokenizer, max_length, shape.eos_token_ids)
     if job.data:
-        data = survey(job.data, job.regenerate, lambda example: playwright.read(example).shortfall)
+        data = validate_dataset(
+            job.data, job.regenerate, lambda example: playwright.read(example).shortfall
+        )
         text = data.digest
     else:
         playwright.check_room_to_improvise()
@@ -148,7 +145,7 @@ def _make_head(job: Job, plan: Plan, output: Output) -> None:
     entries = _write_corpus(job, plan, output.corpus)
     lane = lane_for(entries, plan.playwright.max_length)
     rate = 1.0 if plan.existing is None else TUNING_RATE
-    course = Course(plan.target, *hold_out(entries), lane, job.train_budget, rate)
+    course = TrainSetup(plan.target, *hold_out(entries), lane, job.train_budget, rate)
     origin = f"{plan.source}, {plan.config}, {plan.existing and fingerprint(plan.existing)}"
     checkpoints = Checkpoints(output.checkpoints, hashlib.sha256(origin.encode()).hexdigest())
     learner, effort = _begin(plan, course.training, checkpoints)
@@ -189,7 +186,9 @@ def _write_corpus(job: Job, plan: Plan, folder: Path) -> list[Entry]:
     return entries
 
 
-def _begin(plan: Plan, entries: Sequence[Entry], saved: Checkpoints) -> tuple[Learner, Effort]:
+def _begin(
+    plan: Plan, entries: Sequence[Entry], saved: Checkpoints
+) -> tuple[TrainState, TrainProgress]:
     resuming, head, size = saved.exist(), plan.existing, plan.config.draft_vocab_size
     if head and not any(np.isin(entry.answer(), head.target_ids).any() for entry in entries):
         raise EaglejaxError("--from-head can draft no token of these answers: train a new head")
@@ -200,7 +199,7 @@ def _begin(plan: Plan, entries: Sequence[Entry], saved: Checkpoints) -> tuple[Le
         head = new_head(plan.config, plan.target, vocabulary, sample)
     units = recipe_of(plan.config).units(head, sample.features)
     learner = start_learner(head, is_anchored(head, plan.target), units, plan.mesh)
-    return saved.restore(learner) if resuming else (learner, Effort())
+    return saved.restore(learner) if resuming else (learner, TrainProgress())
 
 
 def _sample(entries: Sequence[Entry]) -> Sample:
@@ -211,5 +210,5 @@ def _sample(entries: Sequence[Entry]) -> Sample:
 
 def _verifier(name: str, model: Source) -> dict[str, object]:
     """A local target goes unnamed: its path is private, and its name may be another model's."""
-    config = Settings.read_optional(model.folder / "config.json")
+    config = JsonConfig.read_optional(model.folder / "config.json")
     return {"name_or_path": hub_name(name), "architectures": config.texts("architectures")}

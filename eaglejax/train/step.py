@@ -1,4 +1,7 @@
-"""One step of the optimiser: Muon for the layer's matrices, and Adam for the rest."""
+"""One step of the optimiser: Muon for the layer's matrices, and Adam for the rest.
+
+The mesh that a run trains on, and where the learner lies on it.
+"""
 
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -6,15 +9,21 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
+from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
-from eaglejax.draft.kinds import TrainableHead, trainee_of
-from eaglejax.draft.rehearsal import Batch
+from eaglejax.draft.registry import TrainableHead, trainable_drafter
+from eaglejax.draft.unroll import Batch
+from eaglejax.errors import EaglejaxError
+from eaglejax.mesh import MODEL
+from eaglejax.models.config import TargetConfig
+from eaglejax.models.sharding import most_devices, place
 from eaglejax.models.target import Target
 from eaglejax.train.loss import draft_loss
-from eaglejax.train.products import with_bfloat16_products
+from eaglejax.train.mixed_precision import with_bfloat16_matmuls
 
 WARM_UP = 0.02  # as shares of the budget
 COOL_DOWN = 0.7
@@ -46,14 +55,14 @@ def _optimiser(head: TrainableHead) -> optax.GradientTransformation:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Learner:
+class TrainState:
     head: TrainableHead
     moments: optax.OptState
     units: Units
     anchored: bool = field(metadata={"static": True})  # its output layer then stays the target's
 
     @classmethod
-    def start(cls, head: TrainableHead, anchored: bool, units: Units | None = None) -> "Learner":
+    def start(cls, head: TrainableHead, anchored: bool, units: Units | None = None) -> "TrainState":
         graph, weights, frozen = _split(head, anchored)
         weights = optax.tree.cast(weights, jnp.float32)
         moments = _optimiser(head).init(weights)
@@ -65,13 +74,13 @@ def rate_at(progress: float) -> float:
     return max(0.0, min(progress / WARM_UP or FIRST_RATE, 1.0, (1 - progress) / COOL_DOWN))
 
 
-@with_bfloat16_products
+@with_bfloat16_matmuls
 def learn(
-    learner: Learner, target: Target, batch: Batch, rate: float
-) -> tuple[Learner, Float[Array, ""]]:
+    learner: TrainState, target: Target, batch: Batch, rate: float
+) -> tuple[TrainState, Float[Array, ""]]:
     graph, weights, frozen = _split(learner.head, learner.anchored)
 
-    steps = trainee_of(learner.head).loss.steps
+    steps = trainable_drafter(learner.head).loss.steps
 
     def loss_of(weights: dict[str, Any]) -> Float[Array, ""]:
         head = nnx.merge(graph, weights, frozen)
@@ -97,3 +106,25 @@ def _split(head: TrainableHead, anchored: bool) -> tuple[nnx.GraphDef, dict[str,
     trained = nnx.All(nnx.Param, *(nnx.Not(nnx.PathContains(name)) for name in frozen))
     weights, rest = nnx.state(head, trained), nnx.state(head, nnx.Not(trained))
     return nnx.graphdef(head), nnx.to_pure_dict(weights), rest
+
+
+def choose_mesh(target: TargetConfig, size: int | None) -> Mesh | None:
+    """With no size stated, as many of this host's devices as can share the target."""
+    devices = jax.local_devices()
+    if size is None:
+        parts = most_devices(target.layers)
+        size = max(count for count in range(1, len(devices) + 1) if parts % count == 0)
+    if size > len(devices):
+        raise EaglejaxError(f"--tensor-parallel-size is {size}, but JAX sees {len(devices)} here")
+    return Mesh(np.array(devices[:size]), (MODEL,)) if size > 1 else None
+
+
+def start_learner(head: Any, anchored: bool, units: Units, mesh: Mesh | None) -> TrainState:
+    """The head is split as the target is, and each moment as its weight is."""
+    if mesh is None:
+        return TrainState.start(head, anchored, units)
+    everywhere = jax.NamedSharding(mesh, jax.P())
+    return jax.tree.map(
+        lambda leaf: leaf if leaf.committed else jax.device_put(leaf, everywhere),
+        TrainState.start(place(head, mesh), anchored, units),
+    )

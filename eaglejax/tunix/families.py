@@ -10,8 +10,7 @@ from tunix.models.gemma3.model import AttentionType, Gemma3
 from tunix.models.llama3.model import Llama3
 from tunix.models.qwen3.model import Qwen3
 
-from eaglejax.checks import INT32_MAX
-from eaglejax.errors import EaglejaxError
+from eaglejax.errors import INT32_MAX, EaglejaxError
 from eaglejax.models.config import ExpertsConfig, LayerConfig, TargetConfig
 from eaglejax.models.rope import LinearScaling, Rope
 

@@ -11,12 +11,12 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, Sharding, SingleDeviceSharding
 from jaxtyping import Array, Float
 
+from eaglejax.checkpoint.tensors import Tensor
+from eaglejax.checkpoint.weights import abstract, check_tensors, named_variables
 from eaglejax.errors import EaglejaxError
-from eaglejax.models.low_rank import Adapted
 from eaglejax.models.sharding import weight_specs
 from eaglejax.models.target import Target
-from eaglejax.models.tensors import Tensor
-from eaglejax.models.weights import abstract, check_tensors, named_variables
+from eaglejax.ops.matmul import LoraWeight
 from eaglejax.tunix.families import VISION, Origin, Reading
 
 Weights = Mapping[str, Array]  # by the actor's names
@@ -70,18 +70,18 @@ class Mirror:
         check_tensors(factors if only_factors else self._shapes, found, "the new weights")
         for name, variable in self._variables.items():
             origin, layout = self._origins[name], self._layout[name]
-            if isinstance(layout, Adapted):
+            if isinstance(layout, LoraWeight):
                 base = variable.get_value().base if only_factors else None
                 variable.set_value(self._adapted(origin, layout, weights, base))
             elif not only_factors:
                 variable.set_value(_copied(origin, layout, weights))
 
-    def _adapted(self, origin: Origin, layout: Any, weights: Weights, base: Any) -> Adapted:
+    def _adapted(self, origin: Origin, layout: Any, weights: Weights, base: Any) -> LoraWeight:
         (name,), rank = origin.names, layout.down.shape[0]
         assert self._lora_alpha is not None
         a, b = on_device(weights[name + LORA_A]), on_device(weights[name + LORA_B])
         down, up = _factors(a, b, self._lora_alpha / rank, origin.part, origin.parts)
-        return Adapted(
+        return LoraWeight(
             _copied(origin, layout.base, weights) if base is None else base,
             _placed(down.astype(layout.down.dtype), layout.down.sharding),
             _placed(up.astype(layout.up.dtype), layout.up.sharding),
@@ -116,7 +116,7 @@ class Mirror:
             if source + LORA_A in self._shapes:
                 (outputs, inputs), rank = shape, self._shapes[source + LORA_A][0][-1]
                 factor = partial(jax.ShapeDtypeStruct, dtype=arithmetic)
-                weight = Adapted(weight, factor((rank, inputs)), factor((outputs, rank)))  # type: ignore[arg-type]
+                weight = LoraWeight(weight, factor((rank, inputs)), factor((outputs, rank)))  # type: ignore[arg-type]
             variable.set_value(weight)
         placed = jax.tree.map(
             lambda like, sharding: like.update(sharding=sharding),

@@ -14,8 +14,8 @@ from jaxtyping import Float, Int32
 from tunix.models.qwen3.model import Qwen3
 from tunix.rl.common import compute_per_token_logps
 
+from eaglejax.checkpoint.weights import on_host
 from eaglejax.errors import EaglejaxError
-from eaglejax.models.weights import on_host
 from eaglejax.tunix.families import Reading
 from eaglejax.tunix.mirror import LORA_B, Mirror, named_weights, on_device
 from eaglejax.tunix.tokens import PAD, trained_logprobs

@@ -14,17 +14,17 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int32
 from tunix.rl.rollout.base_rollout import BaseRollout, RolloutConfig, RolloutOutput
 
+from eaglejax.checkpoint.hub import ModelName
+from eaglejax.checkpoint.weights import on_host
 from eaglejax.config import SpeculativeConfig
 from eaglejax.decode.arguments import checked_models
 from eaglejax.decode.generate import generate
-from eaglejax.draft.kinds import AnyHead
-from eaglejax.draft.load import load_head
+from eaglejax.draft.loading.load import load_head
+from eaglejax.draft.registry import AnyHead
 from eaglejax.errors import EaglejaxError
-from eaglejax.kvcache.mesh import ignoring_set_mesh
-from eaglejax.models.hub import ModelName
-from eaglejax.models.low_rank import without_adapters
+from eaglejax.mesh import ignoring_set_mesh
 from eaglejax.models.target import Target
-from eaglejax.models.weights import on_host
+from eaglejax.ops.matmul import without_adapters
 from eaglejax.tunix import settings
 from eaglejax.tunix.families import readings
 from eaglejax.tunix.mirror import Mirror, named_weights, shardings

@@ -12,11 +12,9 @@ from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 from tunix.rl.rollout.base_rollout import RolloutConfig
 
-from eaglejax.checks import check_integer, check_number, check_seed
-from eaglejax.errors import EaglejaxError
-from eaglejax.kvcache.mesh import DATA, MODEL
-from eaglejax.models.config import TargetConfig
-from eaglejax.models.dtypes import arithmetic_dtype
+from eaglejax.errors import EaglejaxError, check_integer, check_number, check_seed
+from eaglejax.mesh import DATA, MODEL
+from eaglejax.models.config import TargetConfig, arithmetic_dtype
 from eaglejax.models.sharding import check_divides, most_devices
 from eaglejax.sampling import MIN_TEMPERATURE
 

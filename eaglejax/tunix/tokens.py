@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int32
 
+from eaglejax.checkpoint.weights import on_host
 from eaglejax.decode.score import score
-from eaglejax.kvcache.mesh import DATA, axis_size, mesh_of
+from eaglejax.mesh import DATA, axis_size, mesh_of
 from eaglejax.models.target import Target
-from eaglejax.models.weights import on_host
 
 # Tunix's trainer masks every token that equals the pad id. A tokenizer's own may end each turn of
 # a chat, or be sampled; this one is in no text. As an index it is the last row, so it makes no NaN.

@@ -10,7 +10,7 @@ from functools import partial
 import pytest
 
 from eaglejax import SamplingParams, load_target
-from eaglejax.engine import pair
+from eaglejax.engine import loading
 from tests import oracle
 from tests.goldens import GOLDEN, golden, ids_of, overflowing_at, text_of
 from tests.manual import ROOT
@@ -130,7 +130,7 @@ def test_chat_remembers_until_cleared_and_outlives_an_overlong_message(command, 
 def test_chat_outlives_logits_that_are_not_finite(command, model, monkeypatch):
     broken = partial(overflowing_at, *ids_of("#"))
     monkeypatch.setattr(
-        pair, "load_target", lambda *given, **named: broken(load_target(*given, **named))
+        loading, "load_target", lambda *given, **named: broken(load_target(*given, **named))
     )
     monkeypatch.setattr("sys.stdin", io.StringIO("#\nHi\n"))
     status, out, err = command("chat", *model, "--temperature", 0, "--max-tokens", 6)
@@ -194,8 +194,8 @@ def test_check_finds_the_reading_that_works(command, model, tmp_path):
     config = json.loads((head / "config.json").read_text())
     config["eagle_aux_hidden_state_layer_ids"] = [1, 4, 6]
     (head / "config.json").write_text(json.dumps(config))
-    pair = ["--model", golden().target_folder, "--speculative-config", f'{{"model": "{head}"}}']
-    out = command("check", *with_flags(model, *pair))[1]
+    loading = ["--model", golden().target_folder, "--speculative-config", f'{{"model": "{head}"}}']
+    out = command("check", *with_flags(model, *loading))[1]
     assert 'Add this to --speculative-config: {"aux_layers": [2, 5, 7]}' in out
 
 

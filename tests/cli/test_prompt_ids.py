@@ -9,8 +9,8 @@ import transformers
 
 from eaglejax import EaglejaxError
 from eaglejax.cli.prompt_files import Record
-from eaglejax.engine.pair import Pair
-from eaglejax.models.tokenizer import load_tokenizer
+from eaglejax.engine.loading import LoadedModels
+from eaglejax.tokenizer.tokenizer import load_tokenizer
 
 HI = [{"role": "user", "content": "Hi"}]
 TOOLS = [{"name": "f"}]
@@ -29,7 +29,7 @@ def both(chat_model, tmp_path_factory):
     (folder / "chat_template.jinja").write_text(template + extras)
     (folder / "tokenizer_config.json").write_text("{}")
     theirs = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
-    return Pair(None, tokenizer=load_tokenizer(folder)), theirs
+    return LoadedModels(None, tokenizer=load_tokenizer(folder)), theirs
 
 
 @pytest.mark.parametrize(

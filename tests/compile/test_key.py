@@ -8,17 +8,15 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from eaglejax.compile import environment as environments
-from eaglejax.compile.environment import JAX_SETTINGS, environment, source_fingerprint
-from eaglejax.compile.key import describe
+from eaglejax.compile import key as environments
+from eaglejax.compile.key import JAX_SETTINGS, describe, environment, source_fingerprint
 from eaglejax.config import TreeShape
 from eaglejax.cpu import native
 from eaglejax.decode.state import Models, RoundSettings
-from eaglejax.draft.kinds import drafter_of
-from eaglejax.draft.lookup import LookupDrafter, WithLookup
-from eaglejax.engine.programs import key_of
-from eaglejax.engine.steps import Room, check, draft
-from eaglejax.kvcache.sizes import PoolSizes
+from eaglejax.draft.ngram import NgramDrafter, WithNgram
+from eaglejax.draft.registry import drafter_of
+from eaglejax.engine.programs import StateShape, check, draft, key_of
+from eaglejax.kvcache.specs import PoolSizes
 from eaglejax.models.rope import LinearScaling, Llama3Scaling, Rope, YarnScaling
 from tests.goldens import golden
 
@@ -41,7 +39,7 @@ def variants(value):
 
 
 def key(step=check, target=None, head=None, lookup=None, settings=SETTINGS):
-    drafter = WithLookup(drafter_of(head or golden().head), lookup or LookupDrafter(2, 8))
+    drafter = WithNgram(drafter_of(head or golden().head), lookup or NgramDrafter(2, 8))
     models = Models(target or golden().target, drafter)
     return frozenset(key_of(step, 1, models, settings, ()).items())
 
@@ -67,14 +65,14 @@ def test_every_field_of_either_model_changes_both_regions(step, role, case):
 
 def test_every_field_of_the_settings_and_of_lookup_changes_it():
     keys = [key(), *(key(settings=changed) for changed in variants(SETTINGS))]
-    keys += [key(lookup=changed) for changed in variants(LookupDrafter(2, 8))]
+    keys += [key(lookup=changed) for changed in variants(NgramDrafter(2, 8))]
     assert len(set(keys)) == len(keys) == 14
 
 
 def test_every_field_of_each_rope_and_of_the_pool_changes_it():
     scalings = LinearScaling(2.0), Llama3Scaling(2.0, 64, 1.0, 4.0), YarnScaling(2.0, 64)
     originals = [
-        Room(4, PoolSizes(16, 96, ((8, 12),))),
+        StateShape(4, PoolSizes(16, 96, ((8, 12),))),
         *(Rope(scaling=scaling) for scaling in scalings),
     ]
     values = [each for value in originals for each in (value, *variants(value))]

@@ -4,20 +4,19 @@ import jax
 import numpy as np
 import pytest
 
-from eaglejax.compile import environment
-from eaglejax.compile.environment import COMPILER_OPTIONS, step_options
+from eaglejax.compile import key
+from eaglejax.compile.key import COMPILER_OPTIONS, step_options
 from eaglejax.config import PLAIN
-from eaglejax.cores import allowed_cores
 from eaglejax.decode.state import Models, RoundSettings
-from eaglejax.draft.protocol import NoDrafter
-from eaglejax.engine.programs import lower
-from eaglejax.engine.rows import vacant_row
-from eaglejax.engine.steps import Room, blank, seat
-from eaglejax.kvcache.sizes import PoolSizes
+from eaglejax.draft.base import NoDrafter
+from eaglejax.engine.inputs import vacant_row
+from eaglejax.engine.programs import StateShape, blank, lower, seat
+from eaglejax.kvcache.specs import PoolSizes
+from eaglejax.utils.system import allowed_cores
 from tests.goldens import golden
 
 SETTINGS = RoundSettings(PLAIN, "auto", 16)
-ROOM = Room(2, PoolSizes(page_size=4, pages=3))
+ROOM = StateShape(2, PoolSizes(page_size=4, pages=3))
 
 
 def shapes(tree):
@@ -49,7 +48,7 @@ def test_the_compiler_options_reach_xla(models, monkeypatch):
 @pytest.mark.parametrize(("cores", "is_split"), [(2, False), (4, False), (5, True)])
 def test_loops_are_split_over_threads_only_with_many_cores(monkeypatch, cores, is_split):
     """XLA ignores the name of a pass that it does not have, so look at what it compiled."""
-    monkeypatch.setattr(environment, "usable_cores", lambda: cores)
+    monkeypatch.setattr(key, "usable_cores", lambda: cores)
     loop = jax.jit(jax.nn.silu, compiler_options=step_options("cpu"))
     program = loop.lower(np.zeros((256, 1536), np.float32)).compile().as_text()
     assert ("outer_dimension_partitions" in program) == is_split

@@ -15,10 +15,10 @@ from eaglejax import SamplingParams
 from eaglejax.cli.main import run
 from eaglejax.config import SpeculativeConfig
 from eaglejax.cpu import native
-from eaglejax.engine.capacity import EngineOptions
-from eaglejax.engine.core import Engine
-from eaglejax.engine.pair import Pair
-from eaglejax.paths import cache_dir
+from eaglejax.engine.engine import Engine
+from eaglejax.engine.loading import LoadedModels
+from eaglejax.engine.memory import EngineOptions
+from eaglejax.utils.system import cache_dir
 from tests import oracle
 from tests.compile.starting import PROMPT
 from tests.engine.engines import outputs
@@ -87,7 +87,7 @@ def test_in_one_folder_each_head_and_shape_starts_cold_and_then_warm(targets, ca
         options = EngineOptions(16, 1, 4, page)
         caplog.clear()
         with caplog.at_level(logging.DEBUG, "eaglejax.compile"):
-            pair = Pair(target, head, SpeculativeConfig(num_speculative_tokens=depth))
+            pair = LoadedModels(target, head, SpeculativeConfig(num_speculative_tokens=depth))
             engine = Engine(pair, options)
             (out,) = outputs(engine, [PROMPT], SAMPLED)
         missed = {record.args[0]: record.getMessage() for record in caplog.records[::-1]}

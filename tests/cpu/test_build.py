@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from eaglejax.cpu import build, native
-from eaglejax.models.product import project
+from eaglejax.ops.matmul import project
 
 
 @pytest.fixture

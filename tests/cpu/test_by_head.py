@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from eaglejax.cpu.by_head import HeadRows, _when_needed, by_head_product
+from eaglejax.cpu.by_head import HeadRows, _when_needed, per_head_matmul
 from tests.pallas.packed_cases import Format
 
 HEADS, ROWS, COLUMNS = 5, 14, 64
@@ -24,7 +24,7 @@ def plain(dtype):
     return weight, np.float64(weight)
 
 
-@pytest.mark.parametrize("product", [by_head_product, _when_needed])
+@pytest.mark.parametrize("product", [per_head_matmul, _when_needed])
 @pytest.mark.parametrize(
     "make",
     [
@@ -54,8 +54,8 @@ def test_a_cpu_copies_no_whole_matrix_even_in_a_loop(kind, dtype):
 
     def looped(x, weight):
         def step(x):
-            latents = by_head_product(HeadRows(0, size, False), x, weight).astype(dtype)
-            return by_head_product(HeadRows(size, size, True), latents, weight).astype(dtype)
+            latents = per_head_matmul(HeadRows(0, size, False), x, weight).astype(dtype)
+            return per_head_matmul(HeadRows(size, size, True), latents, weight).astype(dtype)
 
         return jax.lax.while_loop(lambda x: x[0, 0, 0] < 1, step, x)
 
@@ -68,7 +68,7 @@ def test_a_cpu_copies_no_whole_matrix_even_in_a_loop(kind, dtype):
 @pytest.mark.exhaustive
 def test_a_gradient_passes_through_a_packed_matrix_under_vmap():
     weight, matrix = packed("int4", group=16, zeros=True, order=True)
-    gradient = jax.vmap(jax.grad(lambda q, w: by_head_product(KEYS, q, w).sum()), (0, None))
+    gradient = jax.vmap(jax.grad(lambda q, w: per_head_matmul(KEYS, q, w).sum()), (0, None))
     expected = matrix.reshape(HEADS, ROWS, COLUMNS)[:, :6].sum(-1)
     found = jax.jit(gradient)(np.ones((2, 3, HEADS, 6), np.float32), weight)
     np.testing.assert_allclose(found, np.broadcast_to(expected, found.shape), atol=1e-5)

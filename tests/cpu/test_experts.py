@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from eaglejax.cpu import native
-from eaglejax.models.expert_tiles import run_experts
+from eaglejax.ops.moe import run_experts
 
 RANDOM = np.random.default_rng(0)
 X = np.float32(RANDOM.normal(size=(20, 72)))

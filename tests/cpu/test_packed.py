@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from eaglejax.cpu import native
-from eaglejax.cpu.packed import can_multiply, native_product
-from eaglejax.cpu.panels import in_panels
-from eaglejax.models.product import project
-from eaglejax.packed import Packed
+from eaglejax.cpu.prepack import prepack
+from eaglejax.cpu.quantised import can_multiply, native_matmul
+from eaglejax.ops.matmul import project
+from eaglejax.quantised import QuantisedWeight
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -30,7 +30,7 @@ def random_weight(kind, outputs, inputs, group, zeros=False, order=False, rounds
     wide = values - (offsets.repeat(group, 1) if zeros else 0)
     wide = wide * scales.astype(np.float64).repeat(group, 1)
     columns = rng.permutation(inputs).astype(np.int32) if order else None
-    weight = jax.device_put(Packed(codes, scales, offsets, columns, rounds))
+    weight = jax.device_put(QuantisedWeight(codes, scales, offsets, columns, rounds))
     return weight, wide[:, np.argsort(columns)] if order else wide
 
 
@@ -56,16 +56,16 @@ def test_matches_numpy(kind, zeros, rounds, count, inputs, group):
     both = [random_weight(kind, n, inputs, group, zeros, rounds=rounds) for n in (128, 1, 75)]
     x, weights = rows(count, inputs), [weight for weight, _ in both]
     assert can_multiply(x, weights)
-    products = native_product(x, *weights)
+    products = native_matmul(x, *weights)
     for y, (_, wide) in zip(products, both, strict=True):
         assert_is_product(y, x, wide, rounds and kind != "fp8")
-    jax.tree.map(np.testing.assert_array_equal, project(x, *in_panels(weights)), products)
+    jax.tree.map(np.testing.assert_array_equal, project(x, *prepack(weights)), products)
 
 
 @pytest.mark.parametrize(("count", "inputs"), [(1, 8), (13, 576), (140, 1000)])
 def test_panels_of_bfloat16_match_numpy(count, inputs):
     x, weights = rows(count, inputs), [rows(n, inputs).astype(jnp.bfloat16) for n in (96, 75)]
-    for y, weight in zip(project(x, *in_panels(weights)), weights, strict=True):
+    for y, weight in zip(project(x, *prepack(weights)), weights, strict=True):
         assert_is_product(y, x, np.float64(weight), False)
 
 
@@ -74,7 +74,7 @@ def test_panels_give_their_rows_back(kind):
     weight, wide = random_weight(kind, 37, 120, 40, zeros=kind == "int4", order=True)
     ids = np.array([[36, 0], [17, 36]])
     np.testing.assert_allclose(
-        in_panels([weight] * 2)[1][ids].astype(jnp.float32), wide[ids], rtol=1e-6
+        prepack([weight] * 2)[1][ids].astype(jnp.float32), wide[ids], rtol=1e-6
     )
 
 
@@ -93,13 +93,13 @@ def test_unlike_weights_share_a_projection():
 
 def test_the_largest_sums_do_not_overflow():
     codes, zeros = jnp.full((3, 1024), -128, jnp.int8), jnp.full((3, 1), 127, jnp.int8)
-    (y,) = project(jnp.ones((1, 1024)), Packed(codes, jnp.ones((3, 1)), zeros))
+    (y,) = project(jnp.ones((1, 1024)), QuantisedWeight(codes, jnp.ones((3, 1)), zeros))
     np.testing.assert_allclose(y, -255 * 1024, rtol=1e-6)
 
 
 def test_an_outlier_costs_only_its_neighbours_their_precision():
     (weight, wide), x = random_weight("int8", 16, 256, 32), rows(2, 256)
-    weight = Packed(weight.codes.at[:, :32].set(0), weight.scales)
+    weight = QuantisedWeight(weight.codes.at[:, :32].set(0), weight.scales)
     x[:, 0], wide[:, :32] = 1e6, 0
     assert_is_product(project(x, weight)[0], x, wide, True)
 
@@ -116,18 +116,18 @@ def test_an_input_that_is_not_finite_spoils_just_its_row(bad):
 def test_every_float8_is_read_exactly():
     codes = np.zeros((256, 8), np.uint8)
     codes[:, 5] = range(256)
-    (y,) = project(jnp.ones(8), Packed(jnp.asarray(codes.view(FP8)), jnp.ones((256, 1))))
+    (y,) = project(jnp.ones(8), QuantisedWeight(jnp.asarray(codes.view(FP8)), jnp.ones((256, 1))))
     np.testing.assert_array_equal(y, codes.view(FP8)[:, 5].astype(np.float32))
 
 
 @pytest.mark.parametrize("is_int8", [False, True])
 def test_a_row_does_not_depend_on_the_others(is_int8):
     x, plain = rows(140, 320), rows(90, 320).astype(jnp.bfloat16)
-    (weight,) = in_panels([random_weight("int8", 90, 320, 32)[0] if is_int8 else plain])
+    (weight,) = prepack([random_weight("int8", 90, 320, 32)[0] if is_int8 else plain])
     x[-2] *= 1e4
-    (whole,) = native_product(x, weight)
+    (whole,) = native_matmul(x, weight)
     for count in (1, 2, 3, 5, 8, 17):
-        np.testing.assert_array_equal(native_product(x[-count:], weight)[0], whole[-count:])
+        np.testing.assert_array_equal(native_matmul(x[-count:], weight)[0], whole[-count:])
 
 
 def test_vmap_adds_rows():

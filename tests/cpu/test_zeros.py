@@ -6,7 +6,7 @@ import numpy as np
 import psutil
 import pytest
 
-from eaglejax.cpu.zeros import lazy_zeros_like
+from eaglejax.cpu.native import lazy_zeros_like
 
 pytestmark = pytest.mark.usefixtures("kernels")
 

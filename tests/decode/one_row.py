@@ -5,8 +5,8 @@ from dataclasses import replace
 import jax
 
 from eaglejax.decode.state import RAW
-from eaglejax.engine.capacity import EngineOptions
-from eaglejax.engine.steps import check, draft
+from eaglejax.engine.memory import EngineOptions
+from eaglejax.engine.programs import check, draft
 from eaglejax.measure.ahead import AbsentEngine
 from eaglejax.measure.devices import accelerator
 from eaglejax.measure.hlo import Program

@@ -15,8 +15,8 @@ import eaglejax
 from eaglejax import sampling
 from eaglejax.config import SpeculativeConfig
 from eaglejax.decode.state import LOGPROBS_MODES, PROCESSED
-from eaglejax.engine.pair import Pair
-from eaglejax.engine.steps import check, draft
+from eaglejax.engine.loading import LoadedModels
+from eaglejax.engine.programs import check, draft
 from eaglejax.measure.hlo import Program
 from eaglejax.measure.shapes import shaped_pair
 from tests.decode.one_row import (
@@ -56,17 +56,17 @@ def test_gemma_4s_unified_form(tmp_path):
 @pytest.mark.parametrize("name", HEADS)
 def test_each_kind_of_head(name):
     case = golden(name)
-    assert_all_need_kernels(Pair(case.target, case.head, SpeculativeConfig(**CHAIN)))
+    assert_all_need_kernels(LoadedModels(case.target, case.head, SpeculativeConfig(**CHAIN)))
 
 
 def test_lookup_alone():
-    pair = Pair(golden().target, None, SpeculativeConfig(method="ngram", **CHAIN))
+    pair = LoadedModels(golden().target, None, SpeculativeConfig(method="ngram", **CHAIN))
     conditions = Program(lowered_step(pair, draft).compile().as_text()).loop_conditions()
     assert all(conditions.values())  # it has no loop of its own, but XLA may make one of a scatter
 
 
 def test_the_default_tree_with_lookup_and_processed_logprobs():
-    pair = Pair(golden().target, golden().head, SpeculativeConfig())
+    pair = LoadedModels(golden().target, golden().head, SpeculativeConfig())
     assert_all_need_kernels(pair, logprobs_mode=PROCESSED)
 
 
@@ -92,4 +92,4 @@ def test_a_bare_any_is_found(monkeypatch):
         return jax.lax.while_loop(lambda carry: pending(carry).any(), body, start)
 
     monkeypatch.setattr(sampling, "_while_any", while_any)
-    assert len(loops_without_kernels(lowered_step(Pair(golden().target), check))) == 2
+    assert len(loops_without_kernels(lowered_step(LoadedModels(golden().target), check))) == 2

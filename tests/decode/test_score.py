@@ -14,8 +14,8 @@ import torch
 import transformers
 
 import eaglejax
+from eaglejax.checkpoint.weights import named_variables
 from eaglejax.decode.score import LOGIT_ROWS
-from eaglejax.models.weights import named_variables
 from tests import oracle
 from tests.tiny import tiny_target
 

@@ -10,15 +10,15 @@ import pytest
 from flax import nnx
 
 from eaglejax import SamplingParams, generate
+from eaglejax.checkpoint.weights import abstract
 from eaglejax.config import TreeShape
 from eaglejax.decode import arguments
-from eaglejax.decode.defaults import ACCELERATOR, CPU
+from eaglejax.decode.setup import ACCELERATOR, CPU
 from eaglejax.decode.token_budget import TokenBudget, bytes_by_rows
 from eaglejax.draft.tree import Tree
 from eaglejax.measure.shapes import own_speculation, shaped_pair
 from eaglejax.models.config import ExpertsConfig, TargetConfig
 from eaglejax.models.target import Target
-from eaglejax.models.weights import abstract
 from tests import oracle
 from tests.decode.batches import LENGTHS, NEW, PROMPTS, VOCAB, assert_plain, models, row_key
 from tests.tiny import RECURRENT, tiny_layer, tiny_pair

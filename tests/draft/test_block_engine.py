@@ -12,8 +12,8 @@ import eaglejax
 from eaglejax import LLM, SamplingParams
 from eaglejax.cli.main import run
 from eaglejax.config import TreeShape
-from eaglejax.decode.defaults import ACCELERATOR
-from eaglejax.engine.pair import load_pair
+from eaglejax.decode.setup import ACCELERATOR
+from eaglejax.engine.loading import load_models
 from tests.draft.block_cases import named
 from tests.drafting import eagle2, watch_requests, watch_trees
 from tests.goldens import golden
@@ -100,7 +100,7 @@ def test_an_llm_drafts_with_its_own_trees_and_op_by_op(name, own):
 
 def pair_with(name, **keys):
     case = golden(name)
-    return load_pair(case.target_folder, {"model": case.folder / "head", **keys})
+    return load_models(case.target_folder, {"model": case.folder / "head", **keys})
 
 
 def test_the_engines_own_trees_go_as_deep_as_the_block_and_reserve_all_of_it():

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from eaglejax import load_head, load_target, save
-from eaglejax.draft.load import read_head, stated_config
-from eaglejax.models.settings import Settings
+from eaglejax.draft.loading.load import read_head, stated_config
+from eaglejax.utils.json_config import JsonConfig
 from tests.draft.block_cases import CASES, TARGET_CONFIG, TARGET_TENSORS, named
 from tests.draft.block_folders import (
     DFLASH2_KEYS,
@@ -110,7 +110,9 @@ def test_only_z_labs_heads_embed_as_a_gemma_target_does(tmp_path, config, extra,
 
 def test_with_no_taps_stated_they_are_spread_over_the_target():
     target, config = golden().target.config, z_lab({"target_layer_ids": None}, num_hidden_layers=3)
-    sized = Settings(config | {"hidden_size": target.hidden_size, "vocab_size": target.vocab_size})
+    sized = JsonConfig(
+        config | {"hidden_size": target.hidden_size, "vocab_size": target.vocab_size}
+    )
     assert stated_config(sized, target).aux_layers == (2, 5, 8)  # of ten layers
 
 

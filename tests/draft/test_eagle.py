@@ -10,7 +10,7 @@ import pytest
 
 from eaglejax import load_head
 from eaglejax.config import TreeShape
-from eaglejax.models.dense import attend_causally
+from eaglejax.models.attention import attend_causally
 from tests import oracle
 from tests.drafting import Stepper, draft_logits, eagle2, paths_of
 from tests.goldens import golden

@@ -6,8 +6,8 @@ Variants share cases, because each case costs a compilation.
 import numpy as np
 import pytest
 
-from eaglejax.draft.load import load_head
-from eaglejax.models.load import load_target
+from eaglejax.checkpoint.load import load_target
+from eaglejax.draft.loading.load import load_head
 from tests.draft.head_folders import (
     AUX_KEY,
     biases,

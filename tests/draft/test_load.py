@@ -6,15 +6,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from eaglejax.draft import locate
-from eaglejax.draft.head_config import head_config
-from eaglejax.draft.load import load_head, read_head, stated_config
-from eaglejax.draft.locate import named_target
-from eaglejax.models.checkpoint import open_checkpoint
-from eaglejax.models.families import target_config
-from eaglejax.models.load import load_target
+from eaglejax.checkpoint.families import target_config
+from eaglejax.checkpoint.files import open_checkpoint
+from eaglejax.checkpoint.load import load_target
+from eaglejax.draft.eagle.checkpoint import head_config
+from eaglejax.draft.loading import locate
+from eaglejax.draft.loading.load import load_head, read_head, stated_config
+from eaglejax.draft.loading.locate import named_target
 from eaglejax.models.rope import LinearScaling, Rope
-from eaglejax.models.settings import Settings
+from eaglejax.utils.json_config import JsonConfig
 from tests.draft.head_folders import (
     AUX_KEY,
     DRAFT_IDS,
@@ -379,7 +379,7 @@ def test_dtypes_beside_a_bfloat16_checkpoint(tmp_path, option, stored, held):
 @pytest.mark.parametrize("case", GOLDEN_CASES)
 def test_a_config_alone_gives_the_same_shape(case):
     target, config, _ = golden(case)
-    alone = stated_config(Settings(config), target.config)
+    alone = stated_config(JsonConfig(config), target.config)
     loaded = load_head(GOLDEN / case / "head", target)
     assert without(vars(alone), "own_embedding") == without(vars(loaded.config), "own_embedding")
 

@@ -10,12 +10,12 @@ import jax
 import numpy as np
 import pytest
 
-from eaglejax.draft.kinds import KINDS
-from eaglejax.draft.load import load_head
-from eaglejax.draft.save import save
-from eaglejax.models import saved
+from eaglejax.checkpoint import saved
+from eaglejax.checkpoint.load import load_target
+from eaglejax.draft.loading.load import load_head
+from eaglejax.draft.loading.save import save
+from eaglejax.draft.registry import KINDS
 from eaglejax.models.config import TargetConfig
-from eaglejax.models.load import load_target
 from tests.draft.head_folders import eagle3_tensors, specforge
 from tests.models.folders import assert_same, llama, refused, write_folder
 

@@ -9,12 +9,12 @@ import numpy as np
 from eaglejax import SamplingParams
 from eaglejax.config import SpeculativeConfig
 from eaglejax.decode.state import Models
-from eaglejax.draft.protocol import NoDrafter
-from eaglejax.draft.tree import ROOT, Guesses
+from eaglejax.draft.base import NoDrafter
+from eaglejax.draft.tree import ROOT, DraftCandidates
 from eaglejax.engine.batch import Batch
-from eaglejax.engine.capacity import EngineOptions
-from eaglejax.engine.core import Engine
-from eaglejax.engine.pair import Pair
+from eaglejax.engine.engine import Engine
+from eaglejax.engine.loading import LoadedModels
+from eaglejax.engine.memory import EngineOptions
 from eaglejax.engine.prompts import Prompt
 from eaglejax.engine.scheduler import Scheduler
 from tests.goldens import golden
@@ -39,7 +39,7 @@ SAMPLING_OPTIONS = [
 
 def make_engine(pair=None, prefix_caching=True, options=OPTIONS, **smaller):
     """`smaller` lowers fields of the scheduler's `Capacity`. The pools start as NaN."""
-    engine = Engine(pair or Pair(golden().target, golden().head, TREE), options)
+    engine = Engine(pair or LoadedModels(golden().target, golden().head, TREE), options)
     capacity = replace(engine.scheduler.capacity, **smaller)
     engine.scheduler = Scheduler(capacity, prefix_caching)
     engine.rules = replace(engine.rules, pool_tokens=capacity.pool_tokens)
@@ -61,13 +61,13 @@ def assert_all_pages_return(engine):
         if engine.busy:
             engine.step()
     assert not engine.busy
-    assert not any(engine.scheduler.ledger.held)
-    assert not engine.scheduler.ledger.held_snapshots
+    assert not any(engine.scheduler.kv_manager.held)
+    assert not engine.scheduler.kv_manager.held_snapshots
 
 
 def draft_table(engine):
     """That of the head's first layer, which may slide."""
-    return engine.scheduler.ledger.sizes.table_of(engine.pair.head.kv_specs[0].window)
+    return engine.scheduler.kv_manager.sizes.table_of(engine.pair.head.kv_specs[0].window)
 
 
 def draft_kv(engine, seat, slots):
@@ -86,15 +86,15 @@ class ScriptedDrafter(NoDrafter):
 
     script: jax.Array
 
-    def propose(self, target, brief, pages, pools):
-        steps = jnp.arange(brief.largest.size - 1)
-        tokens = self.script[brief.lengths[:, None] + steps]
+    def propose(self, target, inputs, pages, pools):
+        steps = jnp.arange(inputs.largest.size - 1)
+        tokens = self.script[inputs.lengths[:, None] + steps]
         parents = jnp.broadcast_to(ROOT + steps, tokens.shape)
-        return Guesses(tokens, parents, jnp.zeros(tokens.shape)), pools
+        return DraftCandidates(tokens, parents, jnp.zeros(tokens.shape)), pools
 
 
 @dataclass(frozen=True)
-class ScriptedPair(Pair):
+class ScriptedPair(LoadedModels):
     script: tuple = ()
 
     @property

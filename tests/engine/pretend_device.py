@@ -6,7 +6,7 @@ taken in. So any wrong read shows.
 
 from dataclasses import dataclass
 
-from eaglejax.engine.request import Choice
+from eaglejax.engine.request import SampledToken
 from eaglejax.engine.schedule import Result
 
 TARGET, DRAFT, GUESS = "target", "draft", "a rejected guess"
@@ -74,7 +74,7 @@ class PretendDevice:
         for _ in range(self.random.randint(1, work.tree_size) if work.tree_size else 0):
             if len(row.text) < row.max_length:
                 row.text.append(next_token(row.text))
-                emitted.append(Choice(row.text[-1], 0.0, 1, ()))
+                emitted.append(SampledToken(row.text[-1], 0.0, 1, ()))
         row.computed += work.known + max(len(emitted) - 1, 0)
         self._write(work.seat, TARGET, max(start, row.shared), row.computed)
         self._write(work.seat, DRAFT, start + 1, min(row.computed + 1, row.max_length - 1))

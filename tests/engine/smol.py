@@ -3,7 +3,7 @@
 import json
 from functools import cache
 
-from eaglejax.models.hub import model_folder
+from eaglejax.checkpoint.hub import model_folder
 from eaglejax.presets import DEFAULT_MODEL
 
 FRANCE = [{"role": "user", "content": "What is the capital of France?"}]

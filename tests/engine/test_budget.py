@@ -7,11 +7,11 @@ from flax import nnx
 
 from eaglejax import EaglejaxError
 from eaglejax.config import PLAIN
-from eaglejax.decode.defaults import ACCELERATOR, CPU
+from eaglejax.decode.setup import ACCELERATOR, CPU
 from eaglejax.decode.state import Models
-from eaglejax.draft.protocol import NoDrafter
-from eaglejax.engine import capacity as fitting
-from eaglejax.engine.capacity import EngineOptions, Hardware
+from eaglejax.draft.base import NoDrafter
+from eaglejax.engine import memory as fitting
+from eaglejax.engine.memory import EngineOptions, Hardware
 from eaglejax.models.sharding import bytes_on_each_device
 from tests.tiny import windowed_target
 

@@ -10,9 +10,9 @@ import transformers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 
 from eaglejax import EaglejaxError
-from eaglejax.engine.pair import Pair
+from eaglejax.engine.loading import LoadedModels
 from eaglejax.engine.prompts import read_chat, read_prompt
-from eaglejax.models.tokenizer import Tokenizer
+from eaglejax.tokenizer.tokenizer import Tokenizer
 
 SPECIAL = ["<s>", "<|open|>", "<|shut|>"]
 MARKERS = ["<think>", "</think>", "<call>", "<result>", "<Human>"]
@@ -53,7 +53,7 @@ def backend(template=TEMPLATE, kind="bytes", special=SPECIAL, markers=MARKERS):
 
 
 def pair_of(theirs, trusted=False):
-    return Pair(None, tokenizer=Tokenizer(theirs, None, trusted))
+    return LoadedModels(None, tokenizer=Tokenizer(theirs, None, trusted))
 
 
 def templated(theirs, messages, **options):
@@ -289,7 +289,7 @@ def test_oversized_text_is_refused_from_its_start(monkeypatch, as_chat, stated, 
     text = "<a word> " * 200_000
     read, prompt = (read_chat, [turn("user", text)]) if as_chat else (read_prompt, text)
     with pytest.raises(EaglejaxError, match=f"far exceeds the context of {stated or positions}"):
-        read(Pair(target, tokenizer=tokenizer), prompt, context=stated)
+        read(LoadedModels(target, tokenizer=tokenizer), prompt, context=stated)
     assert sum(lengths) <= 16 * (stated or positions)
     assert max(lengths) <= 2**16
 

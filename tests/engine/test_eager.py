@@ -5,9 +5,9 @@ import pytest
 
 from eaglejax import LLM, EaglejaxError, SamplingParams, generate
 from eaglejax.config import Eager, SpeculativeConfig
-from eaglejax.draft.eagle import EagleDrafter
-from eaglejax.engine.capacity import EngineOptions
-from eaglejax.engine.pair import Pair
+from eaglejax.draft.eagle.drafter import EagleDrafter
+from eaglejax.engine.loading import LoadedModels
+from eaglejax.engine.memory import EngineOptions
 from eaglejax.models.target import Target
 from tests import oracle
 from tests.goldens import golden
@@ -86,7 +86,7 @@ def test_warm_up_compiles_nothing_of_an_eager_model(compilations):
 
 @pytest.mark.cpu_only
 def test_the_pool_leaves_room_for_an_eager_models_copies():
-    pair = Pair(golden().target, golden().head, SpeculativeConfig())
+    pair = LoadedModels(golden().target, golden().head, SpeculativeConfig())
     options = EngineOptions(max_num_seqs=1000)  # more than fit
     pages = options.fit(pair.models, pair.trees).pages
     assert options.fit(pair.models, pair.trees, Eager(True, True)).pages == pages // 3

@@ -6,7 +6,7 @@ import pytest
 
 from eaglejax.engine.batch import Batch
 from eaglejax.engine.prompts import Prompt
-from eaglejax.models.tokenizer import load_tokenizer
+from eaglejax.tokenizer.tokenizer import load_tokenizer
 from tests.engine.engines import (
     DEPTH,
     GREEDY,
@@ -99,5 +99,5 @@ def test_a_cancel_frees_every_page(steps):
     assert bool(request.output.token_ids) == (steps == 4)
     request.cancel()
     engine.step()
-    assert not any(engine.scheduler.ledger.held)
+    assert not any(engine.scheduler.kv_manager.held)
     assert not engine.busy

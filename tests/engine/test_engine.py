@@ -222,7 +222,7 @@ def test_a_small_machine_compiles_one_program_at_a_time(monkeypatch, cores, at_o
         together.wait(timeout=30)
         time.sleep(0.01)  # a pool with room would now start another thread
 
-    monkeypatch.setattr("eaglejax.engine.core.usable_cores", lambda: cores)
+    monkeypatch.setattr("eaglejax.engine.engine.usable_cores", lambda: cores)
     monkeypatch.setattr(engine.runner, "compile_jobs", lambda: [job] * 8)
     engine.warm_up()
     assert len(threads) == at_once
@@ -297,7 +297,7 @@ def test_a_callers_pause_is_not_charged_to_the_tree(monkeypatch):
     engine, timings, pauses = make_engine(), [], []
     monkeypatch.setattr(engine.policy, "observe", lambda *seen: timings.append(seen[-1]))
     clock = SimpleNamespace(perf_counter=lambda: time.perf_counter() + sum(pauses))
-    monkeypatch.setattr("eaglejax.engine.core.time", clock)
+    monkeypatch.setattr("eaglejax.engine.engine.time", clock)
     for index, _ in enumerate(Batch(engine, [Prompt(PROMPT)], GREEDY).rounds()):
         pauses.append(3600 * (index == 2))
     assert 0 < max(timings) < 3600

@@ -11,11 +11,11 @@ import pytest
 import eaglejax
 from eaglejax.engine.batch import Batch
 from eaglejax.engine.prompts import Prompt
-from eaglejax.engine.request import Choice, RequestRules
+from eaglejax.engine.request import RequestRules, SampledToken
 from eaglejax.errors import InvalidTokenError
 from eaglejax.sampling import Sampler
-from eaglejax.train.recorder import Recorder
-from eaglejax.train.scripts import Cue
+from eaglejax.train.data.conversations import TurnRequest
+from eaglejax.train.data.recorder import Recorder
 from tests.engine.engines import GREEDY, assert_all_pages_return, make_engine
 from tests.goldens import golden
 
@@ -59,7 +59,7 @@ def test_no_invalid_id_is_reported(invalid, place):
     params = replace(GREEDY, logprobs=1, prompt_logprobs=1)
     (request,) = RequestRules(VOCAB, (), 64, 64, None).samples([1, 2], params)
     token, alternative = (invalid, 3) if place == "token" else (2, invalid)
-    choices = [Choice(token, -1.0, 2, [(alternative, -0.5)])]
+    choices = [SampledToken(token, -1.0, 2, [(alternative, -0.5)])]
     if place == "prompt's alternative":
         request.add_prompt_logprobs(1, choices)
     else:
@@ -89,6 +89,6 @@ def test_watching_rounds_raises():
 
 def test_no_corpus_is_written_from_it():
     recorder = Recorder(golden().target, (0,), rows=16, capacity=16)
-    recorder.start(0, 0, Cue(PROMPTS[0], max_tokens=8, temperature=0), Random(0))
+    recorder.start(0, 0, TurnRequest(PROMPTS[0], max_tokens=8, temperature=0), Random(0))
     with pytest.raises(InvalidTokenError, match=CAUSE):
         [recorder.step() for _ in range(12)]

@@ -17,11 +17,11 @@ from eaglejax import LLM, EaglejaxError, SamplingParams
 from eaglejax.cli.flags import ModelFlags
 from eaglejax.compile.cache import CompileCache
 from eaglejax.config import PLAIN
-from eaglejax.decode.defaults import ACCELERATOR, device_defaults
-from eaglejax.engine.capacity import EngineOptions, Hardware
-from eaglejax.engine.pair import Pair, load_pair
+from eaglejax.decode.setup import ACCELERATOR, device_defaults
+from eaglejax.engine.loading import LoadedModels, load_models
+from eaglejax.engine.memory import EngineOptions, Hardware
+from eaglejax.engine.programs import check
 from eaglejax.engine.prompts import read_chat
-from eaglejax.engine.steps import check
 from tests import oracle
 from tests.engine.engines import GREEDY, OPTIONS
 from tests.goldens import GOLDEN, golden, ids_of, text_of, write_chat_model
@@ -170,7 +170,7 @@ def test_an_llm_that_fails_to_start_leaves_no_weights_behind(folder, arguments, 
 def test_a_cold_start_is_reported(folder, caplog, monkeypatch, tmp_path):
     monkeypatch.setenv("EAGLEJAX_CACHE_DIR", str(tmp_path))
     with caplog.at_level(logging.INFO, "eaglejax"):
-        load_pair(folder, None)
+        load_models(folder, None)
         program = jax.jit(lambda: 0).lower
         CompileCache(jax.devices()[0]).program("cold", {}, program)
     assert caplog.messages == [f"loading {folder}", "compiling cold"]
@@ -264,14 +264,14 @@ def test_a_saved_model_with_no_head_or_tokenizer_drafts_by_lookup(tmp_path, capl
 
 def test_a_speculators_head_names_its_own_target():
     case = golden("eagle3-speculators")
-    pair = load_pair(case.folder / "head", dtype="float32")
+    pair = load_models(case.folder / "head", dtype="float32")
     assert (pair.target.config, pair.head.config) == (case.target.config, case.head.config)
 
 
 def test_the_pool_is_what_the_allowed_memory_leaves_after_both_models():
     hardware = Hardware(ACCELERATOR, [(40_000_000, 0)])
     target = tiny_target(max_positions=4096)
-    drafted = Pair(target, tiny_head(target), eaglejax.config.SpeculativeConfig())
+    drafted = LoadedModels(target, tiny_head(target), eaglejax.config.SpeculativeConfig())
 
     def pool_tokens(pair, share):
         options = EngineOptions(gpu_memory_utilization=share)
@@ -288,7 +288,7 @@ def test_the_pool_is_what_the_allowed_memory_leaves_after_both_models():
 
 def pool_bytes(report, **stated):
     device = SimpleNamespace(platform="gpu", memory_stats=lambda: report)
-    pair = Pair(tiny_target(max_positions=4096))
+    pair = LoadedModels(tiny_target(max_positions=4096))
     hardware = replace(Hardware.of([device]), defaults=ACCELERATOR)
     capacity = EngineOptions(**stated).fit(pair.models, pair.trees, hardware=hardware)
     return capacity.pool_tokens * 2 * 2 * 2 * 8 * 4  # layers, keys and values, heads, size, float32
@@ -316,7 +316,7 @@ def test_a_cpu_has_only_its_containers_memory(tmp_path, monkeypatch):
     limits = {tmp_path / "unlimited": "max\n", tmp_path / "limited": "1000000\n"}
     for path, text in limits.items():
         path.write_text(text)
-    monkeypatch.setattr("eaglejax.engine.capacity.CONTAINER_LIMITS", [*limits, tmp_path / "none"])
+    monkeypatch.setattr("eaglejax.engine.memory.CONTAINER_LIMITS", [*limits, tmp_path / "none"])
     assert Hardware.of(jax.devices("cpu")[:1]).memories == [(1_000_000, 0)]
 
 

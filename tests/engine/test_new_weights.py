@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from eaglejax.checkpoint.weights import abstract
 from eaglejax.engine.batch import Batch
 from eaglejax.engine.prompts import Prompt
 from eaglejax.engine.weights import copied_like
 from eaglejax.models.target import Target
-from eaglejax.models.weights import abstract
 from tests import oracle
 from tests.engine.engines import (
     GREEDY,

@@ -10,11 +10,11 @@ import pytest
 import eaglejax
 from eaglejax.config import SpeculativeConfig
 from eaglejax.engine.batch import Batch
-from eaglejax.engine.pair import Pair
+from eaglejax.engine.loading import LoadedModels
 from eaglejax.engine.prompts import Prompt
 from eaglejax.errors import NonFiniteError
-from eaglejax.train.recorder import Recorder
-from eaglejax.train.scripts import Cue
+from eaglejax.train.data.conversations import TurnRequest
+from eaglejax.train.data.recorder import Recorder
 from tests.engine.engines import (
     DEPTH,
     GREEDY,
@@ -39,7 +39,7 @@ def target():
 
 @pytest.fixture
 def engine(target):
-    engine = make_engine(Pair(target, golden().head, TREE))
+    engine = make_engine(LoadedModels(target, golden().head, TREE))
     yield engine
     assert_all_pages_return(engine)
 
@@ -117,6 +117,6 @@ def test_watching_rounds_raises(target):
 
 def test_no_corpus_is_written_from_it(target):
     recorder = Recorder(target, (0,), rows=16, capacity=8)
-    recorder.start(0, 0, Cue([BAD], max_tokens=4, temperature=0), Random(0))
+    recorder.start(0, 0, TurnRequest([BAD], max_tokens=4, temperature=0), Random(0))
     with pytest.raises(NonFiniteError, match="the corpus"):
         recorder.step()

@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 
 from eaglejax import SamplingParams
 from eaglejax.config import PLAIN, TreeShape
-from eaglejax.engine.budget import Demand
-from eaglejax.engine.capacity import Capacity
+from eaglejax.engine.memory import Capacity, Demand
 from eaglejax.engine.request import RequestRules
 from eaglejax.engine.scheduler import Scheduler
 from tests.engine.pretend_device import PretendDevice, next_token
@@ -47,14 +46,16 @@ class Traffic:
         if self.random.random() < 0.2:  # with nothing in flight, the host's bounds have no slack
             self.scheduler.complete(*self.in_flight)
             self.in_flight = None
-        ledger = self.scheduler.ledger
-        for table, allocator in enumerate(ledger.allocators):
+        kv_manager = self.scheduler.kv_manager
+        for table, allocator in enumerate(kv_manager.allocators):
             leases = (seat.lease for seat in self.scheduler.running)
             held = Counter(page for own in leases for page in own.rows[table][own.first[table] :])
             assert held == {page: count for page, count in enumerate(allocator._holders) if count}
-            assert ledger.held[table] == len(held)
+            assert kv_manager.held[table] == len(held)
         routes = (seat.lease.snapshots for seat in self.scheduler.running)
-        assert ledger.held_snapshots == len({slot for own in routes for slot in own.held.values()})
+        assert kv_manager.held_snapshots == len(
+            {slot for own in routes for slot in own.held.values()}
+        )
 
     def finish(self):
         for _ in range(5000):
@@ -91,8 +92,8 @@ def test_no_page_is_leaked_or_given_back_too_soon_and_every_request_ends(
         if random.random() < 0.2:
             random.choice(traffic.requests).cancel()
     traffic.finish()
-    assert not any(traffic.scheduler.ledger.held)
-    assert not traffic.scheduler.ledger.held_snapshots
+    assert not any(traffic.scheduler.kv_manager.held)
+    assert not traffic.scheduler.kv_manager.held_snapshots
     for request in traffic.requests:
         text = request.token_ids
         assert request.output.finish_reason == "abort" or len(text) == request.max_length

@@ -10,10 +10,10 @@ import pytest
 import tokenizers
 
 from eaglejax import EaglejaxError
-from eaglejax.models.families import FAMILIES, MULTIMODAL
-from eaglejax.models.tokenizer import load_tokenizer
-from eaglejax.models.tokenizer_files import tokenizer_eos_ids
-from eaglejax.train.scripts import Playwright
+from eaglejax.checkpoint.families import FAMILIES, MULTIMODAL
+from eaglejax.tokenizer.files import tokenizer_eos_ids
+from eaglejax.tokenizer.tokenizer import load_tokenizer
+from eaglejax.train.data.conversations import ConversationGenerator
 
 TEXTS = ["ab  12 é", " ab\n\n  1", "<s>ab</s> ab", "e\u0301"]
 CLASSES = [
@@ -109,7 +109,7 @@ def test_a_corpus_made_with_the_class_that_the_files_name_still_opens(tmp_path):
     tokenizer = load_tokenizer(tmp_path)
     assert tokenizer.pipeline.to_str() != stored
     digest = hashlib.sha256(json.dumps([stored, None, [1]]).encode()).hexdigest()[:16]
-    assert Playwright(tokenizer, 64, [1]).digest == digest
+    assert ConversationGenerator(tokenizer, 64, [1]).digest == digest
 
 
 def test_tekken_json_is_a_tokenizer(tmp_path):

@@ -2,7 +2,7 @@
 
 from eaglejax import SamplingParams
 from eaglejax.config import TreeShape
-from eaglejax.engine.capacity import Capacity
+from eaglejax.engine.memory import Capacity
 from eaglejax.engine.request import RequestRules
 from eaglejax.engine.scheduler import Scheduler
 

@@ -8,11 +8,11 @@ from dataclasses import replace
 import pytest
 
 from eaglejax import LLM, EaglejaxError, SamplingParams
-from eaglejax.engine.pair import Pair
+from eaglejax.checkpoint.load import read_target_config
+from eaglejax.engine.loading import LoadedModels
 from eaglejax.engine.prompts import read_chat, read_prompt
-from eaglejax.engine.request import Choice, RequestRules
-from eaglejax.models.load import read_target_config
-from eaglejax.models.tokenizer import load_tokenizer
+from eaglejax.engine.request import RequestRules, SampledToken
+from eaglejax.tokenizer.tokenizer import load_tokenizer
 from tests.engine import smol
 from tests.engine.smol import ANSWER, EOS_FILES, FRANCE, HI, HI_IN_PARTS, STOPS, TEXT
 
@@ -25,7 +25,9 @@ PADDING_ID, PADDED_SIZE = 49_200, 49_216
 
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
-    return Pair(None, tokenizer=load_tokenizer(smol.with_bos(tmp_path_factory.mktemp("bos"))))
+    return LoadedModels(
+        None, tokenizer=load_tokenizer(smol.with_bos(tmp_path_factory.mktemp("bos")))
+    )
 
 
 def answered(pair, tokens, params=GREEDY, each_round=8, eos=(2,)):
@@ -37,7 +39,7 @@ def answered(pair, tokens, params=GREEDY, each_round=8, eos=(2,)):
     for emitted in [tokens[:1], *later]:
         if not request.finished:
             drafts = len(emitted) - 1
-            request.add_round([Choice(token, 0, 1, ()) for token in emitted], drafts, drafts)
+            request.add_round([SampledToken(token, 0, 1, ()) for token in emitted], drafts, drafts)
     return request.output, "".join(delta.text for delta in deltas)
 
 

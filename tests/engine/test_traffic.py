@@ -16,7 +16,7 @@ from hypothesis.stateful import (
 )
 
 from eaglejax.config import PLAIN, TreeShape
-from eaglejax.engine.pair import Pair
+from eaglejax.engine.loading import LoadedModels
 from tests import oracle
 from tests.drafting import Stepper, chain
 from tests.engine.engines import (
@@ -50,7 +50,7 @@ class Traffic(RuleBasedStateMachine):
     @initialize(pages=st.integers(6, 30), step_tokens=st.integers(1, 32), caching=st.booleans())
     def start(self, pages, step_tokens, caching):
         target, head, self.depth = self.models()
-        pair = Pair(target, head, replace(TREE, num_speculative_tokens=self.depth))
+        pair = LoadedModels(target, head, replace(TREE, num_speculative_tokens=self.depth))
         smaller = {"pages": pages, "step_tokens": min(step_tokens, self.most_tokens)}
         if pair.models.has_states:
             smaller["snapshots"] = 1 + pages % 5

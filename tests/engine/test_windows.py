@@ -8,12 +8,12 @@ import pytest
 
 from eaglejax import SamplingParams
 from eaglejax.config import SpeculativeConfig
-from eaglejax.engine.capacity import EngineOptions
-from eaglejax.engine.core import Engine
+from eaglejax.engine.engine import Engine
 from eaglejax.engine.inputs import StepInputs
-from eaglejax.engine.pair import Pair
+from eaglejax.engine.loading import LoadedModels
+from eaglejax.engine.memory import EngineOptions
+from eaglejax.engine.programs import draft
 from eaglejax.engine.scheduler import Scheduler
-from eaglejax.engine.steps import draft
 from eaglejax.serve.metrics import cache_usage
 from tests import oracle
 from tests.engine.engines import assert_all_pages_return, outputs, results
@@ -29,7 +29,7 @@ PARAMS = SamplingParams(seed=0, max_tokens=90, logprobs=0)
 def engines():
     target = windowed_target([*[WINDOW] * 5, None], VOCAB)
     head = tiny_head(target, layers=(tiny_layer(window=HEAD_WINDOW),))
-    pairs = {"plain": Pair(target), "speculative": Pair(target, head, TREE)}
+    pairs = {"plain": LoadedModels(target), "speculative": LoadedModels(target, head, TREE)}
     options = EngineOptions(max_model_len=CONTEXT, max_num_seqs=SEATS)
     with pytest.MonkeyPatch.context() as patch:  # one size of each step, to compile less
         patch.setattr(StepInputs, "token_buckets", property(lambda s: (s.capacity.step_tokens,)))
@@ -69,9 +69,9 @@ def poison_free_pages(engine, patch):
         cache, specs = runner.state.cache, engine.pair.models.kv_specs
         pools = [np.array(pool) for pool in cache.pools(specs)]
         for spec, pool in zip(specs, pools, strict=True):
-            pool[engine.scheduler.ledger.allocators[cache.sizes.table_of(spec.window)]._free] = (
-                np.nan
-            )
+            pool[
+                engine.scheduler.kv_manager.allocators[cache.sizes.table_of(spec.window)]._free
+            ] = np.nan
         pools = jax.device_put(pools, jax.devices()[0])
         runner.state = replace(runner.state, cache=cache.with_pools(specs, pools))
         return dispatch(schedule)
@@ -125,11 +125,11 @@ def test_sixteen_windows_are_served_from_under_30_percent_of_the_bytes(engines, 
 def test_drafts_are_the_same_if_every_page_given_back_is_poisoned_as_if_none_were(engine):
     prompt = prompt_of(100)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(engine.scheduler.ledger, "slide", lambda lease, computed: None)
+        patch.setattr(engine.scheduler.kv_manager, "slide", lambda lease, computed: None)
         kept, kept_trees = with_drafts(engine, prompt)
     engine.drop_prefixes()
     with pytest.MonkeyPatch.context() as patch:
-        for allocator in engine.scheduler.ledger.allocators:
+        for allocator in engine.scheduler.kv_manager.allocators:
             patch.setattr(allocator, "publish", lambda page, name: None)
         poison_free_pages(engine, patch)
         result, trees = with_drafts(engine, prompt)

@@ -16,7 +16,7 @@ RESERVED_SHARED_BYTES = 1024  # for each program
 def compile_kernel(card):
     import jax
 
-    from eaglejax.pallas.attention import paged_attention
+    from eaglejax.ops.attention import paged_attention
     from tests.pallas.cases import abstract_arguments
 
     mesh = jax.sharding.Mesh(np.array([card]), ("model",))
@@ -67,17 +67,18 @@ def test_each_kernels_trial_compiles(kernel, card):
     """With the engine's options. Otherwise every start on a real card would fall back."""
     import jax
 
-    from eaglejax.compile.environment import step_options
-    from eaglejax.pallas import trial, xla
-    from eaglejax.pallas.backends import kernel_attend
-    from eaglejax.pallas.trial_cases import AttentionShape, trial_cases
+    from eaglejax.compile.key import step_options
+    from eaglejax.ops import selftest
+    from eaglejax.ops.attention import xla
+    from eaglejax.ops.attention.backends import kernel_attend
+    from eaglejax.ops.attention.selftest import AttentionShape, selftest_cases
 
     placed = partial(jax.ShapeDtypeStruct, sharding=jax.sharding.SingleDeviceSharding(card))
-    reference, attend = trial._scaled(xla.attend), trial._scaled(kernel_attend(kernel))
-    for case in trial_cases(AttentionShape(32, 8, 128, "bfloat16", 128, 32)):
+    reference, attend = selftest._scaled(xla.attend), selftest._scaled(kernel_attend(kernel))
+    for case in selftest_cases(AttentionShape(32, 8, 128, "bfloat16", 128, 32)):
         arguments = jax.tree.map(lambda x: placed(x.shape, x.dtype), (np.int32(2), *case))
-        assert not Program(trial._compiled(reference, arguments, {}).as_text()).kernels()
-        program = trial._compiled(
+        assert not Program(selftest._compiled(reference, arguments, {}).as_text()).kernels()
+        program = selftest._compiled(
             attend, arguments, step_options("cuda", graph_loops=True)
         ).as_text()
         assert Program(program).kernels() == 1

@@ -68,8 +68,8 @@ def compiled_loop(card, name, rows=32, dtype="bfloat16", layers=1, width=WIDTH):
     (device,) = absent_devices(accelerator(card), 1)  # before anything starts a back end
     import jax
 
-    from eaglejax.gpu_options import GPU_OPTIONS
-    from eaglejax.models.product import project
+    from eaglejax.compile.options import GPU_OPTIONS
+    from eaglejax.ops.matmul import project
     from tests.pallas.packed_cases import Format
 
     def chain(x, weights):
@@ -122,16 +122,18 @@ def test_the_kernels_trial_compiles(name, card):
     """Otherwise every start on a real card would fall back."""
     import jax
 
-    from eaglejax.gpu_options import GPU_OPTIONS
-    from eaglejax.pallas import packed_gpu, packed_trial, trial
+    from eaglejax.compile.options import GPU_OPTIONS
+    from eaglejax.ops import selftest
+    from eaglejax.ops.matmul import quantised_gpu
+    from eaglejax.pallas import matmul_triton
     from tests.pallas.packed_cases import Format
 
     codes, group, zeros = FORMATS[name]
     x = jax.ShapeDtypeStruct((32, WIDTH), "bfloat16")
     weight = Format(codes, WIDTH, WIDTH, group, zeros).shapes()
-    case = packed_trial.Case.of(packed_gpu.Tiling.of(x, weight), x, weight, x.dtype)
+    case = quantised_gpu.Case.of(matmul_triton.Tiling.of(x, weight), x, weight, x.dtype)
     placed = partial(jax.ShapeDtypeStruct, sharding=jax.sharding.SingleDeviceSharding(card))
     arguments = jax.tree.map(lambda x: placed(x.shape, x.dtype), (np.int32(2), *case.arguments()))
-    assert not Program(trial._compiled(case.reference, arguments, {}).as_text()).kernels()
-    kernel = partial(packed_gpu.multiply, dtype=x.dtype, tiling=case.tiling)
-    assert Program(trial._compiled(kernel, arguments, GPU_OPTIONS).as_text()).kernels() == 1
+    assert not Program(selftest._compiled(case.reference, arguments, {}).as_text()).kernels()
+    kernel = partial(matmul_triton.multiply, dtype=x.dtype, tiling=case.tiling)
+    assert Program(selftest._compiled(kernel, arguments, GPU_OPTIONS).as_text()).kernels() == 1

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 import pytest
 
 from eaglejax import LLM
-from eaglejax.grammar import guide
+from eaglejax.grammar import client
 from tests.goldens import GOLDEN, write_chat_model
 from tests.grammar.languages import EOS
 
@@ -32,13 +32,13 @@ def llm(_llm):
     """Each test that uses it also checks that no page is left behind."""
     yield _llm
     _llm._engine.settle()
-    assert not any(_llm._engine.scheduler.ledger.held)
+    assert not any(_llm._engine.scheduler.kv_manager.held)
 
 
 @pytest.fixture
 def patient(monkeypatch):
     """So that a busy machine costs no drafts."""
-    monkeypatch.setattr(guide, "PATIENCE", 60)
+    monkeypatch.setattr(client, "PATIENCE", 60)
 
 
 @pytest.fixture

@@ -8,9 +8,8 @@ from transformers import PreTrainedTokenizerFast
 
 from eaglejax import EaglejaxError, StructuredOutputsParams
 from eaglejax.engine.grammars import _vocabulary
-from eaglejax.grammar.alphabet import Alphabet
-from eaglejax.grammar.matcher import Matcher
-from eaglejax.models import tokenizer
+from eaglejax.grammar.matcher import Alphabet, Matcher
+from eaglejax.tokenizer import tokenizer
 
 EOS = 256
 

@@ -11,7 +11,7 @@ import pytest
 from benchmarks import bad_grammars
 from eaglejax import LLM, EaglejaxError, SamplingParams, StructuredOutputsParams
 from eaglejax.engine import runner
-from eaglejax.grammar import guide
+from eaglejax.grammar import client
 from tests import oracle
 from tests.drafting import watch_requests
 from tests.goldens import GOLDEN, golden, ids_of, text_of
@@ -63,7 +63,7 @@ def test_every_kind_and_setting_gives_plain_decodings_tokens_beside_free_request
 
 
 def test_so_they_do_when_nobody_waits_for_a_mask(llm, monkeypatch):
-    monkeypatch.setattr(guide, "PATIENCE", 0)
+    monkeypatch.setattr(client, "PATIENCE", 0)
     check_a_mixed_batch(llm, [LANGUAGES["json"], LANGUAGES["choice"]])
 
 
@@ -210,7 +210,7 @@ def test_grammars_work_again_after_their_processes_were_killed_and_after_ctrl_c(
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(guide.Guide, "listen", interrupt)
+        patch.setattr(client.GrammarClient, "listen", interrupt)
         with pytest.raises(KeyboardInterrupt):
             generate(llm, [PROMPT], params)
     assert generate(llm, [PROMPT], params)[0].text == before.text == text_of(before.token_ids[:-1])

@@ -19,10 +19,10 @@ from benchmarks import bad_grammars
 from benchmarks.structured import schema_of
 from eaglejax import EaglejaxError, StructuredOutputsParams
 from eaglejax.engine.grammars import Grammars
-from eaglejax.grammar.guide import Guide, wait_for_any
+from eaglejax.grammar.client import GrammarClient, wait_for_any
 from eaglejax.grammar.messages import Offer
 from eaglejax.grammar.params import WHITESPACE
-from eaglejax.models.tokenizer import load_tokenizer
+from eaglejax.tokenizer.tokenizer import load_tokenizer
 from tests.engine.smol import smol_folder
 from tests.serve.servers import until
 
@@ -48,7 +48,7 @@ def grammars(tokenizer):
 
 def guide_for(grammars, text, **form):
     grammar = StructuredOutputsParams(**form).as_grammar()
-    return closing(Guide(grammars._processes, grammar, text, 0))
+    return closing(GrammarClient(grammars._processes, grammar, text, 0))
 
 
 def answered(guide):
@@ -94,9 +94,11 @@ def test_each_nodes_mask_is_that_of_a_matcher_that_took_only_its_path(grammars, 
         text, matcher = [], straight.deep_copy()
         with guide_for(grammars, text, json=SCHEMA) as guide:
             while len(text) < 60 and not matcher.is_stopped():
-                guesses = [0, *rng.choice(next_tokens(guide), 2), *rng.integers(0, 99, 3), 2]
+                candidates = [0, *rng.choice(next_tokens(guide), 2), *rng.integers(0, 99, 3), 2]
                 scores = [0.0, *-np.sort(rng.random(6))]
-                offer = Offer(list(map(int, guesses)), [0, 0, 0, 1, 1, 2, 3], scores, 12, -math.inf)
+                offer = Offer(
+                    list(map(int, candidates)), [0, 0, 0, 1, 1, 2, 3], scores, 12, -math.inf
+                )
                 tree = tree_for(guide, offer)
                 for path, mask in zip(paths(tree), tree.masks, strict=True):
                     ahead = matcher.deep_copy()
@@ -329,8 +331,8 @@ def test_a_grammar_that_grows_slow_first_loses_its_drafts_and_then_fails(grammar
 
 
 def test_a_grammar_that_is_always_a_little_slow_fails_too(grammars, tokenizer, monkeypatch):
-    monkeypatch.setattr("eaglejax.grammar.guide.ANSWER_SECONDS", 0.02)
-    monkeypatch.setattr("eaglejax.grammar.guide.MEAN_TOKEN_SECONDS", 0.001)
+    monkeypatch.setattr("eaglejax.grammar.client.ANSWER_SECONDS", 0.02)
+    monkeypatch.setattr("eaglejax.grammar.client.MEAN_TOKEN_SECONDS", 0.001)
     with guide_for(grammars, text := [], grammar=bad_grammars.SLOWS_DOWN) as guide:
         while next_tokens(guide):
             text += tokenizer.encode(" the")

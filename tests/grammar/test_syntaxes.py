@@ -6,8 +6,8 @@ from itertools import product
 import pytest
 
 from eaglejax import EaglejaxError
-from eaglejax.grammar import gbnf, lexemes
-from eaglejax.grammar.loops import regroup_loops
+from eaglejax.grammar import gbnf, gbnf_to_lark
+from eaglejax.grammar.gbnf_to_lark import regroup_loops
 from tests.grammar.readers import EOS, can_finish, next_tokens, pipeline, start
 
 pytestmark = pytest.mark.usefixtures("untimed")
@@ -77,7 +77,7 @@ def sentences(matcher, text=""):
 @pytest.mark.parametrize("limit", [None, "MAX_STEPS", "LONG_LIST"])
 def test_a_gbnf_grammar_has_exactly_its_sentences(monkeypatch, limit):
     if limit:
-        monkeypatch.setattr(lexemes, limit, 0)
+        monkeypatch.setattr(gbnf_to_lark, limit, 0)
     for seed in range(40 if limit else 200):
         text, expected = random_grammar(random.Random(seed))
         assert sentences(start(grammar=text)) == expected, text
@@ -111,7 +111,7 @@ def test_gbnf_is_read_as_written(grammar, good, bad):
 )
 def test_free_text_stays_in_a_lexeme_where_it_can_which_keeps_masks_fast(grammar):
     regroup_loops(rules := gbnf.parse(grammar))
-    whole = lexemes.choose_lexemes(rules)
+    whole = gbnf_to_lark.choose_lexemes(rules)
     nodes = (node for body in rules.values() for node in gbnf.descendants(body))
     loops = [x for x in nodes if isinstance(x, gbnf.Repeat) and x in gbnf.regular_nodes(rules)]
     assert [x for x in loops if x not in whole] in ([], [rules.get("gap")])

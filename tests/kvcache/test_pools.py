@@ -4,8 +4,7 @@ import jax
 import pytest
 
 from eaglejax.kvcache.pools import KVCache
-from eaglejax.kvcache.sizes import PoolSizes
-from eaglejax.kvcache.specs import KVSpec
+from eaglejax.kvcache.specs import KVSpec, PoolSizes
 from tests.tiny import LATENT, RECURRENT, tiny_layer, tiny_pair
 
 FULL = KVSpec(2, 8, "float32", window=None, is_draft=False)

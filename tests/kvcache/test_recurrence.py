@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 
 from eaglejax.kvcache.recurrence import Runs, fold, recur, recur_whole
-from eaglejax.kvcache.sizes import PoolSizes
-from eaglejax.kvcache.specs import StateSpec, zeros
-from eaglejax.models.delta_rule import DeltaRule, Rows
+from eaglejax.kvcache.specs import PoolSizes, StateSpec, zeros
+from eaglejax.models.deltanet import DeltaRule, Rows
 
 HEADS, GROUP, KEY, VALUE, TAPS = 2, 3, 8, 5, 4
 SPEC = StateSpec(HEADS, DeltaRule(GROUP, KEY, VALUE, TAPS, "float32"), is_draft=False)

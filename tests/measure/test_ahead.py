@@ -9,8 +9,8 @@ import pytest
 import yaml
 
 from eaglejax.config import TreeShape
-from eaglejax.engine.capacity import EngineOptions
-from eaglejax.engine.pair import Pair
+from eaglejax.engine.loading import LoadedModels
+from eaglejax.engine.memory import EngineOptions
 from eaglejax.errors import EaglejaxError
 from eaglejax.measure.ahead import AbsentEngine
 from eaglejax.measure.bounds import Workload
@@ -135,7 +135,7 @@ def test_shapes_alone_name_no_head(tmp_path):
 
 
 def test_sliding_pools_are_reported_and_limit_the_batch():
-    pair = Pair(windowed_target([1024, None], max_positions=2**14))
+    pair = LoadedModels(windowed_target([1024, None], max_positions=2**14))
     kind = replace(accelerator("v6e"), memory=2**27)
     engine = AbsentEngine(pair, EngineOptions(), kind, jax.devices()[:1])
     step = SimpleNamespace(batch=1, temporary_bytes=0, bound=SimpleNamespace(seconds=0))

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from eaglejax import SamplingParams
-from eaglejax.engine.capacity import EngineOptions
-from eaglejax.engine.core import Engine
-from eaglejax.engine.pair import Pair
+from eaglejax.engine.engine import Engine
+from eaglejax.engine.loading import LoadedModels
+from eaglejax.engine.memory import EngineOptions
 from eaglejax.engine.prompts import Prompt
 from eaglejax.measure import equality
 from eaglejax.measure.equality import Equality, compare
@@ -23,7 +23,7 @@ OPTIONS = EngineOptions(max_num_seqs=1, max_num_batched_tokens=1)
 
 @pytest.fixture(scope="module")
 def engine():
-    return Engine(Pair(tiny_target()), OPTIONS)
+    return Engine(LoadedModels(tiny_target()), OPTIONS)
 
 
 def two_runs(engine, prompt, **settings):
@@ -120,10 +120,10 @@ def test_bfloat16_forgives_its_rounding_but_not_a_fault(engine):
         params = SamplingParams(temperature=0, max_tokens=24)
         return [timed_run(engine, [Prompt([token, 2])], params) for token in range(8)]
 
-    narrow = Engine(Pair(target), OPTIONS)
+    narrow = Engine(LoadedModels(target), OPTIONS)
     rounded, exact = runs(narrow), runs(engine)
     forgiven = compare(narrow, rounded, exact)
     assert forgiven.equal
     assert forgiven.near_ties
     assert not compare(engine, exact, rounded).equal
-    assert not compare(narrow, rounded, runs(Engine(Pair(faulty), OPTIONS))).equal
+    assert not compare(narrow, rounded, runs(Engine(LoadedModels(faulty), OPTIONS))).equal

@@ -7,11 +7,11 @@ import pytest
 
 from benchmarks.recurrent import weigh_a_tree
 from eaglejax.config import TreeShape
-from eaglejax.decode.defaults import ACCELERATOR
-from eaglejax.engine.capacity import EngineOptions, Hardware
-from eaglejax.engine.steps import draft
+from eaglejax.decode.setup import ACCELERATOR
+from eaglejax.engine.memory import EngineOptions, Hardware
+from eaglejax.engine.programs import draft
 from eaglejax.errors import EaglejaxError
-from eaglejax.kvcache.sizes import PoolSizes
+from eaglejax.kvcache.specs import PoolSizes
 from eaglejax.measure.ahead import AbsentEngine
 from eaglejax.measure.devices import accelerator
 from eaglejax.measure.shapes import shaped_engine

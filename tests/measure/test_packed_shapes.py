@@ -5,16 +5,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from eaglejax.checkpoint.load import load_target
 from eaglejax.errors import EaglejaxError
 from eaglejax.measure.ahead import AbsentEngine
 from eaglejax.measure.bounds import Workload
 from eaglejax.measure.devices import accelerator
 from eaglejax.measure.hlo import Program
 from eaglejax.measure.shapes import randomised, shaped_engine, shaped_pair
-from eaglejax.models.load import load_target
 from eaglejax.models.sharding import bytes_on_each_device
-from eaglejax.packed import Packed
 from eaglejax.presets import read_config
+from eaglejax.quantised import QuantisedWeight
 from tests.goldens import golden
 from tests.pallas.cases import ON_GPU
 from tests.pallas.lowered import H100, TPUS, mesh_of_one
@@ -42,7 +42,7 @@ def test_int8_rounds_the_experts_but_not_their_router(tmp_path):
     (_, wide), (target, narrow) = plain_step(preset), plain_step(preset, quantization="int8")
     assert narrow.flops == wide.flops
     assert narrow.bytes / wide.bytes == pytest.approx((1 + 2 / 32) / 2, rel=2e-3)
-    assert not isinstance(target.layers[0].mlp.gate.weight.get_value(), Packed)
+    assert not isinstance(target.layers[0].mlp.gate.weight.get_value(), QuantisedWeight)
 
 
 @pytest.mark.exhaustive
@@ -98,7 +98,7 @@ def test_a_round_lowers(tmp_path, name, device, preset, quantization):
     config = short_preset(preset, tmp_path)
     arguments = read_config(config).arguments | {"quantization": quantization}
     pair, options, _ = shaped_engine(config, arguments)
-    assert isinstance(pair.head.fc.weight.get_value(), Packed) == (quantization == "int8")
+    assert isinstance(pair.head.fc.weight.get_value(), QuantisedWeight) == (quantization == "int8")
     engine = AbsentEngine(pair, options, accelerator(name), jax.devices()[:1])
     engine.abstract_mesh = mesh_of_one(device)
     texts = [engine.lower(*call).as_text() for call in engine.calls([1], context=1024)]

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from benchmarks import peers_gguf
-from benchmarks.peers_gguf import Head, Unsupported, convert, convert_head
+from benchmarks.peers import gguf
+from benchmarks.peers.gguf import Head, Unsupported, convert, convert_head
 
 # It leaves a file even when it fails, as an interrupted converter would.
 CONVERTER = """
@@ -16,9 +16,9 @@ sys.exit("Traceback\\nno such tensor" if "fc_norm" in config else 0)
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(peers_gguf, "HOME", tmp_path)
-    monkeypatch.setattr(peers_gguf, "CONVERTER", tmp_path / "converter.py")
-    peers_gguf.CONVERTER.write_text(CONVERTER)
+    monkeypatch.setattr(gguf, "HOME", tmp_path)
+    monkeypatch.setattr(gguf, "CONVERTER", tmp_path / "converter.py")
+    gguf.CONVERTER.write_text(CONVERTER)
     (tmp_path / "model").mkdir()
     return tmp_path / "model"
 

@@ -1,7 +1,7 @@
 import pytest
 
-from benchmarks.peers_lookup import decode, look_up
-from benchmarks.peers_race import MAX_TOKENS
+from benchmarks.peers.lookup import decode, look_up
+from benchmarks.peers.race import MAX_TOKENS
 
 PROMPT = [7, 8, 9]
 

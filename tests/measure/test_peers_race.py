@@ -1,7 +1,7 @@
 from collections import Counter
 from functools import partial
 
-from benchmarks.peers_race import Answer, Entrant, run_races
+from benchmarks.peers.race import Answer, Entrant, run_races
 
 COSTS = {Entrant("a"): 1, Entrant("a", "lookup"): 2, Entrant("b"): 3}  # seconds a prompt token
 PROMPTS = [("odd" if n % 2 else "even", [n] * n) for n in range(1, 31)]

@@ -3,10 +3,10 @@ import math
 import numpy as np
 import pytest
 
-from benchmarks.peers_agreement import agreements
-from benchmarks.peers_chart import draw_chart
-from benchmarks.peers_race import Answer, Entrant, Race
-from benchmarks.peers_report import (
+from benchmarks.peers.agreement import agreements
+from benchmarks.peers.chart import draw_chart
+from benchmarks.peers.race import Answer, Entrant, Race
+from benchmarks.peers.report import (
     BF16,
     DEFAULTS,
     F16,

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from eaglejax.engine.steps import draft
+from eaglejax.engine.programs import draft
 from eaglejax.measure.ahead import AbsentEngine
 from eaglejax.measure.devices import accelerator
 from eaglejax.measure.shapes import shaped_engine
-from eaglejax.pallas import xla
+from eaglejax.ops.attention import xla
 from eaglejax.presets import PRESETS, read_config
 from tests.pallas.lowered import TPUS, assert_fits, mesh_of_one, tpu_kernels
 from tests.short_presets import FAMILIES, MTP_PRESETS, short_preset

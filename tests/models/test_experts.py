@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 from flax import nnx
 
+from eaglejax.checkpoint.weights import abstract
 from eaglejax.models.config import ExpertsConfig
-from eaglejax.models.experts import Experts
-from eaglejax.models.routers import Routes
-from eaglejax.models.weights import abstract
+from eaglejax.models.moe import Experts, Routes
 from tests.tiny import tiny_layer
 
 TOKENS, COUNT, UNCHOSEN = 40, 11, [0, 7]

@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 
 import eaglejax
-from eaglejax.models.weights import named_variables
+from eaglejax.checkpoint.weights import named_variables
 from tests.models.references import (
     NEW,
     PROMPTS,

@@ -10,9 +10,9 @@ import pytest
 import eaglejax
 from eaglejax.engine.weights import check_replaces
 from eaglejax.measure.shapes import shaped_engine
-from eaglejax.models import dtypes
+from eaglejax.models import config as dtypes
 from eaglejax.models.layers import soft_cap
-from eaglejax.models.product import project
+from eaglejax.ops.matmul import project
 from tests.goldens import golden
 from tests.models.folders import llama, refused, write_folder
 from tests.models.references import TOKENS, random_model, reference_logits

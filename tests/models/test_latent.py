@@ -11,13 +11,14 @@ from flax import nnx
 from safetensors.numpy import load_file
 
 import eaglejax
+from eaglejax.checkpoint.families import target_config
+from eaglejax.checkpoint.weights import named_variables
+from eaglejax.models.attention import attend_causally
 from eaglejax.models.decoder import rotations
-from eaglejax.models.dense import attend_causally
-from eaglejax.models.families import target_config
-from eaglejax.models.latent import LatentAttention
+from eaglejax.models.mla import LatentAttention
 from eaglejax.models.target import Target
-from eaglejax.models.weights import named_variables
-from eaglejax.packed import Packed
+from eaglejax.quantised import QuantisedWeight
+from tests.checkpoint.test_lora import factors, write_adapter
 from tests.models.folders import assert_same, refused
 from tests.models.latent_cases import BLOCK_FP8, LATENT_CASES, write_quantised
 from tests.models.references import (
@@ -32,7 +33,6 @@ from tests.models.references import (
     reference_logits,
     torch,
 )
-from tests.models.test_lora import factors, write_adapter
 from tests.quantised.packers import compressed, unpacked, weights_of
 from tests.tiny import tiny_head
 
@@ -162,7 +162,7 @@ def test_a_quantised_checkpoint_stays_packed(form, tmp_path):
     folder, model = write_quantised(tmp_path, form)
     target = eaglejax.load_target(folder, "float32")
     matrices = [weight for name, weight in weights_of(target).items() if "_proj" in name]
-    assert [type(weight) for weight in matrices] == [Packed] * 18
+    assert [type(weight) for weight in matrices] == [QuantisedWeight] * 18
     np.testing.assert_allclose(logits_of(target), reference_logits(model), atol=2e-4)
 
 
@@ -170,7 +170,7 @@ def test_a_quantised_checkpoint_stays_packed(form, tmp_path):
 def test_int8_gives_the_logits_of_its_rounded_weights(loaded):
     target = eaglejax.load_target(loaded("glm-flash")[2], "float32", quantization="int8")
     model, weights = random_model("glm-flash"), weights_of(target)
-    assert isinstance(weights["layers.0.self_attn.kv_b_proj.weight"], Packed)
+    assert isinstance(weights["layers.0.self_attn.kv_b_proj.weight"], QuantisedWeight)
     for name, weight in model.named_parameters():
         weight.copy_(torch.tensor(unpacked(weights[name.removeprefix("model.")])))
     np.testing.assert_allclose(logits_of(target), reference_logits(model), atol=2e-4)

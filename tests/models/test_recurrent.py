@@ -8,13 +8,14 @@ import numpy as np
 import pytest
 
 import eaglejax
-from eaglejax.engine.pair import load_pair
-from eaglejax.models.families import target_config
+from eaglejax.checkpoint.families import target_config
+from eaglejax.engine.loading import load_models
 from eaglejax.models.target import Target
-from eaglejax.packed import Packed
-from eaglejax.train.recorder import Recorder
-from eaglejax.train.scripts import Cue
+from eaglejax.quantised import QuantisedWeight
+from eaglejax.train.data.conversations import TurnRequest
+from eaglejax.train.data.recorder import Recorder
 from tests import oracle
+from tests.checkpoint.test_lora import factors, write_adapter
 from tests.draft.mtp_references import read_folder
 from tests.models.folders import assert_same, refused, without, write_folder
 from tests.models.latent_cases import BLOCK_FP8, write_quantised
@@ -32,7 +33,6 @@ from tests.models.references import (
     torch,
     transformers,
 )
-from tests.models.test_lora import factors, write_adapter
 from tests.quantised.packers import weights_of
 from tests.tiny import RECURRENT, tiny_pair
 
@@ -53,13 +53,13 @@ def test_target_and_drafter_are_read_out_of_a_multimodal_checkpoint(case, refere
     model.save_pretrained(tmp_path, save_original_format=False)  # with its experts stacked
     keys, tensors = read_folder(tmp_path)
     assert {name.split(".")[1] for name in tensors} >= {"visual", "language_model"}
-    assert load_pair(tmp_path).head is None
+    assert load_models(tmp_path).head is None
     with refused("holds no MTP layers", "'mtp.fc.'"):
         eaglejax.load_head(tmp_path, eaglejax.load_target(tmp_path))
 
     stored = read_folder(reference(case).head_folder)[1]
     drafter = {name: x for name, x in stored.items() if name.startswith("mtp.")}
-    pair = load_pair(write_folder(tmp_path, keys, tensors | drafter), dtype="float32")
+    pair = load_models(write_folder(tmp_path, keys, tensors | drafter), dtype="float32")
     np.testing.assert_allclose(logits_of(pair.target), reference_logits(model), atol=2e-4)
     assert_same(pair.head, reference(case).head)
 
@@ -128,7 +128,7 @@ def test_block_fp8_stays_packed_though_its_rows_move(case, tmp_path):
     matrices = [
         x for name, x in weights_of(target).items() if "linear_attn" in name and x.ndim == 2
     ]
-    assert [type(matrix) for matrix in matrices] == [Packed] * 5
+    assert [type(matrix) for matrix in matrices] == [QuantisedWeight] * 5
     np.testing.assert_allclose(logits_of(target), reference_logits(model), atol=2e-4)
 
 
@@ -152,8 +152,8 @@ def test_int8_in_the_engine_rounds_the_matrices_but_not_the_convolution(referenc
     folder, prompt = reference("qwen3.5").target_folder, PROMPTS[0].tolist()
     target = eaglejax.load_target(folder, "float32", quantization="int8")
     layer = target.layers[0].linear_attn
-    assert isinstance(layer.in_proj.weight.get_value(), Packed)
-    assert not isinstance(layer.dynamics.taps.get_value(), Packed)
+    assert isinstance(layer.in_proj.weight.get_value(), QuantisedWeight)
+    assert not isinstance(layer.dynamics.taps.get_value(), QuantisedWeight)
     llm = eaglejax.LLM(folder, dtype="float32", quantization="int8", max_num_batched_tokens=8)
     params = eaglejax.SamplingParams(temperature=0, max_tokens=NEW)
     found = llm.generate([{"prompt_token_ids": prompt}], params)[0].outputs[0].token_ids
@@ -174,7 +174,7 @@ def test_a_corpus_row_that_goes_back_in_its_text_starts_its_state_again():
     target = tiny_pair(RECURRENT)[0]
     recorder, first = Recorder(target, (1,), rows=16, capacity=16), TOKENS[0, :8].tolist()
     for prompt in (first, [*first[:5], 1, 2]):
-        recorder.start(0, 0, Cue(prompt, max_tokens=2, temperature=0.0), Random(0))
+        recorder.start(0, 0, TurnRequest(prompt, max_tokens=2, temperature=0.0), Random(0))
         while not recorder.is_finished(0):
             recorder.step()
     found = recorder.conversation(0)

@@ -6,8 +6,8 @@ import jax
 import numpy as np
 import pytest
 
-from eaglejax.models.families import target_config
-from eaglejax.models.load import load_target
+from eaglejax.checkpoint.families import target_config
+from eaglejax.checkpoint.load import load_target
 from tests.models.references import (
     CASES,
     FULL,

@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from eaglejax.pallas import backends
-from eaglejax.pallas.layout import Visibility, pack_bits
+from eaglejax.ops.attention import backends
+from eaglejax.ops.attention.layout import AttentionMetadata, pack_bits
 
 GARBAGE_PAGES = (-7, 2**30)
 
 # Without a plugin there is no GPU, and collecting the tests need not start a back end.
 ON_GPU = find_spec("jax_plugins") is not None and jax.default_backend() == "gpu"
-MOSAIC_RUNS = backends._mosaic_obstacle("cuda" if ON_GPU else "cpu") is None
+MOSAIC_RUNS = backends._mosaic_unsupported_reason("cuda" if ON_GPU else "cpu") is None
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ class Case:
         padding = [(0, 5, np.ones(nodes, bool))] * self.padding
         first, tree_start, ancestors = zip(*chain(*queries), *padding, strict=True)
         integers = (jnp.asarray(x, jnp.int32) for x in (starts, table, lengths, first, tree_start))
-        seen = Visibility(*integers, pack_bits(np.array(ancestors)))
+        seen = AttentionMetadata(*integers, pack_bits(np.array(ancestors)))
         return (jnp.asarray(q, self.dtype), jnp.asarray(pool, self.dtype), seen), expected
 
     def _queries(self, run, nodes, rng):
@@ -146,7 +146,7 @@ def abstract_arguments(
     return (
         jax.ShapeDtypeStruct((tokens, heads, head_size), dtype),
         jax.ShapeDtypeStruct((pages, kv_heads, page_size, 2 * head_size), dtype),
-        Visibility(*integers, jax.ShapeDtypeStruct((tokens, words), jnp.uint32)),
+        AttentionMetadata(*integers, jax.ShapeDtypeStruct((tokens, words), jnp.uint32)),
     )
 
 

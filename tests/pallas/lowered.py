@@ -11,7 +11,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.extend.mlir import ir
 from jaxlib.mosaic.python import tpu as tpu_dialect
 
-from eaglejax.pallas.attention import paged_attention
+from eaglejax.ops.attention import paged_attention
 from tests.pallas.cases import abstract_arguments
 
 H100 = jax.sharding.AbstractDevice("NVIDIA H100", num_cores=None, platform="gpu")

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from eaglejax.packed import Packed, to_nibbles
+from eaglejax.quantised import QuantisedWeight, to_nibbles
 
 FP8 = "float8_e4m3fn"
 
@@ -26,7 +26,7 @@ class Format(NamedTuple):
     def shapes(self):
         shaped, dtype = jax.ShapeDtypeStruct, "uint8" if self.codes == "int4" else self.codes
         groups = self.outputs, self.inputs // (self.group or self.inputs)
-        return Packed(
+        return QuantisedWeight(
             shaped((self.outputs, self.inputs >> (self.codes == "int4")), dtype),
             shaped(groups, self.scales),
             shaped(groups, "int8") if self.zeros else None,
@@ -48,7 +48,9 @@ class Format(NamedTuple):
         values = (values - (zeros[..., None] if self.zeros else 0)) * np.float64(scales)[..., None]
         matrix = np.empty(shape)
         matrix[:, order if self.order else slice(None)] = values.reshape(shape)
-        return Packed(to_nibbles(codes) if limit == 8 else codes, scales, zeros, order), matrix
+        return QuantisedWeight(
+            to_nibbles(codes) if limit == 8 else codes, scales, zeros, order
+        ), matrix
 
 
 def inputs(*shape, dtype="float32"):

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from eaglejax.models.attention import contained
-from eaglejax.pallas.attention import BACKENDS, paged_attention
-from eaglejax.pallas.rows import write_rows
+from eaglejax.ops.attention import BACKENDS, paged_attention
+from eaglejax.ops.attention.layout import write_rows
 from tests.pallas.cases import (
     IDLE,
     MOSAIC_RUNS,

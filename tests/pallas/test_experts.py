@@ -9,14 +9,16 @@ import pytest
 from jax.interpreters import mlir
 
 from eaglejax.cpu import native
-from eaglejax.models import expert_kernel, expert_tiles
-from eaglejax.pallas import backends, experts_gpu, product_trial
+from eaglejax.ops import moe, selftest
+from eaglejax.ops.attention import backends
+from eaglejax.ops.moe import kernel
+from eaglejax.pallas import moe_triton
 from tests.pallas.cases import ON_GPU
 from tests.pallas.lowered import H100
 
 pytestmark = pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
 
-KERNEL = partial(experts_gpu.multiply, interpret=not ON_GPU)
+KERNEL = partial(moe_triton.multiply, interpret=not ON_GPU)
 slow = partial(pytest.param, marks=() if ON_GPU else pytest.mark.exhaustive)
 
 
@@ -37,14 +39,14 @@ def normal(*shape, dtype="float32"):
 )
 def test_the_kernel_agrees_with_numpy(counts, shape, tile_rows, dtypes, monkeypatch):
     """The last count is of rows that are no expert's."""
-    tiles_of = experts_gpu.Tiles.of  # in order, a tile would mend what the one before overwrote
-    monkeypatch.setattr(experts_gpu.Tiles, "of", lambda *a: jax.tree.map(jnp.flip, tiles_of(*a)))
+    tiles_of = moe_triton.Tiles.of  # in order, a tile would mend what the one before overwrote
+    monkeypatch.setattr(moe_triton.Tiles, "of", lambda *a: jax.tree.map(jnp.flip, tiles_of(*a)))
     owners = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
     x = normal(len(owners), shape[1], dtype=dtypes[0])
     stack = normal(len(counts) - 1, *shape, dtype=dtypes[1])
     matrices = np.float64([*stack, 0 * stack[0]])
     stack[np.equal(counts[:-1], 0)] = np.nan  # never read
-    tiling = experts_gpu.Tiling.of(x, stack, tile_rows)
+    tiling = moe_triton.Tiling.of(x, stack, tile_rows)
     y = jax.jit(partial(KERNEL, dtype=dtypes[2], tiling=tiling))(x, owners, stack)
     expected = [matrices[owner] @ row for owner, row in zip(owners, np.float64(x), strict=True)]
     assert y.dtype == dtypes[2]
@@ -55,7 +57,7 @@ def test_the_kernel_agrees_with_numpy(counts, shape, tile_rows, dtypes, monkeypa
 def test_an_expert_past_32_bit_offsets_agrees_with_numpy():
     matrix, x = normal(2048, 2048, dtype="bfloat16"), normal(2, 2048, dtype="bfloat16")
     stack = jax.jit(lambda last: jnp.pad(last[None], ((519, 0), (0, 0), (0, 0))))(matrix)
-    y = KERNEL(x, np.int32([519, 519]), stack, "float32", experts_gpu.Tiling.of(x, stack, 2))
+    y = KERNEL(x, np.int32([519, 519]), stack, "float32", moe_triton.Tiling.of(x, stack, 2))
     np.testing.assert_allclose(y, np.float64(x) @ np.float64(matrix).T, atol=1e-4)
 
 
@@ -64,7 +66,7 @@ STACKS = normal(4, 32, 32), normal(4, 32, 16)
 
 
 def run(x=X, stacks=STACKS):
-    return expert_tiles.run_experts(x, CHOICES, stacks, "silu", 4)
+    return moe.run_experts(x, CHOICES, stacks, "silu", 4)
 
 
 def expected(x=X):
@@ -80,25 +82,25 @@ def install(monkeypatch, tmp_path):
 
     if not ON_GPU:
         monkeypatch.setattr(native, "available", lambda: False)  # or a verdict's key would build it
-        lowering = partial(expert_kernel._lower, "cpu")
-        mlir.register_lowering(expert_kernel._primitive, lowering, platform="cpu")
+        lowering = partial(kernel._lower, "cpu")
+        mlir.register_lowering(kernel._primitive, lowering, platform="cpu")
 
     def install(multiply):
         if not ON_GPU:
-            monkeypatch.setitem(expert_kernel.KERNELS, "cpu", experts_gpu.__name__)
+            monkeypatch.setitem(kernel.KERNELS, "cpu", moe_triton.__name__)
         calls = []
 
         def counted(x, owners, stack, dtype, tiling):
             calls.append("use" if len(x) == CHOICES.size + len(X) else "trial")
             return multiply(x, owners, stack, dtype, tiling)
 
-        monkeypatch.setattr(experts_gpu, "multiply", counted)
+        monkeypatch.setattr(moe_triton, "multiply", counted)
         backends.warn_once.cache_clear()
         jax.clear_caches()
         return calls
 
     yield install
-    product_trial._failure.cache_clear()
+    selftest._failure.cache_clear()
     jax.clear_caches()
 
 

@@ -10,14 +10,15 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.interpreters import mlir
 
 from eaglejax.cpu import native
-from eaglejax.models import expert_kernel
-from eaglejax.models.expert_tiles import run_experts
-from eaglejax.pallas import backends, experts_tpu, product_trial
+from eaglejax.ops import selftest
+from eaglejax.ops.attention import backends
+from eaglejax.ops.moe import kernel, run_experts
+from eaglejax.pallas import moe_tpu
 from tests.pallas.lowered import TPUS, assert_fits, tpu_kernels
 from tests.pallas.test_experts import normal
 
 slow = partial(pytest.param, marks=pytest.mark.exhaustive)
-KERNEL = partial(experts_tpu.multiply, interpret=True)
+KERNEL = partial(moe_tpu.multiply, interpret=True)
 
 
 @pytest.mark.parametrize(
@@ -37,7 +38,7 @@ def test_the_product_agrees_with_numpy(counts, shape, tile_rows, dtypes):
     stack = normal(len(counts) - 1, *shape, dtype=dtypes[1])
     matrices = np.float64([*stack, 0 * stack[0]])
     stack[np.equal(counts[:-1], 0)] = np.nan
-    tiling, simulated = experts_tpu.Tiling.of(x, stack, tile_rows), pltpu.InterpretParams()
+    tiling, simulated = moe_tpu.Tiling.of(x, stack, tile_rows), pltpu.InterpretParams()
     y = jax.jit(partial(KERNEL, dtype=dtypes[2], tiling=tiling, interpret=simulated))(
         x, owners, stack
     )
@@ -59,7 +60,7 @@ def test_the_grid_has_a_step_for_each_expert_of_each_block_and_is_never_empty(ow
 
     x, stack = normal(len(owners), 128), normal(6, 128, 128)
     simulated = pltpu.InterpretParams(grid_point_recorder=record)
-    tiling = experts_tpu.Tiling.of(x, stack, 1)
+    tiling = moe_tpu.Tiling.of(x, stack, 1)
     KERNEL(x, np.int32(owners), stack, "float32", tiling, interpret=simulated).block_until_ready()
     assert len(steps) == reads
 
@@ -77,10 +78,10 @@ def test_it_serves_a_mixture_in_shard_map_if_it_passes_its_trial(
 
     monkeypatch.setenv("EAGLEJAX_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(native, "available", lambda: False)  # or a verdict's key would build it
-    monkeypatch.setattr(experts_tpu, "multiply", multiply)
-    monkeypatch.setitem(expert_kernel.KERNELS, "cpu", experts_tpu.__name__)
-    mlir.register_lowering(expert_kernel._primitive, partial(expert_kernel._lower, "cpu"), "cpu")
-    for forget in (jax.clear_caches, product_trial._failure.cache_clear):
+    monkeypatch.setattr(moe_tpu, "multiply", multiply)
+    monkeypatch.setitem(kernel.KERNELS, "cpu", moe_tpu.__name__)
+    mlir.register_lowering(kernel._primitive, partial(kernel._lower, "cpu"), "cpu")
+    for forget in (jax.clear_caches, selftest._failure.cache_clear):
         forget()
         request.addfinalizer(forget)
 

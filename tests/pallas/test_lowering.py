@@ -4,7 +4,7 @@ import jax
 import pytest
 
 from eaglejax.errors import EaglejaxError
-from eaglejax.pallas import tpu
+from eaglejax.pallas.attention import tpu
 from tests.pallas.lowered import H100, TPUS, assert_fits, buffer_bytes, lower_attention, tpu_kernels
 
 SHAPES = [
@@ -12,7 +12,7 @@ SHAPES = [
     {"tokens": 1, "heads": 9, "kv_heads": 3, "head_size": 64, "dtype": "float32"},
     {"tokens": 100, "head_size": 512, "page_size": 24, "words": 3},
 ]
-# Between them, each of the kernel's buffers is as large as `tpu.obstacle` lets it be.
+# Between them, each of the kernel's buffers is as large as `tpu.unsupported_reason` lets it be.
 LARGEST = [
     {"tokens": 2048, "words": 4, "kv_heads": 32, "page_size": 128, "max_pages": 2**15},
     {"tokens": 2048, "words": 4, "head_size": 64, "kv_heads": 16, "dtype": "float32"},

@@ -3,9 +3,10 @@
 import jax
 import pytest
 
-from eaglejax.pallas import mosaic, splits
-from eaglejax.pallas.mosaic_jobs import BLOCK_ROWS, find_spans
-from eaglejax.pallas.tiles import split_into_tiles
+from eaglejax.ops.attention import tiling
+from eaglejax.ops.attention.tiling import split_into_tiles
+from eaglejax.pallas.attention import mosaic
+from eaglejax.pallas.attention.mosaic_jobs import BLOCK_ROWS, find_spans
 from tests.pallas.cases import MOSAIC_RUNS, ON_GPU, Case, assert_close, decode, prompt, tree
 
 
@@ -25,7 +26,7 @@ if MOSAIC_RUNS:
         sizes = {"STAGES": stages, "BLOCK_SLOTS": block_slots, "MAX_PROGRAMS": 2}
         for name, size in sizes.items():
             monkeypatch.setattr(mosaic, name, size)
-        monkeypatch.setattr(splits, "MAX_SPLITS", 1)
+        monkeypatch.setattr(tiling, "MAX_SPLITS", 1)
         runs = prompt(17, 500), decode(3), tree(6, 260), decode(70)
         case = Case(runs, kv_heads=1, dtype="bfloat16", window=400)
         arguments, expected = case.build()

@@ -10,16 +10,17 @@ import pytest
 from jax.interpreters import mlir
 
 from eaglejax.cpu import native
-from eaglejax.models import packed_product
-from eaglejax.models.expert_tiles import run_experts
-from eaglejax.models.product import project
-from eaglejax.pallas import backends, packed_choice, packed_gpu, packed_xla, product_trial
-from eaglejax.pallas.packed_choice import gpu_product
+from eaglejax.ops import selftest
+from eaglejax.ops.attention import backends
+from eaglejax.ops.matmul import project, quantised, quantised_gpu, quantised_xla
+from eaglejax.ops.matmul.quantised_gpu import gpu_matmul
+from eaglejax.ops.moe import run_experts
+from eaglejax.pallas import matmul_triton
 from tests.pallas.cases import ON_GPU
 from tests.pallas.lowered import H100, mesh_of_one
 from tests.pallas.packed_cases import FP8, Format, assert_product, inputs
 
-KERNEL = partial(packed_gpu.multiply, interpret=not ON_GPU)
+KERNEL = partial(matmul_triton.multiply, interpret=not ON_GPU)
 slow = partial(pytest.param, marks=pytest.mark.exhaustive)
 
 
@@ -51,7 +52,7 @@ def test_the_kernel_agrees_with_numpy(form, rows, dtype, out_dtype):
 def test_fp8_is_widened_exactly():
     codes = np.arange(256, dtype=np.uint8).view(jnp.float8_e4m3fn)
     codes = codes[~np.isnan(codes)]
-    np.testing.assert_array_equal(jax.jit(packed_gpu._widened)(codes), np.float32(codes))
+    np.testing.assert_array_equal(jax.jit(matmul_triton._widened)(codes), np.float32(codes))
 
 
 @pytest.mark.exhaustive
@@ -68,7 +69,7 @@ def test_an_overflow_stays_in_its_row():
 )
 def test_few_rows_are_split_to_fill_the_card(rows, outputs, splits):
     x, form = jax.ShapeDtypeStruct((rows, 4096), "bfloat16"), Format("int4", outputs, 4096, 128)
-    assert packed_gpu.Tiling.of(x, form.shapes()).splits == splits
+    assert matmul_triton.Tiling.of(x, form.shapes()).splits == splits
 
 
 def test_one_program_lowers_for_a_tpu_and_a_gpu():
@@ -85,8 +86,8 @@ def install(monkeypatch, tmp_path):
         pytest.skip("the real kernel is tried there")
     monkeypatch.setenv("EAGLEJAX_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(native, "available", lambda: False)  # or a verdict's key would build it
-    lowering = mlir.lower_fun(partial(packed_choice._multiply, "cpu"), multiple_results=False)
-    mlir.register_lowering(packed_choice._primitive, lowering, platform="cpu")
+    lowering = mlir.lower_fun(partial(quantised_gpu._multiply, "cpu"), multiple_results=False)
+    mlir.register_lowering(quantised_gpu._primitive, lowering, platform="cpu")
 
     def install(multiply):
         calls = []
@@ -95,17 +96,17 @@ def install(monkeypatch, tmp_path):
             calls.append("trial" if tiling else "use")
             return multiply(x, weight, dtype, tiling)
 
-        monkeypatch.setattr(packed_gpu, "multiply", counted)
+        monkeypatch.setattr(matmul_triton, "multiply", counted)
         backends.warn_once.cache_clear()
         return calls
 
     yield install
-    product_trial._failure.cache_clear()
+    selftest._failure.cache_clear()
 
 
 def check_product(form, dtype="float32"):
     (weight, matrix), x = form.random(), inputs(3, form.inputs, dtype=dtype)
-    y = jax.jit(lambda *operands: gpu_product(*operands, "float32"))(x, weight)
+    y = jax.jit(lambda *operands: gpu_matmul(*operands, "float32"))(x, weight)
     np.testing.assert_allclose(
         y, np.float64(x) @ matrix.T, atol=4 * float(jnp.finfo(dtype).eps) + 1e-5
     )
@@ -114,13 +115,13 @@ def check_product(form, dtype="float32"):
 def misreading(**changes):
     def multiply(x, weight, dtype, tiling):
         fields = {name: change(getattr(weight, name)) for name, change in changes.items()}
-        return packed_xla.unpacked(x, replace(weight, **fields), dtype)
+        return quantised_xla.unpacked(x, replace(weight, **fields), dtype)
 
     return multiply
 
 
 def rounding(x, weight, dtype, tiling):
-    return packed_xla.unpacked(jax.lax.reduce_precision(x, 8, 10), weight, dtype)
+    return quantised_xla.unpacked(jax.lax.reduce_precision(x, 8, 10), weight, dtype)
 
 
 def refusing(*arguments):
@@ -165,8 +166,8 @@ def test_a_wrong_kernel_gives_way_to_xla_and_is_remembered(install, caplog, kern
 @pytest.fixture
 def as_on_a_gpu(install, monkeypatch):
     """`project` takes a GPU's branch."""
-    gpu_branch = partial(packed_product._each, packed_product._on_gpu)
-    monkeypatch.setattr(packed_product, "_on_cpu", gpu_branch)
+    gpu_branch = partial(quantised._each, quantised._on_gpu)
+    monkeypatch.setattr(quantised, "_on_cpu", gpu_branch)
     jax.clear_caches()
     calls = install(KERNEL)
     yield

@@ -5,7 +5,7 @@ import pytest
 from jax._src.pallas.mosaic.interpret import interpret_pallas_call
 from jax.experimental.pallas import tpu as pltpu
 
-from eaglejax.pallas import tpu
+from eaglejax.pallas.attention import tpu
 from tests.pallas.cases import IDLE, Case, assert_close, decode, prompt, tree
 
 # Tiles of 1, 2 and 3 steps follow each other, so a tile's first copy goes to either buffer.

@@ -7,9 +7,9 @@ import jax
 import pytest
 
 from eaglejax.errors import EaglejaxError
-from eaglejax.pallas import backends, trial
-from eaglejax.pallas.attention import paged_attention
-from eaglejax.pallas.trial_cases import AttentionShape
+from eaglejax.ops import selftest
+from eaglejax.ops.attention import backends, paged_attention
+from eaglejax.ops.attention.selftest import AttentionShape
 from tests.pallas.cases import IDLE, Case, assert_close, decode, prompt, tree
 from tests.pallas.lowered import H100, TPUS, mesh_of_one
 
@@ -68,8 +68,8 @@ def test_widths_that_do_not_make_a_row_are_refused(value_size):
 def test_only_the_layers_that_a_kernel_serves_are_tried(monkeypatch):
     tried, usual = [], AttentionShape(4, 2, 64, "bfloat16", page_size=16, tree_size=4)
     monkeypatch.setitem(backends.PLATFORM_KERNELS, "cpu", ("gpu",))
-    monkeypatch.setattr(trial, "_proven", trial._proven.__wrapped__)
-    monkeypatch.setattr(trial, "_failure", lambda backend, shape, *_: tried.append(shape))
+    monkeypatch.setattr(selftest, "_proven", selftest._proven.__wrapped__)
+    monkeypatch.setattr(selftest, "_failure", lambda backend, shape, *_: tried.append(shape))
     shapes = replace(usual, is_halved=False), usual
-    assert trial.proven_backend("auto", shapes, jax.devices()[0]) == "auto"
+    assert selftest.checked_backend("auto", shapes, jax.devices()[0]) == "auto"
     assert tried == [usual]

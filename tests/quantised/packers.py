@@ -12,8 +12,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from ml_dtypes import bfloat16, float8_e4m3fn
 
-from eaglejax.models.weights import named_variables
-from eaglejax.packed import Packed
+from eaglejax.checkpoint.weights import named_variables
+from eaglejax.quantised import QuantisedWeight
 
 _DTYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "bool": "BOOL", "int8": "I8"}
 _DTYPES |= {"int32": "I32", "int64": "I64", "float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2"}
@@ -166,8 +166,8 @@ def weights_of(model):
 
 
 def unpacked(weight):
-    """`Packed.astype` in NumPy, which compiles nothing."""
-    if not isinstance(weight, Packed):
+    """`QuantisedWeight.astype` in NumPy, which compiles nothing."""
+    if not isinstance(weight, QuantisedWeight):
         return np.asarray(weight)
     codes = np.asarray(weight.codes)
     if weight.bits == 4:
@@ -187,4 +187,4 @@ def assert_same_weights(model, plain):
     assert found.keys() == expected.keys()
     for name, weight in found.items():
         np.testing.assert_array_equal(unpacked(weight), unpacked(expected[name]), name)
-    return {name: weight for name, weight in found.items() if isinstance(weight, Packed)}
+    return {name: weight for name, weight in found.items() if isinstance(weight, QuantisedWeight)}

@@ -8,7 +8,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 import eaglejax
-from eaglejax.models.quantised.codes import from_awq, from_gptq, signed_values, with_columns
+from eaglejax.models.repack import from_awq, from_gptq, signed_values, with_columns
 from eaglejax.models.target import Target
 from tests.models.folders import llama, without
 from tests.quantised.packers import (

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import eaglejax
-from eaglejax.models.quantised.config import read_scheme
-from eaglejax.models.quantised.shapes import with_packed_shapes
-from eaglejax.models.settings import Settings
+from eaglejax.checkpoint.quantised.config import read_scheme
+from eaglejax.checkpoint.quantised.scheme import with_packed_shapes
+from eaglejax.checkpoint.weights import abstract
 from eaglejax.models.target import Target
-from eaglejax.models.weights import abstract
+from eaglejax.utils.json_config import JsonConfig
 from tests.goldens import GOLDEN
 from tests.quantised.packers import unpacked, weights_of
 
@@ -35,7 +35,7 @@ def test_each_has_the_layout_that_its_config_foretells_and_is_near_its_source(ca
     folder = GOLDEN / "quantised" / case
     target, scheme = (
         eaglejax.load_target(folder),
-        read_scheme(Settings.read(folder / "config.json")),
+        read_scheme(JsonConfig.read(folder / "config.json")),
     )
     shaped = with_packed_shapes(abstract(partial(Target, target.config)), scheme)
     found, foretold = (jax.tree.map(np.shape, weights_of(each)) for each in (target, shaped))

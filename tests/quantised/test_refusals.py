@@ -7,7 +7,7 @@ import pytest
 from ml_dtypes import float8_e5m2
 
 import eaglejax
-from eaglejax.models.families import target_config
+from eaglejax.checkpoint.families import target_config
 from tests.models.folders import llama, refused
 from tests.quantised.packers import awq, compressed, fp8, gptq, quantised, write
 

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 import safetensors.numpy
 
-from eaglejax.packed import Packed
+from eaglejax.quantised import QuantisedWeight
 
 
 def dequantised(weight):
@@ -30,11 +30,11 @@ def write_dequantised(source, folder):
 
 
 def weights_of(model):
-    return jax.tree.leaves(model, lambda node: isinstance(node, Packed))
+    return jax.tree.leaves(model, lambda node: isinstance(node, QuantisedWeight))
 
 
 def packed_of(model):
-    return [weight for weight in weights_of(model) if isinstance(weight, Packed)]
+    return [weight for weight in weights_of(model) if isinstance(weight, QuantisedWeight)]
 
 
 def assert_same_weights(found, expected):

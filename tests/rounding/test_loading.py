@@ -10,18 +10,18 @@ import numpy as np
 import pytest
 
 import eaglejax
+from eaglejax.checkpoint.quantised.rounding import check_quantization, held_tensors
+from eaglejax.checkpoint.tensors import QuantisedTensor
+from eaglejax.checkpoint.weights import named_variables
 from eaglejax.compile.key import describe
-from eaglejax.engine.pair import load_pair
-from eaglejax.engine.panels import outline, restored
-from eaglejax.models.rounding import check_quantization, held_tensors
-from eaglejax.models.settings import Settings
-from eaglejax.models.tensors import PackedTensor
-from eaglejax.models.weights import named_variables
-from eaglejax.packed import Packed, rounded_to_int8
+from eaglejax.engine.loading import load_models
+from eaglejax.engine.weights import outline, restored
 from eaglejax.presets import DEFAULT_MODEL
+from eaglejax.quantised import QuantisedWeight, rounded_to_int8
+from eaglejax.utils.json_config import JsonConfig
+from tests.checkpoint.test_lora import CONFIG, QUERY, TENSORS, factors, unmerged, write_adapter
 from tests.goldens import golden
 from tests.models.folders import refused, write_folder
-from tests.models.test_lora import CONFIG, QUERY, TENSORS, factors, unmerged, write_adapter
 from tests.rounding.reference import dequantised, packed_of, weights_of
 
 
@@ -49,7 +49,7 @@ def test_rounding_is_within_half_a_step_of_each_group(width, group, dtype):
 
 def test_every_matrix_is_rounded_and_nothing_else(int8, twin):
     for found, expected in zip(weights_of(int8), weights_of(twin), strict=True):
-        assert isinstance(found, Packed) == (expected.ndim == 2)
+        assert isinstance(found, QuantisedWeight) == (expected.ndim == 2)
         np.testing.assert_array_equal(values(found) if expected.ndim == 2 else found, expected)
 
 
@@ -57,7 +57,7 @@ def test_every_matrix_is_rounded_and_nothing_else(int8, twin):
 def test_a_pair_is_rounded_whole_and_float32_keeps_its_inputs(dtype):
     case = golden()
     speculation = {"model": case.folder / "head"}
-    pair = load_pair(case.target_folder, speculation, dtype, quantization="int8")
+    pair = load_models(case.target_folder, speculation, dtype, quantization="int8")
     matrices = [w for w in weights_of(outline((pair.target, pair.head))) if w.ndim == 2]
     assert {w.rounds_inputs for w in matrices} == {dtype == "auto"}
     sizes = [w.size for w in weights_of(case.head) if jnp.issubdtype(w.dtype, jnp.floating)]
@@ -67,7 +67,7 @@ def test_a_pair_is_rounded_whole_and_float32_keeps_its_inputs(dtype):
 
 def test_float32_keeps_the_inputs_of_a_checkpoints_own_packed_weights():
     stored = rounded_to_int8(np.ones((2, 32), np.float32))
-    held = held_tensors({"w": PackedTensor.of(stored.shape, lambda: stored)}, None, False)
+    held = held_tensors({"w": QuantisedTensor.of(stored.shape, lambda: stored)}, None, False)
     assert not held["w"].read_packed().rounds_inputs
 
 
@@ -110,7 +110,7 @@ def test_a_quantised_checkpoint_takes_only_its_own_name(tmp_path):
     (folder / "config.json").write_text(
         json.dumps({"quantization_config": {"quant_method": "awq"}})
     )
-    check_quantization("awq", Settings.read(folder / "config.json"), "it")
+    check_quantization("awq", JsonConfig.read(folder / "config.json"), "it")
     for name in ("int8", "gptq"):
         with refused("quantised already, with 'awq'"):
             eaglejax.load_head(folder, golden().target, quantization=name)
@@ -165,7 +165,9 @@ def test_logits_equal_those_of_transformers_on_dequantised_weights(case, tmp_pat
     routers = ("mlp.gate.weight", "router.proj.weight")
     for name, variable in named_variables(target).items():
         weight = variable.get_value()
-        assert isinstance(weight, Packed) == (weight.ndim > 1 and not name.endswith(routers))
+        assert isinstance(weight, QuantisedWeight) == (
+            weight.ndim > 1 and not name.endswith(routers)
+        )
     for name, weight in model.named_parameters():
         if weight.ndim > 1 and not name.endswith(routers):
             weight.copy_(torch.tensor(dequantised(weight.numpy())))
@@ -175,6 +177,6 @@ def test_logits_equal_those_of_transformers_on_dequantised_weights(case, tmp_pat
 
 @pytest.mark.exhaustive
 def test_the_bundled_head_is_found_for_a_rounded_smollm2():
-    pair = load_pair(DEFAULT_MODEL, quantization="int8")
+    pair = load_models(DEFAULT_MODEL, quantization="int8")
     assert packed_of(restored(pair.head))
     assert sum(weight.nbytes for weight in weights_of(restored(pair.target))) < 145e6

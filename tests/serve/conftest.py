@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 from eaglejax.cli.flags import ModelFlags
-from eaglejax.engine.core import Engine
-from eaglejax.models.tokenizer import load_tokenizer
+from eaglejax.engine.engine import Engine
 from eaglejax.serve import vllm_service
+from eaglejax.tokenizer.tokenizer import load_tokenizer
 from tests.goldens import GOLDEN, write_chat_model
 from tests.serve.gateways import CHARACTERS, write_json_model
 from tests.serve.servers import Gate, Running, until
@@ -52,7 +52,7 @@ def server(engine):
         yield running.ready()
         engine.release()
         until(lambda: not running.open_calls() and not engine.busy)
-        assert not any(engine.scheduler.ledger.held)
+        assert not any(engine.scheduler.kv_manager.held)
 
 
 @pytest.fixture(scope="session")

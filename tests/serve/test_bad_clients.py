@@ -10,7 +10,7 @@ from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineStub
 
 from benchmarks.soak_clients import BAD_MESSAGES, VLLM_GENERATE
 from eaglejax.serve import vllm_service
-from eaglejax.serve.rpc import Refusal, refuse_unknown_fields
+from eaglejax.serve.rpc import RpcError, refuse_unknown_fields
 from tests.goldens import golden
 from tests.serve.servers import PATIENCE, Running, answer, message, status, until
 
@@ -95,7 +95,7 @@ def test_unknown_fields_are_not_listed_one_by_one():
     request = vllm.GenerateRequest.FromString(b"\xf8\x07\x01" * 100_000)
     tracemalloc.start()
     try:
-        with pytest.raises(Refusal, match="is not supported"):
+        with pytest.raises(RpcError, match="is not supported"):
             refuse_unknown_fields(request)
         _, peak = tracemalloc.get_traced_memory()
     finally:

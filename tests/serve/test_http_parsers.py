@@ -5,10 +5,10 @@ import re
 
 import pytest
 
-from eaglejax.models.tokenizer import load_tokenizer
-from eaglejax.serve.gateway_parsers import Parsers, choose_parsers
 from eaglejax.serve.gateway_service import thought_skip
+from eaglejax.serve.gateway_settings import Parsers, choose_parsers
 from eaglejax.serve.options import ServerOptions
+from eaglejax.tokenizer.tokenizer import load_tokenizer
 from tests.goldens import TEMPLATE
 from tests.serve.gateways import (
     CALLS,

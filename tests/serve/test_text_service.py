@@ -15,7 +15,7 @@ from tokenizers.processors import TemplateProcessing
 from eaglejax import EaglejaxError, SamplingParams
 from eaglejax.cli.flags import ModelFlags
 from eaglejax.cli.main import run
-from eaglejax.engine.core import Engine
+from eaglejax.engine.engine import Engine
 from eaglejax.serve import v1
 from eaglejax.serve.bench import Answer, Latency, ServedSpeed
 from eaglejax.serve.client import Client, request_for

@@ -14,8 +14,8 @@ from smg_grpc_proto.generated import common_pb2 as common
 
 from eaglejax import SamplingParams
 from eaglejax.engine.request import Request
-from eaglejax.models.tokenizer import load_tokenizer
 from eaglejax.serve import vllm_service
+from eaglejax.tokenizer.tokenizer import load_tokenizer
 from tests import oracle
 from tests.goldens import golden, ids_of, text_of
 from tests.serve.servers import answer, message, status, until

@@ -9,10 +9,10 @@ import jax
 import numpy as np
 
 import eaglejax
-from eaglejax.draft.head import Head, HeadConfig
+from eaglejax.checkpoint.weights import abstract
+from eaglejax.draft.eagle.model import EagleHead, HeadConfig
 from eaglejax.models.config import TargetConfig
 from eaglejax.models.target import Target
-from eaglejax.models.weights import abstract
 from tests.tiny import tiny_layer
 
 TREE = {"num_speculative_tokens": 3, "eagle_topk": 2, "num_draft_tokens": 6}
@@ -44,7 +44,7 @@ def pair():
     random = np.random.default_rng(0)
     return jax.tree.map(
         lambda weight: np.float32(random.normal(0, 0.3, weight.shape)),
-        (abstract(partial(Target, target)), abstract(partial(Head, head))),
+        (abstract(partial(Target, target)), abstract(partial(EagleHead, head))),
     )
 
 

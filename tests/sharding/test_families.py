@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import eaglejax
+from eaglejax.checkpoint.weights import named_variables
 from eaglejax.models.sharding import place
-from eaglejax.models.weights import named_variables
 from tests.models.folders import refused
 from tests.models.references import TOKENS, assert_decoded_as, decode, decodings, random_model
 from tests.sharding.meshes import auto_mesh, explicit_mesh, shard_shape

@@ -9,10 +9,10 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from eaglejax import EaglejaxError
+from eaglejax.checkpoint.weights import abstract
 from eaglejax.models.config import TargetConfig
 from eaglejax.models.sharding import place
 from eaglejax.models.target import Target
-from eaglejax.models.weights import abstract
 from tests.sharding.meshes import (
     NEW,
     VOCAB,

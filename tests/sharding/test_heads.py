@@ -8,19 +8,19 @@ import numpy as np
 import pytest
 
 from eaglejax import EaglejaxError, SamplingParams
+from eaglejax.checkpoint.weights import abstract
 from eaglejax.config import SpeculativeConfig
-from eaglejax.draft.assistant_head import AssistantConfig
-from eaglejax.draft.block_head import BlockConfig
-from eaglejax.draft.head import HeadConfig
-from eaglejax.draft.kinds import build_head
-from eaglejax.draft.mtp_head import MtpConfig
-from eaglejax.engine.capacity import EngineOptions
-from eaglejax.engine.core import Engine
-from eaglejax.engine.pair import Pair
+from eaglejax.draft.assistant.model import AssistantConfig
+from eaglejax.draft.block.model import BlockConfig
+from eaglejax.draft.eagle.model import HeadConfig
+from eaglejax.draft.mtp.model import MtpConfig
+from eaglejax.draft.registry import build_head
+from eaglejax.engine.engine import Engine
+from eaglejax.engine.loading import LoadedModels
+from eaglejax.engine.memory import EngineOptions
 from eaglejax.models.config import TargetConfig
 from eaglejax.models.sharding import place
 from eaglejax.models.target import Target
-from eaglejax.models.weights import abstract
 from tests.engine.engines import outputs
 from tests.sharding.meshes import (
     TREE,
@@ -73,7 +73,7 @@ def pair(name):
 
 
 def answer(models):
-    engine = Engine(Pair(*models, SpeculativeConfig(**TREE)), OPTIONS)
+    engine = Engine(LoadedModels(*models, SpeculativeConfig(**TREE)), OPTIONS)
     params = SamplingParams(temperature=0.8, seed=1, max_tokens=40)
     (out,) = outputs(engine, [prompts()[0, :6].tolist()], params)
     return out.token_ids, out.accepted

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import eaglejax
-from eaglejax.kvcache.sizes import PoolSizes
+from eaglejax.kvcache.specs import PoolSizes
 from eaglejax.measure.shapes import shaped_engine
 from eaglejax.models.sharding import bytes_on_each_device, place, unsplit
 from eaglejax.models.target import Target

@@ -8,10 +8,10 @@ import pytest
 
 import eaglejax
 from eaglejax import EaglejaxError, SamplingParams
-from eaglejax.decode.defaults import CPU
-from eaglejax.engine.capacity import EngineOptions, Hardware
-from eaglejax.engine.pair import load_pair
-from eaglejax.engine.steps import seat
+from eaglejax.decode.setup import CPU
+from eaglejax.engine.loading import load_models
+from eaglejax.engine.memory import EngineOptions, Hardware
+from eaglejax.engine.programs import seat
 from eaglejax.models.sharding import place
 from tests.goldens import GOLDEN
 from tests.sharding.meshes import LENGTHS, NEW, TREE, explicit_mesh, pair, prompts, shard_shape
@@ -97,7 +97,7 @@ def test_an_engine_stays_on_the_device_that_it_was_loaded_onto(make_llm):
 def test_pools_are_sized_by_the_bytes_on_each_device():
     hardware = Hardware(CPU, [(2**22, 0)])
     options = EngineOptions(max_num_batched_tokens=8, max_num_seqs=1024, block_size=4)
-    pairs = [load_pair(TARGET, None, tensor_parallel_size=size) for size in (1, 2, 4)]
+    pairs = [load_models(TARGET, None, tensor_parallel_size=size) for size in (1, 2, 4)]
     one, two, four = (options.fit(p.models, p.trees, hardware=hardware).pages for p in pairs)
     # Two KV heads halve once. From then on only the weights shrink.
     assert 2 * one < two < four < 3 * one

@@ -11,14 +11,14 @@ from jax.sharding import PartitionSpec as P
 
 import eaglejax
 from eaglejax import EaglejaxError
+from eaglejax.checkpoint.weights import abstract, named_variables
 from eaglejax.decode.state import Models
-from eaglejax.draft.eagle import EagleDrafter
-from eaglejax.draft.head import Head
-from eaglejax.kvcache.sizes import PoolSizes
-from eaglejax.models.logits import map_logits
+from eaglejax.draft.eagle.drafter import EagleDrafter
+from eaglejax.draft.eagle.model import EagleHead
+from eaglejax.kvcache.specs import PoolSizes
+from eaglejax.models.layers import map_logits
 from eaglejax.models.sharding import place, unsplit
 from eaglejax.models.target import Target
-from eaglejax.models.weights import abstract, named_variables
 from eaglejax.sampling import pick
 from tests.goldens import GOLDEN, golden
 from tests.sharding.meshes import auto_mesh, collectives, explicit_mesh, pair, prompts, shard_shape
@@ -57,7 +57,7 @@ def test_abstract_models_get_the_shardings_of_loaded_ones_and_so_do_their_pools(
     mesh = auto_mesh(model=4)
     target, head = load(mesh)
     loaded = Models(target, EagleDrafter(head))
-    shapes = abstract(partial(Target, target.config)), abstract(partial(Head, head.config))
+    shapes = abstract(partial(Target, target.config)), abstract(partial(EagleHead, head.config))
     planned = place(Models(shapes[0], EagleDrafter(shapes[1])), mesh)
     sizes = PoolSizes(page_size=4, pages=3)
     cache = jax.jit(lambda models: models.empty_cache(sizes), keep_unused=True)(loaded)

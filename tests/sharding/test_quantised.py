@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 import eaglejax
-from eaglejax.models.quantised.config import read_scheme
-from eaglejax.models.quantised.shapes import with_packed_shapes
-from eaglejax.models.settings import Settings
+from eaglejax.checkpoint.quantised.config import read_scheme
+from eaglejax.checkpoint.quantised.scheme import with_packed_shapes
+from eaglejax.checkpoint.weights import abstract
 from eaglejax.models.sharding import bytes_on_each_device, place, unsplit
 from eaglejax.models.target import Target
-from eaglejax.models.weights import abstract
+from eaglejax.utils.json_config import JsonConfig
 from tests.goldens import GOLDEN
 from tests.models.folders import llama
 from tests.quantised.packers import (
@@ -69,7 +69,7 @@ def test_loading_and_placing_give_each_device_its_share(name, tmp_path):
     for path, weight in assert_same_weights(target, whole).items():
         is_whole = path.endswith(("k_proj.weight", "v_proj.weight", "gate.weight"))
         assert weight.codes.size // np.prod(shard_shape(weight.codes)) == (1 if is_whole else 4)
-    scheme = read_scheme(Settings.read(folder / "config.json"))
+    scheme = read_scheme(JsonConfig.read(folder / "config.json"))
     shaped = place(with_packed_shapes(abstract(partial(Target, whole.config)), scheme), mesh)
     shares = [
         jax.tree.map(shard_shape, weights_of(x)) for x in (target, place(whole, mesh), shaped)

@@ -6,7 +6,7 @@ import jax
 import pytest
 
 from eaglejax.measure.hlo import Program
-from eaglejax.models.expert_tiles import run_experts
+from eaglejax.ops.moe import run_experts
 from tests.tpu.compiler import compile_for
 
 

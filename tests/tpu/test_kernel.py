@@ -6,8 +6,8 @@ from functools import partial
 
 import pytest
 
-from eaglejax.pallas.attention import paged_attention
-from eaglejax.pallas.rows import move_rows, write_rows
+from eaglejax.ops.attention import paged_attention
+from eaglejax.ops.attention.layout import move_rows, write_rows
 from tests.pallas.cases import abstract_arguments
 from tests.tpu.compiler import compile_for
 

@@ -7,14 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from eaglejax.draft.head import Head
-from eaglejax.models.families import target_config
+from eaglejax.checkpoint.families import target_config
+from eaglejax.checkpoint.weights import abstract
+from eaglejax.draft.eagle.model import EagleHead
 from eaglejax.models.target import Target
-from eaglejax.models.weights import abstract
 from eaglejax.presets import read_config
-from eaglejax.train.batches import LANES, Batch
+from eaglejax.train.data.corpus import LANES, Batch
 from eaglejax.train.methods.eagle import head_config
-from eaglejax.train.step import Learner, learn
+from eaglejax.train.step import TrainState, learn
 from tests.tpu.compiler import compile_for
 
 V5E_BYTES = 16e9
@@ -25,8 +25,8 @@ LENGTH = 512  # the default, with every token an answer's
 def test_the_training_step_for_qwen3_1_7b_fits_one_v5e(mesh):
     config = target_config(read_config("qwen3-1.7b").shapes["target"], "bfloat16")
     target = jax.tree.map(lambda w: w.update(dtype=jnp.bfloat16), abstract(partial(Target, config)))
-    head = abstract(partial(Head, head_config(config, "bfloat16")))
-    learner = jax.eval_shape(partial(Learner.start, anchored=True), head)
+    head = abstract(partial(EagleHead, head_config(config, "bfloat16")))
+    learner = jax.eval_shape(partial(TrainState.start, anchored=True), head)
     ids = np.zeros((LANES, LENGTH), np.int32)
     features = jax.ShapeDtypeStruct((LANES, LENGTH, 3 * config.hidden_size), jnp.bfloat16)
     batch = Batch(ids, features, ids, ids, ids > 0)

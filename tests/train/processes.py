@@ -14,7 +14,8 @@ import jax
 import orbax.checkpoint as ocp
 
 from eaglejax.cli import main
-from eaglejax.train import evaluate, job, writing
+from eaglejax.train import evaluate, job
+from eaglejax.train.data import generate
 
 # Each moment is a call to one of these, counted from 1.
 MOMENTS = {
@@ -38,7 +39,7 @@ def kill_at(owner, name, number):
 def train(arguments, devices=1, killed=None):
     jax.config.update("jax_num_cpu_devices", devices)
     job.Wishes = partial(job.Wishes, draft_vocab_size=32)
-    writing.SHARD_SECONDS = 1e9  # so that the moments fall in the same places on any machine
+    generate.SHARD_SECONDS = 1e9  # so that the moments fall in the same places on any machine
     evaluate.tokens_a_round = lambda *_: 0.0  # slow to compile, and no part of the head
     if killed:
         kill_at(*MOMENTS[killed])

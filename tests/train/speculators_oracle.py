@@ -10,11 +10,11 @@ from speculators import SpeculatorModel, SpeculatorModelConfig
 from speculators.models.dflash import core
 
 from eaglejax import load_head, load_target
-from eaglejax.draft.kinds import build_head
-from eaglejax.train.export import export_head
-from eaglejax.train.layouts import choose_layout
+from eaglejax.draft.registry import build_head
+from eaglejax.train.export.formats import export_head
+from eaglejax.train.job import choose_layout
 from eaglejax.train.methods import METHODS
-from eaglejax.train.methods.recipe import Wishes
+from eaglejax.train.methods.recipe import HeadSizes
 from tests.drafting import Stepper, chain
 from tests.goldens import GOLDEN
 
@@ -54,7 +54,9 @@ def assert_equal_logits(folder, target, prompt, monkeypatch):
 @pytest.mark.parametrize("method", ["dflash", "dspark"])
 def test_an_export_gives_the_same_draft_logits(method, drafted, tmp_path, monkeypatch):
     target, random = load_target(TARGET, "float32"), np.random.default_rng(0)
-    config = METHODS[method](target.config, "float32", Wishes(layers=2, draft_vocab_size=drafted))
+    config = METHODS[method](
+        target.config, "float32", HeadSizes(layers=2, draft_vocab_size=drafted)
+    )
 
     def disturb(weight):
         is_offsets = weight.dtype == jnp.int32

@@ -13,16 +13,15 @@ from flax import nnx
 import eaglejax
 from eaglejax import SamplingParams
 from eaglejax.cli import main
-from eaglejax.draft.load import load_head
-from eaglejax.models.tokenizer import load_tokenizer
+from eaglejax.draft.loading.load import load_head
+from eaglejax.tokenizer.tokenizer import load_tokenizer
 from eaglejax.train import evaluate, job, run
-from eaglejax.train.batches import LaneShape, pack
 from eaglejax.train.checkpoints import Checkpoints
-from eaglejax.train.corpus import Conversation
-from eaglejax.train.export import export_head
-from eaglejax.train.layouts import choose_layout
+from eaglejax.train.data.corpus import Conversation, LaneShape, pack
+from eaglejax.train.export.formats import export_head
+from eaglejax.train.job import choose_layout
 from eaglejax.train.loss import count_accepted, needed_layers
-from eaglejax.train.methods.recipe import Wishes
+from eaglejax.train.methods.recipe import HeadSizes
 from tests import oracle
 from tests.draft.block_cases import DEPTH, TARGET_TENSORS, named
 from tests.draft.head_oracle import Weights, target_states
@@ -165,7 +164,7 @@ def teach(tmp_path, monkeypatch):
     """`teach(folder, flags)` runs the command on one answer. It gives the head that is written."""
     monkeypatch.setattr(evaluate, "tokens_a_round", lambda *_: 0.0)  # slow to compile
     # As with a real target, the head drafts only some tokens, and has the target's rows for them.
-    monkeypatch.setattr(job, "Wishes", partial(Wishes, draft_vocab_size=32))
+    monkeypatch.setattr(job, "HeadSizes", partial(HeadSizes, draft_vocab_size=32))
     model = write_chat_model(tmp_path / "model")
     target, text = eaglejax.load_target(model), [2, 7, 1, 3]
     text += oracle.decode(target, text, SamplingParams(temperature=0, max_tokens=20), CONTEXT)

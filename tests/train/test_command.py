@@ -15,22 +15,22 @@ import numpy as np
 import pytest
 from safetensors import safe_open
 
+from eaglejax.checkpoint.load import load_target
 from eaglejax.cli import main
 from eaglejax.cli.train import train
-from eaglejax.draft.load import load_head
-from eaglejax.draft.locate import named_target
-from eaglejax.engine.pair import load_pair
-from eaglejax.models.load import load_target
-from eaglejax.models.tokenizer import load_tokenizer
+from eaglejax.draft.loading.load import load_head
+from eaglejax.draft.loading.locate import named_target
+from eaglejax.engine.loading import load_models
+from eaglejax.tokenizer.tokenizer import load_tokenizer
 from eaglejax.train import evaluate, loop, run
 from eaglejax.train.checkpoints import Checkpoints
-from eaglejax.train.corpus import Corpus
+from eaglejax.train.data.conversations import ConversationGenerator
+from eaglejax.train.data.corpus import Corpus
+from eaglejax.train.data.generate import ROWS, Part, conversations
+from eaglejax.train.data.recorder import Recorder
+from eaglejax.train.export.output import Output, claim_output
 from eaglejax.train.job import Job
 from eaglejax.train.methods.recipe import choose_aux_layers
-from eaglejax.train.output import Output, claim_output
-from eaglejax.train.recorder import Recorder
-from eaglejax.train.scripts import Playwright
-from eaglejax.train.writing import ROWS, Part, conversations
 from tests.models.folders import refused
 from tests.train.chat_model import CONTEXT, END, TEMPLATE, write_chat_model
 
@@ -106,8 +106,8 @@ def test_a_head_finds_its_local_target_and_never_a_namesake(model, narrow, tmp_p
     shutil.rmtree(head / "work")
     assert named_target(head) is None
     with refused("is a draft head"):
-        load_pair(head)
-    assert load_pair(model, {"model": str(head)}).head is not None
+        load_models(head)
+    assert load_models(model, {"model": str(head)}).head is not None
 
 
 def test_a_head_left_unpublished_goes_only_to_its_own_command(model, narrow, tmp_path, monkeypatch):
@@ -171,7 +171,7 @@ def test_recorded_states_are_those_of_the_final_text(model):
     """Rows are reused and prompts rewritten, so a stale state would be easy to keep."""
     target = load_target(model, "float32")
     layers = choose_aux_layers(target.config)
-    playwright = Playwright(load_tokenizer(Path(model)), CONTEXT, [END])
+    playwright = ConversationGenerator(load_tokenizer(Path(model)), CONTEXT, [END])
     parts = map(Part, count(), repeat(playwright.improvise))
     stream = conversations(Recorder(target, layers, ROWS, CONTEXT), playwright.tokenizer, parts)
     written = list(islice(stream, 2 * ROWS))
@@ -185,7 +185,7 @@ def test_recorded_states_are_those_of_the_final_text(model):
 
 
 def test_a_second_turn_holds_the_first_and_is_trained_on_from_its_answer(model):
-    playwright, seconds = Playwright(load_tokenizer(Path(model)), 512, [END]), 0
+    playwright, seconds = ConversationGenerator(load_tokenizer(Path(model)), 512, [END]), 0
     for number in range(60):
         script = playwright.improvise(Random(number))
         cues = [next(script)]
@@ -200,7 +200,9 @@ def test_a_second_turn_holds_the_first_and_is_trained_on_from_its_answer(model):
 
 
 def test_a_model_with_no_chat_template_gets_a_plain_one(tmp_path):
-    playwright = Playwright(load_tokenizer(write_chat_model(tmp_path, None)), CONTEXT, [END])
+    playwright = ConversationGenerator(
+        load_tokenizer(write_chat_model(tmp_path, None)), CONTEXT, [END]
+    )
     assert playwright.opening() == "User: "
 
 

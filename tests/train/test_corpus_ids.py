@@ -8,14 +8,13 @@ import pytest
 import tokenizers
 import transformers
 
-from eaglejax.models.hub import model_folder
-from eaglejax.models.tokenizer import load_tokenizer
+from eaglejax.checkpoint.hub import model_folder
 from eaglejax.presets import DEFAULT_MODEL
-from eaglejax.train.batches import LaneShape, pack
-from eaglejax.train.corpus import Conversation
-from eaglejax.train.data import read_examples
-from eaglejax.train.scripts import Playwright
-from eaglejax.train.survey import survey
+from eaglejax.tokenizer.tokenizer import load_tokenizer
+from eaglejax.train.data.conversations import ConversationGenerator
+from eaglejax.train.data.corpus import Conversation, LaneShape, pack
+from eaglejax.train.data.dataset import read_examples
+from eaglejax.train.data.validate import validate_dataset
 from tests.train.chat_model import END, TEMPLATE, write_chat_model
 
 pytestmark = pytest.mark.hub
@@ -49,7 +48,7 @@ def learned(tmp_path):
 
     def learned(tokenizer, record, eos_ids=(EOS,)):
         (tmp_path / "data.jsonl").write_text(json.dumps(record))
-        playwright, found = Playwright(tokenizer, LENGTH, eos_ids), []
+        playwright, found = ConversationGenerator(tokenizer, LENGTH, eos_ids), []
         for example in read_examples(tmp_path / "data.jsonl", regenerate=False):
             for cue in playwright.follow(example, Random(0)):
                 ids = np.int32([*cue.prompt, *cue.answer])
@@ -164,8 +163,8 @@ def test_whatever_is_not_learned_whole_is_counted_and_named_by_its_line(smol, tm
     (data := tmp_path / "data.jsonl").write_text(
         "\n".join(json.dumps({"messages": c}) for c in chats)
     )
-    playwright = Playwright(smol, LENGTH, [EOS])
-    found = survey(data, False, lambda example: playwright.read(example).shortfall)
+    playwright = ConversationGenerator(smol, LENGTH, [EOS])
+    found = validate_dataset(data, False, lambda example: playwright.read(example).shortfall)
     assert found.usable == 4
     assert list(found.summary()) == [
         "1 of 7 answers skipped, as the prompt leaves no room within --max-length (line 2)",

@@ -6,11 +6,10 @@ import jax
 import numpy as np
 
 from eaglejax.train import checkpoints
-from eaglejax.train.batches import LaneShape, batches
-from eaglejax.train.checkpoints import Checkpoints, Effort
-from eaglejax.train.corpus import STATE_DTYPE, Conversation, Corpus
+from eaglejax.train.checkpoints import Checkpoints, TrainProgress
+from eaglejax.train.data.conversations import Gap, draw_outlines
+from eaglejax.train.data.corpus import STATE_DTYPE, Conversation, Corpus, LaneShape, batches
 from eaglejax.train.evaluate import hold_out
-from eaglejax.train.outlines import Gap, draw_outlines
 from tests.models.folders import refused
 
 
@@ -55,14 +54,14 @@ def test_a_foreign_or_damaged_corpus_is_refused(tmp_path):
 
 def test_a_checkpoint_comes_back_from_a_folder_with_brackets(tmp_path):
     run = Checkpoints(tmp_path / "layers=[2,3]", "run")
-    run.save([np.arange(3.0)], Effort(steps=1))
+    run.save([np.arange(3.0)], TrainProgress(steps=1))
     (found,), effort = run.restore([np.zeros(3)])
     assert (found.tolist(), effort.steps) == ([0, 1, 2], 1)
 
 
 def test_a_checkpoint_of_another_run_or_version_is_refused(tmp_path, monkeypatch):
     arrays = [np.arange(3.0)]
-    Checkpoints(tmp_path, "run").save(arrays, Effort(steps=1))
+    Checkpoints(tmp_path, "run").save(arrays, TrainProgress(steps=1))
     with refused("other flags"):
         Checkpoints(tmp_path, "other run").restore(arrays)
     monkeypatch.setattr(checkpoints, "FORMAT", checkpoints.FORMAT + 1)

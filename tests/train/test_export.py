@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 from safetensors import safe_open
 
-from eaglejax.draft.load import load_head
+from eaglejax.draft.loading.load import load_head
 from eaglejax.models.config import ExpertsConfig, TargetConfig
 from eaglejax.models.rope import Rope
-from eaglejax.train.export import export_head
-from eaglejax.train.layouts import choose_layout
+from eaglejax.train.export.formats import export_head
+from eaglejax.train.job import choose_layout
 from eaglejax.train.methods.eagle import head_config
-from eaglejax.train.methods.recipe import Wishes
+from eaglejax.train.methods.recipe import HeadSizes
 from tests.goldens import golden
 from tests.models.folders import refused
 from tests.tiny import tiny_layer, tiny_target
@@ -55,7 +55,7 @@ def test_sglang_and_vllm_each_find_the_aux_layers_in_their_own_numbering(tmp_pat
 def test_a_layout_takes_only_what_its_engines_can_run():
     target = jax.eval_shape(lambda: tiny_target(layers=8)).config
     usual = head_config(target, "float32")
-    for_sglang = head_config(target, "float32", Wishes(layout="specforge"))
+    for_sglang = head_config(target, "float32", HeadSizes(layout="specforge"))
     assert choose_layout("auto", usual, target) == "speculators"
     assert choose_layout("specforge", for_sglang, target) == "specforge"
     assert choose_layout("auto", replace(usual, method="eagle"), target) == "eaglejax"

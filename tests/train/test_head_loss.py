@@ -11,9 +11,9 @@ import optax
 import pytest
 from flax import nnx
 
-from eaglejax.draft.eagle_rehearsal import unroll
+from eaglejax.draft.eagle.unroll import unroll
 from eaglejax.models.config import FINAL_STATE
-from eaglejax.train.batches import Batch
+from eaglejax.train.data.corpus import Batch
 from eaglejax.train.head_loss import head_loss
 from tests.drafting import draft_logits
 from tests.models.folders import refused

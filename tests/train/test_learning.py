@@ -8,22 +8,22 @@ import numpy as np
 import optax
 from flax import nnx
 
-from eaglejax.draft.block_head import BlockHead
-from eaglejax.draft.head import Head
+from eaglejax.draft.block.model import BlockHead
+from eaglejax.draft.eagle.model import EagleHead
 from eaglejax.models.config import LayerConfig, TargetConfig
 from eaglejax.models.rope import Rope
-from eaglejax.train.methods import METHODS, block_priming
-from eaglejax.train.methods.eagle import head_config
-from eaglejax.train.methods.eagle_priming import prime
-from eaglejax.train.methods.recipe import Sample, Start, Wishes
-from eaglejax.train.products import with_bfloat16_products
-from eaglejax.train.step import Learner, rate_at
+from eaglejax.train.methods import METHODS
+from eaglejax.train.methods import block as block_priming
+from eaglejax.train.methods.eagle import head_config, prime
+from eaglejax.train.methods.recipe import HeadSizes, Sample, Start
+from eaglejax.train.mixed_precision import with_bfloat16_matmuls
+from eaglejax.train.step import TrainState, rate_at
 
 
 def test_primed_heads_seek_their_own_row_and_the_earlier_token():
     layer = LayerConfig(96, 8, heads=3, kv_heads=1, head_size=64, norm_eps=1e-6, rope=Rope(1e5))
     config = head_config(TargetConfig((layer,), 200, 256, tied_embeddings=True), "float32")
-    head, random = Head(config, nnx.Rngs(0)), np.random.default_rng(0)
+    head, random = EagleHead(config, nnx.Rngs(0)), np.random.default_rng(0)
     table = random.normal(size=(200, 96))
     prime(head, Start(table.__getitem__, np.eye(96), Sample(np.arange(200), None)))
 
@@ -47,7 +47,7 @@ def test_primed_heads_seek_their_own_row_and_the_earlier_token():
 def test_a_primed_block_seeks_the_contexts_last_row_and_the_anchor():
     layer = LayerConfig(96, 8, heads=3, kv_heads=1, head_size=64, norm_eps=1e-6, rope=Rope(1e5))
     target = TargetConfig((layer,) * 4, 200, 256, tied_embeddings=True)
-    head = BlockHead(METHODS["dspark"](target, "float32", Wishes()), nnx.Rngs(0))
+    head = BlockHead(METHODS["dspark"](target, "float32", HeadSizes()), nnx.Rngs(0))
     random, length, size = np.random.default_rng(0), 40, head.config.block_size
     # As in a real model, tokens have a part in common, and so have states.
     table = random.normal(size=(200, 96)) + random.normal(size=96)
@@ -78,11 +78,11 @@ def test_bfloat16_products_give_nearly_the_same_gradients():
     gradients = jax.grad(loss, argnums=(0, 1))
     exact, rounded = (
         jax.jit(gradients)(*operands),
-        jax.jit(with_bfloat16_products(gradients))(*operands),
+        jax.jit(with_bfloat16_matmuls(gradients))(*operands),
     )
     for one, other in zip(exact, rounded, strict=True):
         np.testing.assert_allclose(other, one, atol=0.02)
-    traced = jax.jit(with_bfloat16_products(gradients)).trace(*operands)
+    traced = jax.jit(with_bfloat16_matmuls(gradients)).trace(*operands)
     program = traced.lower(lowering_platforms=("tpu",)).as_text()
     products = [line for line in program.splitlines() if "stablehlo.dot_general" in line]
     assert products
@@ -99,8 +99,8 @@ def test_a_learner_holds_float32_weights_and_computes_in_bfloat16():
     config = head_config(TargetConfig((layer,), 32, 64, tied_embeddings=True), "bfloat16")
 
     def start():
-        head = optax.tree.cast(Head(config, nnx.Rngs(0)), jnp.bfloat16)
-        return Learner.start(head, anchored=False)
+        head = optax.tree.cast(EagleHead(config, nnx.Rngs(0)), jnp.bfloat16)
+        return TrainState.start(head, anchored=False)
 
     learner = jax.eval_shape(start)
     floats = [leaf for leaf in jax.tree.leaves(learner) if jnp.issubdtype(leaf.dtype, jnp.floating)]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from eaglejax.train.output import Output, claim_output
+from eaglejax.train.export.output import Output, claim_output
 from tests.models.folders import refused
 
 

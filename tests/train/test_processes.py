@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from eaglejax.models.checkpoint import open_checkpoint
+from eaglejax.checkpoint.files import open_checkpoint
 from tests.train.chat_model import write_chat_model
 
 KILLS = ["writing a shard", "writing a checkpoint", "publishing"]

@@ -5,8 +5,8 @@ import tracemalloc
 
 import pytest
 
-from eaglejax.train.data import read_examples
-from eaglejax.train.survey import survey
+from eaglejax.train.data.dataset import read_examples
+from eaglejax.train.data.validate import validate_dataset
 from tests.models.folders import refused
 
 USER, ANSWER = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Olá"}
@@ -146,7 +146,7 @@ def test_no_part_of_a_record_goes_missing(tmp_path, name, text, expected):
 def test_a_bad_record_is_named_by_its_line(tmp_path, name, text, cause):
     (tmp_path / name).write_text(text)
     with refused(cause):
-        survey(tmp_path / name, False, lambda example: None)
+        validate_dataset(tmp_path / name, False, lambda example: None)
 
 
 @pytest.mark.parametrize(
@@ -180,12 +180,12 @@ def test_a_record_that_would_lose_a_part_is_refused(tmp_path, record, cause):
 
 def test_the_keys_that_are_not_used_are_reported(tmp_path):
     (path := tmp_path / "a.csv").write_text("id,prompt,solution,answer\n1,Hi,,a\n2,Ho,b,c")
-    assert survey(path, False, lambda example: None).unused_keys == ["id", "solution"]
+    assert validate_dataset(path, False, lambda example: None).unused_keys == ["id", "solution"]
 
 
 def test_a_label_beside_a_reply_is_reported_as_not_used(tmp_path):
     (path := tmp_path / "a.csv").write_text("prompt,response,answer\nHi,It is 4,4\nHo,It is 5,5")
-    assert survey(path, False, lambda example: None).unused_keys == ["answer"]
+    assert validate_dataset(path, False, lambda example: None).unused_keys == ["answer"]
 
 
 def test_a_huge_array_on_one_line_is_never_held_whole(tmp_path):
@@ -193,7 +193,7 @@ def test_a_huge_array_on_one_line_is_never_held_whole(tmp_path):
     path.write_text(json.dumps([{"prompt": "word " * 1000}] * 4000))
     tracemalloc.start()
     try:
-        assert survey(path, False, lambda example: None).examples == 4000
+        assert validate_dataset(path, False, lambda example: None).examples == 4000
         assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 10
     finally:
         tracemalloc.stop()

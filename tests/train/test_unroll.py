@@ -5,16 +5,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from eaglejax.draft.eagle_rehearsal import unroll
-from eaglejax.draft.load import load_head
+from eaglejax.draft.eagle.unroll import unroll
+from eaglejax.draft.loading.load import load_head
 from eaglejax.models.config import FINAL_STATE
-from eaglejax.train.batches import LaneShape, pack
-from eaglejax.train.blueprint import new_head
-from eaglejax.train.corpus import Conversation
-from eaglejax.train.export import export_head
+from eaglejax.train.data.corpus import Conversation, LaneShape, pack
+from eaglejax.train.export.formats import export_head
+from eaglejax.train.init import new_head
 from eaglejax.train.loss import count_accepted, draft_loss
 from eaglejax.train.methods.eagle import head_config
-from eaglejax.train.methods.recipe import Sample, Wishes
+from eaglejax.train.methods.recipe import HeadSizes, Sample
 from tests.drafting import chain_logits, draft_logits
 from tests.tiny import tiny_head, tiny_layer, tiny_target
 
@@ -31,7 +30,7 @@ def target():
 def head(target):
     """Every weight is distinct, norms too, and survives the export's rounding."""
     vocabulary = np.arange(32)[np.arange(32) % 4 != 1]
-    config = head_config(target.config, "float32", Wishes(draft_vocab_size=len(vocabulary)))
+    config = head_config(target.config, "float32", HeadSizes(draft_vocab_size=len(vocabulary)))
     random = np.random.default_rng(0)
 
     def disturb(weight):

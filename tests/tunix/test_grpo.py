@@ -132,8 +132,8 @@ def test_the_agentic_learner_which_trains_on_our_logprobs():
         def parse(self, messages, **_):
             return "".join(np.hstack([message["content"] for message in messages]))
 
-    brief = config(eos_tokens=list(range(8)))  # it drops any answer that runs to the limit
-    cluster, logged = cluster_of(qwen(), 2, mesh_of(), mesh_of(), rollout_config=brief), []
+    inputs = config(eos_tokens=list(range(8)))  # it drops any answer that runs to the limit
+    cluster, logged = cluster_of(qwen(), 2, mesh_of(), mesh_of(), rollout_config=inputs), []
     cluster.with_external_metrics_logger(lambda step: logged.append(step.metrics))
     settings = AgenticGRPOConfig(num_generations=4, beta=0.0, max_response_length=24)
     AgenticGRPOLearner(cluster, settings, vowels, chat_parser=Plain()).train(batches(2))

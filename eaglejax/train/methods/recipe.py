@@ -23,7 +23,7 @@ Matrix = Float[np.ndarray, "_out _in"]
 
 
 @dataclass(frozen=True)
-class Wishes:
+class HeadSizes:
     """A new head's sizes. None leaves one to the method."""
 
     width: int | None = None

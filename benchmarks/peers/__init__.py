@@ -1,0 +1,1 @@
+"""eaglejax against llama.cpp and transformers, each in its own process."""

@@ -1,0 +1,91 @@
+"""eaglejax's side of `peers.py`. Each class is for a process of its own."""
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from benchmarks.peers.gguf import Head
+from benchmarks.peers.race import MAX_TOKENS, Answer
+from benchmarks.serving import load_prompts
+from eaglejax.checkpoint.source import find_source
+from eaglejax.cli.flags import ModelFlags
+from eaglejax.cpu.native import thread_count
+from eaglejax.draft.loading.locate import named_target
+from eaglejax.engine.engine import Engine
+from eaglejax.engine.params import SamplingParams
+from eaglejax.engine.prompts import Prompt
+from eaglejax.errors import EaglejaxError
+from eaglejax.measure.runs import timed_run
+from eaglejax.utils.system import peak_bytes
+
+GREEDY = SamplingParams(temperature=0, max_tokens=MAX_TOKENS)
+LENGTH_STEP = 128  # sequences are padded to a multiple, to compile few shapes
+
+
+@dataclass(frozen=True)
+class Course:
+    """What every decoder is given."""
+
+    prompts: list[tuple[str, list[int]]]  # each with the name of its set
+    folder: Path
+    layers: int
+    head: Head | None
+    stop: list[int]
+    threads: int
+
+    @property
+    def context(self) -> int:
+        return max(len(prompt) for _, prompt in self.prompts) + MAX_TOKENS
+
+
+class Surveyor:
+    def __init__(self, flags: ModelFlags):
+        arguments = flags.arguments()
+        if arguments.get("quantization"):
+            raise EaglejaxError("leave out quantization: `--only int8` chooses the quantised rows")
+        self.source = find_source(arguments["model"], arguments.get("revision"))
+        if self.source.adapter or named_target(self.source.folder):
+            raise EaglejaxError("the peers need a whole model as --model, not an adapter or a head")
+        self.pair, _ = flags.load()
+
+    def course(self, files: list[Path], every: int) -> Course:
+        pair, reading, head = self.pair, self.pair.reading, None
+        sets = {path.stem: load_prompts(pair, [path], every) for path in files}
+        sets = sets or {"built-in": load_prompts(pair, [], every)}
+        prompts = [(name, list(prompt.token_ids)) for name, each in sets.items() for prompt in each]
+        if reading:
+            norm_output = getattr(pair.head.config, "norm_output", False)
+            head = Head(Path(reading.folder), reading.kind, reading.aux_layers, norm_output)
+        config = pair.target.config
+        layers, stop = len(config.layers), list(config.eos_token_ids)
+        return Course(prompts, self.source.folder, layers, head, stop, thread_count())
+
+
+class Decoder:
+    """One engine and nothing else, so that the process's peak memory is what a user would see."""
+
+    def __init__(self, flags: ModelFlags):
+        sys.modules["torch"] = None  # transformers would import it, though only the peers need it
+        pair, options = flags.load(enable_prefix_caching=False)
+        self.target, self.engine = pair.target, Engine(pair, options)
+        self.engine.warm_up()
+
+    def answer(self, prompt: list[int]) -> Answer:
+        run = timed_run(self.engine, [Prompt(prompt)], GREEDY)
+        return Answer(list(run.requests[0].output.token_ids), run.seconds, run.first_token_seconds)
+
+    def logits(self, tokens: list[int], count: int) -> np.ndarray:
+        padded = np.pad(np.array(tokens, np.int32), (0, -len(tokens) % LENGTH_STEP))
+        (logits,) = np.asarray(_logits(self.target, padded[None]), np.float32)
+        return logits[len(tokens) - count : len(tokens)]
+
+    def peak_bytes(self) -> int:
+        return peak_bytes()
+
+
+@jax.jit
+def _logits(target, token_ids):
+    return target(token_ids)

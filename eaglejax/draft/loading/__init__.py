@@ -1,0 +1,1 @@
+"""Finding, reading, checking and saving the checkpoints of draft heads."""

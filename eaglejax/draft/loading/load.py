@@ -1,0 +1,331 @@
+"""How a head's folder was understood.
+
+A head that is read wrongly still gives the right text, only slowly, so users need to see this.
+
+Loading a head for a target.
+"""
+
+import logging
+import math
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple, cast
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
+
+from eaglejax.checkpoint.hub import ModelName, Repository, find_repository, model_folder
+from eaglejax.checkpoint.quantised.formats import gather_packed
+from eaglejax.checkpoint.quantised.rounding import check_quantization, held_tensors
+from eaglejax.checkpoint.saved import Saved
+from eaglejax.checkpoint.tensors import Tensor, Tensors
+from eaglejax.checkpoint.weights import load_weights, named_variables
+from eaglejax.draft.assistant.checkpoint import assistant_config, assistant_tensors, is_assistant
+from eaglejax.draft.block.checkpoint import (
+    block_config,
+    block_dialect,
+    block_spelling,
+    block_tensors,
+    is_block,
+)
+from eaglejax.draft.block.model import BlockConfig
+from eaglejax.draft.eagle.checkpoint import head_config, read_head_config
+from eaglejax.draft.eagle.model import HeadConfig
+from eaglejax.draft.loading.checks import check_pair, refuse_files
+from eaglejax.draft.loading.formats import (
+    Layers,
+    StoredHead,
+    dialect_of,
+    flatten,
+    is_ambiguous,
+    other_readings,
+    overridden,
+)
+from eaglejax.draft.loading.locate import bundled_folder
+from eaglejax.draft.mtp.checkpoint import (
+    apart_spelling,
+    is_apart,
+    is_mtp,
+    mtp_config,
+    mtp_spelling,
+    mtp_tensors,
+    open_with_mtp,
+)
+from eaglejax.draft.registry import KINDS, AnyConfig, AnyHead, build_head
+from eaglejax.draft.vocabulary import checked_vocabulary, output_rows
+from eaglejax.errors import EaglejaxError
+from eaglejax.mesh import mesh_of
+from eaglejax.models.config import FINAL_STATE, TargetConfig
+from eaglejax.models.sharding import unsplit
+from eaglejax.models.target import Target
+from eaglejax.quantised import QuantisedWeight
+from eaglejax.utils.json_config import JsonConfig
+
+
+@dataclass(frozen=True)
+class HeadReading:
+    folder: str
+    kind: str  # such as "EAGLE-3", "DSpark" or "MTP"
+    dialect: str
+    aux_layers: Layers  # empty if it reads the target's final state
+    ambiguous: bool  # the file may number its aux layers the other way
+    other_readings: tuple[Layers, ...]  # values of `aux_layers` worth trying
+    borrowed: tuple[str, ...]  # what it takes from the target
+    parameters: int
+    bytes: int
+    quantization: str | None = None  # what it was rounded to while loading
+
+    def __str__(self) -> str:
+        layers = [layer for layer in self.aux_layers if layer != FINAL_STATE]
+        parts = [f"the inputs of target layers {layers}"] if layers else []
+        parts += ["the target's final state"] * (FINAL_STATE in self.aux_layers or not layers)
+        reads = " and ".join(parts)
+        return (
+            f"{self.kind} head ({self.dialect}, {self.parameters:,} parameters): reads {reads}, "
+            f"borrows {' and '.join(self.borrowed) or 'nothing'}"
+        )
+
+
+def describe(
+    head: AnyHead,
+    target: Target,
+    folder: Path,
+    dialect: str,
+    *,
+    ambiguous: bool = False,
+    copied_output: bool = False,
+    quantization: str | None = None,
+) -> HeadReading:
+    config = head.config
+    weights = [slot[...] for slot in named_variables(head).values() if isinstance(slot, nnx.Param)]
+    borrowed = {
+        "embedding": not config.own_embedding,
+        "output layer": not config.own_output or copied_output,
+        "KV cache": any(layer.shares_kv for layer in config.layers),
+    }
+    others = other_readings(config.aux_layers, len(target.layers))
+    return HeadReading(
+        folder=str(folder),
+        kind=config.title,
+        dialect=dialect,
+        aux_layers=() if config.aux_layers == (FINAL_STATE,) else config.aux_layers,
+        ambiguous=ambiguous and bool(others),
+        other_readings=others,
+        borrowed=tuple(part for part, is_borrowed in borrowed.items() if is_borrowed),
+        parameters=sum(weight.size for weight in weights),
+        bytes=sum(weight.nbytes for weight in weights),
+        quantization=quantization,
+    )
+
+
+log = logging.getLogger(__name__)
+
+
+class Found(NamedTuple):
+    """What a folder holds, whatever the kind of head."""
+
+    config: AnyConfig
+    tensors: Tensors
+    dialect: str
+    spell: Callable[[str], str] = str  # the folder's name for each of the head's tensors
+    ambiguous: bool = False
+    copied_output: bool = False
+
+
+def load_head(
+    path: ModelName | None,
+    target: Target,
+    *,
+    aux_layers: Sequence[int] | None = None,
+    revision: str | None = None,
+    quantization: str | None = None,
+) -> AnyHead:
+    """A head, by Hub name or folder; with None, the one bundled for this target.
+
+    For MTP layers that are stored in the target's own checkpoint, name that checkpoint.
+    `aux_layers` replaces the checkpoint's own list, and numbers states as layer *inputs*.
+    The head is laid out on the target's mesh. It is quantised only if its checkpoint is, or with
+    `quantization="int8"`, so a quantised target's head can be trained.
+    """
+    if path is None and revision is not None:
+        raise EaglejaxError(f"the bundled head has no revision {revision!r}")
+    repository = None if path is None else find_repository(path, revision)
+    if quantization is not None:
+        stated = JsonConfig()
+        if repository is not None:
+            stated = JsonConfig.read_optional(repository.folder / "config.json")
+        check_quantization(quantization, flatten(stated), repository or "the bundled head")
+    return read_head(repository, target, aux_layers=aux_layers, quantization=quantization)[0]
+
+
+def read_head(
+    path: ModelName | Repository | None,
+    target: Target,
+    *,
+    aux_layers: Sequence[int] | None = None,
+    whole: bool = False,
+    quantization: str | None = None,
+) -> tuple[AnyHead, HeadReading]:
+    """`load_head`, with an account of how the folder was understood.
+
+    `whole` gives every device of the target's mesh all of the head. "int8" rounds whichever
+    matrices are not quantised already.
+    """
+    if not isinstance(target, Target):
+        raise EaglejaxError(f"target must come from load_target, not be a {type(target).__name__}")
+    repository = find_repository(bundled_folder(target.config) if path is None else path)
+    refuse_files(repository)
+    folder = model_folder(repository)
+    found = _find(folder, target, aux_layers)
+    tensors = held_tensors(found.tensors, quantization, _rounds_inputs(target))
+    head = _fill(found._replace(tensors=tensors), target, whole, folder)
+    is_rounded = any(type(found.tensors[name]) is not type(each) for name, each in tensors.items())
+    reading = describe(
+        head,
+        target,
+        folder,
+        found.dialect,
+        ambiguous=found.ambiguous,
+        copied_output=found.copied_output,
+        quantization=quantization if is_rounded else None,
+    )
+    log.info("%s", reading)
+    return head, reading
+
+
+def stated_config(
+    settings: JsonConfig, target: TargetConfig, aux_layers: Sequence[int] | None = None
+) -> AnyConfig:
+    """The shape of a head that has a `config.json` of its own, from that alone."""
+    if is_assistant(settings, {}):
+        return assistant_config(settings, target)
+    if is_block(settings, StoredHead({})):
+        return block_config(settings, StoredHead({}), target, aux_layers)
+    return head_config(settings.values, target, aux_layers=aux_layers)
+
+
+def _find(folder: Path, target: Target, aux_layers: Sequence[int] | None) -> Found:
+    if saved := Saved.find(folder):
+        return _saved(saved, target, aux_layers)
+    settings, stored = JsonConfig.read(folder / "config.json"), open_with_mtp(folder)
+    stored = gather_packed(stored, flatten(settings), folder)
+    if is_assistant(settings, stored):
+        found = _assistant(settings, stored, target, folder)
+    elif is_mtp(settings, stored, folder):
+        found = _mtp(settings, stored, target, folder)
+    elif is_block(settings, StoredHead(stored)):
+        return _block(settings, StoredHead(stored), target, folder, aux_layers)
+    else:
+        return _eagle(settings, StoredHead(stored), target, folder, aux_layers)
+    overridden(found.config.aux_layers, aux_layers)  # which refuses any
+    return found
+
+
+def _eagle(
+    settings: JsonConfig,
+    stored: StoredHead,
+    target: Target,
+    folder: Path,
+    aux_layers: Sequence[int] | None,
+) -> Found:
+    config = read_head_config(settings, stored, target.config, aux_layers)
+    tensors = dict(stored.tensors)
+    if mask := tensors.get("mask_hidden"):  # trainers give it leading axes of their own
+        tensors["mask_hidden"] = Tensor(
+            (math.prod(mask.shape),), mask.dtype, lambda: mask.read().ravel()
+        )
+    tensors, copied = _with_vocabulary(settings, tensors, config, target, folder)
+    ambiguous = aux_layers is None and is_ambiguous(settings, len(target.layers))
+    return Found(config, tensors, dialect_of(settings).name, stored.spell, ambiguous, copied)
+
+
+def _block(
+    settings: JsonConfig,
+    stored: StoredHead,
+    target: Target,
+    folder: Path,
+    aux_layers: Sequence[int] | None,
+) -> Found:
+    config = block_config(settings, stored, target.config, aux_layers)
+    tensors, copied = _with_vocabulary(settings, block_tensors(stored), config, target, folder)
+    return Found(config, tensors, block_dialect(settings), block_spelling, copied_output=copied)
+
+
+def _with_vocabulary(
+    settings: JsonConfig,
+    tensors: Tensors,
+    config: HeadConfig | BlockConfig,
+    target: Target,
+    folder: Path,
+) -> tuple[Tensors, bool]:
+    """And whether the output layer had to be copied from the target's."""
+    tensors = checked_vocabulary(tensors, config.draft_vocab_size, config.vocab_size, folder)
+    copied = (
+        dialect_of(settings).lends_output_rows
+        and "d2t" in tensors
+        and "lm_head.weight" not in tensors
+        and config.hidden_size == config.target_hidden_size
+    )
+    if copied:
+        tensors["lm_head.weight"] = output_rows(target.output_layer, tensors["d2t"])
+    return tensors, copied
+
+
+def _mtp(settings: JsonConfig, stored: Tensors, target: Target, folder: Path) -> Found:
+    config, depth = mtp_config(settings, target.config), len(target.layers)
+    tensors = mtp_tensors(stored, depth, len(config.layers), folder)
+    if is_apart(stored):
+        return Found(config, tensors, "Qwen", apart_spelling)
+    return Found(config, tensors, "DeepSeek", partial(mtp_spelling, depth))
+
+
+def _assistant(settings: JsonConfig, stored: Tensors, target: Target, folder: Path) -> Found:
+    config = assistant_config(settings, target.config)
+    tensors, output = assistant_tensors(settings, stored, config, folder)
+    spell = partial(re.sub, "^lm_head", output)
+    return Found(config, tensors, "Gemma 4 assistant", spell)
+
+
+def _saved(saved: Saved, target: Target, aux_layers: Sequence[int] | None) -> Found:
+    if saved.kind != "head":
+        raise EaglejaxError(f"{saved.folder} holds a saved {saved.kind}, not a head")
+    config = replace(saved.config(*KINDS), dtype=target.config.dtype)
+    if aux_layers is not None:
+        config = replace(config, aux_layers=overridden(config.aux_layers, aux_layers))
+    check_pair(config, target.config, saved.folder)
+    return Found(config, saved.tensors(), "eaglejax")
+
+
+def _fill(found: Found, target: Target, whole: bool, folder: Path) -> AnyHead:
+    def build(rngs: nnx.Rngs) -> AnyHead:
+        head = build_head(found.config, rngs)
+        return unsplit(head) if whole else head
+
+    mesh, dtype = cast(Mesh | None, mesh_of(target)), partial(_weight_dtype, target)
+    return load_weights(build, found.tensors, dtype, folder, found.spell, mesh)
+
+
+def _weight_dtype(target: Target, stored: np.dtype) -> np.dtype:
+    """Beside float32 weights a head's are float32, fit to train. Otherwise bfloat16 stays small."""
+    if _holds_float32(target):
+        return np.dtype(np.float32)
+    arithmetic = jnp.dtype(target.config.dtype)
+    return stored if stored == jnp.bfloat16 and arithmetic != jnp.float16 else arithmetic
+
+
+def _holds_float32(target: Target) -> bool:
+    """A packed table has no dtype, so then a norm speaks for the weights that are not packed."""
+    table = target.embed_tokens.weight.get_value()
+    return (target.norm.weight if isinstance(table, QuantisedWeight) else table).dtype == np.float32
+
+
+def _rounds_inputs(target: Target) -> bool:
+    """A head follows its target, so that dtype "float32" holds for both."""
+    weights = (variable.get_value() for variable in named_variables(target).values())
+    packed = (weight.rounds_inputs for weight in weights if isinstance(weight, QuantisedWeight))
+    return next(packed, not _holds_float32(target))

@@ -1,0 +1,104 @@
+"""Drafting with MTP layers: layer k makes the guesses at depth k, and then the first comes again.
+
+Every layer stores its row for token t in slot t, so a page depends on no later token. Layer k has
+no state to read before position k+1, and its slots up to there are masked.
+
+With one layer this is EAGLE. With several, all run at each node, since a layer attends to its own
+rows for the nodes above. A node's state is what each layer of its children will read, side by side.
+"""
+
+from dataclasses import dataclass, replace
+
+import jax
+import jax.numpy as jnp
+
+from eaglejax.draft.base import Committed, DrafterState, DraftInputs, HeadDrafter
+from eaglejax.draft.growth import Children, Level, children_of, grow
+from eaglejax.draft.mtp.model import MtpHead
+from eaglejax.draft.tree import DraftCandidates
+from eaglejax.kvcache.paged import Pages, Queries, Ragged
+from eaglejax.models.layers import Hidden
+from eaglejax.models.target import Target
+from eaglejax.ops.attention.layout import Pool
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class MtpDrafter(HeadDrafter):
+    head: MtpHead
+
+    @property
+    def token_shift(self) -> int:
+        return 1
+
+    @property
+    def rerun_tokens(self) -> int:
+        """The last layer's first new row depends on the target's state so many tokens back."""
+        return len(self.head.layers)
+
+    def empty_state(self, sequences: int) -> DrafterState:
+        config = self.head.config
+        return jnp.zeros((sequences, len(config.layers) * config.target_hidden_size), config.dtype)
+
+    def extend(
+        self,
+        target: Target,
+        committed: Committed,
+        carry: DrafterState,
+        pages: Pages,
+        pools: list[Pool],
+    ) -> tuple[DrafterState, list[Pool]]:
+        """The carry is the newest state of the target, and of each layer but the last.
+
+        So the last layer's output is unused, and the compiler keeps only its keys and values.
+        """
+        rows, slots = committed.rows, committed.slots
+        embedded = rows.zero_padding(target.embed(committed.next_tokens))
+        carried = jnp.split(carry, len(pools), axis=-1)
+        states, updated = [committed.features], []
+        for index, (layer, pool) in enumerate(zip(self.head.layers, pools, strict=True)):
+            earlier = states[-1] if index == 0 else _shifted(rows, states[-1], carried[index])
+            attend = pages.attend(committed.queries(first_slot=index + 1))
+            state, (pool,) = layer.run(embedded, earlier, slots, attend, [pool])
+            states.append(state)
+            updated.append(pool)
+        return committed.newest(jnp.concatenate(states[:-1], axis=-1), carry), updated
+
+    def propose(
+        self, target: Target, inputs: DraftInputs, pages: Pages, pools: list[Pool]
+    ) -> tuple[DraftCandidates, list[Pool]]:
+        def expand(level: Level, pools: list[Pool]) -> tuple[Children, Hidden, list[Pool]]:
+            embedded = level.queries.rows.zero_padding(target.embed(level.tokens))
+            positions = level.queries.tree_start + level.depth
+            given = jnp.split(level.parent_states, len(pools), axis=-1)
+            states, updated = [], []
+            for index, (layer, pool) in enumerate(zip(self.head.layers, pools, strict=True)):
+                attend = pages.attend(_from_slot(level.queries, index + 1))
+                state, (pool,) = layer.run(embedded, given[index], positions, attend, [pool])
+                states.append(state)
+                updated.append(pool)
+            guessing = jax.lax.select_n(level.depth % len(states), *states)
+            token_ids = jnp.arange(self.head.config.vocab_size)
+            children = children_of(inputs, level.parents, target.output_layer, guessing, token_ids)
+            # A root's own states are in the carry, as `extend` has run it.
+            onward = [
+                jnp.where(level.depth > 0, new, old)
+                for new, old in zip(states[:-1], given[1:], strict=True)
+            ]
+            return children, jnp.concatenate([guessing, *onward], axis=-1), updated
+
+        return grow(inputs, expand, pools)
+
+
+def _shifted(rows: Ragged, states: Hidden, carried: DrafterState) -> Hidden:
+    """For each row, the state one position earlier."""
+    is_first = rows.offset[:, None] == 0
+    earlier = jnp.where(is_first, carried[rows.sequence], jnp.roll(states, 1, axis=0))
+    return rows.zero_padding(earlier)
+
+
+def _from_slot(queries: Queries, first: int) -> Queries:
+    """In a text shorter than the head is deep, even a node's ancestors may come before `first`."""
+    positions = queries.tree_start[:, None] + queries.ancestors.cumsum(-1) - 1
+    visible = positions >= jnp.minimum(first, positions[:, -1:])
+    return replace(queries, ancestors=queries.ancestors & visible, first_slot=first)

@@ -1,0 +1,98 @@
+"""The program that indexes a vocabulary once, and then forks a process for each socket it is sent.
+
+Each child answers questions until its socket closes. If it dies, the parent says why in its place.
+"""
+
+import os
+import signal
+import socket
+import sys
+import time
+from contextlib import suppress
+from multiprocessing.connection import Connection, wait
+
+from eaglejax.errors import one_line
+from eaglejax.grammar.limits import cause_of_death, confine_this_process
+from eaglejax.grammar.matcher import Alphabet, Matcher
+from eaglejax.grammar.messages import Answer, Failure, Follow, Mask, MaskedTree, Offer
+from eaglejax.grammar.tree import USUAL_JSON, NgramPrior, constrain_tree
+
+MAX_CAUSE = 300  # characters: llguidance may quote the whole grammar
+
+
+def main(control: socket.socket) -> None:
+    # A service manager signals every process at once, while the server has calls to finish.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    with Connection(os.dup(control.fileno())) as engine:
+        try:
+            alphabet = Alphabet(engine.recv())
+        except ValueError as error:
+            return engine.send(Failure(f"llguidance cannot use this tokenizer: {_cause(error)}"))
+        engine.send(None)
+
+    children: dict[int, Connection] = {}
+    deaths = _readable_when_a_child_ends()
+    while True:
+        if deaths in wait([control, deaths]):
+            os.read(deaths, 4096)
+            _report_deaths(children)
+            continue
+        if not (descriptors := socket.recv_fds(control, 1, 1)[1]):  # the engine has gone
+            os.killpg(0, signal.SIGKILL)
+        connection = Connection(descriptors[0])
+        if not (pid := os.fork()):
+            control.close()
+            children.clear()  # which closes the siblings' sockets
+            confine_this_process()
+            _answer_all(connection, alphabet)
+            os._exit(0)
+        children[pid] = connection
+
+
+def _readable_when_a_child_ends() -> int:
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    signal.set_wakeup_fd(writer)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
+    return reader
+
+
+def _answer_all(engine: Connection, alphabet: Alphabet) -> None:
+    with suppress(EOFError, OSError):
+        while True:
+            question = engine.recv()
+            try:
+                if isinstance(question, Follow) and question.grammar:
+                    matcher = Matcher(alphabet, question.grammar, question.compile_seconds)
+                    usual = USUAL_JSON if question.grammar.kind == "json" else ()
+                    habits = NgramPrior(map(alphabet.tokenizer.tokenize_str, usual))
+                began = time.process_time()
+                value = _answer(question, matcher, habits)
+            except ValueError as error:
+                return engine.send(Failure(_cause(error)))
+            engine.send(Answer(value, time.process_time() - began))
+
+
+def _answer(question: Follow | Offer, matcher: Matcher, habits: NgramPrior) -> Mask | MaskedTree:
+    if isinstance(question, Offer):
+        return constrain_tree(matcher, habits, question)
+    matcher.advance(question.tokens)
+    habits.learn(question.tokens)
+    return matcher.allowed()[0]
+
+
+def _report_deaths(children: dict[int, Connection]) -> None:
+    with suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            with children.pop(ended[0]) as connection, suppress(OSError):
+                os.set_blocking(connection.fileno(), False)  # the engine may not be reading
+                connection.send(cause_of_death(ended[1]))
+
+
+def _cause(error: Exception) -> str:
+    return one_line(error)[:MAX_CAUSE]
+
+
+if __name__ == "__main__":
+    main(socket.socket(fileno=int(sys.argv[1])))

@@ -1,0 +1,108 @@
+"""Running a function on each device of a mesh. Pools and weights are split by the same means.
+
+Nothing stores a mesh: it is read from the arrays, so it follows them through `jit`, `grad` and
+optimisers.
+"""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+
+MODEL = "model"  # splits weights and KV heads
+DATA = "data"  # splits a batch
+
+AnyMesh = Mesh | AbstractMesh
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def mesh_of(tree: Any) -> AnyMesh | None:
+    """The mesh that these arrays lie on. None on one device, and inside `maybe_shard_map`."""
+    for leaf in jax.tree.leaves(tree):
+        typed = jax.typeof(leaf) if isinstance(leaf, jax.core.Tracer) else leaf
+        sharding = getattr(typed, "sharding", None)
+        if isinstance(sharding, NamedSharding) and not sharding.mesh.empty:
+            return sharding.mesh if _open_axes(sharding.mesh) else None
+    return None
+
+
+def is_whole(tree: Any) -> bool:
+    """Whether a kernel can take these arrays as they are."""
+    mesh = mesh_of(tree)
+    return mesh is None or (mesh.size == 1 and not mesh.explicit_axes)
+
+
+def axis_size(mesh: AnyMesh | None, axis: str) -> int:
+    return mesh.shape[axis] if mesh is not None and axis in _open_axes(mesh) else 1
+
+
+def split_if_even(mesh: AnyMesh | None, axis: str, parts: int) -> str | None:
+    """`axis`, as an entry of a `PartitionSpec`, if its devices can share `parts` equally."""
+    devices = axis_size(mesh, axis)
+    return axis if devices > 1 and parts % devices == 0 else None
+
+
+def maybe_shard_map(
+    function: Callable[..., Any], mesh: AnyMesh | None, in_specs: tuple, out_specs: Any
+) -> Callable[..., Any]:
+    """`jax.shard_map` over every axis, as a TPU kernel requires; with no mesh, `function`."""
+    if mesh is None:
+        return function
+    mapped = jax.shard_map(
+        function,
+        mesh=mesh,
+        in_specs=in_specs,
+        out_specs=out_specs,
+        axis_names=set(_open_axes(mesh)),
+        check_vma=False,  # kernels do not say which of their results differ between devices
+    )
+    return lambda *arguments: mapped(*retyped(arguments, mesh, in_specs))
+
+
+def always_compiled(function: Callable[..., Result], **jit_options: Any) -> Callable[..., Result]:
+    """`jax.jit`, even under `disable_jit`: op by op, `shard_map` compiles anew at every call."""
+    jitted = jax.jit(function, **jit_options)
+
+    def call(*arguments: Any) -> Result:
+        with jax.disable_jit(False):
+            return jitted(*arguments)
+
+    return call
+
+
+def retyped(tree: Any, mesh: AnyMesh, specs: Any) -> Any:
+    """Reshard along Explicit axes, where JAX moves nothing unasked. XLA sees to Auto axes."""
+    if not mesh.explicit_axes:
+        return tree
+
+    def reshard(spec: PartitionSpec, part: Any) -> Any:
+        explicit = [axis if axis in mesh.explicit_axes else None for axis in spec]
+        return jax.reshard(part, NamedSharding(mesh, PartitionSpec(*explicit)))
+
+    return jax.tree.map(reshard, specs, tree)
+
+
+def typed_rows(array: Any) -> PartitionSpec:
+    """The split of the batch, if the array's type states one. Only Explicit axes appear there."""
+    return PartitionSpec(DATA if DATA in jax.typeof(array).sharding.spec[:1] else None)
+
+
+def ignoring_set_mesh(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """For code that picks its own devices, as the engine does, whatever its caller has set."""
+
+    @wraps(function)
+    def apart(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        if jax.sharding.get_abstract_mesh().empty:
+            return function(*arguments, **options)
+        with jax.set_mesh(None):
+            return function(*arguments, **options)
+
+    return apart
+
+
+def _open_axes(mesh: AnyMesh) -> list[str]:
+    types = zip(mesh.axis_names, mesh.axis_types or (), strict=True)
+    return [name for name, kind in types if kind != AxisType.Manual]

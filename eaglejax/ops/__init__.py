@@ -1,0 +1,1 @@
+"""The operations that layers call: attention, matmul and MoE. Each picks its own kernel."""

@@ -1,0 +1,60 @@
+"""The one entry point of paged tree attention. Its back end is chosen when it is lowered."""
+
+from functools import partial
+from typing import Any
+
+import jax
+from jaxtyping import Array, Float
+
+from eaglejax.ops.attention.backends import BACKENDS, PLATFORM_KERNELS, check_backend, choose
+from eaglejax.ops.attention.layout import AttentionMetadata, Pool, value_columns
+from eaglejax.ops.dispatch import platform_primitive
+
+__all__ = ["BACKENDS", "check_backend", "paged_attention"]
+
+
+@partial(jax.jit, static_argnames=("scale", "backend", "value_size"))
+def paged_attention(
+    q: Float[Array, "tokens heads head_size"],
+    pool: Pool,
+    visibility: AttentionMetadata,
+    *,
+    scale: float,
+    backend: str = "auto",
+    value_size: int | None = None,
+) -> Float[Array, "tokens heads value_size"]:
+    """Attend to a pool that already holds this step's keys and values. Padding gives zeros.
+
+    Values are as wide as keys, unless `value_size` says otherwise; `layout.py` says where they lie.
+    Slots and page-table entries that no query sees may hold anything. There is no gradient.
+    """
+    check_backend(backend)
+    head_size = q.shape[-1]
+    value_size = head_size if value_size is None else value_size
+    is_halved = value_columns(pool, head_size, value_size) == slice(head_size, 2 * head_size)
+    options = {"scale": scale, "backend": backend, "own_values": None if is_halved else value_size}
+    return _primitive.bind(q, pool, *jax.tree.leaves(visibility), **options)
+
+
+def _attend(
+    platform: str,
+    q: Array,
+    pool: Pool,
+    *fields: Array,
+    scale: float,
+    backend: str,
+    own_values: int | None,
+) -> Array:
+    seen = AttentionMetadata(*fields)
+    return choose(backend, platform, pool, seen, own_values)(q, pool, seen, scale)
+
+
+def _result(q: Any, *_: Any, own_values: int | None, **__: Any) -> Any:
+    return q.update(shape=(*q.shape[:-1], own_values or q.shape[-1]))
+
+
+_primitive = platform_primitive(
+    "paged_tree_attention",
+    _result,
+    {platform: partial(_attend, platform) for platform in ("cpu", *PLATFORM_KERNELS)},
+)

@@ -1,0 +1,89 @@
+"""What every attention back end agrees on: how a pool is laid out, and what a query sees.
+
+A pool is `[pages, kv_heads, page_size, row_size]`, each row a key beside its value. So one
+copy fetches a page for all heads, and a head of size 64 still fills a TPU's 128 lanes.
+The value may have another width. If a row is only as wide as a key, its value is that key's start.
+A *slot* is a place in one sequence's cache: slot s is row `s % page_size` of the sequence's page
+`s // page_size`.
+
+Writing and moving single tokens' rows of a pool. A donated pool is updated in place.
+"""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int32, UInt32
+
+Pool = Float[Array, "pages kv_heads page_size row_size"]
+
+MAX_PAGE_BYTES = 2**21  # the TPU kernel copies whole pages to its vector memory
+WORD_BITS = 32
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class AttentionMetadata:
+    """The slots that each query of a ragged batch attends to.
+
+    Sequence b owns queries `query_starts[b]` up to `query_starts[b + 1]`, possibly none. Queries
+    from `query_starts[-1]` on are padding. A query sees the slots from `first_visible` up to
+    `tree_start`, and slot `tree_start + i` if bit i of its `ancestors` is set. A prompt token is
+    a tree of one node: its `tree_start` is its own slot, and only bit 0 is set.
+    """
+
+    query_starts: Int32[Array, "sequences+1"]
+    page_table: Int32[Array, "sequences max_pages"]
+    kv_lengths: Int32[Array, "sequences"]  # no query sees a slot at or past this
+    first_visible: Int32[Array, "tokens"]  # at most tree_start
+    tree_start: Int32[Array, "tokens"]
+    ancestors: UInt32[Array, "tokens words"]  # bit i is bit i % 32 of word i // 32
+
+
+def value_columns(pool: Pool, head_size: int, value_size: int) -> slice:
+    """Where each row has its value."""
+    row_size = pool.shape[-1]
+    if 0 < value_size <= head_size == row_size:
+        return slice(0, value_size)
+    if 0 < value_size == row_size - head_size:
+        return slice(head_size, row_size)
+    raise ValueError(f"rows of {row_size} cannot be keys of {head_size} and values of {value_size}")
+
+
+def page_bytes(pool: Pool) -> int:
+    return pool.size // len(pool) * pool.dtype.itemsize
+
+
+def pack_bits(flags: Bool[Array, "*batch nodes"]) -> UInt32[Array, "*batch words"]:
+    *batch, nodes = flags.shape
+    padded = jnp.pad(flags, [(0, 0)] * len(batch) + [(0, -nodes % WORD_BITS)])
+    words = padded.reshape(*batch, -1, WORD_BITS).astype(jnp.uint32)
+    return (words << jnp.arange(WORD_BITS, dtype=jnp.uint32)).sum(-1, dtype=jnp.uint32)
+
+
+Indices = Int32[Array, "tokens"]
+
+
+def write_rows(
+    pool: Pool,
+    pages: Indices,
+    offsets: Indices,
+    keys: Float[Array, "tokens kv_heads head_size"],
+    values: Float[Array, "tokens kv_heads value_size"],
+) -> Pool:
+    """Store each token's key and value. A page past the pool's end drops that write."""
+    rows = jnp.concatenate([keys, values], axis=-1).astype(pool.dtype)
+    return pool.at[_row_index(pool, pages, offsets)].set(rows, mode="drop")
+
+
+def move_rows(
+    pool: Pool, from_pages: Indices, from_offsets: Indices, to_pages: Indices, to_offsets: Indices
+) -> Pool:
+    """Read all rows, then write them. A page past the pool's end drops that write."""
+    rows = pool.at[_row_index(pool, from_pages, from_offsets)].get(mode="clip")
+    return pool.at[_row_index(pool, to_pages, to_offsets)].set(rows, mode="drop")
+
+
+def _row_index(pool: Pool, pages: Indices, offsets: Indices) -> tuple[Array, Array, Array]:
+    """One index for each token and head: slicing the head axis makes XLA transpose the pool."""
+    return pages[:, None], jnp.arange(pool.shape[1]), offsets[:, None]

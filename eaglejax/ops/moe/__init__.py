@@ -1,0 +1,144 @@
+"""Running only the experts that tokens chose, on any back end.
+
+Each choice is a row. The rows are sorted by expert, and a loop takes one *tile* at a time: the next
+few rows that share an expert. So an expert that no token chose is never read. Kernels do the
+same work where they can: a CPU's in `cpu/experts.py`, and an accelerator's in `expert_kernel.py`.
+`jax.lax.ragged_dot` would not do: on a CPU or a GPU it multiplies every row by every expert.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int32
+
+from eaglejax.cpu import moe as cpu
+from eaglejax.mesh import is_whole
+from eaglejax.models.config import branch_dtype
+from eaglejax.ops.matmul import project
+from eaglejax.ops.moe.kernel import KERNELS, Owners, Rows, gated, run_in_kernel
+from eaglejax.quantised import QuantisedWeight
+
+Carry = TypeVar("Carry")
+Stacks = tuple[
+    Float[Array, "experts two_inner hidden"] | QuantisedWeight,
+    Float[Array, "experts hidden inner"] | QuantisedWeight,
+]
+
+FEWEST_ROWS, MOST_ROWS = 16, 256  # of a tile
+
+
+class Tile(NamedTuple):
+    start: Int32[Array, ""]
+    is_own: Bool[Array, "tile_rows 1"]  # the rest of its rows belong to later tiles
+    expert: Int32[Array, ""]
+
+    def read(self, rows: Rows) -> Rows:
+        own = lax.dynamic_slice_in_dim(rows, self.start, len(self.is_own))
+        return jnp.where(self.is_own, own, 0)
+
+    def write(self, rows: Rows, values: Rows) -> Rows:
+        """The rows that are not its own get zeros, which the later tiles overwrite."""
+        return lax.dynamic_update_slice_in_dim(rows, values, self.start, 0)
+
+    def matrices(self, stacks: Stacks) -> list[Array | QuantisedWeight]:
+        # On a CPU, XLA would otherwise widen every expert to float32 before the loop.
+        stacks, expert = lax.optimization_barrier((stacks, self.expert))
+        take = partial(lax.dynamic_index_in_dim, index=expert, keepdims=False)
+        return jax.tree.map(take, list(stacks))
+
+
+@partial(jax.jit, static_argnums=(3, 4))
+def run_experts(
+    x: Float[Array, "tokens hidden"],
+    choices: Int32[Array, "tokens chosen"],
+    stacks: Stacks,
+    activation: str,
+    among: int,
+) -> Float[Array, "tokens chosen hidden"]:
+    """Each choice's result, or zeros for a choice of `len(stack)`, which is no expert.
+
+    `among` is how many experts the tokens chose from, those of other devices included.
+    """
+    tokens, chosen = choices.shape
+    # Twice an even share, so that most experts need one tile, and are read once.
+    size = min(FEWEST_ROWS * math.ceil(2 * choices.size / among / FEWEST_ROWS), MOST_ROWS, tokens)
+    owners, order = lax.sort_key_val(choices.ravel(), jnp.arange(choices.size))
+    # One more tile of rows, so that the last one is not cut short.
+    owners = jnp.pad(owners, (0, size), constant_values=len(stacks[0]))
+    results = _run_sorted(activation, size, x[jnp.pad(order // chosen, (0, size))], owners, stacks)
+    return results[jnp.argsort(order)].reshape(tokens, chosen, -1)
+
+
+def _mlp(activation: str, x: Rows, matrices: list[Array | QuantisedWeight]) -> Rows:
+    gate_up, down = matrices
+    inner = gated(activation, project(x, gate_up)[0])
+    return project(inner, down, out_dtype=branch_dtype(x.dtype))[0]
+
+
+def _for_each_tile(
+    step: Callable[[Tile, Carry], Carry], carry: Carry, size: int, owners: Owners
+) -> Carry:
+    def advance(state: tuple[Array, Carry]) -> tuple[Array, Carry]:
+        start, carry = state
+        ahead = lax.dynamic_slice_in_dim(owners, start, size)
+        tile = Tile(start, ahead[:, None] == ahead[0], ahead[0])
+        return start + tile.is_own.sum(), step(tile, carry)
+
+    end = (owners < owners[-1]).sum()  # the last rows are no expert's
+    return lax.while_loop(lambda state: state[0] < end, advance, (jnp.int32(0), carry))[1]
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _run_sorted(activation: str, size: int, rows: Rows, owners: Owners, stacks: Stacks) -> Rows:
+    in_loop = partial(_run_in_loop, activation, size)
+    # The kernels read no packed codes, and XLA would gather their operands from a mesh.
+    if any(isinstance(stack, QuantisedWeight) for stack in stacks) or not is_whole((rows, stacks)):
+        return in_loop(rows, owners, stacks)
+    kernels = dict.fromkeys(KERNELS, partial(run_in_kernel, _run_in_loop, activation, size))
+    if all(cpu.takes(rows, cast(Array, stack)) for stack in stacks):
+        kernels["cpu"] = partial(_run_natively, activation)
+    return lax.platform_dependent(rows, owners, stacks, default=in_loop, **kernels)
+
+
+def _run_natively(activation: str, rows: Rows, owners: Owners, stacks: Sequence[Array]) -> Rows:
+    gate_up, down = stacks
+    return cpu.multiply(gated(activation, cpu.multiply(rows, owners, gate_up)), owners, down)
+
+
+def _run_in_loop(activation: str, size: int, rows: Rows, owners: Owners, stacks: Stacks) -> Rows:
+    def run(tile: Tile, results: Rows) -> Rows:
+        return tile.write(results, _mlp(activation, tile.read(rows), tile.matrices(stacks)))
+
+    return _for_each_tile(run, jnp.zeros_like(rows, branch_dtype(rows.dtype)), size, owners)
+
+
+def _forward(activation: str, size: int, *inputs: Array) -> tuple[Rows, tuple]:
+    return _run_sorted(activation, size, *inputs), inputs
+
+
+def _backward(activation: str, size: int, inputs: tuple, by_results: Rows) -> tuple:
+    """JAX cannot reverse a loop of unknown length, but the gradient has the same tiles."""
+    rows, owners, stacks = inputs
+    trained = tuple(None if isinstance(stack, QuantisedWeight) else stack for stack in stacks)
+
+    def add(tile: Tile, gradients: tuple[Rows, tuple]) -> tuple[Rows, tuple]:
+        by_rows, by_stacks = gradients
+        pull_back = jax.vjp(partial(_mlp, activation), tile.read(rows), tile.matrices(stacks))[1]
+        by_tile, by_matrices = pull_back(tile.read(by_results))
+        totals = tuple(
+            None if total is None else total.at[tile.expert].add(part)
+            for total, part in zip(by_stacks, by_matrices, strict=True)
+        )
+        return tile.write(by_rows, by_tile), totals
+
+    zeros = jax.tree.map(jnp.zeros_like, (rows, trained))
+    by_rows, by_stacks = _for_each_tile(add, zeros, size, owners)
+    return by_rows, None, by_stacks
+
+
+_run_sorted.defvjp(_forward, _backward)

@@ -1,0 +1,22 @@
+"""What a kernel tells XLA about its cost."""
+
+from jax.experimental import pallas as pl
+from jaxtyping import Array, Float
+
+from eaglejax.ops.attention.layout import AttentionMetadata, Pool, page_bytes
+
+
+def cost_bound(
+    q: Float[Array, "tokens heads head_size"], pool: Pool, seen: AttentionMetadata
+) -> pl.CostEstimate:
+    """Lengths are data, so this takes each sequence to be as long as its table and pool allow."""
+    tokens, heads, head_size = q.shape
+    pages, _, page_size, _ = pool.shape
+    sequences, max_pages = seen.page_table.shape
+    scores = tokens * heads * min(max_pages, pages) * page_size
+    pages_read = min(min(sequences, tokens) * max_pages, pages)
+    return pl.CostEstimate(
+        flops=4 * scores * head_size,
+        transcendentals=scores,
+        bytes_accessed=pages_read * page_bytes(pool) + 2 * q.size * q.dtype.itemsize,
+    )

@@ -1,0 +1,123 @@
+"""Paged tree attention for Hopper GPUs, in Mosaic GPU: what it takes, and how its work is shared.
+
+Each tile's slots are cut into *splits*, so that a few queries over a long context still fill the
+device. XLA then merges the splits' softmaxes. The kernel itself is in `mosaic_kernel.py`.
+"""
+
+import math
+import threading
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float
+
+from eaglejax.ops.attention.layout import AttentionMetadata, Pool
+from eaglejax.ops.attention.tiling import Splits, rows_to_tokens, split_into_tiles
+from eaglejax.pallas.attention import mosaic_kernel
+from eaglejax.pallas.attention.mosaic_jobs import BLOCK_ROWS, Inputs, Sizes, find_spans
+
+HEAD_SIZES = (64, 128, 256)
+MIN_PAGE_SIZE, MAX_PAGE_SIZE = 16, 1024
+
+BLOCK_SLOTS = 64  # a multiple of 64
+STAGES = 3  # blocks in shared memory, at least 2: one in use, the others on their way
+MAX_PROGRAMS = 264  # an H100 holds two on each multiprocessor, at head size 128
+
+_ONE_INTERPRETER = threading.Lock()  # its simulated memory is global
+
+
+def unsupported_reason(pool: Pool, seen: AttentionMetadata) -> str | None:
+    """Why the kernel cannot run on these shapes, if it cannot."""
+    _, _, page_size, width = pool.shape
+    if pool.dtype != jnp.bfloat16:
+        return f"the cache is {pool.dtype}, not bfloat16"
+    if width // 2 not in HEAD_SIZES:
+        return f"head size {width // 2} is not one of {HEAD_SIZES}"
+    if page_size.bit_count() != 1 or not MIN_PAGE_SIZE <= page_size <= MAX_PAGE_SIZE:
+        sizes = f"from {MIN_PAGE_SIZE} to {MAX_PAGE_SIZE}"
+        return f"page size {page_size} is not a power of two {sizes}"
+    return None
+
+
+def attend(
+    q: Float[Array, "tokens heads head_size"],
+    pool: Pool,
+    seen: AttentionMetadata,
+    scale: float,
+    interpret: Any = False,
+) -> Float[Array, "tokens heads head_size"]:
+    """`interpret` is a flag, or the interpreter's parameters."""
+    if interpret is True:
+        return _interpret(q, pool, seen, scale)
+    _, kv_heads, page_size, _ = pool.shape
+    rows, sights, tiles = split_into_tiles(q, kv_heads, seen, BLOCK_ROWS)
+    max_slots = seen.page_table.shape[1] * page_size
+    splits = Splits.of(tiles, kv_heads, rows.shape[1] // BLOCK_ROWS, max_slots)
+    spans = find_spans(tiles, sights, BLOCK_SLOTS)
+    rows = rows.astype(pool.dtype)
+    inputs = Inputs(tiles, spans, splits.count, seen.page_table, rows, sights.T, pool)
+    parts = _attend_splits(inputs, q.shape, splits.room, scale, interpret)
+    return rows_to_tokens(splits.merge(*parts), q, seen)
+
+
+def _attend_splits(
+    inputs: Inputs, q_shape: tuple[int, ...], most_splits: int, scale: float, interpret: Any
+) -> tuple[Array, Array]:
+    """What `Splits.merge` takes, where a tile owns the row."""
+    tokens, heads, key_size = q_shape
+    pages, kv_heads, page_size, width = inputs.pool.shape
+    group = heads // kv_heads
+    sizes = Sizes(
+        pages=pages,
+        kv_heads=kv_heads,
+        page_size=page_size,
+        key_size=key_size,
+        value_size=width - key_size,
+        block_slots=BLOCK_SLOTS,
+        stages=STAGES,
+        # Not one for each possible job: even an idle program waits its turn for shared memory.
+        programs=min(MAX_PROGRAMS, len(inputs.tiles.block) * kv_heads * most_splits),
+        row_unit=math.gcd(group, BLOCK_ROWS),
+    )
+    out = partial(jax.ShapeDtypeStruct, dtype=jnp.float32)
+    rows = kv_heads, tokens * group, most_splits
+    log_totals, results = plgpu.kernel(
+        partial(mosaic_kernel.do_jobs, sizes=sizes, scale=scale),
+        out_type=(out((*rows, mosaic_kernel.TOTAL_WIDTH)), out((*rows, sizes.value_size))),
+        scratch_types=mosaic_kernel.barriers(sizes),
+        grid=(sizes.programs,),
+        grid_names=("program",),
+        compiler_params=plgpu.CompilerParams(
+            approx_math=True,
+            lowering_semantics=plgpu.LoweringSemantics.Lane,
+            reduction_scratch_bytes=0,  # unused, and would leave no room for a second program
+        ),
+        interpret=interpret or None,
+        kernel_name="paged_tree_attention",
+    )(inputs._replace(pool=inputs.pool.reshape(-1, sizes.copy_slots, width)))
+    return log_totals.max(-1), results  # XLA would not fuse a slice with the merge
+
+
+def interpreter(**options: Any) -> Any:
+    """The parameters of JAX's interpreter, which is private."""
+    from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
+
+    return InterpretGPUParams(**options)
+
+
+def _interpret(q: Array, pool: Pool, seen: AttentionMetadata, scale: float) -> Array:
+    """The interpreter has side effects, which attention does not declare: run it on its own."""
+
+    def run(*arrays: Any) -> Array:
+        with _ONE_INTERPRETER:
+            return jax.block_until_ready(_interpreted(*arrays, scale))
+
+    return jax.pure_callback(run, jax.ShapeDtypeStruct(q.shape, q.dtype), q, pool, seen)
+
+
+@partial(jax.jit, static_argnums=3)
+def _interpreted(q: Array, pool: Pool, seen: AttentionMetadata, scale: float) -> Array:
+    return attend(q, pool, seen, scale, interpreter())

@@ -1,0 +1,110 @@
+"""The Mosaic GPU kernel's inputs, and how a program finds a job in them.
+
+A *job* is one tile, one KV head and one *split*, an equal share of the tile's blocks of slots.
+A *step* is one of those blocks.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jaxtyping import Array, Int32
+
+from eaglejax.ops.attention.tiling import FIRST_VISIBLE, TREE_START, Index, Sights, Tiles, nth_job
+
+Ref = Any
+
+BLOCK_ROWS = 64  # what one wgmma multiplies
+
+
+@dataclass(frozen=True)
+class Sizes:
+    pages: int
+    kv_heads: int
+    page_size: int
+    key_size: int
+    value_size: int
+    block_slots: int
+    stages: int
+    programs: int
+    row_unit: int  # every tile starts and ends on a multiple of this
+
+    @property
+    def copy_slots(self) -> int:
+        return min(self.page_size, self.block_slots)
+
+
+class Spans(NamedTuple):
+    """Each tile's blocks of slots. All its rows see all of a *clear* block, which needs no mask."""
+
+    first: Int32[Array, "tiles"]
+    first_clear: Int32[Array, "tiles"]
+    end_clear: Int32[Array, "tiles"]
+    end: Int32[Array, "tiles"]
+
+
+class Inputs(NamedTuple):
+    tiles: Tiles
+    spans: Spans
+    splits: Ref
+    table: Ref
+    q: Ref  # [kv_heads, rows, key_size]
+    sights: Ref  # [fields, rows]
+    pool: Ref  # in the kernel, [copies, copy_slots, key_size + value_size]
+
+
+class Job(NamedTuple):
+    head: Index
+    split: Index
+    sequence: Index
+    block_start: Index  # the first row of its block, which may be another tile's
+    first_row: Index
+    end_row: Index
+    end_slot: Index
+    first: Index  # this and the next count blocks of slots
+    first_clear: Index
+    clear_steps: Index
+    steps: Index
+
+    def first_slot(self, step: Index, sizes: Sizes) -> Index:
+        """Steps start at the clear blocks and wrap around, so that the masked ones are together."""
+        block = self.first_clear + step
+        wraps = block >= self.first + self.steps
+        return lax.select(wraps, block - self.steps, block) * sizes.block_slots
+
+
+def find_spans(tiles: Tiles, sights: Sights, block_slots: int) -> Spans:
+    sight = sights.reshape(-1, BLOCK_ROWS, sights.shape[1])[tiles.block]
+    rows = tiles.block[:, None] * BLOCK_ROWS + jnp.arange(BLOCK_ROWS)
+    owned = (rows >= tiles.first_row[:, None]) & (rows < tiles.end_row[:, None])
+    first_clear = jnp.where(owned, sight[..., FIRST_VISIBLE], 0).max(1)
+    end_clear = jnp.where(owned, sight[..., TREE_START], tiles.end_slot[:, None]).min(1)
+    return Spans(
+        first=tiles.first_slot // block_slots,
+        first_clear=pl.cdiv(first_clear, block_slots),
+        end_clear=end_clear // block_slots,
+        end=pl.cdiv(tiles.end_slot, block_slots),
+    )
+
+
+def find_job(inputs: Inputs, index: Index, splits: Index, sizes: Sizes) -> Job:
+    tile, head, split = nth_job(index, sizes.kv_heads, splits)
+    tiles, span = inputs.tiles, Spans(*(ref[tile] for ref in inputs.spans))
+    blocks = span.end - span.first
+    first, end = (span.first + lax.div(blocks * edge, splits) for edge in (split, split + 1))
+    first_clear = jnp.minimum(jnp.maximum(span.first_clear, first), end)
+    return Job(
+        head=head,
+        split=split,
+        sequence=tiles.sequence[tile],
+        block_start=tiles.block[tile] * BLOCK_ROWS,
+        first_row=tiles.first_row[tile],
+        end_row=tiles.end_row[tile],
+        end_slot=tiles.end_slot[tile],
+        first=first,
+        first_clear=first_clear,
+        clear_steps=jnp.maximum(jnp.minimum(span.end_clear, end) - first_clear, 0),
+        steps=end - first,
+    )

@@ -1,0 +1,109 @@
+"""Each row times its own expert's matrix, as a Pallas Triton kernel.
+
+The rows are sorted by expert. One program takes a block of outputs and a *tile*, a few rows that
+share an expert, so an expert that owns no row is never read. The block sizes were tuned on an H100.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as pltriton
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Float32, Int32
+
+Ref = Any
+Rows = Float[Array, "rows in"]
+Owners = Int32[Array, "rows"]
+Stack = Float[Array, "experts out in"]
+
+NAME = "experts_product"
+MIN_BLOCK = 16  # the least that Triton multiplies, along any axis
+MANY_ROWS, MAX_ROWS = 64, 128  # of a tile
+
+
+@dataclass(frozen=True)
+class Tiling:
+    rows: int
+    outputs: int
+    inputs: int  # of a step
+
+    @classmethod
+    def of(cls, x: Rows, stack: Stack, tile_rows: int) -> "Tiling":
+        """With few rows, long steps keep memory busy. With many, wide blocks reread fewer."""
+        rows = min(max(pl.next_power_of_2(tile_rows), MIN_BLOCK), MAX_ROWS)
+        outputs, step_bytes = (64, 256) if rows < MANY_ROWS else (128, 128)
+        inputs = step_bytes // max(x.dtype.itemsize, stack.dtype.itemsize)
+        return cls(rows, math.gcd(outputs, stack.shape[1]), math.gcd(inputs, stack.shape[2]))
+
+
+class Tiles(NamedTuple):
+    """Those past the last real one have no rows."""
+
+    expert: Int32[Array, "tiles"]
+    first_row: Int32[Array, "tiles"]
+    end_row: Int32[Array, "tiles"]
+
+    @classmethod
+    def of(cls, owners: Owners, experts: int, size: int) -> "Tiles":
+        edges = (owners < jnp.arange(experts + 1)[:, None]).sum(1, dtype=jnp.int32)
+        counts = pl.cdiv(jnp.diff(edges), jnp.int32(size))
+        ends = jnp.cumsum(counts)
+        tile = jnp.arange(min(len(owners), experts + len(owners) // size), dtype=jnp.int32)
+        expert = (tile[:, None] >= ends[:-1]).sum(1, dtype=jnp.int32)
+        first_row = edges[expert] + (tile - (ends - counts)[expert]) * size
+        return cls(expert, first_row, jnp.minimum(first_row + size, edges[expert + 1]))
+
+
+def unsupported_reason(x: Rows, stack: Stack) -> str | None:
+    """Why the kernel cannot take these shapes, if it cannot."""
+    if any(size % MIN_BLOCK for size in stack.shape[1:]):
+        return f"an expert's shape {stack.shape[1:]} is not a multiple of {MIN_BLOCK}"
+    return None
+
+
+def multiply(
+    x: Rows, owners: Owners, stack: Stack, dtype: DTypeLike, tiling: Tiling, interpret: bool = False
+) -> Float[Array, "rows out"]:
+    """The last rows may be owned by `len(stack)`, which is no expert. They give zeros."""
+    experts, outputs, _ = stack.shape
+    tiles = Tiles.of(owners, experts, tiling.rows)
+    products = pl.pallas_call(
+        partial(_kernel, tiling=tiling),
+        out_shape=jax.ShapeDtypeStruct((len(x), outputs), dtype),
+        grid=(outputs // tiling.outputs, len(tiles.expert)),
+        compiler_params=pltriton.CompilerParams(
+            num_warps=8 if tiling.rows == MAX_ROWS else 4, num_stages=4
+        ),
+        interpret=interpret,
+        name=NAME,
+    )(tiles, x, stack)
+    return jnp.where(owners[:, None] < experts, products, 0)
+
+
+def _kernel(tiles: Tiles, x: Ref, stack: Ref, products: Ref, *, tiling: Tiling) -> None:
+    output_block, tile = map(pl.program_id, range(2))
+    expert, first_row, end_row = (column[tile] for column in tiles)
+
+    @pl.when(first_row < end_row)  # Triton's grid is static
+    def multiply_tile() -> None:
+        rows = (first_row + jnp.arange(tiling.rows))[:, None]
+        own_rows = jnp.minimum(rows, end_row - 1)  # loads with no mask can run ahead
+        outputs = output_block * tiling.outputs + jnp.arange(tiling.outputs)
+        precision = lax.Precision.HIGHEST if x.dtype == jnp.float32 else lax.Precision.DEFAULT
+
+        def add(step: Array, sums: Float32[Array, "outputs rows"]) -> Array:
+            inputs = (step * tiling.inputs + jnp.arange(tiling.inputs))[None]
+            operands = stack[expert, outputs[:, None], inputs].astype(x.dtype), x[own_rows, inputs]
+            axes = ((1,), (1,)), ((), ())
+            return sums + lax.dot_general(*operands, axes, precision, jnp.float32)
+
+        zeros = jnp.zeros((tiling.outputs, tiling.rows), jnp.float32)
+        sums = lax.fori_loop(0, x.shape[1] // tiling.inputs, add, zeros).T
+        is_own = jnp.broadcast_to(rows < end_row, sums.shape)
+        pltriton.store(products.at[rows, outputs[None]], sums.astype(products.dtype), mask=is_own)

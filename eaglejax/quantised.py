@@ -1,0 +1,109 @@
+"""The one type of quantised weight, whatever format it came in: `(codes - zeros) * scales`.
+
+It stands where an `[out, in]` array would. Indexing takes rows, or one matrix of a stack, and
+`astype` unpacks.
+"""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int8, Int32, Shaped
+
+INT8_GROUP = 32
+_CHUNK = 1 << 22  # weights that are widened at once, to be rounded
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class QuantisedWeight:
+    """Each row is cut into equal groups of neighbouring columns, with a scale for each."""
+
+    # int8, float8_e4m3fn, or uint8 for two signed 4-bit codes, of which the low one comes first.
+    codes: Shaped[Array, "*stack out _bytes"]
+    scales: Float[Array, "*stack out groups"]  # bfloat16 or float32
+    zeros: Int8[Array, "*stack out groups"] | None = None
+    # The input that each column multiplies, if the columns were sorted to bring groups together.
+    order: Int32[Array, "*stack in"] | None = None
+    # Whether a CPU may round each token's inputs to 16 bits, for an integer product.
+    rounds_inputs: bool = field(default=True, metadata={"static": True})
+
+    @property
+    def bits(self) -> int:
+        return 4 if self.codes.dtype == np.uint8 else 8
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return *self.codes.shape[:-1], self.codes.shape[-1] * 8 // self.bits
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.size * part.dtype.itemsize for part in jax.tree.leaves(self))
+
+    @property
+    def group_size(self) -> int:
+        return self.shape[-1] // self.scales.shape[-1]
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, index: Any) -> "QuantisedWeight":
+        """Along the first axis only."""
+        taken = jax.tree.map(lambda part: part[index], replace(self, order=None))
+        has_own_order = self.order is not None and self.order.ndim > 1
+        return replace(taken, order=self.order[index] if has_own_order else self.order)  # type: ignore[index]
+
+    def astype(self, dtype: DTypeLike) -> Float[Array, "*stack out in"]:
+        """The whole matrix, with its columns in their first order."""
+        values = self.sorted_values().astype(dtype)
+        if self.order is None:
+            return values
+        places = jnp.argsort(self.order)
+        places = places if places.ndim == 1 else places[..., None, :]
+        return jnp.take_along_axis(values, jnp.broadcast_to(places, values.shape), axis=-1)
+
+    def sorted_values(self) -> Float[Array, "*stack out in"]:
+        """In float32, with the columns as they are stored."""
+        codes = jnp.asarray(self.codes)
+        if self.bits == 4:
+            signed = jax.lax.bitcast_convert_type(codes, jnp.int8)
+            codes = jnp.stack([signed << 4 >> 4, signed >> 4], axis=-1)
+        groups = codes.reshape(*self.scales.shape, self.group_size).astype(jnp.float32)
+        if self.zeros is not None:
+            groups -= self.zeros[..., None].astype(jnp.float32)
+        return (groups * self.scales[..., None].astype(jnp.float32)).reshape(self.shape)
+
+
+def to_nibbles(codes: Int8[np.ndarray, "*rows in"]) -> Shaped[np.ndarray, "*rows half"]:
+    """Codes from -8 to 7, two to a byte."""
+    unsigned = codes.astype(np.uint8)
+    return unsigned[..., ::2] & 15 | unsigned[..., 1::2] << 4
+
+
+def rounded_to_int8(weight: Float[np.ndarray, "*stack out in"]) -> QuantisedWeight:
+    """To the nearest of 255 levels, in groups of 32 or the largest part of that which fits."""
+    groups = weight.reshape(-1, math.gcd(INT8_GROUP, weight.shape[-1]))
+    codes, scales = np.empty(groups.shape, np.int8), np.empty(len(groups), jnp.bfloat16)
+    step = _CHUNK // groups.shape[1]
+    for start in range(0, len(groups), step):
+        part = slice(start, start + step)
+        wide = groups[part].astype(np.float32)
+        # The margin lets a scale be rounded to bfloat16 without clipping its largest weight.
+        scales[part] = np.abs(wide).max(-1) / 126.9
+        with np.errstate(invalid="ignore"):  # a weight that is not finite spoils its scale too
+            wide /= np.maximum(scales[part, None].astype(np.float32), np.finfo(np.float32).tiny)
+            codes[part] = np.rint(wide, out=wide)
+    parts: Any = codes.reshape(weight.shape), scales.reshape(*weight.shape[:-1], -1)
+    return QuantisedWeight(*parts)

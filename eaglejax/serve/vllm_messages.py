@@ -1,0 +1,156 @@
+"""What vLLM's `GenerateRequest` asks for.
+
+A sample's output as vLLM's `GenerateResponse`.
+"""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from smg_grpc_proto import vllm_engine_pb2 as vllm
+
+from eaglejax.engine.engine import Engine
+from eaglejax.engine.outputs import CompletionOutput, Logprob
+from eaglejax.engine.params import SamplingParams
+from eaglejax.engine.prompts import read_prompt
+from eaglejax.engine.request import Request
+from eaglejax.errors import EaglejaxError
+from eaglejax.grammar.params import StructuredOutputsParams
+from eaglejax.serve.call import Sample
+from eaglejax.serve.options import read_collections
+from eaglejax.serve.rpc import refuse_other_fields, refuse_unknown_fields
+
+REQUEST_FIELDS = {
+    *("request_id", "tokenized", "text", "sampling_params", "stream", "data_parallel_rank")
+}
+# The library has these too. A field with no presence is listed only when it is not 0, so a top_p,
+# repetition_penalty or n of 0 leaves our default in place, as it does vLLM's.
+SCALARS = {
+    *("n", "temperature", "top_k", "top_p", "min_p", "seed", "max_tokens", "min_tokens"),
+    *("ignore_eos", "presence_penalty", "frequency_penalty", "repetition_penalty"),
+    *("logprobs", "prompt_logprobs"),
+}
+# Each with our name for it. There is none for a structural tag.
+CONSTRAINTS = {
+    "json_schema": "json",
+    **{name: name for name in ("json_object", "regex", "choice", "grammar")},
+}
+SAMPLING_FIELDS = {
+    *SCALARS,
+    *CONSTRAINTS,
+    *("stop", "stop_token_ids", "logit_bias", "truncate_prompt_tokens", "skip_special_tokens"),
+    # These shape only the text, which this protocol leaves to the client.
+    *("spaces_between_special_tokens", "include_stop_str_in_output"),
+}
+
+
+def read_params(message: Any) -> SamplingParams:
+    sampling = message.sampling_params
+    refuse_unknown_fields(message)
+    refuse_other_fields(message, REQUEST_FIELDS)
+    refuse_other_fields(sampling, SAMPLING_FIELDS)
+    if message.data_parallel_rank:
+        raise EaglejaxError("data_parallel_rank must be 0: a server is one replica")
+    stated = {field.name: value for field, value in sampling.ListFields() if field.name in SCALARS}
+    return SamplingParams(
+        **stated, **read_collections(sampling), structured_outputs=_form(sampling)
+    )
+
+
+def _form(sampling: Any) -> StructuredOutputsParams | None:
+    name = sampling.WhichOneof("constraint")
+    if name is None or (value := getattr(sampling, name)) is False:
+        return None
+    return StructuredOutputsParams(**{CONSTRAINTS[name]: getattr(value, "choices", value)})
+
+
+def read_requests(engine: Engine, message: Any, params: SamplingParams) -> list[Request]:
+    """Slow for a long prompt."""
+    sampling, rules = message.sampling_params, engine.rules
+    context = engine.scheduler.capacity.longest
+    kept = _tokens_kept(sampling, context)
+    token_ids: Sequence[int] = message.tokenized.input_ids
+    if message.HasField("text"):
+        limit = sys.maxsize if kept else context  # text that is to be truncated always fits
+        token_ids = read_prompt(engine.pair, message.text, limit).token_ids
+    if kept:
+        token_ids = token_ids[-kept:]
+    # Only stop strings need the text.
+    tokenizer = rules.tokenizer if params.stop else None
+    rules = replace(rules, tokenizer=tokenizer, skip_special_tokens=sampling.skip_special_tokens)
+    return rules.samples(token_ids, params)
+
+
+def _tokens_kept(sampling: Any, context: int) -> int | None:
+    """Of the prompt's end. None if it is not to be truncated."""
+    if not sampling.HasField("truncate_prompt_tokens"):
+        return None
+    if (stated := sampling.truncate_prompt_tokens) == -1:
+        if sampling.max_tokens >= context:
+            raise EaglejaxError(f"max_tokens leaves no room for a prompt in a context of {context}")
+        return context - (sampling.max_tokens or 1)
+    if stated < 1:
+        raise EaglejaxError(f"truncate_prompt_tokens must be -1 or at least 1, not {stated}")
+    return stated
+
+
+def chunk(sample: Sample, delta: CompletionOutput, prompt_logprobs: Any) -> Any:
+    """Only what is new: the client adds it up."""
+    fields = _shared_fields(sample.request, delta, prompt_logprobs)
+    return vllm.GenerateResponse(chunk={"token_ids": delta.token_ids, **fields})
+
+
+def complete(sample: Sample, prompt_logprobs: Any) -> Any:
+    """The whole answer, whether or not it was streamed."""
+    output = sample.output
+    return vllm.GenerateResponse(
+        complete=vllm.GenerateComplete(
+            output_ids=output.token_ids,
+            finish_reason=output.finish_reason,
+            matched_stop_str=output.stop_reason if isinstance(output.stop_reason, str) else None,
+            matched_token_id=output.stop_reason if isinstance(output.stop_reason, int) else None,
+            spec_accepted_tokens=sum(output.accepted),
+            spec_draft_tokens=sample.drafted,
+            **_shared_fields(sample.request, output, prompt_logprobs),
+        )
+    )
+
+
+def input_logprobs(request: Request) -> Any:
+    """None if they were not asked for, or the call was aborted before they were whole."""
+    if request.prompt_logprobs is None or request.scores_prompt:
+        return None
+    prompt = request.token_ids[: request.prompt_length]
+    rated = zip(prompt, request.prompt_logprobs, strict=True)
+    return vllm.InputLogProbs(
+        token_ids=prompt,
+        token_logprobs=[{"value": entry[token].logprob} if entry else {} for token, entry in rated],
+        top_logprobs=_likeliest(request.prompt_logprobs, request.params.prompt_logprobs),
+    )
+
+
+def _shared_fields(request: Request, output: CompletionOutput, prompt_logprobs: Any) -> dict:
+    fields = {
+        "index": output.index,
+        "prompt_tokens": request.prompt_length,
+        "cached_tokens": request.cached_tokens,
+        "completion_tokens": len(output.token_ids),
+        "input_logprobs": prompt_logprobs,
+    }
+    if output.logprobs:
+        rated = zip(output.token_ids, output.logprobs, strict=True)
+        fields["output_logprobs"] = vllm.OutputLogProbs(
+            token_ids=output.token_ids,
+            token_logprobs=[entry[token].logprob for token, entry in rated],
+            top_logprobs=_likeliest(output.logprobs, request.params.logprobs),
+        )
+    return fields
+
+
+def _likeliest(entries: Any, count: int | None) -> list[Any]:
+    def top(entry: dict[int, Logprob]) -> Any:
+        tokens = sorted(entry, key=lambda token: entry[token].rank)[:count]
+        return vllm.TopLogProbs(token_ids=tokens, values=[entry[t].logprob for t in tokens])
+
+    return [top(entry or {}) for entry in entries] if count else []

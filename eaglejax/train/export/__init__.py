@@ -1,0 +1,1 @@
+"""Writing a trained head, its model card and its output folder."""

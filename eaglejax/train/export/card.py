@@ -1,0 +1,106 @@
+"""The README that goes with a trained head.
+
+A picture of a run.
+"""
+
+import io
+import re
+from collections.abc import Sequence
+
+import jax
+from flax import nnx
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from eaglejax.draft.registry import TrainableHead
+from eaglejax.train.checkpoints import TrainProgress
+from eaglejax.train.data.corpus import Entry
+from eaglejax.train.evaluate import DECODED_PROMPTS, DECODED_TOKENS, NODES, Figures
+from eaglejax.train.job import Job, public_name
+from eaglejax.train.progress import percentages
+
+CARD, PLOT = "README.md", "training.png"
+
+_TEMPLATE = """\
+# {title} head for {model}
+
+Made by eaglejax with:
+
+    {command}
+
+The head has {weights} weights, in the {layout} layout, and drafts from {vocabulary} tokens.
+It is derived from the target's weights, so the target's licence applies.
+
+![The loss and held-out acceptance, by step]({plot})
+
+| Training | |
+|---|---|
+| Corpus | {conversations} conversations, {tokens} tokens |
+| Steps | {steps}, over {rows} tokens of answers |
+
+| On {held_out} held-out conversations | |
+|---|---|
+| Answer tokens in the draft vocabulary | {coverage} |
+| Chains that match the text through each draft in turn | {acceptance} |
+| Tokens a round with a tree of {nodes} nodes | {tokens_a_round} |
+
+Tokens a round come from greedy answers of up to {decoded_tokens} tokens to at most \
+{decoded_prompts} of those prompts.
+"""
+
+
+def card(
+    job: Job,
+    layout: str,
+    head: TrainableHead,
+    entries: Sequence[Entry],
+    effort: TrainProgress,
+    figures: Figures,
+) -> str:
+    weights = sum(weight.size for weight in jax.tree.leaves(nnx.state(head, nnx.Param)))
+    return _TEMPLATE.format(
+        title=head.config.title,
+        model=public_name(job.model),
+        command=job.command,
+        weights=f"{weights:,}",
+        layout=layout,
+        vocabulary=f"{head.config.draft_vocab_size:,}",
+        plot=PLOT,
+        conversations=f"{len(entries):,}",
+        tokens=f"{sum(entry.length for entry in entries):,}",
+        steps=f"{effort.steps:,}",
+        rows=f"{effort.rows:,}",
+        held_out=figures.conversations,
+        coverage=f"{figures.coverage:.1%}",
+        acceptance=percentages(figures.acceptance),
+        nodes=NODES,
+        tokens_a_round=f"{figures.tokens_a_round:.2f}",
+        decoded_tokens=DECODED_TOKENS,
+        decoded_prompts=DECODED_PROMPTS,
+    )
+
+
+def layout_in_card(text: str) -> str | None:
+    """The layout that a card names, or None if the text is not a card as `card` writes it."""
+    pattern = re.sub(r"\\\{(\w+)\\\}", r"(?P<\1>.+)", re.escape(_TEMPLATE))
+    found = re.fullmatch(pattern, text)
+    return found and found["layout"]
+
+
+def plot(effort: TrainProgress) -> bytes:
+    """The loss beside held-out acceptance, as a PNG."""
+    figure = Figure(figsize=(9, 3.5), layout="constrained")
+    loss, acceptance = figure.subplots(1, 2, sharex=True)
+    loss.plot(*zip(*effort.losses, strict=True), marker=".", markersize=2, linewidth=1)
+    loss.set(title="Training loss", xlabel="Step")
+
+    steps, shares = zip(*effort.acceptance, strict=True)
+    for drafts, column in enumerate(zip(*shares, strict=True), start=1):
+        acceptance.plot(steps, column, marker="o", label=f"through draft {drafts}")
+    acceptance.set(title="Held-out chains that match the text", xlabel="Step", ylim=(0, None))
+    acceptance.yaxis.set_major_formatter(PercentFormatter(1))
+    acceptance.legend()
+
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png", dpi=120)
+    return picture.getvalue()

@@ -1,0 +1,80 @@
+"""Running every matrix product of a function on bfloat16 operands, with float32 sums.
+
+A CPU with bfloat16 instructions does those twice as fast. XLA uses them only if both operands are
+bfloat16 and the left one is stored by rows, which is not so for the products that differentiation
+and optax make. `jax.default_matmul_precision` does not help: a CPU only imitates its rounding.
+A CPU with no such instructions gets float32 operands instead.
+"""
+
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Any, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive, jaxpr_as_fun
+from jax.interpreters import mlir
+from jaxtyping import Array
+
+from eaglejax.cpu.build import describe_cpu
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def with_bfloat16_matmuls(function: Function) -> Function:
+    """For use under `jax.jit`. The result cannot be differentiated: take gradients inside it."""
+
+    @wraps(function)
+    def rewritten(*arguments: Any) -> Any:
+        program, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
+        results = jaxpr_as_fun(_rewrite(program))(*jax.tree.leaves(arguments))
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    return cast(Function, rewritten)
+
+
+def _rewrite(value: Any) -> Any:
+    """A program with its products replaced, in its loops and calls too. Other values pass."""
+    if isinstance(value, Jaxpr):
+        equations = [
+            each.replace(
+                primitive=_product_p if each.primitive is lax.dot_general_p else each.primitive,
+                params={name: _rewrite(param) for name, param in each.params.items()},
+            )
+            for each in value.eqns
+        ]
+        return value.replace(eqns=equations)
+    return value.replace(jaxpr=_rewrite(value.jaxpr)) if isinstance(value, ClosedJaxpr) else value
+
+
+def _product(
+    dtype: Any,
+    left: Array,
+    right: Array,
+    *,
+    dimension_numbers: Any,
+    preferred_element_type: Any,
+    **_: Any,
+) -> Array:
+    (left_summed, right_summed), (left_batch, right_batch) = dimension_numbers
+    kept = [axis for axis in range(left.ndim) if axis not in (*left_batch, *left_summed)]
+    by_rows = left.transpose(*left_batch, *kept, *left_summed)
+    summed, batch = range(left.ndim - len(left_summed), left.ndim), range(len(left_batch))
+    # Without the barrier XLA would fold the transposition back into the product.
+    x, y = lax.optimization_barrier((by_rows.astype(dtype), right.astype(dtype)))
+    axes = (summed, right_summed), (batch, right_batch)
+    result = lax.dot_general(x, y, axes, preferred_element_type=jnp.float32)
+    return result.astype(preferred_element_type or left.dtype)
+
+
+def _cpu_operand_dtype() -> Any:
+    """Without instructions for bfloat16, XLA's product of it is slower than float32's."""
+    return jnp.bfloat16 if any("bf16" in line for line in describe_cpu()) else jnp.float32
+
+
+_product_p = Primitive("bfloat16_product")
+_product_p.def_effectful_abstract_eval(lax.dot_general_p.abstract_eval)
+for _platform, _dtype in ((None, jnp.bfloat16), ("cpu", _cpu_operand_dtype())):
+    _lowering = mlir.lower_fun(partial(_product, _dtype), multiple_results=False)
+    mlir.register_lowering(_product_p, _lowering, _platform)

@@ -1,0 +1,81 @@
+"""How many cores this process may use, which can be far fewer than the machine has.
+
+Where eaglejax keeps what it caches.
+
+Writing a file so that a crash leaves either all of it or none.
+
+How much memory the process uses.
+"""
+
+import math
+import os
+import resource
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import jax
+import psutil
+
+from eaglejax.errors import EaglejaxError
+
+CONTAINER_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+
+
+def allowed_cores() -> int:
+    """Those on which its threads may run."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return cores or 1
+
+
+def usable_cores() -> int:
+    """Those that it may keep busy. A container's quota does not show in the affinity."""
+    with suppress(OSError, ValueError):  # no cgroup, or a quota of "max"
+        quota, period = CONTAINER_QUOTA.read_text().split()
+        return min(allowed_cores(), math.ceil(int(quota) / int(period)))
+    return allowed_cores()
+
+
+def cache_dir() -> Path:
+    """`EAGLEJAX_CACHE_DIR`, else the user's cache folder. It may not exist yet."""
+    if chosen := os.environ.get("EAGLEJAX_CACHE_DIR"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "eaglejax"
+
+
+def private_folder(folder: Path) -> Path:
+    """Make it if need be. No other user may write to it, since we run what we find there."""
+    folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder.mkdir(mode=0o700, exist_ok=True)
+    status = folder.stat()
+    if os.name != "posix" or status.st_uid != os.getuid() or status.st_mode & 0o022:
+        raise PermissionError(f"{folder} is not private")
+    return folder
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    unfinished = path.with_name(f".{path.name}.unfinished")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with unfinished.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        unfinished.replace(path)
+    except OSError as error:
+        raise EaglejaxError(f"cannot write {path}: {error.strerror}") from error
+
+
+def peak_bytes() -> int:
+    """The most that the process has had resident."""
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def peak_device_bytes() -> int | None:
+    """None on a CPU."""
+    return (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
+
+
+def resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
