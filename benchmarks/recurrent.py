@@ -17,7 +17,7 @@ from eaglejax import SamplingParams
 from eaglejax.checkpoint.weights import abstract
 from eaglejax.config import SpeculativeConfig, TreeShape
 from eaglejax.decode.state import Models
-from eaglejax.draft.base import NoDrafter
+from eaglejax.draft.base import Drafter
 from eaglejax.draft.tree import ROOT, DraftCandidates
 from eaglejax.engine.batch import Batch
 from eaglejax.engine.engine import Engine
@@ -38,7 +38,7 @@ SIX_NODES = SpeculativeConfig(num_speculative_tokens=3, eagle_topk=2, num_draft_
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Prophet(NoDrafter):
+class Prophet(Drafter):
     """Knows the text to come, and costs nothing."""
 
     text: jax.Array

@@ -63,7 +63,7 @@ def draft(
         rows=plan.rows,
         lengths=texts.lengths[plan.rows],
         sampler=texts.sampler.take(plan.rows),
-        carry=carry[plan.rows],
+        drafter_state=carry[plan.rows],
         sizes=jnp.where(texts.finished[plan.rows], 1, plan.sizes),
         depth=plan.depth,
         floor=plan.floor,

@@ -40,9 +40,9 @@ class Committed:
         slots, only_itself = self.slots, jnp.ones((len(self.slots), 1), bool)
         return Queries(self.rows, slots, self.writes, slots, only_itself, slots, first_slot)
 
-    def newest(self, states: Float[Array, "tokens width"], carry: DrafterState) -> DrafterState:
-        """Each sequence's last row of `states`, or its `carry` if it sat this step out."""
-        return jnp.where(self.rows.counts[:, None] > 0, states[self.rows.starts[1:] - 1], carry)
+    def newest(self, states: Float[Array, "tokens width"], state: DrafterState) -> DrafterState:
+        """Each sequence's last row of `states`, or its `state` if it sat this step out."""
+        return jnp.where(self.rows.counts[:, None] > 0, states[self.rows.starts[1:] - 1], state)
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class DraftInputs:
     rows: Int32[Array, "sequences"]  # each sequence's text
     lengths: Int32[Array, "sequences"]
     sampler: Sampler
-    carry: DrafterState
+    drafter_state: DrafterState
     sizes: Int32[Array, "sequences"]  # nodes, the root included; 1 asks for no guess
     depth: Int32[Array, ""]
     floor: Float[Array, ""]  # guesses that score this or less are dropped
@@ -85,73 +85,9 @@ class Cost(NamedTuple):
     logits: int = 0  # alive at once for each sequence, unless they are made `logit_rows` at a time
 
 
-class Drafter(Protocol):
-    """A pytree, so that its weights are arguments of the jitted steps."""
-
-    @property
-    def aux_layers(self) -> tuple[int, ...]:
-        """The target states that `extend` needs."""
-
-    @property
-    def kv_specs(self) -> tuple[KVSpec, ...]:
-        """The KV that it owns. The methods get one pool for each spec."""
-
-    @property
-    def borrowed_windows(self) -> tuple[int | None, ...]:
-        """For each of these, `propose` reads the target's last pool that has that window."""
-
-    @property
-    def token_shift(self) -> int:
-        """1 if its row for a position reads the next token, else 0.
-
-        The row is stored so many slots later, so that a page depends on no token after its end.
-        """
-
-    @property
-    def rerun_tokens(self) -> int:
-        """How many tokens of a cached prefix the target must run again, for their states."""
-
-    def shapes(self, stated: TreeShape | None, usual: Sequence[TreeShape]) -> Sequence[TreeShape]:
-        """What it will draft: the stated tree, or else its own forms of the device's usual ones."""
-
-    def cost(self, target: Target, shape: TreeShape) -> Cost: ...
-
-    def empty_state(self, sequences: int) -> DrafterState: ...
-
-    def extend(
-        self,
-        target: Target,
-        committed: Committed,
-        carry: DrafterState,
-        pages: Pages,
-        pools: list[Pool],
-    ) -> tuple[DrafterState, list[Pool]]:
-        """Catch up with what the target has committed."""
-
-    def propose(
-        self, target: Target, inputs: DraftInputs, pages: Pages, pools: list[Pool]
-    ) -> tuple[DraftCandidates, list[Pool]]:
-        """Guess what follows each sequence: room for `largest.size - 1` guesses, at least."""
-
-
-class TrainableDrafter(Protocol):
-    """A drafter that declares a `loss`."""
-
-    @property
-    def loss(self) -> Loss: ...
-
-    def unroll(
-        self, target: Target, batch: Batch, steps: int
-    ) -> Sequence[Float[Array, "lanes rows hidden"]]:
-        """The states that give each row's drafts, if the drafts before them were right."""
-
-    def bias(self, previous: Int32[Array, "*tokens"]) -> Bias | None:
-        """What the token before adds to a draft's logits."""
-
-
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class NoDrafter:
+class Drafter:
     """Plain decoding, and the base of the other drafters, which override what they need."""
 
     @property
@@ -187,11 +123,11 @@ class NoDrafter:
         self,
         target: Target,
         committed: Committed,
-        carry: DrafterState,
+        state: DrafterState,
         pages: Pages,
         pools: list[Pool],
     ) -> tuple[DrafterState, list[Pool]]:
-        return carry, pools
+        return state, pools
 
     def propose(
         self, target: Target, inputs: DraftInputs, pages: Pages, pools: list[Pool]
@@ -200,7 +136,7 @@ class NoDrafter:
 
 
 @dataclass(frozen=True)
-class HeadDrafter(NoDrafter):
+class HeadDrafter(Drafter):
     """The base of those with a head, which as a rule runs once for each level of the tree."""
 
     head: Any
@@ -228,3 +164,18 @@ class HeadDrafter(NoDrafter):
             [Pass(rows, *self.head.read_to_draft(target)) for rows in levels],
             LOGIT_COPIES * max(levels) * target.config.vocab_size,
         )
+
+
+class TrainableDrafter(Protocol):
+    """A drafter that declares a `loss`."""
+
+    @property
+    def loss(self) -> Loss: ...
+
+    def unroll(
+        self, target: Target, batch: Batch, steps: int
+    ) -> Sequence[Float[Array, "lanes rows hidden"]]:
+        """The states that give each row's drafts, if the drafts before them were right."""
+
+    def bias(self, previous: Int32[Array, "*tokens"]) -> Bias | None:
+        """What the token before adds to a draft's logits."""

@@ -36,7 +36,7 @@ class Level(NamedTuple):
 
     depth: Int32[Array, ""]
     tokens: Int32[Array, "tokens"]
-    parent_states: Float[Array, "tokens hidden"]  # a root's is the carry
+    parent_states: Float[Array, "tokens hidden"]  # a root's is the drafter state
     queries: Queries  # where their KV belongs, if the head keeps any
 
     @property
@@ -177,13 +177,13 @@ def _noisy_top_k(
 
 def _root_frontier(inputs: DraftInputs) -> Frontier:
     """The sequence's last token, alone."""
-    sequences, hidden = inputs.carry.shape
+    sequences, hidden = inputs.drafter_state.shape
     shape = sequences, inputs.largest.width
     return Frontier(
         indices=jnp.full(shape, ROOT, jnp.int32),
         tokens=jnp.broadcast_to(inputs.last_tokens[:, None], shape),
         scores=jnp.full(shape, -jnp.inf, jnp.float32).at[:, 0].set(0),
-        parent_states=jnp.broadcast_to(inputs.carry[:, None], (*shape, hidden)),
+        parent_states=jnp.broadcast_to(inputs.drafter_state[:, None], (*shape, hidden)),
         ancestors=jnp.zeros((*shape, 1 + inputs.largest.draft_slots), bool),
     )
 

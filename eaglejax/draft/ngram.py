@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int32
 
-from eaglejax.draft.base import Drafter, DraftInputs, NoDrafter
+from eaglejax.draft.base import Drafter, DraftInputs
 from eaglejax.draft.tree import ROOT, DraftCandidates
 from eaglejax.kvcache.paged import Pages
 from eaglejax.models.target import Target
@@ -22,7 +22,7 @@ FIRST_SPAN, SPAN_GROWTH = 1024, 4
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class NgramDrafter(NoDrafter):
+class NgramDrafter(Drafter):
     shortest: int = field(metadata={"static": True})
     longest: int = field(metadata={"static": True})
 

@@ -11,7 +11,7 @@ from flax import nnx
 from eaglejax.config import SpeculativeConfig
 from eaglejax.draft.assistant.drafter import AssistantDrafter
 from eaglejax.draft.assistant.model import Assistant, AssistantConfig
-from eaglejax.draft.base import Drafter, NoDrafter, TrainableDrafter
+from eaglejax.draft.base import Drafter, TrainableDrafter
 from eaglejax.draft.block.drafter import BlockDrafter
 from eaglejax.draft.block.model import BlockConfig, BlockHead
 from eaglejax.draft.eagle.drafter import EagleDrafter, ParallelEagleDrafter
@@ -76,7 +76,7 @@ def trainable(head: AnyHead) -> TrainableHead:
 def select_drafter(config: SpeculativeConfig | None, head: AnyHead | None) -> Drafter:
     """A stated shape is drafted by the head alone; otherwise lookup joins it."""
     if config is None:
-        return NoDrafter()
+        return Drafter()
     lookup = NgramDrafter(*config.lookup_range)
     if head is None:
         if (
@@ -98,7 +98,7 @@ def select_drafter(config: SpeculativeConfig | None, head: AnyHead | None) -> Dr
         raise EaglejaxError("aux_layers differs from the head's: pass it to load_head instead")
     drafter = drafter_of(_laid_out(head, config))
     if config.shape is None:
-        return WithNgram(drafter, lookup)
+        return cast(Drafter, WithNgram(drafter, lookup))
     if config.prompt_lookup_min or config.prompt_lookup_max:
         raise EaglejaxError("a stated tree is drafted by the head alone: leave out prompt_lookup_*")
     return drafter

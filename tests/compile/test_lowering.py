@@ -8,7 +8,7 @@ from eaglejax.compile import key
 from eaglejax.compile.key import COMPILER_OPTIONS, step_options
 from eaglejax.config import PLAIN
 from eaglejax.decode.state import Models, RoundSettings
-from eaglejax.draft.base import NoDrafter
+from eaglejax.draft.base import Drafter
 from eaglejax.engine.inputs import vacant_row
 from eaglejax.engine.programs import StateShape, blank, lower, seat
 from eaglejax.kvcache.specs import PoolSizes
@@ -25,7 +25,7 @@ def shapes(tree):
 
 @pytest.fixture
 def models():
-    return shapes(Models(golden().target, NoDrafter()))
+    return shapes(Models(golden().target, Drafter()))
 
 
 def test_steps_lower_with_no_weights_and_no_device(models):

@@ -9,7 +9,7 @@ import numpy as np
 from eaglejax import SamplingParams
 from eaglejax.config import SpeculativeConfig
 from eaglejax.decode.state import Models
-from eaglejax.draft.base import NoDrafter
+from eaglejax.draft.base import Drafter
 from eaglejax.draft.tree import ROOT, DraftCandidates
 from eaglejax.engine.batch import Batch
 from eaglejax.engine.engine import Engine
@@ -81,7 +81,7 @@ def random_prompt(length, seed=0):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class ScriptedDrafter(NoDrafter):
+class ScriptedDrafter(Drafter):
     """Drafts the script's token for each position, as a chain."""
 
     script: jax.Array

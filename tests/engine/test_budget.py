@@ -9,7 +9,7 @@ from eaglejax import EaglejaxError
 from eaglejax.config import PLAIN
 from eaglejax.decode.setup import ACCELERATOR, CPU
 from eaglejax.decode.state import Models
-from eaglejax.draft.base import NoDrafter
+from eaglejax.draft.base import Drafter
 from eaglejax.engine import memory as fitting
 from eaglejax.engine.memory import EngineOptions, Hardware
 from eaglejax.models.sharding import bytes_on_each_device
@@ -23,7 +23,7 @@ SCARCE, AMPLE = 2**26, 2**32
 def fit(windows, memory, max_model_len=16 * WINDOW, defaults=ACCELERATOR, **stated):
     """The capacity, and the bytes of its pools."""
     target = nnx.eval_shape(partial(windowed_target, windows, max_positions=2**17))
-    models, hardware = Models(target, NoDrafter()), Hardware(defaults, [(memory, 0)])
+    models, hardware = Models(target, Drafter()), Hardware(defaults, [(memory, 0)])
     capacity = EngineOptions(max_model_len, **stated).fit(models, [PLAIN], hardware=hardware)
     return capacity, bytes_on_each_device(models.abstract_cache(capacity.sizes))
 

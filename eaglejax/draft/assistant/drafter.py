@@ -39,11 +39,11 @@ class AssistantDrafter(HeadDrafter):
         self,
         target: Target,
         committed: Committed,
-        carry: DrafterState,
+        state: DrafterState,
         pages: Pages,
         pools: list[Pool],
     ) -> tuple[DrafterState, list[Pool]]:
-        return committed.newest(committed.features, carry), pools
+        return committed.newest(committed.features, state), pools
 
     def propose(
         self, target: Target, inputs: DraftInputs, pages: Pages, pools: list[Pool]

@@ -128,12 +128,12 @@ class BlockDrafter(HeadDrafter):
         self,
         target: Target,
         committed: Committed,
-        carry: DrafterState,
+        state: DrafterState,
         pages: Pages,
         pools: list[Pool],
     ) -> tuple[DrafterState, list[Pool]]:
         keeper = pages.attend(committed.queries())
-        return carry, self.head.remember(committed.features, committed.positions, keeper, pools)[1]
+        return state, self.head.remember(committed.features, committed.positions, keeper, pools)[1]
 
     def propose(
         self, target: Target, inputs: DraftInputs, pages: Pages, pools: list[Pool]

@@ -111,7 +111,7 @@ class Depths(NamedTuple):
             rows = self.rows.starts[level.parents.sequence] + level.depth
             return rate(level, rows), level.parent_states, pools
 
-        return grow(replace(inputs, carry=inputs.carry[:, :0]), expand, [])[0]
+        return grow(replace(inputs, drafter_state=inputs.drafter_state[:, :0]), expand, [])[0]
 
 
 def within_block(

@@ -55,20 +55,20 @@ class EagleDrafter(HeadDrafter):
         self,
         target: Target,
         committed: Committed,
-        carry: DrafterState,
+        state: DrafterState,
         pages: Pages,
         pools: list[Pool],
     ) -> tuple[DrafterState, list[Pool]]:
         """Overwrite guessed KV with rows made from true target states.
 
-        The carry is the last row's *input*. With the output unused, the compiler drops the last
+        The state is the last row's *input*. With the output unused, the compiler drops the last
         layer's attention and MLP, so a head that is not drafting costs next to nothing.
         """
         embedded = committed.rows.zero_padding(self.head.embed(target, committed.next_tokens))
         states = self.head.read_target(committed.features)
         attend = pages.attend(committed.queries(FIRST_SLOT))
         _, pools = self.head.run(embedded, states, committed.positions, attend, pools)
-        return committed.newest(states, carry), pools
+        return committed.newest(states, state), pools
 
     def propose(
         self, target: Target, inputs: DraftInputs, pages: Pages, pools: list[Pool]
@@ -125,7 +125,7 @@ class ParallelEagleDrafter(EagleDrafter):
         states, pools = head.run(
             rows.zero_padding(head.embed(target, tokens)),
             rows.zero_padding(
-                jnp.where(is_masked[:, None], mask_state, inputs.carry[rows.sequence])
+                jnp.where(is_masked[:, None], mask_state, inputs.drafter_state[rows.sequence])
             ),
             slots - FIRST_SLOT,
             pages.attend(queries),

@@ -44,25 +44,25 @@ class MtpDrafter(HeadDrafter):
         self,
         target: Target,
         committed: Committed,
-        carry: DrafterState,
+        state: DrafterState,
         pages: Pages,
         pools: list[Pool],
     ) -> tuple[DrafterState, list[Pool]]:
-        """The carry is the newest state of the target, and of each layer but the last.
+        """The drafter state is the newest state of the target, and of each layer but the last.
 
         So the last layer's output is unused, and the compiler keeps only its keys and values.
         """
         rows, slots = committed.rows, committed.slots
         embedded = rows.zero_padding(target.embed(committed.next_tokens))
-        carried = jnp.split(carry, len(pools), axis=-1)
+        carried = jnp.split(state, len(pools), axis=-1)
         states, updated = [committed.features], []
         for index, (layer, pool) in enumerate(zip(self.head.layers, pools, strict=True)):
             earlier = states[-1] if index == 0 else _shifted(rows, states[-1], carried[index])
             attend = pages.attend(committed.queries(first_slot=index + 1))
-            state, (pool,) = layer.run(embedded, earlier, slots, attend, [pool])
-            states.append(state)
+            output, (pool,) = layer.run(embedded, earlier, slots, attend, [pool])
+            states.append(output)
             updated.append(pool)
-        return committed.newest(jnp.concatenate(states[:-1], axis=-1), carry), updated
+        return committed.newest(jnp.concatenate(states[:-1], axis=-1), state), updated
 
     def propose(
         self, target: Target, inputs: DraftInputs, pages: Pages, pools: list[Pool]
@@ -74,13 +74,13 @@ class MtpDrafter(HeadDrafter):
             states, updated = [], []
             for index, (layer, pool) in enumerate(zip(self.head.layers, pools, strict=True)):
                 attend = pages.attend(_from_slot(level.queries, index + 1))
-                state, (pool,) = layer.run(embedded, given[index], positions, attend, [pool])
-                states.append(state)
+                output, (pool,) = layer.run(embedded, given[index], positions, attend, [pool])
+                states.append(output)
                 updated.append(pool)
             guessing = jax.lax.select_n(level.depth % len(states), *states)
             token_ids = jnp.arange(self.head.config.vocab_size)
             children = children_of(inputs, level.parents, target.output_layer, guessing, token_ids)
-            # A root's own states are in the carry, as `extend` has run it.
+            # A root's own states are in the drafter state, as `extend` has run it.
             onward = [
                 jnp.where(level.depth > 0, new, old)
                 for new, old in zip(states[:-1], given[1:], strict=True)

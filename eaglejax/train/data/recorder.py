@@ -23,7 +23,7 @@ from eaglejax.decode.state import (
     State,
     VerifyPlan,
 )
-from eaglejax.draft.base import Committed, NoDrafter
+from eaglejax.draft.base import Committed, Drafter
 from eaglejax.draft.tree import Tree
 from eaglejax.kvcache.paged import ring_tables
 from eaglejax.kvcache.pools import KVCache
@@ -41,7 +41,7 @@ _IDLE = np.iinfo(np.int32).max, TurnRequest([0], max_tokens=1, temperature=0.0),
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class StateCollector(NoDrafter):
+class StateCollector(Drafter):
     """Drafts nothing, but makes `verify` hand over some of the target's states."""
 
     layers: tuple[int, ...] = field(metadata={"static": True})
