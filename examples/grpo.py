@@ -58,7 +58,7 @@ def step(state, seed, head_rate):
         logprobs_mode="processed_logprobs",  # raw ones would bias the ratio below
     )
 
-    # These prompts are equally long. For ragged ones, see docs/loops.md.
+    # These prompts are equally long. For ragged ones, see docs/training.md.
     tokens, ends = jnp.concatenate([prompts, out.tokens], axis=1), lengths + out.lengths
     places = jnp.arange(tokens.shape[1])
     answered = (places >= lengths[:, None]) & (places < ends[:, None])

@@ -10,7 +10,7 @@ import eaglejax
 from eaglejax.cli.flags import ModelFlags
 from eaglejax.config import SpeculativeConfig
 from eaglejax.presets import preset_names
-from tests.manual import PAGES, ROOT
+from tests.manual import PAGES, ROOT, anchor
 
 
 def test_every_setting_is_documented_and_every_llm_argument_is_a_flag():
@@ -23,13 +23,13 @@ def test_every_setting_is_documented_and_every_llm_argument_is_a_flag():
 
 def anchors(path):
     headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
-    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+    return [anchor(heading) for heading in headings]
 
 
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
     page = ROOT / page
-    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+    for file, section in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / file if file else page
         assert path.exists()
-        assert not anchor or anchor in anchors(path)
+        assert not section or section in anchors(path)

@@ -19,5 +19,5 @@ def __getattr__(name: str) -> object:
     except ImportError as error:
         raise EaglejaxError(
             "eaglejax.tunix.Rollout needs google-tunix, which cannot be imported "
-            f"({one_line(error)}): see docs/tunix.md for how to install it"
+            f"({one_line(error)}): see docs/training.md for how to install it"
         ) from error

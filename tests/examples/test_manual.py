@@ -1,5 +1,7 @@
 """The docs' examples. Those that need a server, a mesh or tunix run beside such tests."""
 
+import re
+
 import jax
 import numpy as np
 import optax
@@ -9,7 +11,7 @@ from eaglejax import SamplingParams
 from eaglejax.presets import DEFAULT_MODEL
 from tests import oracle
 from tests.goldens import golden, ids_of, text_of, write_chat_model
-from tests.manual import PAGES, examples, run_page
+from tests.manual import PAGES, ROOT, examples, run_section, sections
 
 PROMPTS = [[24, 5, 80, 17], [91, 3, 0, 0]]
 
@@ -26,30 +28,53 @@ def tiny(tmp_path_factory):
     }
 
 
-def test_no_page_with_an_example_is_left_out():
-    here = {"README", "library", "loops", "targets", "heads", "compile-cache"}
-    names = {page.removeprefix("docs/").removesuffix(".md") for page in PAGES if examples(page)}
-    assert names == here | {"openai", "server", "sharding", "structured", "tunix"}
+def test_no_example_is_left_out():
+    """Each section that has an example is named, by its link, in a test."""
+    tests = "".join(file.read_text() for file in ROOT.glob("tests/*/test_*.py"))
+    links = [link for page in PAGES for link in sections(page) if examples(link)]
+    assert len(links) > 10
+    calls = re.findall(r'(?:run_section|examples)\(\s*"([^"]+)"', tests)
+    assert [link for link in links if link not in calls] == []
 
 
 def test_the_readme(tiny, capsys):
-    names = run_page("README.md", tiny)
+    names = run_section("README.md", tiny)
     question = ids_of("u:Why is the sky blue?\na:")
     assert capsys.readouterr().out == text_of(
         oracle.decode(golden().target, question, names["params"])
     )
 
 
-def test_the_library(tiny, capsys):
-    names = run_page("docs/library.md", tiny)
+def test_the_quick_start(tiny, capsys):
+    names = run_section("docs/quickstart.md#get-an-answer", tiny)
+    question = ids_of("u:Name three rivers.\na:")
+    answer = text_of(oracle.decode(golden().target, question, names["params"]))
+    assert capsys.readouterr().out.startswith(f"{answer}\n[")
+
+
+def test_moving_from_vllm(tiny, capsys):
+    names = run_section("docs/from-vllm.md", tiny)
+    prompt = ids_of("The capital of France is")
+    answer = text_of(oracle.decode(golden().target, prompt, names["params"]))
+    assert capsys.readouterr().out == f"{answer}\n"
+
+
+def test_llm(tiny, capsys):
+    names = run_section("docs/library.md#llm", tiny)
     question = ids_of("u:Name three rivers.\na:")
     answer = text_of(oracle.decode(golden().target, question, names["params"]))
     assert capsys.readouterr().out.count(answer) == 2
+
+
+def test_generate_and_score(tiny):
+    names = run_section("docs/library.md#generate", tiny)
     assert names["out"].lengths.tolist() == [32, 32]
+    logprobs = run_section("docs/library.md#score", tiny, **names)["logprobs"]
+    assert (logprobs < 0).tolist() == [[False, True, True, True], [False, True, False, False]]
 
 
 def test_your_own_loop(tiny):
-    names = run_page("docs/loops.md", tiny)
+    names = run_section("docs/training.md#your-own-loop", tiny)
     np.testing.assert_allclose(names["logprobs"], names["out"].logprobs, atol=1e-4)
     assert 0 < optax.tree.norm(names["head_gradient"]) < np.inf
     greedy = SamplingParams(temperature=0, max_tokens=8)
@@ -59,15 +84,15 @@ def test_your_own_loop(tiny):
 
 
 def test_loading(tiny):
-    assert run_page("docs/targets.md", tiny)["target"].config == golden().target.config
-    assert run_page("docs/heads.md", tiny)["head"].config == golden().head.config
+    assert run_section("docs/models.md", tiny)["target"].config == golden().target.config
+    assert run_section("docs/drafters.md", tiny)["head"].config == golden().head.config
 
 
 def test_jaxs_own_cache(monkeypatch):
     """Its hits are tested in `tests/compile`, in processes of their own."""
     settings, case = {}, golden()
     monkeypatch.setattr(jax.config, "update", settings.__setitem__)
-    rollout = run_page("docs/compile-cache.md", {})["rollout"]
+    rollout = run_section("docs/settings.md#the-compile-cache", {})["rollout"]
     monkeypatch.undo()
     assert settings.keys() < jax.config.values.keys()
     inputs = np.int32(PROMPTS), np.int32([4, 2]), jax.random.key(0)

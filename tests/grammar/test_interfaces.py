@@ -16,7 +16,7 @@ from eaglejax.presets import DEFAULT_MODEL
 from eaglejax.serve.client import Client
 from tests.goldens import ids_of, text_of
 from tests.grammar.languages import LANGUAGES
-from tests.manual import ROOT, run_page
+from tests.manual import ROOT, run_section
 from tests.serve.servers import Running, answer, status, until
 
 GREEDY = SamplingParams(temperature=0, max_tokens=32)
@@ -180,7 +180,9 @@ def test_a_mistake_on_the_command_line_is_one_line(command, flags, cause):
 
 
 def test_the_manuals_example_runs_and_every_field_is_documented(llm, capsys):
-    names = run_page("docs/structured.md", {f'eaglejax.LLM("{DEFAULT_MODEL}")': "tiny"}, tiny=llm)
+    names = run_section(
+        "docs/library.md#structured-output", {f'eaglejax.LLM("{DEFAULT_MODEL}")': "tiny"}, tiny=llm
+    )
     assert is_valid(capsys.readouterr().out, names["schema"])
-    page = (ROOT / "docs/structured.md").read_text()
+    page = (ROOT / "docs/library.md").read_text()
     assert [f.name for f in fields(StructuredOutputsParams) if f"`{f.name}`" not in page] == []

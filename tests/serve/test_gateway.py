@@ -76,7 +76,7 @@ def test_openais_client_is_served_by_two_replicas_and_then_by_one(server, settin
         *chunks, last = chat(**CHAT, stream=True, stream_options={"include_usage": True})
         assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected
         assert (last.usage.prompt_tokens, last.usage.completion_tokens) == (7, 8)
-        _, example = examples("docs/openai.md")
+        (example,) = examples("docs/serving.md#several-replicas")
         names = run_example(example, {"http://127.0.0.1:30000/v1": url, "smol": "tiny"})
         names["client"].close()
         assert names["reply"].usage.completion_tokens == 32

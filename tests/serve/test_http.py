@@ -192,7 +192,7 @@ def test_the_fields_that_the_manual_calls_dropped_change_nothing(client):
 @pytest.mark.usefixtures("terse")
 def test_the_manuals_example(client):
     stand_ins = {"http://127.0.0.1:8000/v1": client.base_url, "none": KEY, "smol": "tiny"}
-    names = run_example(examples("docs/openai.md")[0], stand_ins)
+    names = run_example(examples("docs/serving.md#openais-api")[0], stand_ins)
     names["client"].close()
     assert isinstance(names["reply"].choices[0].message.parsed, names["River"])
 

@@ -98,7 +98,9 @@ def test_a_calls_arguments_are_sent_as_they_were_written():
 
 
 def test_the_example_in_the_docs(server, capsys):
-    run_example(examples("docs/server.md")[0], {"127.0.0.1:50051": server.address})
+    run_example(
+        examples("docs/serving.md#the-text-service")[0], {"127.0.0.1:50051": server.address}
+    )
     params = SamplingParams(temperature=0, max_tokens=32)
     expected = oracle.decode(golden().target, ids_of("u:Name three rivers.\na:"), params)
     assert capsys.readouterr().out == text_of(expected)

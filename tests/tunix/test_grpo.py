@@ -1,4 +1,4 @@
-"""Tunix's own learner, fed by our rollouts. Run it with `-s` for the figures in docs/tunix.md."""
+"""Tunix's own learner, fed by our rollouts. Run it with `-s` to see the rewards."""
 
 from functools import partial
 
@@ -19,7 +19,7 @@ from tunix import (
 )
 
 from eaglejax.tunix import Rollout
-from tests.manual import run_page
+from tests.manual import run_section
 from tests.tunix.actors import (
     PROMPTS,
     Letters,
@@ -158,6 +158,8 @@ def test_the_manual():
     given = {"tokenizer": Letters(), "reward": vowels, "dataset": batches(2), "mesh": mesh_of()}
     actor = sharded(qwen(), mesh_of())
     stand_ins = {"1e-6": 1e-2, "=256": "=24", "=128": "=32"}
-    names = run_page("docs/tunix.md", stand_ins, actor=actor, reference=qwen(), **given)
+    names = run_section(
+        "docs/training.md#rollouts-for-tunix", stand_ins, actor=actor, reference=qwen(), **given
+    )
     assert names["cluster"].global_steps == 2
     assert isinstance(names["cluster"].rollout, Rollout)
