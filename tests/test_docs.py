@@ -12,6 +12,8 @@ from eaglejax.config import SpeculativeConfig
 from eaglejax.presets import preset_names
 from tests.manual import PAGES, ROOT, anchor
 
+PACKAGE = ROOT / "eaglejax"
+
 
 def test_every_setting_is_documented_and_every_llm_argument_is_a_flag():
     arguments = list(inspect.signature(eaglejax.LLM).parameters)
@@ -33,3 +35,10 @@ def test_links_lead_somewhere(page):
         path = page.parent / file if file else page
         assert path.exists()
         assert not section or section in anchors(path)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_source_files_that_a_page_names_exist(page):
+    names = re.findall(r"[` ](\w+/[\w/]+\.py)\b", (ROOT / page).read_text())
+    missing = [name for name in names if not any((top / name).exists() for top in (ROOT, PACKAGE))]
+    assert missing == []
