@@ -164,11 +164,6 @@ def saturated(x: jax.Array, dtype: DTypeLike) -> jax.Array:
     return (x.clip(-limit, limit) if dtype == jnp.float16 else x).astype(dtype)
 
 
-def branch_dtype(dtype: DTypeLike) -> DTypeLike:
-    """For the terms of a branch's output: as narrow as can hold the residual stream's range."""
-    return jnp.float32 if dtype == jnp.float16 else dtype
-
-
 def _checked(option: str, name: str) -> str:
     if name not in DTYPES:
         raise unknown_name(option, name, DTYPES)

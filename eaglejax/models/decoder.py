@@ -18,10 +18,11 @@ from eaglejax.kvcache.specs import KVSpec, StateSpec
 from eaglejax.models.attention import Attention
 from eaglejax.models.config import LayerConfig, RecurrentConfig
 from eaglejax.models.deltanet import DeltaNet
-from eaglejax.models.layers import ACTIVATIONS, MLP, Buffer, Hidden, Linear, RMSNorm
+from eaglejax.models.layers import MLP, Buffer, Hidden, Linear, RMSNorm
 from eaglejax.models.mla import LatentAttention
 from eaglejax.models.moe import Experts, MoE, NormedRouter
 from eaglejax.models.rope import Rotation
+from eaglejax.ops.numerics import ACTIVATIONS
 
 LayerInput = Float[Array, "*tokens size"] | None
 

@@ -18,14 +18,13 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int32, Shaped
 
 from eaglejax.mesh import MODEL, AnyMesh, maybe_shard_map, mesh_of, split_if_even
-from eaglejax.models.config import LayerConfig, branch_dtype
+from eaglejax.models.config import LayerConfig
 from eaglejax.models.sharding import INPUTS, OUTPUTS, Split, Splittable, row_wise, weight_specs
 from eaglejax.ops.matmul import project
+from eaglejax.ops.numerics import ACTIVATIONS, branch_dtype
 from eaglejax.quantised import QuantisedWeight
 
 Hidden = Float[Array, "*tokens hidden"]
-
-ACTIVATIONS: dict[str, Callable[[Array], Array]] = {"silu": jax.nn.silu, "gelu_tanh": jax.nn.gelu}
 
 
 class Buffer(nnx.Variable):

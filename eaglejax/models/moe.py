@@ -13,10 +13,11 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int32
 
 from eaglejax.mesh import MODEL
-from eaglejax.models.config import ExpertsConfig, LayerConfig, branch_dtype
+from eaglejax.models.config import ExpertsConfig, LayerConfig
 from eaglejax.models.layers import MLP, Buffer, Hidden, Linear, normalise
 from eaglejax.models.sharding import Split, Splittable
 from eaglejax.ops.moe import run_experts
+from eaglejax.ops.numerics import branch_dtype
 from eaglejax.quantised import QuantisedWeight
 
 Scores = Float[Array, "*tokens experts"]

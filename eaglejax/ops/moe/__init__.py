@@ -18,9 +18,9 @@ from jaxtyping import Array, Bool, Float, Int32
 
 from eaglejax.cpu import moe as cpu
 from eaglejax.mesh import is_whole
-from eaglejax.models.config import branch_dtype
 from eaglejax.ops.matmul import project
 from eaglejax.ops.moe.kernel import KERNELS, Owners, Rows, gated, run_in_kernel
+from eaglejax.ops.numerics import branch_dtype
 from eaglejax.quantised import QuantisedWeight
 
 Carry = TypeVar("Carry")

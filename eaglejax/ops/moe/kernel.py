@@ -16,11 +16,10 @@ from jax.interpreters import batching, mlir
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int32
 
-from eaglejax.models.config import branch_dtype
-from eaglejax.models.layers import ACTIVATIONS
 from eaglejax.ops import selftest
 from eaglejax.ops.attention.backends import triton_unsupported_reason, warn_once
 from eaglejax.ops.dispatch import platform_primitive
+from eaglejax.ops.numerics import ACTIVATIONS, branch_dtype
 
 EXPERTS = 4
 
