@@ -121,9 +121,7 @@ def _guesses_by_path(offer: Offer) -> dict[tuple[int, ...], dict[int, float]]:
 
 def _legal_part(drafted: Mapping[int, float], mask: Mask) -> dict[int, float]:
     legal = {token: odds for token, odds in drafted.items() if mask[token // 8] >> token % 8 & 1}
-    kept = max(
-        1 - sum(odds for token, odds in candidates.items() if token not in legal), LEAST_LEGAL
-    )
+    kept = max(1 - sum(odds for token, odds in drafted.items() if token not in legal), LEAST_LEGAL)
     return {token: min(odds / kept, 1) for token, odds in legal.items()}
 
 
