@@ -140,9 +140,11 @@ class Decoder:
     def _seat(self, row: int, params: SamplingParams) -> RunningRequest:
         prompt = np.random.default_rng(row).integers(0, self._rules.vocab_size, self.context)
         (request,) = self._rules.samples(prompt.tolist(), params)
-        pages = list(range(row * self._pages_each, (row + 1) * self._pages_each))
+        page_ids = list(range(row * self._pages_each, (row + 1) * self._pages_each))
         known = self.context  # as if all cached: only the last token is still to run
-        lease = SequencePages([pages], first=[0], published=0, snapshots=SnapshotPlan(0, 0, set()))
+        pages = SequencePages(
+            [page_ids], first_held=[0], num_cached=0, snapshots=SnapshotPlan(0, 0, set())
+        )
         return RunningRequest(
-            request, row, lease, known, known - 1, prefilled=known, prefill_length=known
+            request, row, pages, known, known - 1, prefilled=known, prefill_length=known
         )

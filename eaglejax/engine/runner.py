@@ -152,12 +152,12 @@ class Runner:
 
     def _map_new_pages(self, work: Sequence[ScheduledRequest]) -> None:
         """Entries of pages that were given back stay as they are: no query sees their slots."""
-        grown = [w.seat for w in work if w.seat.lease.end > self._mapped_pages[w.seat.row]]
+        grown = [w.seat for w in work if w.seat.pages.num_pages > self._mapped_pages[w.seat.row]]
         for seated in grown:
             start = self._mapped_pages[seated.row]
-            for table, pages in enumerate(seated.lease.rows):
+            for table, pages in enumerate(seated.pages.page_ids):
                 self._host_tables[table, seated.row, start : len(pages)] = pages[start:]
-            self._mapped_pages[seated.row] = seated.lease.end
+            self._mapped_pages[seated.row] = seated.pages.num_pages
         if (self._capacity.snapshots and self._map_snapshots(work)) or grown:
             self._send_tables()
 
@@ -165,7 +165,7 @@ class Runner:
         """Whether any is new. Entries that were given back stay too: no sequence returns there."""
         table, first, changed = self._host_tables[-1], self._capacity.sequences, False
         for seated in (each.seat for each in work):
-            for pages, snapshot in seated.lease.snapshots.held.items():
+            for pages, snapshot in seated.pages.snapshots.held.items():
                 changed |= table[seated.row, pages - 1] != first + snapshot
                 table[seated.row, pages - 1] = first + snapshot
         return changed

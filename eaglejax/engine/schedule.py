@@ -14,7 +14,7 @@ class RunningRequest:
 
     request: Request
     row: int
-    lease: SequencePages
+    pages: SequencePages
     shared: int  # leading slots that came from the prefix cache
     start: int  # the first token to run
     prefilled: int  # known tokens dispatched so far

@@ -114,7 +114,7 @@ class Scheduler:
     def _slide(self) -> None:
         """Prompts too need new pages as they go. Each gets a token's worth, so none can stall."""
         for seat in self.running:
-            self.kv_manager.slide(seat.lease, seat.computed)
+            self.kv_manager.free_passed(seat.pages, seat.computed)
         for seat in [seat for seat in self.running if seat.prefill_left]:
             self._make_room(seat, _chunk_end(seat, 1))
 
@@ -128,20 +128,20 @@ class Scheduler:
         size, lookahead = min(shape.size, budget // max(len(seats), 1)), shape.lookahead
         return [
             ScheduledRequest(seat, tree_size=size)
-            if size > 1 and self.kv_manager.grow(seat.lease, seat.longest + lookahead)
+            if size > 1 and self.kv_manager.grow(seat.pages, seat.longest + lookahead)
             else ScheduledRequest(seat)
             for seat in seats
         ]
 
     def _make_room(self, seat: RunningRequest, slots: int) -> None:
-        while not seat.vacated and not self.kv_manager.grow(seat.lease, slots):
+        while not seat.vacated and not self.kv_manager.grow(seat.pages, slots):
             self._preempt(self.running[-1])
 
     def _reserve_chunk(self, seat: RunningRequest, most: int) -> int:
         """Pages for up to `most` tokens of a prompt; returns how many tokens got them."""
-        room = self.kv_manager.reach(seat.lease) - _chunk_end(seat, 0)
+        room = self.kv_manager.max_slots(seat.pages) - _chunk_end(seat, 0)
         chunk = min(seat.prefill_ready, most, room)
-        self.kv_manager.grow(seat.lease, _chunk_end(seat, chunk))
+        self.kv_manager.grow(seat.pages, _chunk_end(seat, chunk))
         return chunk
 
     def _admit(self, budget: int) -> list[RunningRequest]:
@@ -153,7 +153,7 @@ class Scheduler:
         while self.waiting and self._free_rows and unclaimed > 0 and not self._short_of_pages:
             request = self.waiting[0]
             hashes = self._hashes(request, len(request.token_ids))
-            hits = 0 if request.scores_prompt else self.kv_manager.match(hashes)
+            hits = 0 if request.scores_prompt else self.kv_manager.find_cached_prefix(hashes)
             if not request.finished and not self._follow(request, hits):
                 if (seat := self._seat(request, hashes, hits)) is None:
                     break
@@ -168,8 +168,8 @@ class Scheduler:
         for seat in self.running:
             if seat.prefill_ready and not request.scores_prompt:
                 common = common_pages(request.page_hashes, seat.request.page_hashes)
-                if common > max(hits, seat.lease.published):
-                    seat.lease.snapshots.branches.add(common)
+                if common > max(hits, seat.pages.num_cached):
+                    seat.pages.snapshots.branches.add(common)
                     self._following.append((request, seat, common))
                     return True
         return False
@@ -177,7 +177,7 @@ class Scheduler:
     def _requeue_followers(self) -> None:
         following, self._following = self._following, []
         for request, seat, pages in reversed(following):
-            if seat.vacated or seat.lease.published >= pages or not seat.prefill_ready:
+            if seat.vacated or seat.pages.num_cached >= pages or not seat.prefill_ready:
                 self.waiting.appendleft(request)
                 self._short_of_pages = False
             else:
@@ -187,13 +187,13 @@ class Scheduler:
     def _seat(self, request: Request, hashes: list[bytes], hits: int) -> RunningRequest | None:
         """Pages for the known text, or None if there are too few."""
         length = len(request.token_ids)
-        if (lease := self.kv_manager.open(hashes, hits, length)) is None:
+        if (pages := self.kv_manager.allocate(hashes, hits, length)) is None:
             self._short_of_pages = True
             return None
         shared, start = hits * self.capacity.page_size, self.kv_manager.sizes.resumes_at(hits)
         if request.cached_tokens is None:
             request.cached_tokens, request.admitted_at = start, time.monotonic()
-        return RunningRequest(request, self._free_rows.pop(), lease, shared, start, start, length)
+        return RunningRequest(request, self._free_rows.pop(), pages, shared, start, start, length)
 
     def _prefill(self, budget: int) -> list[ScheduledRequest]:
         """A fair share each, so that a long prompt holds up no short one; then the rest in turn."""
@@ -220,10 +220,10 @@ class Scheduler:
         """For a step that may reach `computed`. A page that cannot be filled needs none."""
         if self.capacity.snapshots:
             last = seat.request.max_length - 1 - self.capacity.rerun_tokens
-            self.kv_manager.snapshots.plan(seat.lease.snapshots, min(computed, last))
+            self.kv_manager.snapshots.plan(seat.pages.snapshots, min(computed, last))
 
     def _publish(self, seat: RunningRequest, computed: int) -> None:
-        self.kv_manager.publish(seat.lease, self._hashes(seat.request, computed), computed)
+        self.kv_manager.cache_full_pages(seat.pages, self._hashes(seat.request, computed), computed)
 
     def _hashes(self, request: Request, length: int) -> list[bytes]:
         """The request's page hashes, made as far as `length` if they were not yet."""
@@ -244,7 +244,7 @@ class Scheduler:
     def _vacate(self, seat: RunningRequest) -> None:
         seat.vacated = True
         self.running.remove(seat)
-        self.kv_manager.close(seat.lease)
+        self.kv_manager.free(seat.pages)
         self._free_rows.append(seat.row)
         self._short_of_pages = False
 

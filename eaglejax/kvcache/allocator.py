@@ -26,7 +26,7 @@ class PageAllocator:
     """A page is held, or cached (unheld but published), or free. Cached ones go oldest first."""
 
     def __init__(self, pages: int) -> None:
-        self._holders = [0] * pages
+        self._ref_counts = [0] * pages
         self._free = list(reversed(range(pages)))
         self._cached: OrderedDict[int, None] = OrderedDict()
         self._page_of: dict[bytes, int] = {}
@@ -36,7 +36,7 @@ class PageAllocator:
     def available(self) -> int:
         return len(self._free) + len(self._cached)
 
-    def match(self, hashes: Iterable[bytes]) -> list[int]:
+    def find_cached(self, hashes: Iterable[bytes]) -> list[int]:
         """The published pages for as many leading hashes as have one."""
         pages = []
         for name in hashes:
@@ -45,35 +45,35 @@ class PageAllocator:
             pages.append(self._page_of[name])
         return pages
 
-    def can_take(self, fresh: int, shared: Sequence[int] = ()) -> bool:
+    def can_allocate(self, fresh: int, shared: Sequence[int] = ()) -> bool:
         return fresh + sum(page in self._cached for page in shared) <= self.available
 
-    def take(self, fresh: int, shared: Sequence[int] = ()) -> list[int]:
-        """Hold the `shared` pages and `fresh` more. Ask `can_take` first."""
+    def allocate(self, fresh: int, shared: Sequence[int] = ()) -> list[int]:
+        """Hold the `shared` pages and `fresh` more. Ask `can_allocate` first."""
         for page in shared:
             self._cached.pop(page, None)
         pages = [*shared, *(self._vacate() for _ in range(fresh))]
         for page in pages:
-            self._holders[page] += 1
+            self._ref_counts[page] += 1
         return pages
 
-    def release(self, pages: Sequence[int]) -> None:
+    def free(self, pages: Sequence[int]) -> None:
         # Last page first, so that a prefix outlives the pages that are useless without it.
         for page in reversed(pages):
-            self._holders[page] -= 1
-            if self._holders[page] > 0:
+            self._ref_counts[page] -= 1
+            if self._ref_counts[page] > 0:
                 continue
             if page in self._hash_of:
                 self._cached[page] = None
             else:
                 self._free.append(page)
 
-    def publish(self, page: int, name: bytes) -> None:
+    def cache(self, page: int, name: bytes) -> None:
         """Offer a full page, whose target and draft slots will not be written again."""
         if name not in self._page_of:
             self._page_of[name], self._hash_of[page] = page, name
 
-    def demote(self, name: bytes) -> None:
+    def evict_first(self, name: bytes) -> None:
         """If that page is cached, it goes first."""
         if (page := self._page_of.get(name, -1)) in self._cached:
             self._cached.move_to_end(page, last=False)

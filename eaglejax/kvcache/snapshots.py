@@ -31,12 +31,14 @@ class Snapshots:
         """The most pages, up to `hits`, after which a sequence can resume."""
         if not self._sizes.snapshots:  # there is no state
             return hits
-        return next((n for n in range(hits, 0, -1) if self.allocator.match([hashes[n - 1]])), 0)
+        return next(
+            (n for n in range(hits, 0, -1) if self.allocator.find_cached([hashes[n - 1]])), 0
+        )
 
     def open(self, hit: Sequence[bytes], length: int, branch: int) -> SnapshotPlan:
         route = SnapshotPlan(len(hit), length // self._sizes.page_size, {branch})
-        if found := self.allocator.match(hit[-1:]):
-            (route.held[len(hit)],) = self.allocator.take(0, found)
+        if found := self.allocator.find_cached(hit[-1:]):
+            (route.held[len(hit)],) = self.allocator.allocate(0, found)
         return route
 
     def plan(self, route: SnapshotPlan, computed: int) -> None:
@@ -44,23 +46,23 @@ class Snapshots:
         while (point := self._sizes.resumes_at(pages := route.decided + 1)) <= computed:
             route.decided = pages
             is_wanted = pages >= route.prompt_pages or pages in route.branches
-            if is_wanted and point > 0 and self.allocator.can_take(1):
-                (route.held[pages],) = self.allocator.take(1)
+            if is_wanted and point > 0 and self.allocator.can_allocate(1):
+                (route.held[pages],) = self.allocator.allocate(1)
 
     def publish(self, route: SnapshotPlan, pages: int, name: bytes) -> None:
         if pages not in route.held:
             return
-        self.allocator.publish(route.held[pages], name)
+        self.allocator.cache(route.held[pages], name)
         if pages > route.prompt_pages:
             if route.latest is not None:
-                self.allocator.demote(route.latest)
+                self.allocator.evict_first(route.latest)
             route.latest = name
 
     def release_passed(self, route: SnapshotPlan, published: int, computed: int) -> None:
         """Only between steps, since one step must not both read a slot and write it."""
         for pages in list(route.held):
             if pages <= published and self._sizes.resumes_at(pages) < computed:
-                self.allocator.release([route.held.pop(pages)])
+                self.allocator.free([route.held.pop(pages)])
 
     def close(self, route: SnapshotPlan) -> None:
-        self.allocator.release(list(route.held.values()))
+        self.allocator.free(list(route.held.values()))

@@ -125,5 +125,6 @@ def cache_usage(engine: Engine) -> float:
     """Of the fullest page table. Cached prefixes that no request holds count as free."""
     kv_manager = engine.scheduler.kv_manager
     return max(
-        n / pages for n, (_, pages) in zip(kv_manager.held, kv_manager.sizes.tables, strict=True)
+        n / pages
+        for n, (_, pages) in zip(kv_manager.used_pages, kv_manager.sizes.tables, strict=True)
     )

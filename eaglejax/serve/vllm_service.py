@@ -64,7 +64,7 @@ def scheduler_load(calls: Calls) -> Any:
         num_running_reqs=running,
         num_waiting_reqs=waiting,
         num_total_reqs=running + waiting,
-        num_used_tokens=scheduler.kv_manager.held[0] * scheduler.capacity.page_size,
+        num_used_tokens=scheduler.kv_manager.used_pages[0] * scheduler.capacity.page_size,
         max_total_num_tokens=scheduler.capacity.pool_tokens,
         token_usage=usage,
         utilization=usage,

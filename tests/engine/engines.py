@@ -61,8 +61,8 @@ def assert_all_pages_return(engine):
         if engine.busy:
             engine.step()
     assert not engine.busy
-    assert not any(engine.scheduler.kv_manager.held)
-    assert not engine.scheduler.kv_manager.held_snapshots
+    assert not any(engine.scheduler.kv_manager.used_pages)
+    assert not engine.scheduler.kv_manager.used_snapshots
 
 
 def draft_table(engine):
@@ -72,7 +72,7 @@ def draft_table(engine):
 
 def draft_kv(engine, seat, slots):
     pool = np.asarray(engine.runner.state.cache.pools(engine.pair.head.kv_specs)[0])
-    return pool[np.array(seat.lease.rows[draft_table(engine)])[slots // PAGE], :, slots % PAGE]
+    return pool[np.array(seat.pages.page_ids[draft_table(engine)])[slots // PAGE], :, slots % PAGE]
 
 
 def random_prompt(length, seed=0):

@@ -52,7 +52,7 @@ class PretendDevice:
         """In any order of sequences, since a device promises none."""
         for work, start in self.random.sample(list(starts.items()), len(starts)):
             seat, row = work.seat, self.rows[work.seat]
-            held = seat.lease.snapshots.held
+            held = seat.pages.snapshots.held
             size, early = self.sizes.page_size, self.sizes.rerun_tokens
             homes = {pages * size - early: slot for pages, slot in held.items()}
             own = f"row {seat.row}"
@@ -95,5 +95,5 @@ class PretendDevice:
 
     def _place(self, seat, model, table, slot):
         entry, offset = divmod(slot, self.sizes.page_size)
-        assert entry >= seat.lease.first[table], "this page was given back"
-        return model, table, seat.lease.rows[table][entry], offset
+        assert entry >= seat.pages.first_held[table], "this page was given back"
+        return model, table, seat.pages.page_ids[table][entry], offset

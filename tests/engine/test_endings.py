@@ -99,5 +99,5 @@ def test_a_cancel_frees_every_page(steps):
     assert bool(request.output.token_ids) == (steps == 4)
     request.cancel()
     engine.step()
-    assert not any(engine.scheduler.kv_manager.held)
+    assert not any(engine.scheduler.kv_manager.used_pages)
     assert not engine.busy

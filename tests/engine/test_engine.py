@@ -184,7 +184,9 @@ def test_n_samples_share_their_prompts_pages(prefix_caching):
     engine, prompt = make_engine(prefix_caching=prefix_caching), random_prompt(4 * PAGE)
     params = SamplingParams(n=3, seed=10, temperature=1.5, max_tokens=30)
     batch = Batch(engine, [Prompt(prompt)], params)
-    shared = {tuple(s.lease.rows[0][:4]) for _ in batch.rounds() for s in engine.scheduler.running}
+    shared = {
+        tuple(s.pages.page_ids[0][:4]) for _ in batch.rounds() for s in engine.scheduler.running
+    }
     assert len(shared) == 1
     for index, request in enumerate(batch.requests):
         assert request.output.token_ids == plain(prompt, replace(params, seed=10 + index))

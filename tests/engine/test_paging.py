@@ -48,12 +48,16 @@ class Traffic:
             self.in_flight = None
         kv_manager = self.scheduler.kv_manager
         for table, allocator in enumerate(kv_manager.allocators):
-            leases = (seat.lease for seat in self.scheduler.running)
-            held = Counter(page for own in leases for page in own.rows[table][own.first[table] :])
-            assert held == {page: count for page, count in enumerate(allocator._holders) if count}
-            assert kv_manager.held[table] == len(held)
-        routes = (seat.lease.snapshots for seat in self.scheduler.running)
-        assert kv_manager.held_snapshots == len(
+            sequences = (seat.pages for seat in self.scheduler.running)
+            held = Counter(
+                page for own in sequences for page in own.page_ids[table][own.first_held[table] :]
+            )
+            assert held == {
+                page: count for page, count in enumerate(allocator._ref_counts) if count
+            }
+            assert kv_manager.used_pages[table] == len(held)
+        routes = (seat.pages.snapshots for seat in self.scheduler.running)
+        assert kv_manager.used_snapshots == len(
             {slot for own in routes for slot in own.held.values()}
         )
 
@@ -92,8 +96,8 @@ def test_no_page_is_leaked_or_given_back_too_soon_and_every_request_ends(
         if random.random() < 0.2:
             random.choice(traffic.requests).cancel()
     traffic.finish()
-    assert not any(traffic.scheduler.kv_manager.held)
-    assert not traffic.scheduler.kv_manager.held_snapshots
+    assert not any(traffic.scheduler.kv_manager.used_pages)
+    assert not traffic.scheduler.kv_manager.used_snapshots
     for request in traffic.requests:
         text = request.token_ids
         assert request.output.finish_reason == "abort" or len(text) == request.max_length

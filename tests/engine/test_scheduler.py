@@ -40,7 +40,7 @@ def test_pages_are_reserved_for_the_rounds_in_flight():
     for _ in range(3):
         scheduler.schedule(TREE)
     # 3 tokens, 1 from the prompt's pass, 4 from the unread round, and 4 from this one.
-    assert scheduler.running[0].lease.end == 3
+    assert scheduler.running[0].pages.num_pages == 3
 
 
 def test_a_sequence_gives_up_its_tree_before_another_is_preempted():

@@ -101,7 +101,7 @@ class Traffic(RuleBasedStateMachine):
             if len(text) > max(seat.shared, 1):
                 expected = Stepper(pair.target, pair.head, text, chain(1)).draft_kv()
                 slots = np.arange(len(text) - 1) + pair.models.drafter.token_shift
-                held = slots >= seat.lease.first[draft_table(self.engine)] * PAGE
+                held = slots >= seat.pages.first_held[draft_table(self.engine)] * PAGE
                 found = draft_kv(self.engine, seat, slots[held])
                 np.testing.assert_allclose(found, expected[:-1][held], atol=1e-4, equal_nan=False)
 

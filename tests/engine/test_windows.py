@@ -125,12 +125,12 @@ def test_sixteen_windows_are_served_from_under_30_percent_of_the_bytes(engines, 
 def test_drafts_are_the_same_if_every_page_given_back_is_poisoned_as_if_none_were(engine):
     prompt = prompt_of(100)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(engine.scheduler.kv_manager, "slide", lambda lease, computed: None)
+        patch.setattr(engine.scheduler.kv_manager, "free_passed", lambda pages, computed: None)
         kept, kept_trees = with_drafts(engine, prompt)
     engine.drop_prefixes()
     with pytest.MonkeyPatch.context() as patch:
         for allocator in engine.scheduler.kv_manager.allocators:
-            patch.setattr(allocator, "publish", lambda page, name: None)
+            patch.setattr(allocator, "cache", lambda page, name: None)
         poison_free_pages(engine, patch)
         result, trees = with_drafts(engine, prompt)
     assert_as_with_no_cache(engine, prompt, result.outputs[0])

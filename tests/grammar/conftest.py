@@ -32,7 +32,7 @@ def llm(_llm):
     """Each test that uses it also checks that no page is left behind."""
     yield _llm
     _llm._engine.settle()
-    assert not any(_llm._engine.scheduler.kv_manager.held)
+    assert not any(_llm._engine.scheduler.kv_manager.used_pages)
 
 
 @pytest.fixture

@@ -52,7 +52,7 @@ def server(engine):
         yield running.ready()
         engine.release()
         until(lambda: not running.open_calls() and not engine.busy)
-        assert not any(engine.scheduler.kv_manager.held)
+        assert not any(engine.scheduler.kv_manager.used_pages)
 
 
 @pytest.fixture(scope="session")

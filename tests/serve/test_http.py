@@ -70,7 +70,7 @@ def client(shared):
     yield client
     engine.release()
     until(lambda: not engine.busy)
-    assert not any(engine.scheduler.kv_manager.held)
+    assert not any(engine.scheduler.kv_manager.used_pages)
 
 
 def headers(key):
@@ -145,11 +145,11 @@ def test_a_closed_stream_frees_its_pages_with_its_next_tokens(shared, client):
     with client.chat.completions.create(**HI, stream=True, extra_body=ENDLESS) as stream:
         next(stream)
         until(lambda: engine.allowed == 0)
-        assert any(engine.scheduler.kv_manager.held)
+        assert any(engine.scheduler.kv_manager.used_pages)
     for _ in range(50):  # far too few to finish it
         engine.take(1)
         time.sleep(0.01)
-    assert not any(engine.scheduler.kv_manager.held)
+    assert not any(engine.scheduler.kv_manager.used_pages)
 
 
 def test_a_disconnect_frees_its_pages_at_once(shared, client):
@@ -158,8 +158,8 @@ def test_a_disconnect_frees_its_pages_at_once(shared, client):
         http.request("POST", "/v1/chat/completions", json.dumps(HI | ENDLESS), headers(KEY))
         until(lambda: engine.busy)
         engine.take(6)
-        assert any(engine.scheduler.kv_manager.held)
-    until(lambda: not any(engine.scheduler.kv_manager.held))
+        assert any(engine.scheduler.kv_manager.used_pages)
+    until(lambda: not any(engine.scheduler.kv_manager.used_pages))
 
 
 def test_bad_schemas_hurt_only_their_sender(client):
