@@ -52,11 +52,11 @@ def test_the_quick_start(tiny, capsys):
     assert capsys.readouterr().out.startswith(f"{answer}\n[")
 
 
-def test_moving_from_vllm(tiny, capsys):
+def test_moving_from_vllm(tiny):
     names = run_section("docs/from-vllm.md", tiny)
     prompt = ids_of("The capital of France is")
-    answer = text_of(oracle.decode(golden().target, prompt, names["params"]))
-    assert capsys.readouterr().out == f"{answer}\n"
+    (output,) = names["result"].outputs
+    assert output.token_ids == oracle.decode(golden().target, prompt, names["params"])
 
 
 def test_llm(tiny, capsys):
