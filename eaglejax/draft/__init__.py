@@ -1,1 +1,1 @@
-"""Drafters: what guesses the tokens that the target then checks."""
+"""Drafters, which propose the tokens that the target verifies. Start with `base` and `tree`."""

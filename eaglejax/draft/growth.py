@@ -1,4 +1,8 @@
-"""Growing EAGLE-2's dynamic tree, a level at a time, from whatever rates a node's children."""
+"""Growing EAGLE-2's dynamic draft tree, one level at a time.
+
+A drafter calls `grow` with an `Expand` function, which runs its head on one level's nodes and
+usually ends by calling `children_of`.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,12 +20,13 @@ from eaglejax.models.layers import Hidden, Linear, map_logits
 from eaglejax.ops.attention.layout import Pool
 from eaglejax.sampling import Sampler, top_k
 
-# A level costs several nodes' time. Where a node needs probability p, its parents need p ** this.
+# Running a level costs as much as verifying several nodes. So if a node needs probability p to be
+# verified, a level runs only if its nodes' probabilities sum to p ** LEVEL_POWER.
 LEVEL_POWER = 1 / 3
 
 
 class Parents(NamedTuple):
-    """The nodes whose children are being rated."""
+    """The nodes whose children are being scored."""
 
     sequence: Int32[Array, "tokens"]
     depth: Int32[Array, "#tokens"]
@@ -32,7 +37,7 @@ class Parents(NamedTuple):
 
 
 class Level(NamedTuple):
-    """The nodes that a head is to run next, on one flat axis. At depth 0 they are the roots."""
+    """The nodes that a head runs next, on one flat token axis. At depth 0 they are the roots."""
 
     depth: Int32[Array, ""]
     tokens: Int32[Array, "tokens"]
@@ -46,24 +51,26 @@ class Level(NamedTuple):
 
 class Children(NamedTuple):
     tokens: Int32[Array, "tokens width"]
-    log_probs: Float[Array, "tokens width"]
+    log_probs: Float[Array, "tokens width"]  # given the parent
 
 
-# One step of a head: each node's children, and the state that it hands to them.
+# Runs a head on a level. Returns each node's children, the state that they read, and the KV pools.
 Expand = Callable[[Level, list[Pool]], tuple[Children, Float[Array, "tokens hidden"], list[Pool]]]
 
 
 class Frontier(NamedTuple):
-    """The best guesses of the deepest level so far, best first: those that get children next."""
+    """The best `width` candidates of the deepest level, best first. They are expanded next."""
 
-    indices: Int32[Array, "sequences width"]  # among all guesses
+    indices: Int32[Array, "sequences width"]  # among all candidates
     tokens: Int32[Array, "sequences width"]
     scores: Float[Array, "sequences width"]
     parent_states: Float[Array, "sequences width hidden"]
-    ancestors: Bool[Array, "sequences width slots"]  # the root's slot, then each frontier's
+    ancestors: Bool[Array, "sequences width slots"]  # over the root's slot, then each level's
 
 
 class Growth(NamedTuple):
+    """The state of the loop in `grow`."""
+
     depth: Int32[Array, ""]
     candidates: DraftCandidates
     frontier: Frontier
@@ -73,7 +80,17 @@ class Growth(NamedTuple):
 def grow(
     inputs: DraftInputs, expand: Expand, pools: list[Pool]
 ) -> tuple[DraftCandidates, list[Pool]]:
-    """Expand the best nodes of each level, until no child could make the cut."""
+    """Draft a tree of candidates, by expanding the best `width` nodes of each level.
+
+    Growth stops at `inputs.depth`, or once no child could be among the nodes to verify. For
+    example, with a width of 2, a size of 4 and no floor, and showing each path's probability:
+
+        depth 0: expand "the"          ->  sky 0.5, sun 0.4
+        depth 1: expand "sky", "sun"   ->  sky is 0.3, sky was 0.1, sun sets 0.2, sun rises 0.12
+        depth 2: stop, since "sky", "sun" and "is" fill the tree, and no child could beat them
+
+    All six candidates are returned, and `DraftCandidates.best` picks those three.
+    """
 
     def deepen(growth: Growth) -> Growth:
         frontier = growth.frontier
@@ -85,7 +102,7 @@ def grow(
             _frontier_queries(inputs, growth, rows),
         )
         children, states, pools = expand(level, growth.pools)
-        return _branch(growth._replace(pools=pools), level.queries, states, children)
+        return _add_children(growth._replace(pools=pools), level.queries, states, children)
 
     shape = inputs.largest
     candidates = DraftCandidates.none(
@@ -107,7 +124,10 @@ def children_of(
     target_ids: Int32[Array, "draft_vocab"],
     base: Float[Array, "groups draft_vocab"] | None = None,
 ) -> Children:
-    """The likeliest by the logits `output(x) + base`, whose columns are the tokens `target_ids`."""
+    """Return each node's likeliest `width` children, by the logits `output(x) + base`.
+
+    `target_ids` gives the target's token id for each column of the logits.
+    """
     return map_logits(
         partial(_likeliest, width=inputs.largest.width),
         output,
@@ -126,7 +146,7 @@ def children_among(
     logits: Float[Array, "rows candidates"],
     target_ids: Int32[Array, "rows candidates"],
 ) -> Children:
-    """The same, from logits at hand for a few tokens of each node's own choice."""
+    """Like `children_of`, given the logits of a shortlist of tokens for each node."""
     columns = parents.sequence, parents.child_positions(inputs), parents.live
     return _likeliest(logits, *columns, inputs.sampler, target_ids, inputs.largest.width)
 
@@ -140,7 +160,7 @@ def _likeliest(
     target_ids: Int32[Array, "*rows draft_vocab"],
     width: int,
 ) -> Children:
-    """Each row's best tokens. A CPU pays for each row, so it stops after the last live one."""
+    """Run `_noisy_top_k`. A CPU pays for each row, so there it stops after the last live one."""
 
     def add_row(row: Array, found: Children) -> Children:
         ids = target_ids[row] if target_ids.ndim > 1 else target_ids
@@ -166,17 +186,17 @@ def _noisy_top_k(
     target_ids: Int32[Array, "*rows draft_vocab"],
     width: int,
 ) -> Children:
-    """The best tokens once the verifier's noise for that position is added."""
+    """Pick the top tokens after adding the Gumbel noise with which the target will sample."""
     logits = sampler.take(owners).perturb(logits, positions, target_ids)
     best, draft_ids = top_k(logits, width)
     log_probs = jnp.minimum(best - jax.nn.logsumexp(logits, -1, keepdims=True), 0)
     tokens = jax.vmap(getitem, (0 if target_ids.ndim > 1 else None, 0))(target_ids, draft_ids)
-    # A head that overflows must lose its guesses, not poison the ranking.
+    # A head that overflows loses its candidates: a NaN would corrupt the ranking.
     return Children(tokens, jnp.where(jnp.isnan(log_probs), -jnp.inf, log_probs))
 
 
 def _root_frontier(inputs: DraftInputs) -> Frontier:
-    """The sequence's last token, alone."""
+    """Return the first frontier, which holds only each sequence's last token."""
     sequences, hidden = inputs.drafter_state.shape
     shape = sequences, inputs.largest.width
     return Frontier(
@@ -189,16 +209,19 @@ def _root_frontier(inputs: DraftInputs) -> Frontier:
 
 
 def _promising(inputs: DraftInputs, growth: Growth) -> Bool[Array, "sequences width"]:
-    """No child outscores its parent, so a node that would come last in the tree needs none."""
+    """Mark the frontier's nodes that are worth expanding.
+
+    No child outscores its parent, so a node that would come last in the tree needs none.
+    """
     scores = growth.frontier.scores
     ahead = (growth.candidates.scores[:, None, :] >= scores[:, :, None]).sum(-1)
     promising = (scores > inputs.floor) & (ahead < inputs.sizes[:, None] - 1)
-    reached = jnp.where(promising, jnp.exp(scores), 0).sum(-1, keepdims=True)
-    return promising & (reached >= jnp.exp(inputs.floor * LEVEL_POWER))
+    total = jnp.where(promising, jnp.exp(scores), 0).sum(-1, keepdims=True)
+    return promising & (total >= jnp.exp(inputs.floor * LEVEL_POWER))
 
 
 def _frontier_queries(inputs: DraftInputs, growth: Growth, rows: Ragged) -> Queries:
-    """The root's KV is there already; each later frontier takes the next `width` slots."""
+    """Give a level its KV slots: the root's is written already, and each level takes `width`."""
     _, width, slots = growth.frontier.ancestors.shape
     root_slots = inputs.lengths[rows.sequence] - 1
     own = jnp.where(growth.depth > 0, 1 + (growth.depth - 1) * width + rows.offset, 0)
@@ -212,10 +235,10 @@ def _frontier_queries(inputs: DraftInputs, growth: Growth, rows: Ragged) -> Quer
     )
 
 
-def _branch(
+def _add_children(
     growth: Growth, queries: Queries, states: Float[Array, "tokens hidden"], found: Children
 ) -> Growth:
-    """Add the frontier's children to the guesses; the best of them are the next frontier."""
+    """Add the frontier's children to the candidates, and make the best the next frontier."""
     frontier, rows, (tokens, log_probs) = growth.frontier, queries.rows, found
     sequences, width = frontier.scores.shape
     row_of = rows.starts[:-1, None] + jnp.arange(width)

@@ -1,4 +1,4 @@
-"""N-gram lookup: guess that what followed the last few tokens before will follow them again."""
+"""N-gram (prompt lookup) drafting: propose what followed the last few tokens the last time."""
 
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,15 +14,18 @@ from eaglejax.kvcache.paged import Pages
 from eaglejax.models.target import Target
 from eaglejax.ops.attention.layout import Pool
 
-# A match of n tokens is taken to go on for one more with probability n / (n + DOUBT).
-DOUBT = 2.5
-# The search covers the first of these spans, each four times the last, that holds the text.
+# A match of n tokens is assumed to continue with probability n / (n + SMOOTHING).
+SMOOTHING = 2.5
+# The search covers 1,024 tokens, or at most four times the longest sequence, whatever the context
+# limit. It uses the first span that holds them all.
 FIRST_SPAN, SPAN_GROWTH = 1024, 4
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class NgramDrafter(Drafter):
+    """Drafts a chain from an earlier match of the last `shortest` to `longest` tokens."""
+
     shortest: int = field(metadata={"static": True})
     longest: int = field(metadata={"static": True})
 
@@ -35,14 +38,14 @@ class NgramDrafter(Drafter):
         return DraftCandidates(candidates.tokens, candidates.parents, scores), pools
 
     def chain(self, inputs: DraftInputs) -> DraftCandidates:
-        """What followed the longest match, as far as the tree has room."""
+        """Return the tokens that followed the longest match, as many as the tree has room for."""
         matched, end = self._longest_match(inputs)
         steps = jnp.arange(inputs.largest.size - 1, dtype=jnp.int32)
-        # A copy that runs into the end of the text goes on with its own start, as a loop would.
+        # A continuation that reaches the sequence's end starts again, as repeating text would.
         period = jnp.maximum(inputs.lengths - 1 - end, 1)
         sources = end[:, None] + 1 + steps % period[:, None]
         evidence = (matched[:, None] + steps).astype(jnp.float32)
-        scores = jnp.log(evidence / (evidence + DOUBT)).cumsum(-1)
+        scores = jnp.log(evidence / (evidence + SMOOTHING)).cumsum(-1)
         return DraftCandidates(
             tokens=inputs.tokens_at(sources),
             parents=jnp.broadcast_to(ROOT + steps, scores.shape),
@@ -52,7 +55,7 @@ class NgramDrafter(Drafter):
     def _longest_match(
         self, inputs: DraftInputs
     ) -> tuple[Int32[Array, "sequences"], Int32[Array, "sequences"]]:
-        """The length and last position of the longest earlier copy of the text's end."""
+        """Find the longest earlier copy of each sequence's end: its length and last position."""
         capacity, last = inputs.texts.shape[1], inputs.lengths[:, None] - 1
 
         def search(span: int) -> Array:
@@ -78,13 +81,13 @@ class NgramDrafter(Drafter):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class WithNgram:
-    """A drafter whose tree also holds the lookup's chain, which costs nothing to make deep."""
+    """Wraps a drafter, and adds lookup's chain to its tree. The chain's depth costs nothing."""
 
     drafter: Drafter
     lookup: NgramDrafter
 
     def __getattr__(self, name: str) -> Any:
-        """In all but its guesses, it is the drafter that it wraps."""
+        """Forward every member but `propose` to the wrapped drafter."""
         return getattr(object.__getattribute__(self, "drafter"), name)
 
     def propose(
@@ -96,19 +99,17 @@ class WithNgram:
 
 
 def _graft(tree: DraftCandidates, chain: DraftCandidates, depth: int) -> DraftCandidates:
-    """Add one sequence's chain to its tree. A guess that both make keeps the better score."""
+    """Merge one sequence's chain into its tree. A candidate in both keeps the better score."""
     added = len(tree.tokens) + jnp.arange(len(chain.tokens), dtype=jnp.int32)
 
-    def descend(parent: Array, guess: tuple[Array, Array]) -> tuple[Array, Array]:
-        token, as_new = guess
+    def descend(parent: Array, link: tuple[Array, Array]) -> tuple[Array, Array]:
+        token, as_new = link
         same = (tree.parents == parent) & (tree.tokens == token) & (tree.scores > -jnp.inf)
         node = jnp.where(same.any(), same.argmax(), as_new).astype(jnp.int32)
         return node, node
 
-    candidates = chain.tokens[:depth], added[:depth]
-    _, upper = jax.lax.scan(
-        descend, jnp.int32(ROOT), candidates, unroll=True
-    )  # a GPU's loop is slow
+    links = chain.tokens[:depth], added[:depth]
+    _, upper = jax.lax.scan(descend, jnp.int32(ROOT), links, unroll=True)  # a GPU's loop is slow
     nodes = jnp.concatenate([upper, added[depth:]])
     scores = jnp.concatenate([tree.scores, jnp.full_like(chain.scores, -jnp.inf)])
     return DraftCandidates(

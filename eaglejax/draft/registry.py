@@ -1,6 +1,6 @@
-"""Each kind of head: its config, its weights, and the drafter that runs them.
+"""The kinds of draft head, and the choice of a drafter from a `speculative_config`.
 
-From a `speculative_config`, and a head if there is one, to a drafter.
+A new kind of head goes in `KINDS`, `AnyConfig` and `AnyHead`.
 """
 
 from collections.abc import Callable
@@ -29,6 +29,8 @@ TrainableHead = EagleHead | BlockHead
 
 
 class Kind(NamedTuple):
+    """How to build one kind of head from its config, and a drafter from that head."""
+
     head: Callable[[Any, nnx.Rngs], AnyHead]
     drafter: Callable[[Any], Drafter]
 
@@ -45,36 +47,12 @@ KINDS: dict[type, Kind] = {
 }
 
 
-def build_head(config: AnyConfig, rngs: nnx.Rngs) -> AnyHead:
-    return KINDS[type(config)].head(config, rngs)
-
-
-def drafter_of(head: AnyHead) -> Drafter:
-    return KINDS[type(head.config)].drafter(head)
-
-
-def methods_of(config: AnyConfig) -> tuple[str, ...]:
-    """DSpark's trainer also makes heads with no Markov bias, which go by either name."""
-    is_dspark_too = isinstance(config, BlockConfig) and config.shifted
-    return (config.method, "dspark") if is_dspark_too else (config.method,)
-
-
-def trainable_drafter(head: AnyHead) -> TrainableDrafter:
-    drafter: Any = drafter_of(head)
-    if drafter.loss is None:
-        raise EaglejaxError(
-            f"{head.config.title} heads cannot be trained here: only EAGLE, DFlash and DSpark can"
-        )
-    return drafter
-
-
-def trainable(head: AnyHead) -> TrainableHead:
-    trainable_drafter(head)
-    return cast(TrainableHead, head)
-
-
 def select_drafter(config: SpeculativeConfig | None, head: AnyHead | None) -> Drafter:
-    """A stated shape is drafted by the head alone; otherwise lookup joins it."""
+    """Return the drafter for a config and a head, or raise if they disagree.
+
+    No config means plain decoding, and no head means n-gram lookup. A head drafts alone if the
+    config gives a tree shape. Otherwise lookup adds its chain to the head's tree.
+    """
     if config is None:
         return Drafter()
     lookup = NgramDrafter(*config.lookup_range)
@@ -96,16 +74,49 @@ def select_drafter(config: SpeculativeConfig | None, head: AnyHead | None) -> Dr
         )
     if config.aux_layers is not None and tuple(config.aux_layers) != head.config.aux_layers:
         raise EaglejaxError("aux_layers differs from the head's: pass it to load_head instead")
-    drafter = drafter_of(_laid_out(head, config))
+    drafter = drafter_of(_sharded(head, config))
     if config.shape is None:
-        return cast(Drafter, WithNgram(drafter, lookup))
+        return cast(Drafter, WithNgram(drafter, lookup))  # it forwards the other members
     if config.prompt_lookup_min or config.prompt_lookup_max:
         raise EaglejaxError("a stated tree is drafted by the head alone: leave out prompt_lookup_*")
     return drafter
 
 
+def build_head(config: AnyConfig, rngs: nnx.Rngs) -> AnyHead:
+    return KINDS[type(config)].head(config, rngs)
+
+
+def drafter_of(head: AnyHead) -> Drafter:
+    return KINDS[type(head.config)].drafter(head)
+
+
+def methods_of(config: AnyConfig) -> tuple[str, ...]:
+    """Return the values of `method` that fit a head.
+
+    DSpark's trainer also makes heads with no Markov bias, which go by either name.
+    """
+    is_dspark_too = isinstance(config, BlockConfig) and config.shifted
+    return (config.method, "dspark") if is_dspark_too else (config.method,)
+
+
+def trainable_drafter(head: AnyHead) -> TrainableDrafter:
+    """Return a head's drafter, or raise if eaglejax cannot train that kind of head."""
+    drafter: Any = drafter_of(head)
+    if drafter.loss is None:
+        raise EaglejaxError(
+            f"{head.config.title} heads cannot be trained here: only EAGLE, DFlash and DSpark can"
+        )
+    return drafter
+
+
+def trainable(head: AnyHead) -> TrainableHead:
+    """Return the head with its type narrowed, or raise if it cannot be trained."""
+    trainable_drafter(head)
+    return cast(TrainableHead, head)
+
+
 def check_draft_size(config: SpeculativeConfig | None, devices: int) -> None:
-    """`devices` is how many share the target."""
+    """Check `draft_tensor_parallel_size` against the target's, which is `devices`."""
     if config is not None and (size := config.draft_tensor_parallel_size) not in (None, 1, devices):
         allowed = "1" if devices == 1 else f"1 or {devices}"
         raise EaglejaxError(
@@ -115,7 +126,7 @@ def check_draft_size(config: SpeculativeConfig | None, devices: int) -> None:
 
 
 def check_borrower(head: AnyConfig, config: SpeculativeConfig | None, devices: int) -> None:
-    """A device has only its own heads of the target's KV, so a reader must be split likewise."""
+    """Check that a head that reads the target's KV can be sharded as that KV is."""
     if devices == 1 or not any(layer.shares_kv for layer in head.layers):
         return
     if config is not None and config.draft_tensor_parallel_size == 1:
@@ -125,8 +136,8 @@ def check_borrower(head: AnyConfig, config: SpeculativeConfig | None, devices: i
     check_divides(head.layers, devices, "the head")
 
 
-def _laid_out(head: AnyHead, config: SpeculativeConfig) -> AnyHead:
-    """With no size stated, the parts of the head that divide are split."""
+def _sharded(head: AnyHead, config: SpeculativeConfig) -> AnyHead:
+    """Replicate the head if its tensor-parallel size is 1. By default, what divides is sharded."""
     size = config.draft_tensor_parallel_size
     check_divides(head.config.layers, size or 1, "the head")
     return unsplit(head) if size == 1 else head

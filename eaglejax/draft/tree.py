@@ -1,4 +1,11 @@
-"""Token trees. A chain is a tree of width one, and plain decoding a tree of one node."""
+"""Draft trees: the candidates that a drafter proposes, and the tree that the target verifies.
+
+A chain is a tree of width one, and plain decoding a tree of one node. The examples use this tree,
+shown with the probability of each path. A node's score is the log of that.
+
+    the -+- sky 0.5 --- is 0.3
+         +- sun 0.4
+"""
 
 from dataclasses import dataclass, replace
 
@@ -6,29 +13,44 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int32
 
-ROOT = -1  # as a guess's parent: the sequence's last token
+ROOT = -1  # the parent of a candidate that directly follows the sequence's last token
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Tree:
-    """Node 0 is the sequence's last token, and its own parent. Parents precede their children."""
+    """A draft tree for each sequence, with its nodes in order of falling score.
 
-    tokens: Int32[Array, "sequences nodes"]  # node 0's entry is unused
+    Node 0, the root, stands for the sequence's last token, and is its own parent. Its entry in
+    `tokens` is unused. Parents precede their children. The example has size 4, and:
+
+        tokens   [_, sky, sun, is]
+        parents  [0,   0,   0,  1]
+    """
+
+    tokens: Int32[Array, "sequences nodes"]
     parents: Int32[Array, "sequences nodes"]
     sizes: Int32[Array, "sequences"]  # nodes in use, the root included
-    scores: Float[
-        Array, "sequences nodes"
-    ]  # as in `DraftCandidates`, and past `sizes` too: for grammars
+    scores: Float[Array, "sequences nodes"]  # kept past `sizes` too, where a grammar may use them
 
     @classmethod
     def roots(cls, sequences: int, nodes: int) -> "Tree":
+        """Return trees with no draft tokens, in arrays with room for `nodes`."""
         empty = jnp.zeros((sequences, nodes), jnp.int32)
         scores = jnp.full((sequences, nodes), -jnp.inf, jnp.float32).at[:, 0].set(0)
         return cls(empty, empty, jnp.ones(sequences, jnp.int32), scores)
 
     def ancestors(self) -> Bool[Array, "sequences nodes nodes"]:
-        """Whether node j is on the path to node i, by pointer doubling."""
+        """Return the tree's attention mask: [i, j] says whether node j is on the path to node i.
+
+        Each step doubles how far up `jump` points, so log2(nodes) steps suffice. In the example:
+
+                 the sky sun is
+            the   1   0   0   0
+            sky   1   1   0   0
+            sun   1   0   1   0
+            is    1   1   0   1
+        """
         sequences, nodes = self.parents.shape
         each = jnp.arange(sequences)[:, None]
         on_path = jnp.broadcast_to(jnp.eye(nodes, dtype=bool), (sequences, nodes, nodes))
@@ -38,9 +60,11 @@ class Tree:
         return on_path
 
     def pruned(self, drafts: Int32[Array, ""], most: int) -> "Tree":
-        """Keep the `drafts` likeliest nodes of all the trees together, and the roots.
+        """Keep the roots, and the `drafts` likeliest draft tokens of the whole batch.
 
-        `most` is a static bound on `drafts`. Nodes go by score, so each tree keeps a prefix.
+        `most` is a static bound on `drafts`. Nodes are sorted by score, so only `sizes` changes.
+        Batch the example with a tree whose one draft has probability 0.45. Then `drafts=3` keeps
+        0.5, 0.45 and 0.4, and drops "is": the sizes go from [4, 2] to [3, 2].
         """
         nodes = self.scores.shape[1]
         in_use = jnp.arange(1, nodes) < self.sizes[:, None]
@@ -54,15 +78,15 @@ class Tree:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class DraftCandidates:
-    """What a drafter offers: a tree of any size, of which the verifier gets the best part.
+    """The draft tokens that a drafter proposes: a tree of any size, without its root.
 
-    A score is the log-probability of the whole path, so no child outscores its parent. Parents
-    precede their children, and an unused entry scores minus infinity.
+    A score is the logprob of the whole path, so no child outscores its parent. Parents precede
+    their children, and an unused entry scores minus infinity.
     """
 
-    tokens: Int32[Array, "sequences guesses"]
-    parents: Int32[Array, "sequences guesses"]
-    scores: Float[Array, "sequences guesses"]
+    tokens: Int32[Array, "sequences candidates"]
+    parents: Int32[Array, "sequences candidates"]  # an index among the candidates, or ROOT
+    scores: Float[Array, "sequences candidates"]
 
     @classmethod
     def none(cls, sequences: int, room: int) -> "DraftCandidates":
@@ -74,9 +98,19 @@ class DraftCandidates:
         )
 
     def best(self, nodes: int, sizes: Int32[Array, "sequences"], floor: Float[Array, ""]) -> Tree:
-        """EAGLE-2's rerank. `top_k` breaks ties towards the parent, so the tree is connected."""
+        """Select the likeliest candidates as the tree to verify (EAGLE-2's reranking).
+
+        A tree has room for `nodes`. It uses at most `sizes` of them, and none that scores `floor`
+        or less. It is connected, because `top_k` breaks ties towards the earlier entry, the parent.
+        With `nodes=4`, these candidates give the example, in which the root is node 0:
+
+            tokens       [ sky,  sun,  is, was]      [_, sky, sun, is]
+            parents      [ROOT, ROOT,   0,   0]  ->  [0,   0,   0,  1]
+            probability  [ 0.5,  0.4, 0.3, 0.1]
+        """
         scores, chosen = jax.lax.top_k(self.scores, nodes - 1)
         parents = jnp.take_along_axis(self.parents, chosen, axis=1)
+        # Renumber each parent, from its index among the candidates to its node. ROOT becomes 0.
         is_parent = parents[:, :, None] == chosen[:, None, :]
         parent_nodes = (is_parent * jnp.arange(1, nodes, dtype=jnp.int32)).sum(-1, dtype=jnp.int32)
         after_root = (0, 0), (1, 0)

@@ -1,4 +1,4 @@
-"""Drafting from every row of a known text at once, with no cache, so that it has a gradient."""
+"""What training needs to draft from many positions at once, with gradients and no KV cache."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,9 +14,10 @@ from jaxtyping import Array, Bool, Float, Int32, Shaped
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Batch:
-    """Every token serves as context, but only `rows` pay for the rest of the head and a loss.
+    """A training batch, in which each lane packs several conversations.
 
-    Row t knows the target's states up to t and the tokens up to t+1. Its first draft is token t+2.
+    Every token is context, but drafts start, and are scored, only at `rows`. The row at position t
+    has the target's hidden states up to t and the tokens up to t + 1, and first drafts t + 2.
     """
 
     tokens: Int32[Array, "lanes length"]
@@ -27,16 +28,16 @@ class Batch:
 
 
 class Loss(NamedTuple):
-    """How a drafter's rehearsal is scored."""
+    """How training scores a drafter's unrolled steps."""
 
     steps: int  # the drafts of each row that the trainer scores
-    decay: float  # each counts this much less than the one before
-    imitates: bool  # with the target's output rows, its state should also be the target's final one
-    longest: int | None = None  # the most that it can rehearse
+    decay: float  # each step's weight, relative to the step before
+    imitates: bool  # if it has the target's output rows, also regress on the target's final state
+    longest: int | None = None  # the most steps that it can unroll
 
 
 class Bias(NamedTuple):
-    """`matrix @ codes` is added to the logits of a token, whichever row drafts it."""
+    """A low-rank term, `matrix @ codes`, in a token's logits, whichever row drafts it."""
 
     codes: Float[Array, "*rows rank"]
     matrix: Float[Array, "draft_vocab rank"]
@@ -60,9 +61,10 @@ def attend_jointly(
     reach: Int32[Array, "lanes rows block"],
     own: Sequence[tuple[KV, Bool[np.ndarray, "block"] | bool]],
 ) -> Float[Array, "lanes rows block heads head_size"]:
-    """One softmax over the context, from each row back by its `reach`, and that row's `own` keys.
+    """Attend, in one softmax, to the context and to each row's own draft tokens.
 
-    Each of those comes with the queries of the block that see it.
+    A query sees the context from its row back by `reach` tokens. Each entry of `own` has the KV of
+    one draft token for every row, and says which queries of the block see it.
     """
     _, length, kv_heads, size = context.keys.shape
     distance = rows[..., None, None] - jnp.arange(length)
@@ -77,7 +79,7 @@ def attend_jointly(
     scores = dot("brjhgd,bthd->bhgrjt", grouped, context.keys)
     scores = jnp.where(visible[:, None, None], scores, -jnp.inf)
     wide = grouped.astype(jnp.float32).transpose(0, 3, 4, 1, 2, 5)
-    own_scores = [jnp.where(seen, (wide * by_head(kv.keys)).sum(-1), -jnp.inf) for kv, seen in own]
+    own_scores = [jnp.where(mask, (wide * by_head(kv.keys)).sum(-1), -jnp.inf) for kv, mask in own]
     top = jax.lax.stop_gradient(jnp.stack([scores.max(-1), *own_scores]).max(0))
     weights = jnp.exp(scores - top[..., None])
     total = weights.sum(-1)

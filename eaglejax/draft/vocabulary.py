@@ -1,4 +1,7 @@
-"""A head's draft vocabulary: `d2t` holds offsets to target ids, and `t2d` a mask of them."""
+"""A head's draft vocabulary, which may be a subset of the target's.
+
+Draft token i is the target's token `i + d2t[i]`, and `t2d` is a mask of those tokens.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -13,18 +16,18 @@ from eaglejax.quantised import QuantisedWeight
 
 
 def blank_offsets(size: int, vocab_size: int) -> Buffer | None:
-    """A new head's `d2t`. With the whole vocabulary it has none."""
+    """Return a new head's `d2t`, or None if it drafts from the whole vocabulary."""
     return Buffer(jnp.zeros(size, jnp.int32)) if size < vocab_size else None
 
 
 def target_ids(size: int, d2t: Buffer | None) -> Int32[Array, "draft_vocab"]:
-    """The target's id for each of a head's logits."""
+    """Return the target's token id for each of a head's logits."""
     ids = jnp.arange(size, dtype=jnp.int32)
     return ids if d2t is None else ids + d2t[...]
 
 
 def checked_vocabulary(tensors: Tensors, size: int, vocab_size: int, source: object) -> Tensors:
-    """The tensors without `t2d`, which only confirms `d2t`, and without a needless `d2t`."""
+    """Validate `d2t` and `t2d`. Return the tensors without `t2d`, or a `d2t` that is not needed."""
     reduced = size < vocab_size
     maps: Tensors = {name: tensors[name] for name in ("d2t", "t2d") if name in tensors}
     shapes = {"d2t": (size,), "t2d": (vocab_size,)}
@@ -38,12 +41,12 @@ def checked_vocabulary(tensors: Tensors, size: int, vocab_size: int, source: obj
 
 
 def output_rows(output_layer: Linear, d2t: Tensor) -> Tensor:
-    """A copy of the target's output layer, cut down to the draft vocabulary."""
+    """Copy the draft vocabulary's rows from the target's output layer."""
     weight = output_layer.weight[...]
     shape = (*d2t.shape, weight.shape[1])
     if isinstance(weight, QuantisedWeight):
         rows = QuantisedTensor.of(shape, lambda: jax.tree.map(on_host, weight)[_stored_ids(d2t)])
-        return Tensor(shape, rows.dtype, rows.read)  # unpacked, so that the head can be trained
+        return Tensor(shape, rows.dtype, rows.read)  # dequantised, so that the head can be trained
     return Tensor(shape, weight.dtype, lambda: on_host(weight)[_stored_ids(d2t)])
 
 

@@ -1,6 +1,7 @@
-"""The processes in which grammars run. A thread could neither be stopped nor crash alone.
+"""The engine's side of structured output: a client for each request, and a pool of processes.
 
-One answer's grammar, as the engine sees it: questions go out, and answers may come late.
+A grammar can overflow the stack or run for minutes, and a thread could neither crash alone nor be
+stopped. So each request gets a low-priority process, forked from one small parent.
 """
 
 import os
@@ -13,18 +14,157 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from multiprocessing import connection as connections
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 
 from eaglejax.errors import EaglejaxError
 from eaglejax.grammar.limits import ANSWER_SECONDS, COMPILE_SECONDS, MEAN_TOKEN_SECONDS
 from eaglejax.grammar.messages import Failure, Follow, Grammar, Mask, MaskedTree, Offer, Vocabulary
 
-KEPT_IDLE = 4  # a new process takes several times as long as a usual schema does to compile
+KEPT_IDLE = 4  # starting a process takes several times as long as compiling a typical schema
+
+PATIENCE = 0.05  # seconds that a whole batch may wait for one reply
+# The seconds by which each reply exceeds ALLOWANCE add up to a debt, which faster replies pay off.
+# With a debt of MAX_DEBT or more, a grammar gets no drafts and the batch does not wait for it.
+ALLOWANCE, MAX_DEBT = 0.005, 0.05
+
+
+class GrammarClient:
+    """Tracks one request's grammar, which runs in another process and may reply late.
+
+    `text` is the request's growing list of tokens, and the grammar applies from index `start`.
+    `follow` and `offer` send messages without blocking, and `wait_for` collects the replies.
+    """
+
+    def __init__(
+        self,
+        processes: "Processes",
+        grammar: Grammar,
+        text: Sequence[int],
+        start: int,
+        compile_seconds: float = COMPILE_SECONDS,
+    ) -> None:
+        self.failure: Failure | None = None
+        self.mask: Mask = b""  # of the next token, once it is `ready`
+        self.tree: MaskedTree | None = None  # the reply to an `offer` made since that mask
+        self.deadline = 0.0  # for the last reply, by `time.monotonic`
+        self._processes, self._grammar, self._text, self._start = processes, grammar, text, start
+        self._connection: Connection | None = None
+        self._followed = start
+        self._pending: deque[Follow | Offer] = deque()
+        self._compile_seconds = compile_seconds
+        self._seconds = self._debt = 0.0
+        self._drafts = self._may_restart = True
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._pending)
+
+    @property
+    def ready(self) -> bool:
+        return bool(self.mask) and self._followed == len(self._text)
+
+    def follow(self) -> None:
+        """Ask for the next token's mask, unless that has been done."""
+        is_new = self._connection is None
+        if self.failure is None and (is_new or self._followed < len(self._text)):
+            tokens = list(self._text[self._start if is_new else self._followed :])
+            self._followed, self.mask, self.tree = len(self._text), b"", None
+            self._submit(Follow(tokens, self._grammar if is_new else None, self._compile_seconds))
+
+    def offer(self, offer: Offer) -> None:
+        """Ask for a draft tree's masks, unless this grammar is too slow or failed on a draft."""
+        if self._drafts and self._debt < MAX_DEBT:
+            self._submit(offer)
+
+    def fileno(self) -> int:
+        assert self._connection is not None
+        return self._connection.fileno()
+
+    def listen(self) -> None:
+        """Receive one reply, which must have arrived."""
+        assert self._connection is not None
+        try:
+            reply = self._connection.recv()
+        except (EOFError, OSError):
+            reply = Failure("its process was ended from outside", from_outside=True)
+        if isinstance(reply, Failure):
+            self._fail(reply)
+            return
+        self._debt = max(self._debt + reply.seconds - ALLOWANCE, 0)
+        if isinstance(self._pending[0], Offer):
+            self.tree = reply.value if len(self._pending) == 1 else None  # else it is stale
+        elif self._over_budget(reply.seconds):
+            self._fail(Failure(f"it keeps taking more than {MEAN_TOKEN_SECONDS:g} seconds a token"))
+            return
+        else:
+            self.mask = reply.value
+        self._pending.popleft()
+
+    def close(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection is not None and self.busy:
+            connection.close()
+        elif connection is not None:
+            self._processes.take_back(connection)
+        self._pending.clear()
+
+    def _over_budget(self, seconds: float) -> bool:
+        """Whether the masks are too slow overall. That delays no step, but holds a batch slot."""
+        self._seconds += seconds
+        return self._seconds > ANSWER_SECONDS + MEAN_TOKEN_SECONDS * (self._followed - self._start)
+
+    def _submit(self, message: Follow | Offer) -> None:
+        self._pending.append(message)
+        if self._connection is not None:
+            _send(self._connection, message)
+        else:
+            try:
+                self._connection = self._processes.lend()
+                own = Connection(os.dup(self.fileno()))
+            except (EaglejaxError, EOFError, OSError) as error:
+                self._may_restart = False
+                self._fail(Failure(f"no process could be started: {error}", from_outside=True))
+                return
+            # A grammar, or a long output so far, can fill the socket before the process reads it.
+            threading.Thread(target=_send, args=(own, message), daemon=True).start()
+        self.deadline = time.monotonic() + PATIENCE * (self._debt < MAX_DEBT)
+
+    def _fail(self, failure: Failure) -> None:
+        """Record a failure. Unless it is final, the next `follow` starts a new process."""
+        on_a_draft = isinstance(self._pending[0], Offer)
+        self.close()
+        if on_a_draft:  # plain decoding might never reach that state, so give up only drafting
+            self._drafts = False
+        elif failure.from_outside and self._may_restart:
+            self._may_restart = False
+        else:
+            self.failure = failure
+
+
+def wait_for(clients: Iterable[GrammarClient]) -> None:
+    """Receive the replies that have arrived, and those that arrive by their deadlines."""
+    busy = list(clients)
+    while busy := [client for client in busy if client.busy]:
+        if not wait_for_any(busy, max(client.deadline for client in busy) - time.monotonic()):
+            return
+
+
+def wait_for_any(clients: Sequence[GrammarClient], seconds: float | None) -> bool:
+    """Wait up to `seconds` for replies, and return whether any came. All clients must be busy."""
+    by_socket = {client.fileno(): client for client in clients}
+    answered: list = wait(by_socket, seconds)
+    for descriptor in answered:
+        by_socket[descriptor].listen()
+    return bool(answered)
+
+
+def _send(connection: Connection, message: Follow | Offer) -> None:
+    with suppress(OSError):  # the process has died, and `listen` will tell why
+        connection.send(message)
 
 
 class Processes:
-    """Nothing starts before the first grammar, and nothing outlives this object or its process."""
+    """A pool of grammar processes. It starts on first use, and ends with this object or process."""
 
     def __init__(self, vocabulary: Callable[[], Vocabulary]) -> None:
         self._vocabulary = vocabulary
@@ -33,6 +173,7 @@ class Processes:
         self._idle: list[Connection] = []
 
     def lend(self) -> Connection:
+        """Return the connection to an idle process, or to a new one."""
         with self._lock:
             while self._idle:
                 if not (connection := self._idle.pop()).poll():  # else it was killed meanwhile
@@ -42,7 +183,7 @@ class Processes:
             return self._parent.fork()
 
     def take_back(self, connection: Connection) -> None:
-        """It must owe no answer."""
+        """Keep a process for reuse, or end it. It must owe no reply."""
         with self._lock:
             if len(self._idle) < KEPT_IDLE:
                 return self._idle.append(connection)
@@ -56,7 +197,7 @@ class Processes:
 
 
 class _Parent:
-    """Runs `parent.py`. A fork of this process would inherit JAX's threads and devices."""
+    """Runs `worker.py` in a new interpreter: a fork would inherit JAX's threads and devices."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._control, theirs = socket.socketpair()
@@ -82,7 +223,7 @@ class _Parent:
         return self._process.poll() is None
 
     def fork(self) -> Connection:
-        """Does not wait for the child."""
+        """Ask for a new child, and return its connection without waiting for it."""
         ours, theirs = socket.socketpair()
         with ours, theirs:
             ours.settimeout(None)  # whatever the program's default is
@@ -100,139 +241,3 @@ def _end(control: socket.socket, process: subprocess.Popen, owner: int) -> None:
         control.shutdown(socket.SHUT_RDWR)
         control.close()
         process.wait()
-
-
-PATIENCE = 0.05  # seconds that a whole batch may wait for one answer
-# A grammar that takes longer than this for each answer runs up a debt. Past the credit it gets no
-# drafts, and nobody waits for it.
-ALLOWANCE, CREDIT = 0.005, 0.05
-
-
-class GrammarClient:
-    """`text` goes on growing, and the grammar applies from `start`. Only `wait_for` blocks."""
-
-    def __init__(
-        self,
-        processes: Processes,
-        grammar: Grammar,
-        text: Sequence[int],
-        start: int,
-        compile_seconds: float = COMPILE_SECONDS,
-    ) -> None:
-        self.failure: Failure | None = None
-        self.mask: Mask = b""  # of the next token, once it is `ready`
-        self.tree: MaskedTree | None = None  # the answer to an `offer` since then
-        self.deadline = 0.0  # for the last question, by `time.monotonic`
-        self._processes, self._grammar, self._text, self._start = processes, grammar, text, start
-        self._connection: connections.Connection | None = None
-        self._followed = start
-        self._unanswered: deque[Follow | Offer] = deque()
-        self._compile_seconds = compile_seconds
-        self._seconds = self._debt = 0.0
-        self._drafts = self._may_restart = True
-
-    @property
-    def busy(self) -> bool:
-        return bool(self._unanswered)
-
-    @property
-    def ready(self) -> bool:
-        return bool(self.mask) and self._followed == len(self._text)
-
-    def follow(self) -> None:
-        """Ask for the next token's mask, unless that has been done."""
-        is_new = self._connection is None
-        if self.failure is None and (is_new or self._followed < len(self._text)):
-            tokens = list(self._text[self._start if is_new else self._followed :])
-            self._followed, self.mask, self.tree = len(self._text), b"", None
-            self._ask(Follow(tokens, self._grammar if is_new else None, self._compile_seconds))
-
-    def offer(self, offer: Offer) -> None:
-        if self._drafts and self._debt < CREDIT:
-            self._ask(offer)
-
-    def fileno(self) -> int:
-        assert self._connection is not None
-        return self._connection.fileno()
-
-    def listen(self) -> None:
-        """Take the answer that has come."""
-        assert self._connection is not None
-        try:
-            answer = self._connection.recv()
-        except (EOFError, OSError):
-            answer = Failure("its process was ended from outside", from_outside=True)
-        if isinstance(answer, Failure):
-            self._fail(answer)
-            return
-        self._debt = max(self._debt + answer.seconds - ALLOWANCE, 0)
-        if isinstance(self._unanswered[0], Offer):
-            self.tree = answer.value if len(self._unanswered) == 1 else None  # or the text moved on
-        elif self._overspends(answer.seconds):
-            self._fail(Failure(f"it keeps taking more than {MEAN_TOKEN_SECONDS:g} seconds a token"))
-            return
-        else:
-            self.mask = answer.value
-        self._unanswered.popleft()
-
-    def close(self) -> None:
-        connection, self._connection = self._connection, None
-        if connection is not None and self.busy:
-            connection.close()
-        elif connection is not None:
-            self._processes.take_back(connection)
-        self._unanswered.clear()
-
-    def _overspends(self, seconds: float) -> bool:
-        """A slow grammar delays no step, but it keeps a place in the batch from others."""
-        self._seconds += seconds
-        return self._seconds > ANSWER_SECONDS + MEAN_TOKEN_SECONDS * (self._followed - self._start)
-
-    def _ask(self, question: Follow | Offer) -> None:
-        self._unanswered.append(question)
-        if self._connection is not None:
-            _send(self._connection, question)
-        else:
-            try:
-                self._connection = self._processes.lend()
-                own = connections.Connection(os.dup(self.fileno()))
-            except (EaglejaxError, EOFError, OSError) as error:
-                self._may_restart = False
-                self._fail(Failure(f"no process could be started: {error}", from_outside=True))
-                return
-            # A grammar, or a long answer so far, can fill the socket before the process reads it.
-            threading.Thread(target=_send, args=(own, question), daemon=True).start()
-        self.deadline = time.monotonic() + PATIENCE * (self._debt < CREDIT)
-
-    def _fail(self, failure: Failure) -> None:
-        """Unless it is final, `follow` starts a new process."""
-        on_a_draft = isinstance(self._unanswered[0], Offer)
-        self.close()
-        if on_a_draft:  # plain decoding might never have gone there
-            self._drafts = False
-        elif failure.from_outside and self._may_restart:
-            self._may_restart = False
-        else:
-            self.failure = failure
-
-
-def _send(connection: connections.Connection, question: Follow | Offer) -> None:
-    with suppress(OSError):  # the process has died, and `listen` will tell why
-        connection.send(question)
-
-
-def wait_for(guides: Iterable[GrammarClient]) -> None:
-    """Take the answers that have come, and those that come by their deadlines."""
-    busy = list(guides)
-    while busy := [guide for guide in busy if guide.busy]:
-        if not wait_for_any(busy, max(guide.deadline for guide in busy) - time.monotonic()):
-            return
-
-
-def wait_for_any(guides: Sequence[GrammarClient], seconds: float | None) -> bool:
-    """Whether any answered. All must be busy."""
-    by_socket = {guide.fileno(): guide for guide in guides}
-    answered: list = connections.wait(by_socket, seconds)
-    for descriptor in answered:
-        by_socket[descriptor].listen()
-    return bool(answered)

@@ -67,7 +67,7 @@ def is_gbnf(text: str) -> bool:
 
 
 def parse(text: str) -> Rules:
-    """Each rule's body, by its name."""
+    """Parse a grammar into each rule's body, by name."""
     try:
         rules = _Parser(text).rules()
     except RecursionError:
@@ -86,7 +86,7 @@ def children(node: Node) -> list[Node]:
 
 
 def descendants(node: Node) -> Iterator[Node]:
-    """The node and all within it, parents first."""
+    """Yield the node and all within it, parents first."""
     pending = [node]
     while pending:
         yield (node := pending.pop())
@@ -98,7 +98,7 @@ def references(node: Node) -> Iterator[str]:
 
 
 def regular_nodes(rules: Rules) -> set[Node]:
-    """The nodes that lead to no recursion."""
+    """Return the nodes that lead to no recursion, and so match a regular language."""
     order = TopologicalSorter({name: set(references(body)) for name, body in rules.items()})
     with suppress(CycleError):  # it still gives every rule that no cycle blocks
         order.prepare()
@@ -149,7 +149,7 @@ class _Parser:
         return items[0] if len(items) == 1 else Sequence(items)
 
     def _atom(self) -> Node | None:
-        """Leaves its last token untaken."""
+        """Parse a name, string, character class or group, but leave its last token unconsumed."""
         token = self._next
         if token["name"]:
             return Reference(token["name"])
@@ -210,7 +210,7 @@ class _Parser:
 
 
 def _gaps(ranges: list[tuple[int, int]]) -> Iterator[tuple[int, int]]:
-    """The complement of sorted ranges. Some of its own may be empty."""
+    """Yield the complement of sorted ranges. Some of the results may be empty."""
     start = 0
     for first, last in ranges:
         yield start, first - 1

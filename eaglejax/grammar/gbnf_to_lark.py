@@ -1,16 +1,9 @@
-"""Chooses the parts of a GBNF grammar that llguidance's lexer may match whole.
+"""Translates a GBNF grammar into llguidance's Lark syntax, with the same language.
 
 GBNF has no lexer. llguidance's is greedy and never backtracks, so after a lexeme `[a-z_]+` it would
 never find `"_id"`. With a lexeme for each character the language is right, but masks are slow. So
 each part with no recursion starts as one lexeme, and is split only if it could swallow a character
 that might also begin the next lexeme.
-
-Rewrites a GBNF grammar's loops to be less ambiguous, which keeps its masks fast.
-
-In `(element | [^<]+)*` one run of text may follow another, so no run could be a lexeme, and the
-parser would track every way to cut it up. `[^<]* (element [^<]*)*` has the same language.
-
-Writes a GBNF grammar in llguidance's Lark syntax, with the same language.
 """
 
 import json
@@ -23,12 +16,73 @@ from eaglejax.errors import EaglejaxError
 from eaglejax.grammar import gbnf
 from eaglejax.grammar.gbnf import Char, Choice, Node, Ranges, Reference, Repeat, Rules, Sequence
 
-MAX_STEPS = 500_000  # of the search. Past them, each character is a lexeme
-LONG_LIST = 100  # words, which the search then sees only in outline
+MAX_STEPS = 500_000  # in the search for lexemes. Past this, each character is a lexeme
+LONG_LIST = 100  # the search approximates a choice of more words than this: see `_outline`
+
+
+def gbnf_to_lark(text: str) -> str:
+    rules = gbnf.parse(text)
+    regroup_loops(rules)
+    try:
+        return _Writer(rules, choose_lexemes(rules)).grammar()
+    except RecursionError:
+        raise EaglejaxError("its groups nest too deeply") from None
+
+
+def regroup_loops(rules: Rules) -> None:
+    """Rewrite loops in place to be less ambiguous, which keeps masks fast.
+
+    In `(element | [^<]+)*` one run of text may follow another, so no run could be a lexeme, and the
+    parser would track every way to cut it up. `[^<]* (element [^<]*)*` has the same language.
+    """
+    regular = gbnf.regular_nodes(rules)
+    if rules["root"] in regular:
+        return
+    nodes = (node for body in rules.values() for node in gbnf.descendants(body))
+    loops = {x: _alternatives(x, rules) for x in nodes if isinstance(x, Repeat) and _is_loop(x)}
+    for loop, alternatives in loops.items():
+        simple = [node for node in alternatives if node in regular]
+        recursive = [node for node in alternatives if node not in regular]
+        if not recursive:
+            loop.item = simple[0] if len(simple) == 1 else Choice(simple)
+        elif simple:
+            name = f"loop {len(rules)}"  # a rule, since these may hold the loop itself
+            rules[name] = Choice(recursive)
+            step = Sequence([Reference(name), Repeat(Choice(simple), 0, None)])
+            body: Node = Sequence([Repeat(Choice(simple), loop.least, None), Repeat(step, 0, None)])
+            loop.item = Choice([body, Repeat(step, 1, None)]) if loop.least else body
+            loop.least = loop.most = 1
+
+
+def _is_loop(node: Repeat) -> bool:
+    return node.least <= 1 and node.most is None
+
+
+def _alternatives(loop: Repeat, rules: Rules) -> list[Node]:
+    """List what one iteration may match, looking through rules, choices and inner loops."""
+    found, seen, pending = [], set(), [loop.item]
+    while pending:
+        if (node := pending.pop()) in seen:
+            continue
+        seen.add(node)
+        if isinstance(node, Reference) and _can_flatten(rules[node.name], loop):
+            pending.append(rules[node.name])
+        elif _can_flatten(node, loop):
+            pending += gbnf.children(node)
+        else:
+            found.append(node)
+    return found or [loop.item]
+
+
+def _can_flatten(node: Node, loop: Repeat) -> bool:
+    """Whether a node's children can replace it in the loop. `(x*)+` may be empty, unlike `x+`."""
+    if isinstance(node, Repeat):
+        return _is_loop(node) and node.least >= loop.least
+    return isinstance(node, Choice)
 
 
 def choose_lexemes(rules: Rules) -> set[Node]:
-    """The nodes to match as one lexeme, wherever a parser's rule reaches them."""
+    """Return the nodes to match as one lexeme, wherever a parser's rule reaches them."""
     whole, budget = gbnf.regular_nodes(rules), _Budget()
     if rules["root"] in whole:  # one lexeme, which nothing follows
         return whole
@@ -56,8 +110,8 @@ class _Budget:
 
 @dataclass(eq=False, slots=True)
 class _State:
-    lexeme: Node | None  # that it lies in
-    first_bytes: int = 0  # a bit for each that may begin the character it reads; 0 if it reads none
+    lexeme: Node | None  # the lexeme that this state lies in
+    first_bytes: int = 0  # a bit for each byte that may begin its character; 0 if it reads none
     successors: list["_State"] = field(default_factory=list)
 
 
@@ -74,7 +128,7 @@ class _Automaton:
             self._build(rules[name], entry, None).successors.append(end)
 
     def greedy_lexemes(self) -> set[Node]:
-        """Those that, after some text, can go on with a byte that can also begin a lexeme."""
+        """Find the lexemes that can continue with a byte that could also begin the next one."""
         greedy: set[Node] = set()
         pending = [frozenset([self._start])]
         seen = set(pending)
@@ -90,7 +144,7 @@ class _Automaton:
         return greedy
 
     def _readers(self, states: frozenset[_State]) -> tuple[set[_State], set[_State]]:
-        """The states that may read next: in the same lexeme, and in a new one."""
+        """Return the states that may read the next character: in this lexeme, and in a new one."""
         readers: tuple[set[_State], set[_State]] = set(), set()
         pending = [(state, False) for state in states]
         seen = set()
@@ -107,7 +161,7 @@ class _Automaton:
         return readers
 
     def _by_byte(self, readers: set[_State]) -> set[frozenset[_State]]:
-        """For each byte, those that read it."""
+        """Return, for each byte, the set of states that can read it."""
         alike = defaultdict(list)
         for state in readers:
             alike[state.first_bytes].append(state)
@@ -128,7 +182,7 @@ class _Automaton:
         return self._calls[name]
 
     def _build(self, node: Node, before: _State, lexeme: Node | None) -> _State:
-        """Adds the node's states after `before`, and returns the last."""
+        """Add the node's states after `before`, and return the last."""
         self._budget.spend(2)
         if lexeme is None and node in self._whole:
             return _join([self._build(node, before, node)], None)
@@ -158,7 +212,7 @@ class _Automaton:
 
 
 def _outline(choice: Choice) -> Node | None:
-    """A small superset of a list of words: any of their first letters, and then any others."""
+    """Approximate a list of words by a superset: any first letter, then any later letters."""
     first: set[tuple[int, int]] = set()
     later: set[tuple[int, int]] = set()
     for word in choice.items:
@@ -180,7 +234,7 @@ def _join(states: list[_State], lexeme: Node | None) -> _State:
 
 @lru_cache(1024)
 def _first_bytes(ranges: Ranges) -> int:
-    """The lexer decides at a character's first byte, so to it `é` and `è` are alike."""
+    """Return a bit for each first byte in UTF-8. The lexer decides there, so `é` equals `è`."""
     bits = 0
     for ends in ranges:
         first, last = (chr(point).encode()[0] for point in ends)
@@ -188,65 +242,8 @@ def _first_bytes(ranges: Ranges) -> int:
     return bits
 
 
-def regroup_loops(rules: Rules) -> None:
-    """Gathers each loop's alternatives that lead to no recursion into runs, in place."""
-    regular = gbnf.regular_nodes(rules)
-    if rules["root"] in regular:
-        return
-    nodes = (node for body in rules.values() for node in gbnf.descendants(body))
-    loops = {x: _alternatives(x, rules) for x in nodes if isinstance(x, Repeat) and _is_loop(x)}
-    for loop, alternatives in loops.items():
-        simple = [node for node in alternatives if node in regular]
-        recursive = [node for node in alternatives if node not in regular]
-        if not recursive:
-            loop.item = simple[0] if len(simple) == 1 else Choice(simple)
-        elif simple:
-            name = f"loop {len(rules)}"  # a rule, since these may hold the loop itself
-            rules[name] = Choice(recursive)
-            step = Sequence([Reference(name), Repeat(Choice(simple), 0, None)])
-            body: Node = Sequence([Repeat(Choice(simple), loop.least, None), Repeat(step, 0, None)])
-            loop.item = Choice([body, Repeat(step, 1, None)]) if loop.least else body
-            loop.least = loop.most = 1
-
-
-def _is_loop(node: Repeat) -> bool:
-    return node.least <= 1 and node.most is None
-
-
-def _alternatives(loop: Repeat, rules: Rules) -> list[Node]:
-    """What one turn may match, seen through rules, choices and loops within it."""
-    found, seen, pending = [], set(), [loop.item]
-    while pending:
-        if (node := pending.pop()) in seen:
-            continue
-        seen.add(node)
-        if isinstance(node, Reference) and _opens(rules[node.name], loop):
-            pending.append(rules[node.name])
-        elif _opens(node, loop):
-            pending += gbnf.children(node)
-        else:
-            found.append(node)
-    return found or [loop.item]
-
-
-def _opens(node: Node, loop: Repeat) -> bool:
-    """`(x*)+` also matches nothing, and so is not `x+`."""
-    if isinstance(node, Repeat):
-        return _is_loop(node) and node.least >= loop.least
-    return isinstance(node, Choice)
-
-
-def gbnf_to_lark(text: str) -> str:
-    rules = gbnf.parse(text)
-    regroup_loops(rules)
-    try:
-        return _Writer(rules, choose_lexemes(rules)).grammar()
-    except RecursionError:
-        raise EaglejaxError("its groups nest too deeply") from None
-
-
 class _Writer:
-    """A GBNF rule may become both a terminal, inside lexemes, and a rule of the parser."""
+    """Writes Lark. A GBNF rule may become both a terminal, inside lexemes, and a parser's rule."""
 
     def __init__(self, rules: Rules, lexemes: set[Node]) -> None:
         self._rules, self._lexemes = rules, lexemes
@@ -292,7 +289,7 @@ class _Writer:
 
 
 def _character(node: Node) -> str:
-    """The one character that a node matches, if it is such."""
+    """Return the one character that a node matches, or an empty string if it is not so simple."""
     match node:
         case Char(ranges=((first, last),)) if first == last:
             return chr(first)

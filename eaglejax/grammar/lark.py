@@ -19,9 +19,10 @@ _PIECE = re.compile(
 
 
 def adapt_lark(text: str, tag_ids: Mapping[str, int]) -> str:
-    """`tag_ids` has the added tokens that a grammar may name bare, although they are not special.
+    """Return the grammar in llguidance's dialect, with a `start` rule.
 
-    A rule's `?`, `!` and priority go, since they only shape a parse tree.
+    `tag_ids` has the added tokens that a grammar may name bare, although they are not special. A
+    rule's `?`, `!` and priority are dropped, since they only shape a parse tree.
     """
     pieces, rules, end = [], [], 0
     while found := _PIECE.search(text, end):
@@ -43,14 +44,14 @@ def adapt_lark(text: str, tag_ids: Mapping[str, int]) -> str:
 
 
 def _inline_schema(text: str, start: int) -> tuple[str, int]:
-    """The adapted schema, and where the stated one ends."""
+    """Adapt the schema that follows `%json`. Return it, and where it ends in `text`."""
     try:
-        stated, end = json.JSONDecoder().raw_decode(text, start)
+        schema, end = json.JSONDecoder().raw_decode(text, start)
     except (ValueError, RecursionError) as error:
         raise EaglejaxError(f"what follows %json is not JSON: {error}") from None
-    if isinstance(stated, dict):
-        stated = read_schema(text[start:end])
-        adapt_schema(stated, close_objects=False)
+    if isinstance(schema, dict):
+        schema = read_schema(text[start:end])
+        adapt_schema(schema, close_objects=False)
     lines = "\n" * text.count("\n", start, end)  # so that errors keep their line numbers
-    written = json.dumps(stated)
+    written = json.dumps(schema)
     return written[:-1] + lines + written[-1], end

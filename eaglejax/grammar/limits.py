@@ -1,4 +1,4 @@
-"""What one grammar may cost. Times are of the CPU, so a busy machine fails no grammar."""
+"""Limits on one grammar's size, time and memory. Times are CPU time, so load fails no grammar."""
 
 import os
 import resource
@@ -16,7 +16,7 @@ MAX_NESTING = 100  # objects and arrays in a schema's text
 COMPILE_SECONDS = 2.0
 QUICK_COMPILE_SECONDS = 0.1  # a server tries this first, so that slow ones have their own queue
 TOKEN_SECONDS = 0.25  # for one mask, which usually takes well under a millisecond
-ANSWER_SECONDS, MEAN_TOKEN_SECONDS = 2.0, 0.05  # all its masks: so much, and so much a token
+ANSWER_SECONDS, MEAN_TOKEN_SECONDS = 2.0, 0.05  # for all of an output's masks: base, per token
 STACK_BYTES = 8 * 2**20
 MEMORY_BYTES = 512 * 2**20
 NICENESS = 10  # on a CPU, the model needs the same cores
@@ -33,8 +33,9 @@ _CAUSES: dict[int, str] = {
 
 
 def confine_this_process() -> None:
+    """Lower this process's priority, and limit its stack and memory."""
     os.nice(NICENESS)
-    for number in _CAUSES:  # a parent may have handed down its own ways
+    for number in _CAUSES:  # ignored or blocked signals are inherited
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _CAUSES)
     limits = {
@@ -49,7 +50,7 @@ def confine_this_process() -> None:
 
 @contextmanager
 def time_limit(compile_seconds: float | None = None) -> Iterator[None]:
-    """That of one token, unless this is a compile."""
+    """Kill this process if the block overruns its CPU time: `compile_seconds`, or a token's."""
     timer = _COMPILE_TIMER if compile_seconds else _TOKEN_TIMER
     signal.setitimer(timer, compile_seconds or TOKEN_SECONDS)
     try:

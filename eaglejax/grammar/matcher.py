@@ -1,7 +1,4 @@
-"""A model's tokens, as llguidance needs them. Only a grammar's process imports this.
-
-llguidance, with its silent failures made loud. Only a grammar's own process imports this.
-"""
+"""A wrapper of llguidance that raises where it fails silently. Only `worker` runs this."""
 
 import copy
 import json
@@ -19,9 +16,13 @@ from eaglejax.grammar.lark import adapt_lark
 from eaglejax.grammar.limits import time_limit
 from eaglejax.grammar.messages import Grammar, Mask, Vocabulary, mask_words
 
+DEAD_END = "it allows no next token, although the answer is not complete"
+# With a lexeme for each character, a mask exceeds llguidance's caps. Time limits replace them.
+_LIMITS = LLParserLimits(verbose_errors=False, max_items_in_row=10**6, step_max_items=10**8)
+
 
 class Alphabet:
-    """A vocabulary, indexed for masking. That takes a second or so."""
+    """A vocabulary, indexed for llguidance to compute masks. Indexing takes a second or so."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         read = LLTokenizer(vocabulary.tokenizer_json, eos_token=0, slices=[])
@@ -31,7 +32,7 @@ class Alphabet:
             for token, text in vocabulary.added_text.items()
             if read.is_special_token(token) and "\ufffd" not in text  # not a piece of a character
         }
-        self.tokenizer = LLTokenizer(TokenizerWrapper(_Speller(read, tags)))
+        self.tokenizer = LLTokenizer(TokenizerWrapper(_ExactTokenizer(read, tags)))
         self.tag_ids = {read.decode_str([token]): token for token in tags}
         self.eos_ids = frozenset(vocabulary.eos_ids)
         self._eos_bits = sum(1 << token for token in self.eos_ids)
@@ -40,15 +41,19 @@ class Alphabet:
         self._bytes = 4 * mask_words(vocabulary.size)
 
     def mask(self, found: bytes, may_end: bool) -> tuple[Mask, int]:
-        """An EOS ends the answer, even one that the grammar could take as text."""
+        """Turn llguidance's bitmask into the model's, and count the tokens that it allows.
+
+        An EOS is allowed only if the output may end, even one that the grammar could take as text.
+        """
         bits = int.from_bytes(found, "little") & self._text_bits | self._eos_bits * may_end
         return bits.to_bytes(self._bytes, "little"), bits.bit_count()
 
 
-class _Speller:
-    """llguidance forces the tokens that this gives for a fixed text, so they must spell it exactly.
+class _ExactTokenizer:
+    """The tokenizer that llguidance calls on fixed text, whose tokens it then forces.
 
-    A tokenizer's own may not: it normalises Unicode, and takes `<eos>` for a special token.
+    They must spell the text exactly. The model's own tokenizer may not: it normalises Unicode, and
+    takes `<eos>` for a special token.
     """
 
     bos_token_id = None
@@ -61,25 +66,20 @@ class _Speller:
             self.tokens[token] = text.encode()
         self._special = set(filter(tokenizer.is_special_token, ids)) - tags.keys()
         self.special_token_ids = sorted(self._special)
-        # One that no text can be, since `Alphabet.mask` sees to the real ones.
+        # A dummy EOS, since `Alphabet.mask` handles the real ones.
         self.eos_token_id = len(self.tokens)
         self.tokens.append(b"<end>")
         self.special_token_ids.append(self.eos_token_id)
 
     def __call__(self, text: bytes) -> list[int]:
-        usual = self._tokenizer.tokenize_bytes(text)
-        if self._special.isdisjoint(usual) and b"".join(self.tokens[t] for t in usual) == text:
-            return usual
+        tokens = self._tokenizer.tokenize_bytes(text)
+        if self._special.isdisjoint(tokens) and b"".join(self.tokens[t] for t in tokens) == text:
+            return tokens
         return self._tokenizer.greedy_tokenize(text.decode())
 
 
-NO_WAY_ON = "it allows no next token, although the answer is not complete"
-# With a lexeme for each character, a mask passes llguidance's caps. Our limits on time stand in.
-_LIMITS = LLParserLimits(verbose_errors=False, max_items_in_row=10**6, step_max_items=10**8)
-
-
 class Matcher:
-    """A grammar, and how far an answer has come in it."""
+    """A compiled grammar, and how far the output has advanced through it."""
 
     def __init__(self, alphabet: Alphabet, grammar: Grammar, seconds: float) -> None:
         self.alphabet = alphabet
@@ -95,30 +95,34 @@ class Matcher:
         self._check()
 
     def after(self, draft: int) -> "Matcher":
-        """A copy. After `rollback`, llguidance 1.9 may answer with another branch's cached mask."""
+        """Return a copy that has advanced by one token.
+
+        `rollback` would not do: after it, llguidance 1.9 may return another branch's cached mask.
+        """
         branch = copy.copy(self)
         branch._matcher = self._matcher.deep_copy()
         branch.advance([draft])
         return branch
 
     def allowed(self) -> tuple[Mask, int]:
-        """The next token's mask, and how many it allows."""
+        """Return the next token's mask, and how many tokens it allows."""
         with time_limit():
             found, may_end = self._matcher.compute_bitmask(), self._matcher.is_accepting()
         self._check()
         mask, count = self.alphabet.mask(found, may_end)
         if not count:
-            raise EaglejaxError(NO_WAY_ON)
+            raise EaglejaxError(DEAD_END)
         return mask, count
 
     def _check(self) -> None:
-        """A matcher that has failed allows only EOS, which would pass for a clean stop."""
+        """Raise if the matcher has failed. It would allow only EOS, as if it had finished."""
         if self._matcher.is_error():
             error = self._matcher.get_error().removesuffix("<non-verbose/>")
-            raise EaglejaxError(NO_WAY_ON if error.startswith("NoExtension") else error)
+            raise EaglejaxError(DEAD_END if error.startswith("NoExtension") else error)
 
 
 def _definition(grammar: Grammar, alphabet: Alphabet) -> str:
+    """Translate a user's grammar into llguidance's format."""
     match grammar.kind:
         case "json":
             schema = read_schema(grammar.text)
@@ -139,7 +143,7 @@ def _definition(grammar: Grammar, alphabet: Alphabet) -> str:
 
 
 def _lark_regex(pattern: str) -> str:
-    r"""`\d` is an ASCII digit, as in a schema's `pattern`."""
+    r"""Wrap a regex as a Lark grammar. `\d` is an ASCII digit, as in a schema's `pattern`."""
     return f"start: /{llguidance.regex_to_lark(pattern, 'd') or '()'}/"
 
 

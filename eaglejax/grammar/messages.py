@@ -1,4 +1,4 @@
-"""What the engine and a grammar's process say to each other: one answer to each question."""
+"""The messages between the engine and a grammar's process, which replies once to each."""
 
 from typing import NamedTuple
 
@@ -23,21 +23,21 @@ class Grammar(NamedTuple):
 
 
 class Follow(NamedTuple):
-    """The answer has grown by these tokens. Asks for the next one's `Mask`."""
+    """Reports the output's new tokens, and asks for the next token's `Mask`."""
 
     tokens: list[int]
-    grammar: Grammar | None  # if stated, a new answer begins
+    grammar: Grammar | None  # if given, a new output begins
     compile_seconds: float
 
 
 class Offer(NamedTuple):
-    """A drafter's tree, from its root. Asks for a `MaskedTree` of at most `size` nodes."""
+    """Sends a draft tree, root included, and asks for a `MaskedTree` of at most `size` nodes."""
 
     tokens: list[int]
     parents: list[int]
-    scores: list[float]  # the log-probability of each node's path, falling
+    scores: list[float]  # the logprob of each node's path, in falling order
     size: int
-    floor: float  # the log-probability that a node must beat
+    floor: float  # the logprob that a node must beat
 
 
 class MaskedTree(NamedTuple):
@@ -46,13 +46,13 @@ class MaskedTree(NamedTuple):
     masks: list[Mask]  # what may follow each node
 
 
-class Answer(NamedTuple):
+class Reply(NamedTuple):
     value: Mask | MaskedTree
-    seconds: float  # of CPU time, compiling left out
+    seconds: float  # of CPU time, not counting compilation
 
 
 class Failure(NamedTuple):
-    """A process's last word."""
+    """The last message from a process: why it cannot go on."""
 
     cause: str
-    from_outside: bool = False  # and so no fault of the grammar's
+    from_outside: bool = False  # it was killed, say, so the grammar is not at fault

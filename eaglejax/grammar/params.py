@@ -1,4 +1,4 @@
-"""What form a user may demand of an answer."""
+"""The settings with which a request asks for structured output."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -10,13 +10,13 @@ from eaglejax.grammar.limits import MAX_CHARACTERS, MAX_CHOICES, MAX_NESTING
 from eaglejax.grammar.messages import Grammar
 
 KINDS = ("json", "json_object", "regex", "choice", "grammar")
-# A space, or a new line and its indent. With no bound, a small model loops in it.
+# A space, or a new line and its indent. With no bound, a small model may emit it for ever.
 WHITESPACE = r" |\n{1,2}[ \t]{0,32}"
 
 
 @dataclass(frozen=True, kw_only=True)
 class StructuredOutputsParams:
-    """vLLM's names. State exactly one of the first five."""
+    """Constrains an output's format, with vLLM's names. Give exactly one of the first five."""
 
     json: str | Mapping[str, Any] | None = None  # a JSON schema
     json_object: bool | None = None
@@ -37,18 +37,16 @@ class StructuredOutputsParams:
         self.as_grammar()
 
     def as_grammar(self) -> Grammar:
-        """Checks only what takes no time. Whether it compiles depends on the tokenizer."""
+        """Validate the settings and return their grammar. Compiling waits for the tokenizer."""
         if self.json_object is not None:
             check_flag("json_object", self.json_object)
-        stated = [
-            k for k in KINDS if (value := getattr(self, k)) is not None and value is not False
-        ]
-        if len(stated) != 1:
+        given = [k for k in KINDS if (value := getattr(self, k)) is not None and value is not False]
+        if len(given) != 1:
             raise EaglejaxError(
                 f"structured_outputs needs exactly one of {', '.join(KINDS)}; "
-                f"it has {' and '.join(stated) or 'none'}"
+                f"it has {' and '.join(given) or 'none'}"
             )
-        kind, value = stated[0], getattr(self, stated[0])
+        kind, value = given[0], getattr(self, given[0])
         whitespace = self._whitespace(kind)
         if kind == "json_object":
             kind, value = "json", {"type": "object"}

@@ -1,6 +1,6 @@
-"""The program that indexes a vocabulary once, and then forks a process for each socket it is sent.
+"""The program in which grammars run. It indexes a vocabulary once, then forks for each socket.
 
-Each child answers questions until its socket closes. If it dies, the parent says why in its place.
+Each child replies to messages until its socket closes. If it dies, the parent sends the reason.
 """
 
 import os
@@ -14,13 +14,14 @@ from multiprocessing.connection import Connection, wait
 from eaglejax.errors import one_line
 from eaglejax.grammar.limits import cause_of_death, confine_this_process
 from eaglejax.grammar.matcher import Alphabet, Matcher
-from eaglejax.grammar.messages import Answer, Failure, Follow, Mask, MaskedTree, Offer
-from eaglejax.grammar.tree import USUAL_JSON, NgramPrior, constrain_tree
+from eaglejax.grammar.messages import Failure, Follow, Mask, MaskedTree, Offer, Reply
+from eaglejax.grammar.tree import JSON_EXAMPLES, NgramPrior, constrain_tree
 
 MAX_CAUSE = 300  # characters: llguidance may quote the whole grammar
 
 
 def main(control: socket.socket) -> None:
+    """Read the vocabulary from `control`, then fork a child for each socket that arrives on it."""
     # A service manager signals every process at once, while the server has calls to finish.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     with Connection(os.dup(control.fileno())) as engine:
@@ -59,26 +60,27 @@ def _readable_when_a_child_ends() -> int:
 
 
 def _answer_all(engine: Connection, alphabet: Alphabet) -> None:
+    """A child's loop: reply to each message, until the socket closes or the grammar fails."""
     with suppress(EOFError, OSError):
         while True:
-            question = engine.recv()
+            message = engine.recv()
             try:
-                if isinstance(question, Follow) and question.grammar:
-                    matcher = Matcher(alphabet, question.grammar, question.compile_seconds)
-                    usual = USUAL_JSON if question.grammar.kind == "json" else ()
-                    habits = NgramPrior(map(alphabet.tokenizer.tokenize_str, usual))
+                if isinstance(message, Follow) and message.grammar:
+                    matcher = Matcher(alphabet, message.grammar, message.compile_seconds)
+                    examples = JSON_EXAMPLES if message.grammar.kind == "json" else ()
+                    prior = NgramPrior(map(alphabet.tokenizer.tokenize_str, examples))
                 began = time.process_time()
-                value = _answer(question, matcher, habits)
+                value = _answer(message, matcher, prior)
             except ValueError as error:
                 return engine.send(Failure(_cause(error)))
-            engine.send(Answer(value, time.process_time() - began))
+            engine.send(Reply(value, time.process_time() - began))
 
 
-def _answer(question: Follow | Offer, matcher: Matcher, habits: NgramPrior) -> Mask | MaskedTree:
-    if isinstance(question, Offer):
-        return constrain_tree(matcher, habits, question)
-    matcher.advance(question.tokens)
-    habits.learn(question.tokens)
+def _answer(message: Follow | Offer, matcher: Matcher, prior: NgramPrior) -> Mask | MaskedTree:
+    if isinstance(message, Offer):
+        return constrain_tree(matcher, prior, message)
+    matcher.advance(message.tokens)
+    prior.learn(message.tokens)
     return matcher.allowed()[0]
 
 

@@ -1,4 +1,4 @@
-"""An assistant's config and tensors, as Transformers stores them."""
+"""Reading an assistant's config and tensors, as Transformers stores them."""
 
 import numpy as np
 
@@ -49,7 +49,7 @@ def assistant_config(config: JsonConfig, target: TargetConfig) -> AssistantConfi
 def assistant_tensors(
     config: JsonConfig, stored: Tensors, head: AssistantConfig, source: object
 ) -> tuple[Tensors, str]:
-    """Those in use, and the output layer's name: its embedding serves only as that, when tied."""
+    """Return the tensors to load, and the output layer's name: the embedding's, if tied."""
     if head.clusters:
         _check_ordering(stored, head.vocab_size, source)
     if config.flag("tie_word_embeddings", True) and "lm_head.weight" not in stored:

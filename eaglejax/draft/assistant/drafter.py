@@ -1,6 +1,6 @@
-"""Drafting with an assistant, which keeps no KV: its nodes know their path by their state alone.
+"""Drafting with an assistant. It keeps no KV, so only a node's hidden state records its path.
 
-Every node stands at the root's position, and sees the target's KV for the text before the root.
+Every node takes the root's position, and attends to the target's KV for the tokens before the root.
 """
 
 from dataclasses import dataclass
@@ -43,7 +43,7 @@ class AssistantDrafter(HeadDrafter):
         pages: Pages,
         pools: list[Pool],
     ) -> tuple[DrafterState, list[Pool]]:
-        return committed.newest(committed.features, state), pools
+        return committed.last_states(committed.features, state), pools
 
     def propose(
         self, target: Target, inputs: DraftInputs, pages: Pages, pools: list[Pool]

@@ -1,7 +1,7 @@
 """Gemma 4's assistant: a few narrow layers that have queries only, and attend to the target's KV.
 
-It reads a token beside the target's state at the position before, and predicts the next token and
-the state that the target would hand on.
+It reads a token and the target's hidden state at the position before. It predicts the next token,
+and the hidden state that the target would have produced.
 """
 
 from collections.abc import Sequence
@@ -40,7 +40,7 @@ class AssistantConfig:
 
 
 class Clusters(nnx.Module):
-    """Most of an assistant's weights are its output layer. This picks the rows worth reading."""
+    """Shortlists tokens by cluster, since most of an assistant's weights are its output layer."""
 
     def __init__(self, config: AssistantConfig, rngs: nnx.Rngs) -> None:
         self.count, self.chosen = config.clusters, config.chosen_clusters
@@ -50,7 +50,7 @@ class Clusters(nnx.Module):
     def __call__(
         self, x: Float[Array, "rows hidden"], output: Linear
     ) -> tuple[Float[Array, "rows candidates"], Int32[Array, "rows candidates"]]:
-        """The logits and ids of the tokens in each row's best clusters."""
+        """Return the logits and ids of the tokens in each row's best clusters."""
         _, best = jax.lax.top_k(self.centroids.logits(x), self.chosen)
         token_ids = self.token_ordering[...].reshape(self.count, -1)[best].reshape(len(x), -1)
         logits = jnp.einsum(
@@ -74,24 +74,24 @@ class Assistant(nnx.Module):
         self.norm = RMSNorm.of(config.layers[-1])
         self.post_projection = Linear(hidden, state, rngs)
         self.masked_embedding = Clusters(config, rngs) if config.clusters else None
-        # A table that is read a few rows at a time is whole on every device.
+        # A table that is read a few rows at a time is replicated on every device.
         table = Linear if config.clusters else token_table
         self.lm_head = table(hidden, config.vocab_size, rngs)
 
     @property
     def kv_specs(self) -> tuple[KVSpec, ...]:
-        """What each layer attends to. None of it is its own."""
+        """The KV that each layer attends to, all of which is the target's."""
         return tuple(cast(KVSpec, layer.kv_spec) for layer in self.layers)
 
     def output_layer(self, target: Target) -> Linear:
         return self.lm_head
 
-    def read_to_extend(self) -> tuple[Sequence[Any], Sequence[Any]]:
-        """The layers that run whole, and the other weights. It keeps no KV, so there are none."""
+    def extend_weights(self) -> tuple[Sequence[Any], Sequence[Any]]:
+        """Return a `Pass`'s `layers` and `others`: none, since the assistant writes no KV."""
         return (), ()
 
-    def read_to_draft(self, target: Target) -> tuple[Sequence[Any], Sequence[Any]]:
-        """Of a clustered output layer, only the centroids are read whole."""
+    def propose_weights(self, target: Target) -> tuple[Sequence[Any], Sequence[Any]]:
+        # Of a clustered output layer, only the centroids are read whole.
         output = self.masked_embedding.centroids if self.masked_embedding else self.lm_head
         return self.layers, (self.pre_projection, self.post_projection, output)
 
@@ -104,7 +104,7 @@ class Assistant(nnx.Module):
         attend: Attend,
         memories: Sequence[Any],
     ) -> tuple[tuple[Hidden, Hidden], list[Any]]:
-        """The output layer's input, and the next step's `state`. The memories stay as they are."""
+        """Return the output layer's input and the next step's `state`. No KV is written."""
         x = self.pre_projection(jnp.concatenate([embedded, state], axis=-1))
         rotates = rotations(self.config.layers, positions)
         for layer, rotate, memory in zip(self.layers, rotates, memories, strict=True):

@@ -1,6 +1,6 @@
-"""A `BlockConfig` from the files of z-lab and SpecForge, of speculators, or of DeepSpec.
+"""Reading a `BlockConfig` from the files of z-lab and SpecForge, of speculators, or of DeepSpec.
 
-Its parts are those that the tensors show, and those that the config states: a lost one is noticed.
+A head has each part that its tensors or its config show, so that a missing tensor is reported.
 """
 
 from collections.abc import Sequence
@@ -34,15 +34,14 @@ from eaglejax.models.config import TargetConfig
 from eaglejax.utils.json_config import JsonConfig
 
 ORIGINAL, SPECULATORS, DEEPSPEC = "original", "speculators", "DeepSpec"
-# A confidence head only shortens chains, as a tree's scores do. The rest serve only in training.
+# A confidence head only shortens chains, as a tree's scores do. The rest are for training.
 _UNUSED = ("confidence_head.", "verifier_lm_head.", "verifier_norm.")
 
 
 def is_block(config: JsonConfig, stored: StoredHead) -> bool:
-    names = " ".join(
-        (flatten(config).text("speculators_model_type", ""), *architectures_of(config))
-    )
-    named = "dflash" in names.lower() or "dspark" in names.lower() or "dflash_config" in config
+    algorithm = flatten(config).text("speculators_model_type", "")
+    names = " ".join((algorithm, *architectures_of(config))).lower()
+    named = "dflash" in names or "dspark" in names or "dflash_config" in config
     is_eagle = stored.has("layers.0.hidden_norm.weight")
     return stored.has("hidden_norm.weight") or (named and not is_eagle)
 
@@ -53,7 +52,7 @@ def block_dialect(config: JsonConfig) -> str:
     return DEEPSPEC if "Qwen3DSparkModel" in architectures_of(config) else ORIGINAL
 
 
-def block_spelling(name: str) -> str:
+def block_name(name: str) -> str:
     return name.replace("_codebook.weight", "_codebook")
 
 
@@ -64,6 +63,7 @@ def block_tensors(stored: StoredHead) -> Tensors:
 def block_config(
     config: JsonConfig, stored: StoredHead, target: TargetConfig, aux_layers: Sequence[int] | None
 ) -> BlockConfig:
+    """Read a block head's config, and check that it fits the target."""
     refuse_unsupported(config, stored, reads_type=False)
     keys, dialect, depth = flatten(config), block_dialect(config), len(target.layers)
     if not keys.flag("use_aux_hidden_state", True):
@@ -71,21 +71,20 @@ def block_config(
     count = keys.count("num_hidden_layers", stored.layer_count())
     windows = _windows(keys, dialect, count)
     layer = replace(stored_layer(keys, stored, "llama"), qk_norm=True)
-    taps = overridden((), aux_layers) or _taps(keys, dialect, count, depth)
+    aux = overridden((), aux_layers) or _aux_layers(keys, dialect, count, depth)
     vocab = keys.count("vocab_size", target.vocab_size)
-    width, drafted = (
-        target_width(keys, stored, taps, target),
-        stored_vocab_size(keys, stored, vocab),
-    )
+    width = target_width(keys, stored, aux, target)
+    drafted = stored_vocab_size(keys, stored, vocab)
     is_narrow, cap = layer.hidden_size != width, "final_logit_softcapping"
     own_embedding = stored.decides("embed_tokens.weight", dialect == DEEPSPEC) or is_narrow
+    has_output = stored.decides("lm_head.weight", dialect == DEEPSPEC)
     # z-lab trains through the target's embedding module, which in Gemma scales its rows.
     # speculators copies the bare table.
     inherited_scale = target.embedding_scale if dialect == ORIGINAL and not own_embedding else None
     head = BlockConfig(
         layers=tuple(replace(layer, window=window) for window in windows),
         causal=_causal(keys, windows),
-        aux_layers=taps,
+        aux_layers=aux,
         target_hidden_size=width,
         vocab_size=vocab,
         draft_vocab_size=drafted,
@@ -94,9 +93,7 @@ def block_config(
         shifted=_is_shifted(keys, dialect),
         fixed_window=dialect == SPECULATORS,
         own_embedding=own_embedding,
-        own_output=stored.decides("lm_head.weight", dialect == DEEPSPEC)
-        or is_narrow
-        or drafted < vocab,
+        own_output=has_output or is_narrow or drafted < vocab,
         markov_rank=stored.size("markov_head.markov_w1.weight", -1) or keys.index("markov_rank", 0),
         embedding_scale=keys.number("input_embedding_scale", inherited_scale or 1),
         logit_scale=keys.number("output_multiplier", 1),
@@ -110,7 +107,8 @@ def block_config(
     return head
 
 
-def _taps(keys: JsonConfig, dialect: str, layers: int, depth: int) -> Layers:
+def _aux_layers(keys: JsonConfig, dialect: str, layers: int, depth: int) -> Layers:
+    """Return the aux layers that the config lists, or else its trainer's defaults."""
     if dialect == SPECULATORS:  # which numbers states as we do, and gathers them in layer order
         return tuple(sorted(keys.indices("aux_hidden_state_layer_ids"))) or default_layers(depth)
     spread = [round(1 + i * (depth - 4) / (layers - 1)) for i in range(layers if layers > 1 else 0)]
@@ -127,16 +125,16 @@ def _windows(keys: JsonConfig, dialect: str, count: int) -> list[Window]:
 
 
 def _causal(keys: JsonConfig, windows: Sequence[Window]) -> tuple[bool, ...]:
-    """As a rule, just the sliding layers are."""
-    stated = {key: keys.flag(key) for key in ("is_causal", "causal") if key in keys}
+    """Decide which layers are causal within the block: by default, just the sliding ones."""
+    flags = {key: keys.flag(key) for key in ("is_causal", "causal") if key in keys}
     if keys.flag("causal_head"):  # JetSpec's, which says nothing if it is off
-        stated["causal_head"] = True
-    if len(set(stated.values())) > 1:
-        raise keys.error(f"{' and '.join(map(repr, stated))} disagree")
-    if stated:
-        return (any(stated.values()),) * len(windows)
-    is_second = keys.text("speculators_model_type", "") == "dflash2"
-    slides_causally = not keys.flag("sliding_window_non_causal", is_second)
+        flags["causal_head"] = True
+    if len(set(flags.values())) > 1:
+        raise keys.error(f"{' and '.join(map(repr, flags))} disagree")
+    if flags:
+        return (any(flags.values()),) * len(windows)
+    is_dflash2 = keys.text("speculators_model_type", "") == "dflash2"
+    slides_causally = not keys.flag("sliding_window_non_causal", is_dflash2)
     return tuple(window is not None and slides_causally for window in windows)
 
 

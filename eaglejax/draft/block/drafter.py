@@ -1,9 +1,7 @@
-"""A block from every row at once. Each sees the context before its anchor, and itself.
+"""Drafting with a block head, and its unrolled form for training.
 
-Drafting with a block head.
-
-A row of its context depends on no later token, so row t is stored in slot t. The block takes the
-slots after the context, and the next `extend` writes over it.
+The context's KV for position t depends on no later token, so it is stored in slot t. The block
+takes the slots after the context, and the next `extend` overwrites it.
 """
 
 import math
@@ -27,7 +25,7 @@ from eaglejax.draft.base import (
     Pass,
 )
 from eaglejax.draft.block.model import BlockHead
-from eaglejax.draft.block.trees import Depths, Rate, Rows, within_block
+from eaglejax.draft.block.trees import Depths, Rows, Scorer, within_block
 from eaglejax.draft.growth import Children, Level, children_among
 from eaglejax.draft.tree import DraftCandidates
 from eaglejax.draft.unroll import KV, Batch, Bias, Loss, at_rows, attend_jointly
@@ -41,14 +39,118 @@ from eaglejax.sampling import largest
 Heads = Float[Array, "lanes rows block heads head_size"]
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class BlockDrafter(HeadDrafter):
+    """Drafts with a DFlash or DSpark head: one pass, and then a tree from its hidden states."""
+
+    head: BlockHead
+
+    @property
+    def loss(self) -> Loss | None:
+        """Use DFlash's decay: to 1/e over 4 drafts in a block of 8, and over 7 in one of 16."""
+        config = self.head.config
+        if config.selector_rank:
+            return None
+        steps, span = config.longest_draft, max(4, 7 * config.block_size / 16)
+        return Loss(steps, math.exp(-1 / span), imitates=False, longest=steps)
+
+    def unroll(self, target: Target, batch: Batch, steps: int) -> list[Hidden]:
+        states = _run_blocks(self.head, target, batch)
+        return [states[:, :, self.head.config.first_row + step] for step in range(steps)]
+
+    def bias(self, previous: Int32[Array, "*tokens"]) -> Bias | None:
+        if (markov := self.head.markov_head) is None:
+            return None
+        codes = markov.markov_w1.rows(previous, self.head.config.dtype)
+        return Bias(codes, markov.markov_w2.weight[...])
+
+    def shapes(self, given: TreeShape | None, defaults: Sequence[TreeShape]) -> Sequence[TreeShape]:
+        """Run the whole block even for a shallow tree: a shorter one would change every logit."""
+        config = self.head.config
+        shapes = within_block(given, defaults, config.longest_draft)
+        return [replace(shape, block=config.block_size) for shape in shapes]
+
+    def cost(self, target: Target, shape: TreeShape) -> Cost:
+        head = self.head
+        passes = [
+            Pass(head.config.block_size, head.layers, ()),
+            Pass(shape.depth, (), (head.output_layer(target),)),
+        ]
+        extend = [Pass(shape.size, *head.extend_weights())]
+        if head.markov_head is None:
+            return Cost(extend, passes)
+        passes += [Pass(shape.width, (), (head.markov_head.markov_w2,))] * shape.depth
+        rows = shape.depth + LOGIT_COPIES * shape.width
+        return Cost(extend, passes, rows * head.config.draft_vocab_size)
+
+    def extend(
+        self,
+        target: Target,
+        committed: Committed,
+        state: DrafterState,
+        pages: Pages,
+        pools: list[Pool],
+    ) -> tuple[DrafterState, list[Pool]]:
+        writer = pages.attend(committed.queries())
+        return state, self.head.remember(committed.features, committed.positions, writer, pools)[1]
+
+    def propose(
+        self, target: Target, inputs: DraftInputs, pages: Pages, pools: list[Pool]
+    ) -> tuple[DraftCandidates, list[Pool]]:
+        config, size = self.head.config, self.head.config.block_size
+        block = Ragged.pack(jnp.where(inputs.sizes > 1, size, 0), len(inputs.sizes) * size)
+        anchors = inputs.lengths[block.sequence] - 1
+        slots, window_ends = anchors + block.offset, jnp.asarray(config.window_ends)[block.offset]
+        earlier = jnp.tri(size, dtype=bool)  # as in a tree, the cache applies windows to these
+        masks = ((config.mask(i) | earlier)[block.offset] for i in range(len(config.layers)))
+        queries = partial(Queries, block, slots, block.live, anchors)
+        attends = [pages.attend(queries(mask, anchors + window_ends)) for mask in masks]
+        tokens = jnp.where(block.offset, config.mask_token_id, inputs.last_tokens[block.sequence])
+        embedded = block.zero_padding(self.head.embed(target, tokens))
+        states, pools = self.head.run(embedded, slots, attends, pools)
+
+        depths = Depths.of(inputs)
+        rows = block.starts[depths.rows.sequence] + config.first_row + depths.rows.offset
+        score = self._scorer(target, inputs, depths, depths.rows.zero_padding(states[rows]))
+        return depths.grow(inputs, score), pools
+
+    def _scorer(
+        self, target: Target, inputs: DraftInputs, depths: Depths, states: Hidden
+    ) -> Scorer:
+        """Choose how to score children: by DSpark's bias, DFlash 2's selector, or depth alone."""
+        head, count = self.head, self.head.config.selector_top_k
+        (output, x), target_ids = head.read_out(target, states), head.target_ids
+        if head.markov_head is not None:
+            return depths.biased(inputs, output, x, target_ids, head.markov_head)
+        if (selector := head.candidate_selector) is None:
+            return depths.independent(inputs, output, x, target_ids)
+
+        def candidates(rows: Rows) -> Children:
+            best, draft_ids = map_logits(partial(largest, room=count, count=count), output, x[rows])
+            return Children(target_ids[draft_ids], best)
+
+        ids, logits = depths.best_of_each(inputs, candidates, count)
+        projected = selector.hidden_projection(states, jnp.float32)
+
+        def selected(level: Level, rows: Rows) -> Children:
+            scores = logits[rows] + selector(projected[rows], level.tokens, ids[rows])
+            return children_among(inputs, level.parents, scores, ids[rows])
+
+        return selected
+
+
 class _Unpaged:
+    """A `KVWriter` for training, which returns the KV instead of caching it."""
+
     def keep(self, spec: KVSpec, memory: None, k: Array, v: Array) -> KV:
         return KV(k, v)
 
 
-def run_blocks(
+def _run_blocks(
     head: BlockHead, target: Target, batch: Batch
 ) -> Float[Array, "lanes rows block hidden"]:
+    """Run a block from each of `batch.rows`. It sees itself, and the context before its anchor."""
     config, layers = head.config, range(len(head.layers))
     features = batch.features[..., : len(config.aux_layers) * config.target_hidden_size]
     _, contexts = head.remember(
@@ -73,105 +175,7 @@ def _attend(
     k: Heads,
     v: Heads,
 ) -> tuple[Heads, KV]:
-    """`last` is the position of the context's last row, which comes just before the anchor."""
+    """Attend without a cache. `last` is the context's last position, just before the anchor."""
     reach = last if spec.window is None else jnp.minimum(last, spec.window - 2 - window_ends)
     own = [(KV(k[:, :, row], v[:, :, row]), mask[:, row]) for row in range(len(mask))]
     return attend_jointly(q, context, rows, reach, own), context
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class BlockDrafter(HeadDrafter):
-    head: BlockHead
-
-    @property
-    def loss(self) -> Loss | None:
-        """DFlash's decay: to 1/e over 4 drafts in a block of 8, and over 7 in one of 16."""
-        config = self.head.config
-        if config.selector_rank:
-            return None
-        span = max(4, 7 * config.block_size / 16)
-        return Loss(
-            config.longest_draft, math.exp(-1 / span), imitates=False, longest=config.longest_draft
-        )
-
-    def unroll(self, target: Target, batch: Batch, steps: int) -> list[Hidden]:
-        states = run_blocks(self.head, target, batch)
-        return [states[:, :, self.head.config.first_row + step] for step in range(steps)]
-
-    def bias(self, previous: Int32[Array, "*tokens"]) -> Bias | None:
-        if (markov := self.head.markov_head) is None:
-            return None
-        codes = markov.markov_w1.rows(previous, self.head.config.dtype)
-        return Bias(codes, markov.markov_w2.weight[...])
-
-    def shapes(self, stated: TreeShape | None, usual: Sequence[TreeShape]) -> Sequence[TreeShape]:
-        """The whole block runs even for a shallow tree: fewer rows would change every logit."""
-        config = self.head.config
-        shapes = within_block(stated, usual, config.longest_draft)
-        return [replace(shape, block=config.block_size) for shape in shapes]
-
-    def cost(self, target: Target, shape: TreeShape) -> Cost:
-        head = self.head
-        passes = [
-            Pass(head.config.block_size, head.layers, ()),
-            Pass(shape.depth, (), (head.output_layer(target),)),
-        ]
-        extend = [Pass(shape.size, *head.read_to_extend())]
-        if head.markov_head is None:
-            return Cost(extend, passes)
-        passes += [Pass(shape.width, (), (head.markov_head.markov_w2,))] * shape.depth
-        rows = shape.depth + LOGIT_COPIES * shape.width
-        return Cost(extend, passes, rows * head.config.draft_vocab_size)
-
-    def extend(
-        self,
-        target: Target,
-        committed: Committed,
-        state: DrafterState,
-        pages: Pages,
-        pools: list[Pool],
-    ) -> tuple[DrafterState, list[Pool]]:
-        keeper = pages.attend(committed.queries())
-        return state, self.head.remember(committed.features, committed.positions, keeper, pools)[1]
-
-    def propose(
-        self, target: Target, inputs: DraftInputs, pages: Pages, pools: list[Pool]
-    ) -> tuple[DraftCandidates, list[Pool]]:
-        config, size = self.head.config, self.head.config.block_size
-        block = Ragged.pack(jnp.where(inputs.sizes > 1, size, 0), len(inputs.sizes) * size)
-        anchors = inputs.lengths[block.sequence] - 1
-        slots, window_ends = anchors + block.offset, jnp.asarray(config.window_ends)[block.offset]
-        earlier = jnp.tri(size, dtype=bool)  # as in a tree, the cache applies windows to these
-        masks = ((config.mask(i) | earlier)[block.offset] for i in range(len(config.layers)))
-        queries = partial(Queries, block, slots, block.live, anchors)
-        attends = [pages.attend(queries(mask, anchors + window_ends)) for mask in masks]
-        tokens = jnp.where(block.offset, config.mask_token_id, inputs.last_tokens[block.sequence])
-        embedded = block.zero_padding(self.head.embed(target, tokens))
-        states, pools = self.head.run(embedded, slots, attends, pools)
-
-        depths = Depths.of(inputs)
-        rows = block.starts[depths.rows.sequence] + config.first_row + depths.rows.offset
-        rate = self._rater(target, inputs, depths, depths.rows.zero_padding(states[rows]))
-        return depths.grow(inputs, rate), pools
-
-    def _rater(self, target: Target, inputs: DraftInputs, depths: Depths, states: Hidden) -> Rate:
-        head, count = self.head, self.head.config.selector_top_k
-        (output, x), target_ids = head.read_out(target, states), head.target_ids
-        if head.markov_head is not None:
-            return depths.biased(inputs, output, x, target_ids, head.markov_head)
-        if (selector := head.candidate_selector) is None:
-            return depths.independent(inputs, output, x, target_ids)
-
-        def candidates(rows: Rows) -> Children:
-            best, draft_ids = map_logits(partial(largest, room=count, count=count), output, x[rows])
-            return Children(target_ids[draft_ids], best)
-
-        ids, logits = depths.best_of_each(inputs, candidates, count)
-        projected = selector.hidden_projection(states, jnp.float32)
-
-        def selected(level: Level, rows: Rows) -> Children:
-            scores = logits[rows] + selector(projected[rows], level.tokens, ids[rows])
-            return children_among(inputs, level.parents, scores, ids[rows])
-
-        return selected

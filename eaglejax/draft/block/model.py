@@ -1,9 +1,7 @@
-"""A block head's layer, and the parts with which its successors tie each draft to the last.
+"""DFlash and its descendants, DSpark and DFlash 2: heads that draft a whole block in one pass.
 
-DFlash and its descendants, DSpark and DFlash 2: heads that guess a whole block in one pass.
-
-The block is the text's last token, its *anchor*, followed by mask tokens. It attends to itself,
-and to a *context* whose keys and values are projected straight from the target's states.
+The block is the sequence's last token, its *anchor*, followed by mask tokens. It attends to itself,
+and to a *context* whose keys and values are projected straight from the target's hidden states.
 """
 
 from collections.abc import Callable, Sequence
@@ -27,90 +25,10 @@ from eaglejax.models.sharding import over_pools
 from eaglejax.models.target import Target
 
 
-class Convolutions(nnx.Module):
-    """DFlash 2 mixes each row with those before it, on the way into a branch and on the way out.
-
-    A row's taps are fixed ones for each channel, plus its own for each group of channels.
-    """
-
-    def __init__(self, hidden: int, block: int, taps: int, group: int, rngs: nnx.Rngs) -> None:
-        self.block, self.taps, self.group = block, taps, group
-        self.base_kernel = nnx.Param(jnp.zeros((2, taps, hidden), jnp.float32).at[:, 0].set(1))
-        self.kernel_projection = Linear(hidden, 2 * taps * hidden // group, rngs)
-
-    def __call__(self, x: Hidden) -> tuple[Hidden, Callable[[Hidden], Hidden]]:
-        """The branch's input, and what to do to its output."""
-        own = self.kernel_projection(x, jnp.float32)
-        own = own.reshape(-1, self.block, 2, self.taps, x.shape[-1] // self.group)
-        kernels = jnp.repeat(own, self.group, axis=-1) + self.base_kernel[...]
-        return _convolve(kernels[:, :, 0], x), partial(_convolve, kernels[:, :, 1])
-
-
-def _convolve(kernel: Float[Array, "blocks rows taps hidden"], x: Hidden) -> Hidden:
-    _, rows, taps, hidden = kernel.shape
-    padded = jnp.pad(x.reshape(-1, rows, hidden), ((0, 0), (taps, 0), (0, 0)))
-    earlier = jnp.stack([padded[:, taps - back :][:, :rows] for back in range(taps)], axis=2)
-    return (kernel * earlier).sum(2).reshape(x.shape).astype(x.dtype)
-
-
-class BlockLayer(DecoderLayer):
-    def __init__(
-        self, config: LayerConfig, block: int, taps: int, group: int, dtype: str, rngs: nnx.Rngs
-    ) -> None:
-        super().__init__(config, dtype, True, rngs)
-        convolutions = partial(Convolutions, config.hidden_size, block, taps, group, rngs)
-        self.attention_conv = convolutions() if taps else None
-        self.mlp_conv = convolutions() if taps else None
-
-    @property
-    def kv_specs(self) -> tuple[KVSpec, ...]:
-        return (self.self_attn.kv_spec,)
-
-    @over_pools
-    def run(
-        self, x: Hidden, positions: Int32[Array, "*tokens"], attend: Attend, memories: Sequence[Any]
-    ) -> tuple[Hidden, list[Any]]:
-        (rotate,), (memory,) = rotations([self.config], positions), memories
-        inputs, finish = _entering(self.attention_conv, self.input_layernorm(x, self.dtype))
-        attended, memory = self.self_attn(inputs, rotate, attend, memory, x.dtype)
-        x += finish(attended)
-        inputs, finish = _entering(self.mlp_conv, self.post_attention_layernorm(x, self.dtype))
-        return x + finish(self.mlp(inputs, x.dtype)), [memory]
-
-
-def _entering(conv: Convolutions | None, x: Hidden) -> tuple[Hidden, Callable[[Hidden], Hidden]]:
-    return (x, lambda output: output) if conv is None else conv(x)
-
-
-class MarkovBias(nnx.Module):
-    """DSpark adds to a draft's logits a low-rank table's row for the token before it."""
-
-    def __init__(self, vocab: int, draft_vocab: int, rank: int, rngs: nnx.Rngs) -> None:
-        self.markov_w1 = token_table(rank, vocab, rngs)
-        self.markov_w2 = token_table(rank, draft_vocab, rngs)
-
-
-class Selector(nnx.Module):
-    """DFlash 2 rates a row's best few tokens again, by how each would follow the token before."""
-
-    def __init__(self, vocab: int, hidden: int, rank: int, rngs: nnx.Rngs) -> None:
-        self.predecessor_codebook = token_table(rank, vocab, rngs)
-        self.successor_codebook = token_table(rank, vocab, rngs)
-        self.hidden_projection = Linear(hidden, rank, rngs)
-
-    def __call__(
-        self,
-        projected: Float[Array, "rows rank"],
-        previous: Int32[Array, "rows"],
-        candidates: Int32[Array, "rows candidates"],
-    ) -> Float[Array, "rows candidates"]:
-        """`projected` is the `hidden_projection` of each row's state."""
-        wanted = self.predecessor_codebook.rows(previous, "float32") * projected
-        return (wanted[:, None] * self.successor_codebook.rows(candidates, "float32")).sum(-1)
-
-
 @dataclass(frozen=True)
 class BlockConfig:
+    """The architecture of a block head. A block has a row for each of its tokens."""
+
     is_parallel: ClassVar = True
 
     layers: tuple[LayerConfig, ...]
@@ -160,12 +78,12 @@ class BlockConfig:
 
     @property
     def window_ends(self) -> Int32[np.ndarray, "block"]:
-        """From where each row's window counts back, with the anchor at 0."""
+        """The position from which each row's sliding window counts back, with the anchor at 0."""
         rows = np.arange(self.block_size, dtype=np.int32)
         return np.full_like(rows, -1) if self.fixed_window else rows
 
     def mask(self, layer: int) -> Bool[np.ndarray, "block block"]:
-        """Whether row i of a block sees row j."""
+        """Return a layer's attention mask within the block: whether row i sees row j."""
         rows, window = np.arange(self.block_size), self.layers[layer].window
         behind = rows[:, None] - rows
         reach = self.block_size if window is None or self.fixed_window else window
@@ -205,20 +123,20 @@ class BlockHead(nnx.Module):
         self,
         features: Float[Array, "*tokens features"],
         positions: Int32[Array, "*tokens"],
-        keeper: KVWriter,
+        writer: KVWriter,
         memories: Sequence[Any],
     ) -> tuple[tuple[()], list[Any]]:
-        """Add to the context. Every layer projects the same state, so one product serves all."""
+        """Write the context's KV. All layers project the same state, so it takes one matmul."""
         context = self.hidden_norm(self.fc(features, jnp.float32), self.config.dtype)
-        products = iter(project_all(context, *self._context_projections()))
+        projected_kv = iter(project_all(context, *self._context_projections()))
         rotates, updated = rotations(self.config.layers, positions), []
         for layer, rotate, memory in zip(self.layers, rotates, memories, strict=True):
-            k, v = layer.self_attn.keys_and_values(next(products), next(products), rotate)
-            updated.append(keeper.keep(layer.self_attn.kv_spec, memory, k, v))
+            k, v = layer.self_attn.keys_and_values(next(projected_kv), next(projected_kv), rotate)
+            updated.append(writer.keep(layer.self_attn.kv_spec, memory, k, v))
         return (), updated
 
     def embed(self, target: Target, token_ids: Int32[Array, "*tokens"]) -> Hidden:
-        """In float32, like the target's residual stream."""
+        """Embed tokens in float32, the dtype of the target's residual stream."""
         table = target.embed_tokens if self.embed_tokens is None else self.embed_tokens
         return table.rows(token_ids, "float32") * self.config.embedding_scale
 
@@ -229,7 +147,7 @@ class BlockHead(nnx.Module):
         attends: Sequence[Attend],
         memories: Sequence[Any],
     ) -> tuple[Hidden, list[Any]]:
-        """On whole blocks, one after another. Each layer has its own `attend`, for its own mask."""
+        """Run on whole blocks, laid end to end. Each layer has an `attend` with its own mask."""
         updated = []
         for layer, attend, memory in zip(self.layers, attends, memories, strict=True):
             x, (memory,) = layer.run(x, positions, attend, [memory])
@@ -240,13 +158,97 @@ class BlockHead(nnx.Module):
         return target.output_layer if self.lm_head is None else self.lm_head
 
     def read_out(self, target: Target, state: Hidden) -> tuple[Linear, Hidden]:
-        """The output layer and its input. Even a borrowed layer has the head's own soft cap."""
+        """Return the output layer and its input. Even a borrowed layer gets the head's soft cap."""
         layer = jax.tree.map(lambda weight: weight, self.output_layer(target))
         layer.logit_cap = self.config.logit_cap
         return layer, state * self.config.logit_scale
 
-    def read_to_extend(self) -> tuple[Sequence[Any], Sequence[Any]]:
+    def extend_weights(self) -> tuple[Sequence[Any], Sequence[Any]]:
         return (), (self.fc, *self._context_projections())
 
     def _context_projections(self) -> list[Any]:
         return [p for each in self.layers for p in (each.self_attn.k_proj, each.self_attn.v_proj)]
+
+
+class Convolutions(nnx.Module):
+    """DFlash 2's causal convolutions over a block, before and after an attention or MLP branch.
+
+    A token's taps are fixed ones for each channel, plus its own for each group of channels.
+    """
+
+    def __init__(self, hidden: int, block: int, taps: int, group: int, rngs: nnx.Rngs) -> None:
+        self.block, self.taps, self.group = block, taps, group
+        self.base_kernel = nnx.Param(jnp.zeros((2, taps, hidden), jnp.float32).at[:, 0].set(1))
+        self.kernel_projection = Linear(hidden, 2 * taps * hidden // group, rngs)
+
+    def __call__(self, x: Hidden) -> tuple[Hidden, Callable[[Hidden], Hidden]]:
+        """Return the branch's input, and the function to apply to its output."""
+        own = self.kernel_projection(x, jnp.float32)
+        own = own.reshape(-1, self.block, 2, self.taps, x.shape[-1] // self.group)
+        kernels = jnp.repeat(own, self.group, axis=-1) + self.base_kernel[...]
+        return _convolve(kernels[:, :, 0], x), partial(_convolve, kernels[:, :, 1])
+
+
+def _convolve(kernel: Float[Array, "blocks rows taps hidden"], x: Hidden) -> Hidden:
+    _, rows, taps, hidden = kernel.shape
+    padded = jnp.pad(x.reshape(-1, rows, hidden), ((0, 0), (taps, 0), (0, 0)))
+    earlier = jnp.stack([padded[:, taps - back :][:, :rows] for back in range(taps)], axis=2)
+    return (kernel * earlier).sum(2).reshape(x.shape).astype(x.dtype)
+
+
+class BlockLayer(DecoderLayer):
+    def __init__(
+        self, config: LayerConfig, block: int, taps: int, group: int, dtype: str, rngs: nnx.Rngs
+    ) -> None:
+        super().__init__(config, dtype, True, rngs)
+        convolutions = partial(Convolutions, config.hidden_size, block, taps, group, rngs)
+        self.attention_conv = convolutions() if taps else None
+        self.mlp_conv = convolutions() if taps else None
+
+    @property
+    def kv_specs(self) -> tuple[KVSpec, ...]:
+        return (self.self_attn.kv_spec,)
+
+    @over_pools
+    def run(
+        self, x: Hidden, positions: Int32[Array, "*tokens"], attend: Attend, memories: Sequence[Any]
+    ) -> tuple[Hidden, list[Any]]:
+        (rotate,), (memory,) = rotations([self.config], positions), memories
+        inputs, finish = _around_branch(self.attention_conv, self.input_layernorm(x, self.dtype))
+        attended, memory = self.self_attn(inputs, rotate, attend, memory, x.dtype)
+        x += finish(attended)
+        inputs, finish = _around_branch(self.mlp_conv, self.post_attention_layernorm(x, self.dtype))
+        return x + finish(self.mlp(inputs, x.dtype)), [memory]
+
+
+def _around_branch(
+    conv: Convolutions | None, x: Hidden
+) -> tuple[Hidden, Callable[[Hidden], Hidden]]:
+    return (x, lambda output: output) if conv is None else conv(x)
+
+
+class MarkovBias(nnx.Module):
+    """DSpark's low-rank bigram table: the previous token's row is added to a draft's logits."""
+
+    def __init__(self, vocab: int, draft_vocab: int, rank: int, rngs: nnx.Rngs) -> None:
+        self.markov_w1 = token_table(rank, vocab, rngs)
+        self.markov_w2 = token_table(rank, draft_vocab, rngs)
+
+
+class Selector(nnx.Module):
+    """DFlash 2's rescoring of a position's best few tokens, by how each follows the one before."""
+
+    def __init__(self, vocab: int, hidden: int, rank: int, rngs: nnx.Rngs) -> None:
+        self.predecessor_codebook = token_table(rank, vocab, rngs)
+        self.successor_codebook = token_table(rank, vocab, rngs)
+        self.hidden_projection = Linear(hidden, rank, rngs)
+
+    def __call__(
+        self,
+        projected: Float[Array, "rows rank"],
+        previous: Int32[Array, "rows"],
+        candidates: Int32[Array, "rows candidates"],
+    ) -> Float[Array, "rows candidates"]:
+        """Return what to add to each logit. `projected` is the states' `hidden_projection`."""
+        wanted = self.predecessor_codebook.rows(previous, "float32") * projected
+        return (wanted[:, None] * self.successor_codebook.rows(candidates, "float32")).sum(-1)

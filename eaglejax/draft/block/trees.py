@@ -1,7 +1,7 @@
-"""Trees from one pass, which gave a state for each depth. Growing them runs no layer.
+"""Growing a tree after one pass has given a hidden state for each depth. This runs no layer.
 
 Where a depth's tokens do not depend on their parent, and the width is the tree's size less one,
-this is DDTree (arXiv 2604.12989): the very likeliest paths.
+this is DDTree (arXiv 2604.12989), which finds exactly the likeliest paths.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,13 +22,13 @@ from eaglejax.kvcache.paged import Ragged
 from eaglejax.models.layers import Hidden, Linear, split_logits
 from eaglejax.ops.attention.layout import Pool
 
-Rows = Int32[Array, "rows"]  # among the `Depths`
-# The children of a level's nodes, given each one's row.
-Rate = Callable[[Level, Rows], Children]
+Rows = Int32[Array, "rows"]  # indices into `Depths.rows`
+# Scores the children of a level's nodes, given the row of each node's depth.
+Scorer = Callable[[Level, Rows], Children]
 
 
 class Depths(NamedTuple):
-    """A row for each depth of each sequence that drafts."""
+    """The layout of a one-pass head's states: a row for each depth of each drafting sequence."""
 
     rows: Ragged
 
@@ -43,13 +43,12 @@ class Depths(NamedTuple):
         output: Linear,
         x: Hidden,
         target_ids: Int32[Array, "draft_vocab"],
-    ) -> Rate:
-        """Every node at a depth gets the same children, which are found before the tree grows."""
+    ) -> Scorer:
+        """Return a scorer that gives all nodes at a depth the same children, found in advance."""
+        layout = self.rows
 
         def best(rows: Rows) -> Children:
-            parents = Parents(
-                self.rows.sequence[rows], self.rows.offset[rows], self.rows.live[rows]
-            )
+            parents = Parents(layout.sequence[rows], layout.offset[rows], layout.live[rows])
             return children_of(inputs, parents, output, x[rows], target_ids)
 
         children = self.best_of_each(inputs, best, inputs.largest.width)
@@ -62,10 +61,10 @@ class Depths(NamedTuple):
         x: Hidden,
         target_ids: Int32[Array, "draft_vocab"],
         markov: MarkovBias,
-    ) -> Rate:
-        """Each node's token biases the logits of its depth.
+    ) -> Scorer:
+        """Return a scorer in which each node's token biases the logits of its depth.
 
-        Logits lie by depth, and nodes by sequence, so that no row of the vocabulary is gathered.
+        Logits are laid out by depth, and nodes by sequence, so that no row of logits is gathered.
         """
         sequences, width = len(inputs.sizes), inputs.largest.width
         depths = jnp.arange(inputs.largest.depth)[:, None]
@@ -75,22 +74,21 @@ class Depths(NamedTuple):
         logits = split_logits(output, by_depth.reshape(x.shape))
         owners, offsets = jnp.divmod(jnp.arange(sequences * width), width)
 
-        def rate(level: Level, _: Rows) -> Children:
+        def score(level: Level, _: Rows) -> Children:
             nodes = level.queries.rows
             parents = Parents(owners, level.depth, offsets < nodes.counts[owners])
-            codes = markov.markov_w1.rows(
-                level.tokens[nodes.starts[owners] + offsets], x.dtype.name
-            )
+            tokens = level.tokens[nodes.starts[owners] + offsets]
+            codes = markov.markov_w1.rows(tokens, x.dtype.name)
             base = jax.lax.dynamic_slice_in_dim(logits, level.depth * sequences, sequences)
             children = children_of(inputs, parents, markov.markov_w2, codes, target_ids, base)
             return _take(children, nodes.sequence * width + nodes.offset)
 
-        return rate
+        return score
 
     def best_of_each(
         self, inputs: DraftInputs, best: Callable[[Rows], Children], count: int
     ) -> Children:
-        """`best` makes logits, so it is given a few rows at a time, and no block of padding."""
+        """Apply `best` to the live rows, `logit_rows` at a time, since it computes their logits."""
         total = len(self.rows.live)
         size = min(inputs.logit_rows, total)
 
@@ -99,32 +97,36 @@ class Depths(NamedTuple):
             more = best(jnp.minimum(rows, total - 1))
             return jax.tree.map(lambda old, new: old.at[rows].set(new, mode="drop"), found, more)
 
-        blank = Children(
-            jnp.zeros((total, count), jnp.int32), jnp.zeros((total, count), jnp.float32)
-        )
-        # A count that the compiler knows leaves no loop.
+        shape = total, count
+        blank = Children(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32))
+        # With a static count of 1, the compiler removes the loop.
         blocks = 1 if size == total else (self.rows.starts[-1] + size - 1) // size
         return jax.lax.fori_loop(0, blocks, add_block, blank)
 
-    def grow(self, inputs: DraftInputs, rate: Rate) -> DraftCandidates:
+    def grow(self, inputs: DraftInputs, score: Scorer) -> DraftCandidates:
+        """Grow the tree with `score` in place of a head, so that nodes need no state or KV."""
+
         def expand(level: Level, pools: list[Pool]) -> tuple[Children, Hidden, list[Pool]]:
             rows = self.rows.starts[level.parents.sequence] + level.depth
-            return rate(level, rows), level.parent_states, pools
+            return score(level, rows), level.parent_states, pools
 
         return grow(replace(inputs, drafter_state=inputs.drafter_state[:, :0]), expand, [])[0]
 
 
 def within_block(
-    stated: TreeShape | None, usual: Sequence[TreeShape], longest: int
+    given: TreeShape | None, defaults: Sequence[TreeShape], longest: int
 ) -> list[TreeShape]:
-    """Depth costs no further pass, so each usual tree may go as deep as its nodes allow."""
-    if stated is None:
-        return [replace(shape, depth=min(shape.size - 1, longest)) for shape in usual]
-    if stated.depth > longest:
+    """Fit tree shapes to a one-pass head that drafts at most `longest` tokens.
+
+    Depth costs no further pass, so each default tree goes as deep as its nodes allow.
+    """
+    if given is None:
+        return [replace(shape, depth=min(shape.size - 1, longest)) for shape in defaults]
+    if given.depth > longest:
         raise EaglejaxError(
-            f"num_speculative_tokens is {stated.depth}, but this head drafts at most {longest}"
+            f"num_speculative_tokens is {given.depth}, but this head drafts at most {longest}"
         )
-    return [stated]
+    return [given]
 
 
 def _take(children: Children, rows: Rows) -> Children:

@@ -1,7 +1,7 @@
-"""A `HeadConfig` from a head's config and, where that can mislead, from its tensors.
+"""Reading a `HeadConfig` from a checkpoint's config and, where that can mislead, its tensors.
 
-Biases, q/k norms and the layer count follow the tensors alone, since configs are often copied
-from the target's. A flag that only a head has is believed, so that its lost tensor is noticed.
+Biases, q/k norms and the layer count follow the tensors alone, since configs are often copied from
+the target's. A flag that only a head has is believed, so that a missing tensor is reported.
 """
 
 from collections.abc import Mapping, Sequence
@@ -18,10 +18,10 @@ from eaglejax.draft.loading.formats import (
     Layers,
     StoredHead,
     as_trained,
+    configured_layers,
     dialect_of,
     flatten,
     overridden,
-    stated_layers,
 )
 from eaglejax.models.config import FINAL_STATE, LayerConfig, TargetConfig
 from eaglejax.utils.json_config import JsonConfig
@@ -32,19 +32,22 @@ _MASK_KEYS = ("mask_token_id", "pard_token", "ptd_token_id")
 def head_config(
     hf_config: Mapping[str, Any], target: TargetConfig, *, aux_layers: Sequence[int] | None = None
 ) -> HeadConfig:
-    """The shape of a head from its `config.json` alone. It borrows the embedding if it can."""
+    """Read a head's config from `config.json` alone. The head borrows the embedding if it can."""
     return read_head_config(JsonConfig(hf_config), StoredHead({}), target, aux_layers)
 
 
 def read_head_config(
     config: JsonConfig, stored: StoredHead, target: TargetConfig, aux_layers: Sequence[int] | None
 ) -> HeadConfig:
+    """Read an EAGLE head's config, and check that it fits the target."""
     refuse_unsupported(config, stored)
     method = _method(flatten(config), stored)
     is_parallel = _is_parallel(flatten(config), stored)
     keys, depth = as_trained(config, "peagle" if is_parallel else method), len(target.layers)
     reads_aux = method == "eagle3" and keys.flag("use_aux_hidden_state", True)
-    layers = overridden(stated_layers(config, depth) if reads_aux else (FINAL_STATE,), aux_layers)
+    layers = overridden(
+        configured_layers(config, depth) if reads_aux else (FINAL_STATE,), aux_layers
+    )
     if reads_aux and FINAL_STATE in layers:  # DeepSpec's own evaluator refuses it too
         raise keys.error(
             f"an EAGLE-3 head's 'target_layer_ids' cannot name the last layer, {depth - 1}: "
@@ -65,7 +68,7 @@ def read_head_config(
         own_output=stored.decides("lm_head.weight", method == "eagle3") or not can_borrow_output,
         fc_bias=_has_fc_bias(keys, stored, method == "eagle" and dialect_of(config) is ORIGINAL),
         dtype=target.dtype,
-        **_NORMS[method](keys, stored),
+        **(_eagle3_norms if method == "eagle3" else _eagle_norms)(keys, stored),
         **(_parallel_settings(keys, vocab, reads_aux) if is_parallel else {}),
     )
     check_pair(head, target, config.source, trained_depth(keys, depth))
@@ -77,8 +80,8 @@ def read_head_config(
 def _method(keys: JsonConfig, stored: StoredHead) -> Literal["eagle", "eagle3"]:
     if not stored:
         names = " ".join((keys.text("speculators_model_type", ""), *keys.texts("architectures")))
-        is_third = "eagle3" in names.lower() or "draft_vocab_size" in keys
-        return "eagle3" if is_third or _is_parallel(keys, stored) else "eagle"
+        is_eagle3 = "eagle3" in names.lower() or "draft_vocab_size" in keys
+        return "eagle3" if is_eagle3 or _is_parallel(keys, stored) else "eagle"
     wide = stored.size("layers.0.self_attn.q_proj.weight", -1) == 2 * keys.count("hidden_size")
     if wide or stored.has("layers.0.hidden_norm.weight"):
         return "eagle3"
@@ -99,14 +102,13 @@ def _parallel_settings(keys: JsonConfig, vocab: int, reads_aux: bool) -> dict[st
         if keys.values.get(key) not in (None, 0 if key.startswith("final") else 1):
             raise keys.error(f"P-EAGLE heads with {key!r} are not supported")
     proposals = keys.section("speculators_config").sections("proposal_methods")
-    stated = [
-        each.count("speculative_tokens") for each in proposals if "speculative_tokens" in each
-    ]
-    return {"mask_token_id": mask_token(keys, vocab), "longest_draft": next(iter(stated), None)}
+    key = "speculative_tokens"
+    depths = [each.count(key) for each in proposals if key in each]
+    return {"mask_token_id": mask_token(keys, vocab), "longest_draft": next(iter(depths), None)}
 
 
 def trained_depth(keys: JsonConfig, default: int) -> int:
-    """The layer count of the target that a head was trained for, if its config records it."""
+    """Return the layer count of the target that a head was trained for, if its config has it."""
     return keys.count("num_target_layers", keys.count("target_num_hidden_layers", default))
 
 
@@ -117,9 +119,9 @@ def mask_token(keys: JsonConfig, vocab: int) -> int:
     return token
 
 
-def _has_fc_bias(keys: JsonConfig, stored: StoredHead, usually: bool) -> bool:
-    """A stated bias must be there. With no `bias` key, public heads come both ways."""
-    found = stored.decides("fc.bias", keys.flag("bias", usually))
+def _has_fc_bias(keys: JsonConfig, stored: StoredHead, default: bool) -> bool:
+    """Decide whether `fc` has a bias. With no `bias` key, public heads come both ways."""
+    found = stored.decides("fc.bias", keys.flag("bias", default))
     if keys.flag("bias") and not found:
         raise keys.error(
             f"tensor {stored.spell('fc.bias')!r} is missing (expected shape "
@@ -129,7 +131,7 @@ def _has_fc_bias(keys: JsonConfig, stored: StoredHead, usually: bool) -> bool:
 
 
 def _eagle_norms(keys: JsonConfig, stored: StoredHead) -> dict[str, Any]:
-    """Plain EAGLE-1 has none of these. speculators' HASS variant adds them, and ModelOpt may."""
+    """Find EAGLE-1's optional norms, which speculators' HASS variant adds, and ModelOpt may."""
     hass = keys.flag("layernorms") or stored.has("embedding_norm.weight")
     may_norm_input = hass or keys.flag("use_input_layernorm_in_first_layer")
     return {
@@ -155,9 +157,6 @@ def _eagle3_norms(keys: JsonConfig, stored: StoredHead) -> dict[str, Any]:
     }
 
 
-_NORMS = {"eagle": _eagle_norms, "eagle3": _eagle3_norms}
-
-
 def _layers(keys: JsonConfig, stored: StoredHead, typed: bool) -> tuple[LayerConfig, ...]:
     layer = stored_layer(keys, stored, keys.text("model_type", "llama") if typed else "llama")
     count = stored.layer_count() if stored else keys.count("num_hidden_layers", 1)
@@ -165,22 +164,22 @@ def _layers(keys: JsonConfig, stored: StoredHead, typed: bool) -> tuple[LayerCon
 
 
 def stored_layer(keys: JsonConfig, stored: StoredHead, model_type: str) -> LayerConfig:
-    """What all the layers have in common: everything but their windows."""
+    """Return the config that all of a head's layers share: everything but their windows."""
     family = FAMILIES[model_type]
     sized = keys | JsonConfig({"head_dim": _head_size(keys, stored)})
-    stated = family.layer(family.complete(sized), 0, None)
-    qkv_bias = stored.decides("*.[qkv]_proj.bias", stated.qkv_bias or keys.flag("qkv_bias"))
+    configured = family.layer(family.complete(sized), 0, None)
+    qkv_bias = stored.decides("*.[qkv]_proj.bias", configured.qkv_bias or keys.flag("qkv_bias"))
     return replace(
-        stated,
+        configured,
         qkv_bias=qkv_bias,
-        output_bias=stored.has("*.o_proj.bias") or (qkv_bias and stated.output_bias),
-        mlp_bias=stored.decides("*.mlp.*.bias", stated.mlp_bias),
-        qk_norm=stored.decides("*.[qk]_norm.weight", stated.qk_norm),
+        output_bias=stored.has("*.o_proj.bias") or (qkv_bias and configured.output_bias),
+        mlp_bias=stored.decides("*.mlp.*.bias", configured.mlp_bias),
+        qk_norm=stored.decides("*.[qk]_norm.weight", configured.qk_norm),
     )
 
 
 def _head_size(keys: JsonConfig, stored: StoredHead) -> int | None:
-    """Queries and keys overrule `head_dim` together. One alone is a misshapen tensor."""
+    """Infer `head_dim` from q and k, if they agree. If not, one is reported as misshapen later."""
     q, k = (stored.size(f"layers.0.self_attn.{name}_proj.weight", 0) for name in "qk")
     heads = keys.count("num_attention_heads")
     if q and q % (2 * heads) == 0 and k == q // heads * keys.count("num_key_value_heads", heads):
@@ -189,20 +188,23 @@ def _head_size(keys: JsonConfig, stored: StoredHead) -> int | None:
 
 
 def target_width(keys: JsonConfig, stored: StoredHead, layers: Layers, target: TargetConfig) -> int:
-    """A narrow head may leave out `target_hidden_size`, which `fc` then shows."""
+    """Return `target_hidden_size`. A narrow head may leave it out, and then `fc` shows it."""
     hidden, inputs = keys.count("hidden_size"), stored.size("fc.weight", -1) or 0
     shown, remainder = divmod(inputs, len(layers))
     if not stored or shown == hidden:
         width = hidden
     elif hidden == target.hidden_size or remainder or inputs % target.hidden_size == 0:
-        width = target.hidden_size  # any misfit is that of `fc` or of the list of layers
+        width = target.hidden_size  # so blame any mismatch on `fc` or the aux layers
     else:
         width = shown
     return keys.count("target_hidden_size", width)
 
 
 def stored_vocab_size(keys: JsonConfig, stored: StoredHead, vocab: int) -> int:
-    """`lm_head` and `d2t` overrule the config together, a missing `d2t` standing for all tokens."""
+    """Return the draft vocabulary's size.
+
+    `lm_head` and `d2t` overrule the config if they agree. A missing `d2t` stands for all tokens.
+    """
     rows, offsets = stored.size("lm_head.weight", 0), stored.size("d2t", 0)
     agreed = rows if rows == (offsets or vocab) else None
     size = agreed or keys.count("draft_vocab_size", offsets or rows or vocab)
@@ -212,7 +214,7 @@ def stored_vocab_size(keys: JsonConfig, stored: StoredHead, vocab: int) -> int:
 
 
 def check_state_count(head: HeadConfig | BlockConfig, keys: JsonConfig, stored: StoredHead) -> None:
-    """`fc` would be called misshapen anyway, but here the list of layers is the likelier fault."""
+    """Check that `fc` fits the aux layers. If not, their list is a likelier fault than `fc` is."""
     inputs = stored.size("fc.weight", -1) or 0
     states, remainder = divmod(inputs, head.target_hidden_size)
     if states and not remainder and states != len(head.aux_layers):

@@ -1,7 +1,7 @@
-"""EAGLE heads, built from the target's own layers.
+"""EAGLE heads, built from the same decoder layers as the target.
 
-Row t of a head reads the target's states at position t and the embedding of token t+1, and
-predicts token t+2. To draft further, it reads its own state in place of the target's.
+At position t a head reads the target's hidden states at t and the embedding of token t + 1, and
+predicts token t + 2. To draft further, it reads its own hidden state in place of the target's.
 """
 
 from collections.abc import Sequence
@@ -24,6 +24,8 @@ from eaglejax.models.target import Target
 
 @dataclass(frozen=True)
 class HeadConfig:
+    """The architecture of an EAGLE head."""
+
     method: Literal["eagle", "eagle3"]
     layers: tuple[LayerConfig, ...]
     aux_layers: tuple[int, ...]  # the target layers whose *inputs* it reads, or FINAL_STATE
@@ -62,7 +64,7 @@ class HeadConfig:
 
 
 class Eagle1Layer(Block):
-    """EAGLE-1's first layer, which as a rule has no norm before its attention."""
+    """EAGLE-1's first layer, which usually has no norm before its attention."""
 
     def __init__(self, config: LayerConfig, normed: bool, dtype: str, rngs: nnx.Rngs) -> None:
         super().__init__(config, config.hidden_size, dtype, True, rngs)
@@ -79,7 +81,7 @@ class Eagle3Layer(Block):
 
 
 class EagleHead(nnx.Module):
-    """What a head borrows stays in the target, which the methods that need it are given."""
+    """An EAGLE head. Weights that it borrows stay in the target, which its methods are passed."""
 
     def __init__(self, config: HeadConfig, rngs: nnx.Rngs) -> None:
         self.config = config
@@ -124,7 +126,7 @@ class EagleHead(nnx.Module):
         return _optional(self.embedding_norm, table.rows(token_ids, self.config.dtype))
 
     def read_target(self, features: Float[Array, "*tokens features"]) -> Hidden:
-        """The target's aux states as one state, of the kind that `run` takes and returns."""
+        """Fuse the target's aux hidden states into one, like those that `run` takes and returns."""
         if self.config.method == "eagle":
             return features
         if self.fc_norm:
@@ -143,7 +145,7 @@ class EagleHead(nnx.Module):
         attend: Attend,
         memories: Sequence[Any],
     ) -> tuple[Hidden, list[Any]]:
-        """One step. The result gives this step's `logits`, and is the next step's `state`."""
+        """Run one step. The result is both `read_out`'s input and the next step's `state`."""
         rotates = rotations(self.config.layers, positions)
         residual, inputs = self._join(embedded, state)
         x, memory = self.layers[0].update(residual, inputs, rotates[0], attend, memories[0])
@@ -154,24 +156,24 @@ class EagleHead(nnx.Module):
         return (_optional(self.norm, x) if self.config.norm_output else x), updated
 
     def read_out(self, target: Target, state: Hidden) -> tuple[Linear, Hidden]:
-        """The output layer, and its input."""
+        """Return the output layer and its input, from which the caller computes logits."""
         normed = state if self.config.norm_output else _optional(self.norm, state)
         return self.output_layer(target), normed
 
     def output_layer(self, target: Target) -> Linear:
         return target.output_layer if self.lm_head is None else self.lm_head
 
-    def read_to_extend(self) -> tuple[Sequence[Any], Sequence[Any]]:
-        """The layers that run whole, and the other weights. Of the last, only KV is needed."""
+    def extend_weights(self) -> tuple[Sequence[Any], Sequence[Any]]:
+        """Return a `Pass`'s `layers` and `others`. Of the last layer, only KV is computed."""
         attention = self.layers[-1].self_attn
         return self.layers[:-1], (self.fc, attention.k_proj, attention.v_proj)
 
-    def read_to_draft(self, target: Target) -> tuple[Sequence[Any], Sequence[Any]]:
+    def propose_weights(self, target: Target) -> tuple[Sequence[Any], Sequence[Any]]:
         joining = self.fc if self.config.method == "eagle" else None
         return self.layers, (joining, self.output_layer(target))
 
     def _join(self, embedded: Hidden, state: Hidden) -> tuple[Hidden, Float[Array, "*tokens in"]]:
-        """The first layer's residual, and what its attention reads."""
+        """Combine embedding and state into the first layer's residual and attention input."""
         first: Any = self.layers[0]
         if isinstance(first, Eagle1Layer):
             joined = _optional(self.fc, jnp.concatenate([embedded, state], axis=-1))

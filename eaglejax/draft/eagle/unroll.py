@@ -1,7 +1,7 @@
-"""EAGLE-3's training-time test: a chain of drafts from every row at once, fed the true tokens.
+"""EAGLE-3's training-time test: a teacher-forced chain of drafts from every row at once.
 
-At step j, row t reads token t+1+j and its own state from step j-1. It sees the keys that true
-target states give rows up to t, and the keys of its own chain. That is what it sees when decoding.
+At step j, row t reads token t + 1 + j and its own state from step j - 1. As in decoding, it attends
+to the KV made from the target's true hidden states up to t, and to its own chain's.
 """
 
 from functools import partial
@@ -19,7 +19,7 @@ Heads = Float[Array, "lanes rows heads head_size"]
 
 
 class Memory(NamedTuple):
-    """What one layer's drafts attend to."""
+    """The KV that one layer's drafts attend to."""
 
     context: KV
     chain: list[KV] | None = None  # None at step 0, whose own key is in the context
@@ -28,7 +28,7 @@ class Memory(NamedTuple):
 def unroll(
     head: EagleHead, target: Target, batch: Batch, steps: int
 ) -> list[Float[Array, "lanes rows hidden"]]:
-    """Each step's states."""
+    """Return the head's hidden states at `batch.rows`, for each of `steps` draft steps."""
     config = head.config
     features = batch.features[..., : len(config.aux_layers) * config.target_hidden_size]
     context = head.read_target(features.astype(config.dtype))
@@ -38,7 +38,7 @@ def unroll(
         head.embed(target, next_tokens),
         context,
         batch.positions,
-        partial(_remember, batch.positions),
+        partial(_attend_context, batch.positions),
         [None] * len(config.layers),
     )
     positions = at_rows(batch.positions, batch.rows)
@@ -52,7 +52,7 @@ def unroll(
     return states[1:]
 
 
-def _remember(
+def _attend_context(
     positions: Int32[Array, "lanes length"],
     spec: KVSpec,
     memory: None,
@@ -73,7 +73,7 @@ def _attend(
     k: Heads,
     v: Heads,
 ) -> tuple[Heads, Memory]:
-    """One softmax over the context and the row's own chain."""
+    """Attend to the context and the row's own chain, and add this step's KV to the chain."""
     context, chain = memory.context, [] if memory.chain is None else [*memory.chain, KV(k, v)]
     reach = positions if spec.window is None else jnp.minimum(positions, spec.window - 1)
     own = [(link, True) for link in chain]

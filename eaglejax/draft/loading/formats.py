@@ -1,11 +1,7 @@
-"""How each trainer writes a head's `config.json`, and one flat view of them all.
+"""The formats in which trainers write heads: config dialects, tensor names and aux layers.
 
-What a head's tensors say about it, whichever way its trainer spelt their names.
-
-Which target states a head reads.
-
-We number a state by the layer that it *enters*: 0 is the embedding, and L leaves the last of L
-layers. Some trainers number it by the layer that it leaves, which is one less.
+eaglejax numbers a hidden state by the layer that it *enters*: 0 is the embedding, and L leaves the
+last of L layers. Some trainers number it by the layer that it leaves, which is one less.
 """
 
 import logging
@@ -23,16 +19,36 @@ from eaglejax.utils.json_config import JsonConfig
 
 log = logging.getLogger(__name__)
 
+_SECTIONS = ("eagle_config", "transformer_layer_config", "dflash_config")  # the later wins
+_SYNONYMS = {"fusion_bias": "bias", "eagle_fc_bias": "bias"}
+
+# Each maps our prefixes to a checkpoint's. The last is that of speculators' EAGLE-1 and HASS.
+_SPELLINGS = (
+    {"layers.0.": "layers.0."},
+    {"layers.0.": "midlayer."},
+    {
+        "layers.0.": "transformer.",
+        "fc.": "fusion_fc.",
+        "embedding_norm.": "embedding_layernorm.",
+        "norm.": "pre_lm_head_layernorm.",
+    },
+)
+
+Layers = tuple[int, ...]
+
+_AUX_KEY = "eagle_aux_hidden_state_layer_ids"
+
 
 @dataclass(frozen=True)
 class Dialect:
-    """A config is in the first dialect of which it has a key or an architecture."""
+    """One trainer's way of writing `config.json`. A key or an architecture identifies it."""
 
     name: str
     keys: tuple[str, ...] = ()
     architectures: tuple[str, ...] = ()
-    guesses: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by method; disputed
-    ignored: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # keys it never reads
+    # Both by method: disputed defaults, which are warned of, and keys that the trainer never reads.
+    assumed: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    ignored: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     typed_layers: bool = False  # `model_type` chooses the layer; elsewhere it is always Llama's
     lends_output_rows: bool = False  # a missing `lm_head` means the target's rows for its tokens
     scaling_resets_theta: bool = False  # scaled RoPE ignores `rope_theta`
@@ -43,11 +59,11 @@ _SPECULATORS = Dialect(
     "speculators",
     keys=("speculators_model_type", "speculators_config", "transformer_layer_config"),
     # vLLM's default. speculators' own class has the opposite one, but always writes the key.
-    guesses={"eagle3": {"norm_before_residual": True}},  # P-EAGLE has no such dispute
+    assumed={"eagle3": {"norm_before_residual": True}},  # P-EAGLE has no such dispute
     typed_layers=True,
     lends_output_rows=True,
 )
-DIALECTS = (
+DIALECTS = (  # the first that matches wins
     replace(
         _SPECULATORS,
         keys=(),
@@ -74,12 +90,9 @@ ORIGINAL = Dialect(
     "original", ignored={"eagle3": ("bias",), "peagle": ("bias",)}, scaling_resets_theta=True
 )
 
-_SECTIONS = ("eagle_config", "transformer_layer_config", "dflash_config")  # the later wins
-_SYNONYMS = {"fusion_bias": "bias", "eagle_fc_bias": "bias"}
-
 
 def unwrapped(config: JsonConfig) -> JsonConfig:
-    """Some re-uploads nest the whole config under "model"."""
+    """Lift out a config that is nested under "model", as in some re-uploads."""
     if not isinstance(config.values.get("model"), Mapping):
         return config
     inner = config.section("model")
@@ -92,7 +105,7 @@ def architectures_of(config: JsonConfig) -> tuple[str, ...]:
 
 
 def flatten(config: JsonConfig) -> JsonConfig:
-    """The keys of all sections side by side, each under its commonest name."""
+    """Merge a config's sections into one, with each key under its commonest name."""
     flat = config = unwrapped(config)
     for section in _SECTIONS:
         flat |= config.section(section)
@@ -110,18 +123,18 @@ def dialect_of(config: JsonConfig) -> Dialect:
 
 
 def as_trained(config: JsonConfig, method: str) -> JsonConfig:
-    """The flat keys, as the dialect's own code would take them."""
+    """Return the flattened config as the trainer's own code would have read it."""
     dialect, flat = dialect_of(config), flatten(config)
     ignored = dialect.ignored.get(method, ())
     scaling = flat.section("rope_scaling")
     if dialect.scaling_resets_theta and scaling.text("type", "") in ("linear", "dynamic"):
         ignored += ("rope_theta",)
     read = {key: value for key, value in flat.values.items() if key not in ignored}
-    guesses = dialect.guesses.get(method, {})
-    for key, guess in guesses.items():
+    assumed = dialect.assumed.get(method, {})
+    for key, default_value in assumed.items():
         if key not in flat:
-            log.warning("%s does not state %r; assuming %s", config.source, key, guess)
-    return _settle_rope(JsonConfig(guesses, config.source) | JsonConfig(read), dialect)
+            log.warning("%s does not state %r; assuming %s", config.source, key, default_value)
+    return _settle_rope(JsonConfig(assumed, config.source) | JsonConfig(read), dialect)
 
 
 def _settle_rope(keys: JsonConfig, dialect: Dialect) -> JsonConfig:
@@ -145,21 +158,11 @@ def _settle_rope(keys: JsonConfig, dialect: Dialect) -> JsonConfig:
     return keys | JsonConfig({"rope_scaling": plain})
 
 
-# Each maps our prefixes to a checkpoint's. The last is that of speculators' EAGLE-1 and HASS.
-_SPELLINGS = (
-    {"layers.0.": "layers.0."},
-    {"layers.0.": "midlayer."},
-    {
-        "layers.0.": "transformer.",
-        "fc.": "fusion_fc.",
-        "embedding_norm.": "embedding_layernorm.",
-        "norm.": "pre_lm_head_layernorm.",
-    },
-)
-
-
 class StoredHead:
-    """Its methods take our names. With no tensors at all, it leaves everything to the config."""
+    """A checkpoint's tensors, looked up by eaglejax's names however the trainer named them.
+
+    With no tensors at all, it leaves every decision to the config.
+    """
 
     def __init__(self, tensors: Tensors) -> None:
         self.tensors = tensors
@@ -169,7 +172,7 @@ class StoredHead:
         return bool(self.tensors)
 
     def spell(self, name: str) -> str:
-        """The checkpoint's name for one of ours."""
+        """Return the checkpoint's name for one of ours."""
         for ours, theirs in self._prefixes.items():
             if name.startswith(ours):
                 return theirs + name.removeprefix(ours)
@@ -178,38 +181,33 @@ class StoredHead:
     def has(self, pattern: str) -> bool:
         return any(fnmatchcase(name, self.spell(pattern)) for name in self.tensors)
 
-    def decides(self, pattern: str, stated: bool) -> bool:
-        """Whether the head has such tensors, whatever its config states."""
-        return self.has(pattern) if self else stated
+    def decides(self, pattern: str, default: bool) -> bool:
+        """Whether the head has such tensors. With no tensors at all, return `default`."""
+        return self.has(pattern) if self else default
 
     def size(self, name: str, axis: int) -> int | None:
         tensor = self.tensors.get(self.spell(name))
         return tensor.shape[axis] if tensor and tensor.shape else None
 
     def layer_count(self) -> int:
-        """One tensor alone makes no layer: it is better named as a stray."""
+        """Count the layers. A lone tensor makes no layer, and is better reported as unexpected."""
         return next(i for i in count(1) if self._count(f"layers.{i}.") < 2)
 
     def _count(self, prefix: str) -> int:
         return sum(name.startswith(prefix) for name in self.tensors)
 
 
-Layers = tuple[int, ...]
-
-_KEY = "eagle_aux_hidden_state_layer_ids"
-
-
 def default_layers(depth: int) -> Layers:
-    """Every trainer's default, for a target of `depth` layers."""
+    """Return every trainer's default aux layers, for a target of `depth` layers."""
     return tuple(sorted((2, depth // 2, max(depth - 3, 0))))
 
 
-def stated_layers(config: JsonConfig, depth: int) -> Layers:
-    """The likeliest reading of a config. Engines gather states in layer order, however listed."""
+def configured_layers(config: JsonConfig, depth: int) -> Layers:
+    """Return the aux layers that a config most likely means. Engines gather them in layer order."""
     if by_input := _listed_by_input(config):
         return tuple(sorted(by_input))
-    if tapped := _tapped(config):
-        return from_hidden_states(tapped, depth)
+    if layer_ids := _target_layer_ids(config):
+        return from_hidden_states(layer_ids, depth)
     by_output = tuple(sorted(_listed_by_output(config)))
     if not by_output:
         return default_layers(depth)
@@ -226,17 +224,17 @@ def from_hidden_states(target_layer_ids: Sequence[int], depth: int) -> Layers:
 
 
 def is_ambiguous(config: JsonConfig, depth: int) -> bool:
-    """Whether heads are known to mean different things by a list like this one."""
-    layers = stated_layers(config, depth)
+    """Whether published heads mean different things by a list of aux layers like this one."""
+    layers = configured_layers(config, depth)
     if _listed_by_input(config):
         return layers[0] == 1  # as a list converted without its shift does
-    if _tapped(config):
+    if _target_layer_ids(config):
         return False
     return layers != default_layers(depth) and depth not in _listed_by_output(config)
 
 
 def other_readings(layers: Layers, depth: int) -> tuple[Layers, ...]:
-    """The values of `aux_layers` to try if a head drafts poorly with `layers`."""
+    """Return the values of `aux_layers` to try if a head drafts poorly with `layers`."""
     if FINAL_STATE in layers:
         return ()
     candidates = dict.fromkeys([_shifted(layers, 1), _shifted(layers, -1), default_layers(depth)])
@@ -247,11 +245,11 @@ def other_readings(layers: Layers, depth: int) -> tuple[Layers, ...]:
     )
 
 
-def overridden(stated: Layers, chosen: Sequence[int] | None) -> Layers:
-    """The user's `aux_layers` win."""
+def overridden(stored: Layers, chosen: Sequence[int] | None) -> Layers:
+    """Return the user's `aux_layers`, validated, or the checkpoint's if the user gave none."""
     if chosen is None:
-        return stated
-    if stated == (FINAL_STATE,):
+        return stored
+    if stored == (FINAL_STATE,):
         raise EaglejaxError("this head reads only the target's final state: leave out aux_layers")
     check_aux_layers(chosen)
     return tuple(map(int, chosen))
@@ -259,16 +257,16 @@ def overridden(stated: Layers, chosen: Sequence[int] | None) -> Layers:
 
 def _listed_by_input(config: JsonConfig) -> Layers:
     config = unwrapped(config)
-    return config.indices(_KEY) or config.indices("aux_hidden_state_layer_ids")
+    return config.indices(_AUX_KEY) or config.indices("aux_hidden_state_layer_ids")
 
 
-def _tapped(config: JsonConfig) -> Layers:
+def _target_layer_ids(config: JsonConfig) -> Layers:
     return flatten(config).indices("target_layer_ids", least=-1)
 
 
 def _listed_by_output(config: JsonConfig) -> Layers:
     config = unwrapped(config)
-    nested = config.section("eagle_config").indices(_KEY)
+    nested = config.section("eagle_config").indices(_AUX_KEY)
     return nested or config.indices("aux_hidden_states_layer_ids")  # AngelSlim's key
 
 

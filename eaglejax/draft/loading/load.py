@@ -1,9 +1,4 @@
-"""How a head's folder was understood.
-
-A head that is read wrongly still gives the right text, only slowly, so users need to see this.
-
-Loading a head for a target.
-"""
+"""Loading a head for a target: recognise its kind, read its config, and load its weights."""
 
 import logging
 import math
@@ -29,7 +24,7 @@ from eaglejax.draft.assistant.checkpoint import assistant_config, assistant_tens
 from eaglejax.draft.block.checkpoint import (
     block_config,
     block_dialect,
-    block_spelling,
+    block_name,
     block_tensors,
     is_block,
 )
@@ -48,13 +43,13 @@ from eaglejax.draft.loading.formats import (
 )
 from eaglejax.draft.loading.locate import bundled_folder
 from eaglejax.draft.mtp.checkpoint import (
-    apart_spelling,
-    is_apart,
+    deepseek_name,
     is_mtp,
+    is_qwen_layout,
     mtp_config,
-    mtp_spelling,
     mtp_tensors,
     open_with_mtp,
+    qwen_name,
 )
 from eaglejax.draft.registry import KINDS, AnyConfig, AnyHead, build_head
 from eaglejax.draft.vocabulary import checked_vocabulary, output_rows
@@ -66,9 +61,16 @@ from eaglejax.models.target import Target
 from eaglejax.quantised import QuantisedWeight
 from eaglejax.utils.json_config import JsonConfig
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class HeadReading:
+    """A report of how a head's checkpoint was interpreted.
+
+    A head that is misread still gives the right text, only slowly, so users need to see this.
+    """
+
     folder: str
     kind: str  # such as "EAGLE-3", "DSpark" or "MTP"
     dialect: str
@@ -91,43 +93,8 @@ class HeadReading:
         )
 
 
-def describe(
-    head: AnyHead,
-    target: Target,
-    folder: Path,
-    dialect: str,
-    *,
-    ambiguous: bool = False,
-    copied_output: bool = False,
-    quantization: str | None = None,
-) -> HeadReading:
-    config = head.config
-    weights = [slot[...] for slot in named_variables(head).values() if isinstance(slot, nnx.Param)]
-    borrowed = {
-        "embedding": not config.own_embedding,
-        "output layer": not config.own_output or copied_output,
-        "KV cache": any(layer.shares_kv for layer in config.layers),
-    }
-    others = other_readings(config.aux_layers, len(target.layers))
-    return HeadReading(
-        folder=str(folder),
-        kind=config.title,
-        dialect=dialect,
-        aux_layers=() if config.aux_layers == (FINAL_STATE,) else config.aux_layers,
-        ambiguous=ambiguous and bool(others),
-        other_readings=others,
-        borrowed=tuple(part for part, is_borrowed in borrowed.items() if is_borrowed),
-        parameters=sum(weight.size for weight in weights),
-        bytes=sum(weight.nbytes for weight in weights),
-        quantization=quantization,
-    )
-
-
-log = logging.getLogger(__name__)
-
-
 class Found(NamedTuple):
-    """What a folder holds, whatever the kind of head."""
+    """A checkpoint's config and tensors, whatever the kind of head."""
 
     config: AnyConfig
     tensors: Tensors
@@ -145,21 +112,21 @@ def load_head(
     revision: str | None = None,
     quantization: str | None = None,
 ) -> AnyHead:
-    """A head, by Hub name or folder; with None, the one bundled for this target.
+    """Load a head by Hub name or folder. With None, load the one bundled for this target.
 
     For MTP layers that are stored in the target's own checkpoint, name that checkpoint.
     `aux_layers` replaces the checkpoint's own list, and numbers states as layer *inputs*.
-    The head is laid out on the target's mesh. It is quantised only if its checkpoint is, or with
+    The head is sharded over the target's mesh. It is quantised only if its checkpoint is, or with
     `quantization="int8"`, so a quantised target's head can be trained.
     """
     if path is None and revision is not None:
         raise EaglejaxError(f"the bundled head has no revision {revision!r}")
     repository = None if path is None else find_repository(path, revision)
     if quantization is not None:
-        stated = JsonConfig()
+        settings = JsonConfig()
         if repository is not None:
-            stated = JsonConfig.read_optional(repository.folder / "config.json")
-        check_quantization(quantization, flatten(stated), repository or "the bundled head")
+            settings = JsonConfig.read_optional(repository.folder / "config.json")
+        check_quantization(quantization, flatten(settings), repository or "the bundled head")
     return read_head(repository, target, aux_layers=aux_layers, quantization=quantization)[0]
 
 
@@ -171,29 +138,21 @@ def read_head(
     whole: bool = False,
     quantization: str | None = None,
 ) -> tuple[AnyHead, HeadReading]:
-    """`load_head`, with an account of how the folder was understood.
+    """Like `load_head`, but also return a report of how the checkpoint was interpreted.
 
-    `whole` gives every device of the target's mesh all of the head. "int8" rounds whichever
-    matrices are not quantised already.
+    `whole` replicates the head on every device of the target's mesh. `quantization="int8"` rounds
+    whichever matrices are not quantised already.
     """
     if not isinstance(target, Target):
         raise EaglejaxError(f"target must come from load_target, not be a {type(target).__name__}")
     repository = find_repository(bundled_folder(target.config) if path is None else path)
     refuse_files(repository)
     folder = model_folder(repository)
-    found = _find(folder, target, aux_layers)
+    found = _recognise(folder, target, aux_layers)
     tensors = held_tensors(found.tensors, quantization, _rounds_inputs(target))
-    head = _fill(found._replace(tensors=tensors), target, whole, folder)
+    head = _load_weights(found._replace(tensors=tensors), target, whole, folder)
     is_rounded = any(type(found.tensors[name]) is not type(each) for name, each in tensors.items())
-    reading = describe(
-        head,
-        target,
-        folder,
-        found.dialect,
-        ambiguous=found.ambiguous,
-        copied_output=found.copied_output,
-        quantization=quantization if is_rounded else None,
-    )
+    reading = _describe(head, found, target, folder, quantization if is_rounded else None)
     log.info("%s", reading)
     return head, reading
 
@@ -201,7 +160,7 @@ def read_head(
 def stated_config(
     settings: JsonConfig, target: TargetConfig, aux_layers: Sequence[int] | None = None
 ) -> AnyConfig:
-    """The shape of a head that has a `config.json` of its own, from that alone."""
+    """Read a head's config from its own `config.json` alone, without its tensors."""
     if is_assistant(settings, {}):
         return assistant_config(settings, target)
     if is_block(settings, StoredHead({})):
@@ -209,7 +168,32 @@ def stated_config(
     return head_config(settings.values, target, aux_layers=aux_layers)
 
 
-def _find(folder: Path, target: Target, aux_layers: Sequence[int] | None) -> Found:
+def _describe(
+    head: AnyHead, found: Found, target: Target, folder: Path, quantization: str | None
+) -> HeadReading:
+    config = head.config
+    weights = [slot[...] for slot in named_variables(head).values() if isinstance(slot, nnx.Param)]
+    borrowed = {
+        "embedding": not config.own_embedding,
+        "output layer": not config.own_output or found.copied_output,
+        "KV cache": any(layer.shares_kv for layer in config.layers),
+    }
+    others = other_readings(config.aux_layers, len(target.layers))
+    return HeadReading(
+        folder=str(folder),
+        kind=config.title,
+        dialect=found.dialect,
+        aux_layers=() if config.aux_layers == (FINAL_STATE,) else config.aux_layers,
+        ambiguous=found.ambiguous and bool(others),
+        other_readings=others,
+        borrowed=tuple(part for part, is_borrowed in borrowed.items() if is_borrowed),
+        parameters=sum(weight.size for weight in weights),
+        bytes=sum(weight.nbytes for weight in weights),
+        quantization=quantization,
+    )
+
+
+def _recognise(folder: Path, target: Target, aux_layers: Sequence[int] | None) -> Found:
     if saved := Saved.find(folder):
         return _saved(saved, target, aux_layers)
     settings, stored = JsonConfig.read(folder / "config.json"), open_with_mtp(folder)
@@ -222,7 +206,7 @@ def _find(folder: Path, target: Target, aux_layers: Sequence[int] | None) -> Fou
         return _block(settings, StoredHead(stored), target, folder, aux_layers)
     else:
         return _eagle(settings, StoredHead(stored), target, folder, aux_layers)
-    overridden(found.config.aux_layers, aux_layers)  # which refuses any
+    overridden(found.config.aux_layers, aux_layers)  # raises if any were given
     return found
 
 
@@ -236,9 +220,8 @@ def _eagle(
     config = read_head_config(settings, stored, target.config, aux_layers)
     tensors = dict(stored.tensors)
     if mask := tensors.get("mask_hidden"):  # trainers give it leading axes of their own
-        tensors["mask_hidden"] = Tensor(
-            (math.prod(mask.shape),), mask.dtype, lambda: mask.read().ravel()
-        )
+        shape = (math.prod(mask.shape),)
+        tensors["mask_hidden"] = Tensor(shape, mask.dtype, lambda: mask.read().ravel())
     tensors, copied = _with_vocabulary(settings, tensors, config, target, folder)
     ambiguous = aux_layers is None and is_ambiguous(settings, len(target.layers))
     return Found(config, tensors, dialect_of(settings).name, stored.spell, ambiguous, copied)
@@ -253,7 +236,7 @@ def _block(
 ) -> Found:
     config = block_config(settings, stored, target.config, aux_layers)
     tensors, copied = _with_vocabulary(settings, block_tensors(stored), config, target, folder)
-    return Found(config, tensors, block_dialect(settings), block_spelling, copied_output=copied)
+    return Found(config, tensors, block_dialect(settings), block_name, copied_output=copied)
 
 
 def _with_vocabulary(
@@ -263,7 +246,7 @@ def _with_vocabulary(
     target: Target,
     folder: Path,
 ) -> tuple[Tensors, bool]:
-    """And whether the output layer had to be copied from the target's."""
+    """Check the draft vocabulary. Return the tensors, and whether `lm_head` had to be copied."""
     tensors = checked_vocabulary(tensors, config.draft_vocab_size, config.vocab_size, folder)
     copied = (
         dialect_of(settings).lends_output_rows
@@ -279,9 +262,9 @@ def _with_vocabulary(
 def _mtp(settings: JsonConfig, stored: Tensors, target: Target, folder: Path) -> Found:
     config, depth = mtp_config(settings, target.config), len(target.layers)
     tensors = mtp_tensors(stored, depth, len(config.layers), folder)
-    if is_apart(stored):
-        return Found(config, tensors, "Qwen", apart_spelling)
-    return Found(config, tensors, "DeepSeek", partial(mtp_spelling, depth))
+    if is_qwen_layout(stored):
+        return Found(config, tensors, "Qwen", qwen_name)
+    return Found(config, tensors, "DeepSeek", partial(deepseek_name, depth))
 
 
 def _assistant(settings: JsonConfig, stored: Tensors, target: Target, folder: Path) -> Found:
@@ -301,7 +284,7 @@ def _saved(saved: Saved, target: Target, aux_layers: Sequence[int] | None) -> Fo
     return Found(config, saved.tensors(), "eaglejax")
 
 
-def _fill(found: Found, target: Target, whole: bool, folder: Path) -> AnyHead:
+def _load_weights(found: Found, target: Target, whole: bool, folder: Path) -> AnyHead:
     def build(rngs: nnx.Rngs) -> AnyHead:
         head = build_head(found.config, rngs)
         return unsplit(head) if whole else head
@@ -311,7 +294,7 @@ def _fill(found: Found, target: Target, whole: bool, folder: Path) -> AnyHead:
 
 
 def _weight_dtype(target: Target, stored: np.dtype) -> np.dtype:
-    """Beside float32 weights a head's are float32, fit to train. Otherwise bfloat16 stays small."""
+    """Choose float32, fit to train, if the target has it. Otherwise stored bfloat16 stays small."""
     if _holds_float32(target):
         return np.dtype(np.float32)
     arithmetic = jnp.dtype(target.config.dtype)
@@ -319,13 +302,13 @@ def _weight_dtype(target: Target, stored: np.dtype) -> np.dtype:
 
 
 def _holds_float32(target: Target) -> bool:
-    """A packed table has no dtype, so then a norm speaks for the weights that are not packed."""
+    """Whether the target's weights are float32. If its embedding is quantised, a norm tells."""
     table = target.embed_tokens.weight.get_value()
     return (target.norm.weight if isinstance(table, QuantisedWeight) else table).dtype == np.float32
 
 
 def _rounds_inputs(target: Target) -> bool:
-    """A head follows its target, so that dtype "float32" holds for both."""
+    """Whether quantised matmuls round their inputs. A head follows its target, and so its dtype."""
     weights = (variable.get_value() for variable in named_variables(target).values())
-    packed = (weight.rounds_inputs for weight in weights if isinstance(weight, QuantisedWeight))
-    return next(packed, not _holds_float32(target))
+    flags = (weight.rounds_inputs for weight in weights if isinstance(weight, QuantisedWeight))
+    return next(flags, not _holds_float32(target))

@@ -1,4 +1,4 @@
-"""From a target to its bundled head, and from a head to the target that it names."""
+"""Finding a target's bundled head, and the target that a head's config names."""
 
 import os
 from collections.abc import Callable
@@ -15,7 +15,7 @@ LOCAL_TARGET_FILE = Path("work", "target.txt")
 
 
 def bundled_head(target: TargetConfig) -> Path | None:
-    """The head in this package for targets of that shape."""
+    """Return the folder of this package's head for targets of that shape, if it has one."""
     shape = {
         "target_hidden_size": target.hidden_size,
         "vocab_size": target.vocab_size,
@@ -29,7 +29,7 @@ def bundled_head(target: TargetConfig) -> Path | None:
 
 
 def bundled_folder(target: TargetConfig) -> Path:
-    """The same, for a caller that cannot do without."""
+    """Like `bundled_head`, but raise if there is none."""
     if (folder := bundled_head(target)) is not None:
         return folder
     other = "for its MTP layers, name its own checkpoint" if target.mtp_layers else None
@@ -43,20 +43,20 @@ def bundled_folder(target: TargetConfig) -> Path:
 def own_head(
     target: TargetConfig, method: str | None, has_mtp: Callable[[], bool]
 ) -> Literal["bundled", "mtp"] | None:
-    """What drafts for a target when no head is named. None leaves only lookup."""
+    """Choose a target's head when the user names none. None leaves only n-gram lookup."""
     if method in ("eagle", "eagle3") or (method is None and bundled_head(target)):
         return "bundled"
     return "mtp" if has_mtp() else None
 
 
 def named_target(folder: Path) -> str | None:
-    """The Hub name or folder of a speculators head's target. None for any other folder."""
+    """Return the Hub name or folder of a speculators head's target, or None for other folders."""
     config = JsonConfig.read_optional(folder / "config.json")
     verifier = config.section("speculators_config").section("verifier")
     if not (name := verifier.text("name_or_path", "")):
         private = folder / LOCAL_TARGET_FILE
         return os.fsdecode(private.read_bytes()) if verifier.values and private.is_file() else None
-    # Trainers record the path as it was typed, which tends to be from one of these.
+    # Trainers record the path as it was typed, which is usually relative to one of these.
     for base in (folder, folder / ".."):
         if os.path.isdir(base / name):
             return str((base / name).resolve())

@@ -22,7 +22,7 @@ def save(model: Target | AnyHead, folder: str | os.PathLike[str], overwrite: boo
     """Write a model atomically, for `load_target` or `load_head` to read back.
 
     The folder must be new or empty; with `overwrite`, it may hold an earlier save. If the model
-    lies in several processes, all must call this, and the first writes.
+    spans several processes, all must call this, and the first writes.
     """
     if not isinstance(model, Target | AnyHead):
         raise EaglejaxError(f"save takes a target or a head, not a {type(model).__name__}")
@@ -32,9 +32,9 @@ def save(model: Target | AnyHead, folder: str | os.PathLike[str], overwrite: boo
         raise EaglejaxError(f"overwrite must be True or False, not {overwrite!r}")
     arrays = {name: variable.get_value() for name, variable in named_variables(model).items()}
     kind = "head" if isinstance(model, AnyHead) else "target"
-    if packed := [name for name, array in arrays.items() if isinstance(array, QuantisedWeight)]:
+    if quantised := [name for name, array in arrays.items() if isinstance(array, QuantisedWeight)]:
         raise EaglejaxError(
-            f"save cannot write a quantised {kind}, and {packed[0]!r} is packed: "
+            f"save cannot write a quantised {kind}, and {quantised[0]!r} is packed: "
             "load it again from its checkpoint, with the same `quantization`"
         )
     write = partial(write_saved, Path(folder).expanduser(), kind, model.config, overwrite=overwrite)
@@ -48,7 +48,7 @@ def save(model: Target | AnyHead, folder: str | os.PathLike[str], overwrite: boo
 
 @ignoring_set_mesh
 def _write_from_first_process(write: Callable[[dict], None], arrays: dict[str, jax.Array]) -> None:
-    """The others wait for the outcome, so that they may load the folder at once."""
+    """Gather and write on process 0. The others wait, so that they may load the folder at once."""
     is_first, kept, written = jax.process_index() == 0, {}, False
     for name, array in arrays.items():
         whole = on_host(array)

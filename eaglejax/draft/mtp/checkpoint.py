@@ -1,7 +1,7 @@
-"""MTP layers in a target's checkpoint.
+"""Reading MTP layers from a target's checkpoint.
 
-DeepSeek and GLM number them on from the target's last layer. Qwen keeps them under `mtp.`, where
-all share one input projection and its norms.
+DeepSeek and GLM number them on from the target's last layer. Qwen keeps them apart, under `mtp.`,
+where all share one input projection and its norms.
 """
 
 import re
@@ -23,8 +23,8 @@ from eaglejax.utils.json_config import JsonConfig
 
 _IN_LAYER = re.compile(r"layers\.(\d+)\.(.*)")
 _COPIES = ("embed_tokens.weight", "shared_head.head.weight")  # of the target's own tables
-_MARKS = ("num_nextn_predict_layers", "kv_lora_rank", "linear_num_value_heads")  # of such a family
-_APART = "mtp."
+_MTP_FAMILY_KEYS = ("num_nextn_predict_layers", "kv_lora_rank", "linear_num_value_heads")
+_QWEN_PREFIX = "mtp."
 _SHARED = re.compile(r"mtp\.(?!layers\.|embed_tokens\.|lm_head\.)")
 _SHARED_NAMES = {
     "enorm": "pre_fc_norm_embedding",
@@ -35,35 +35,39 @@ _SHARED_NAMES = {
 
 
 def is_mtp(config: JsonConfig, stored: Tensors, folder: Path) -> bool:
-    """Whether a folder that is given as a head is a target, named for its MTP layers."""
+    """Whether a folder that was given as a head is really a target with MTP layers."""
     keys = config | config.section("text_config")
-    is_stated = any(key in keys for key in _MARKS) and not is_head(folder)
-    return is_stated or is_apart(stored) or any(name.endswith(".eh_proj.weight") for name in stored)
+    has_key = any(key in keys for key in _MTP_FAMILY_KEYS) and not is_head(folder)
+    return (
+        has_key
+        or is_qwen_layout(stored)
+        or any(name.endswith(".eh_proj.weight") for name in stored)
+    )
 
 
-def is_apart(stored: Tensors) -> bool:
-    return any(name.startswith(f"{_APART}fc.") for name in stored)
+def is_qwen_layout(stored: Tensors) -> bool:
+    return any(name.startswith(f"{_QWEN_PREFIX}fc.") for name in stored)
 
 
 def open_with_mtp(folder: Path) -> Tensors:
-    """The checkpoint's tensors. If it has no MTP layers, also those of an MTP file beside it."""
+    """Open a checkpoint's tensors. If it has no MTP layers, add those of an MTP file beside it."""
     stored = open_checkpoint(folder)
-    has_layers = is_apart(stored) or mtp_layer_numbers(stored)
+    has_layers = is_qwen_layout(stored) or mtp_layer_numbers(stored)
     if has_layers or not any((folder / name).is_file() for name in UNINDEXED_MTP_FILES):
         return stored
     return open_checkpoint(folder, UNINDEXED_MTP_FILES) | stored
 
 
 def has_mtp_layers(folder: Path, target: TargetConfig) -> bool:
-    """A config alone does not tell: most tools that save a model keep the key and drop them."""
+    """Whether a target stores MTP layers. Most tools that save one drop them, but keep the key."""
     if not target.mtp_layers or Saved.find(folder):
         return False
     stored = open_with_mtp(folder)
-    return is_apart(stored) or len(target.layers) in mtp_layer_numbers(stored)
+    return is_qwen_layout(stored) or len(target.layers) in mtp_layer_numbers(stored)
 
 
 def mtp_config(config: JsonConfig, target: TargetConfig) -> MtpConfig:
-    """From the config of the checkpoint that holds them."""
+    """Derive the MTP layers' config from that of the checkpoint that holds them."""
     owner = target_config(config)
     if not owner.mtp_layers:
         raise config.error("it states no MTP layers that eaglejax can run")
@@ -80,8 +84,8 @@ def mtp_config(config: JsonConfig, target: TargetConfig) -> MtpConfig:
 
 
 def mtp_tensors(stored: Tensors, depth: int, count: int, source: object) -> Tensors:
-    """Those of the first `count` MTP layers: a config may state fewer than are stored."""
-    first, prefix = (0, _APART) if is_apart(stored) else (depth, "")
+    """Select the tensors of the first `count` MTP layers. More than that may be stored."""
+    first, prefix = (0, _QWEN_PREFIX) if is_qwen_layout(stored) else (depth, "")
     layers = tuple(f"{prefix}layers.{first + index}." for index in range(count))
     own = {
         name: tensor
@@ -95,16 +99,16 @@ def mtp_tensors(stored: Tensors, depth: int, count: int, source: object) -> Tens
         )
     own |= {name: tensor for name, tensor in stored.items() if _SHARED.match(name)}
     for index, module in product(range(count), _SHARED_NAMES):
-        if shared := stored.get(apart_spelling(f"layers.0.{module}.weight")):
-            own[apart_spelling(f"layers.{index}.{module}.weight")] = shared
+        if shared := stored.get(qwen_name(f"layers.0.{module}.weight")):
+            own[qwen_name(f"layers.{index}.{module}.weight")] = shared
     return stack_experts(own, source)
 
 
-def mtp_spelling(depth: int, name: str) -> str:
+def deepseek_name(depth: int, name: str) -> str:
     return _IN_LAYER.sub(lambda found: f"layers.{depth + int(found[1])}.{found[2]}", name)
 
 
-def apart_spelling(name: str) -> str:
-    """The first layer takes what is shared by its stored name. Later ones get copies."""
+def qwen_name(name: str) -> str:
+    """Return Qwen's name for a tensor. Layer 0 takes the shared ones, and later layers copies."""
     module = name.removeprefix("layers.0.").removesuffix(".weight")
-    return _APART + (f"{_SHARED_NAMES[module]}.weight" if module in _SHARED_NAMES else name)
+    return _QWEN_PREFIX + (f"{_SHARED_NAMES[module]}.weight" if module in _SHARED_NAMES else name)

@@ -1,10 +1,10 @@
-"""Drafting with MTP layers: layer k makes the guesses at depth k, and then the first comes again.
+"""Drafting with MTP layers: layer k drafts at depth k, and after the last the first comes again.
 
-Every layer stores its row for token t in slot t, so a page depends on no later token. Layer k has
-no state to read before position k+1, and its slots up to there are masked.
+Every layer stores its KV for token t in slot t, so a page depends on no later token. Layer k has no
+hidden state to read before position k + 1, and its slots up to there are masked.
 
 With one layer this is EAGLE. With several, all run at each node, since a layer attends to its own
-rows for the nodes above. A node's state is what each layer of its children will read, side by side.
+KV for the node's ancestors. A node's state concatenates what each layer will read at its children.
 """
 
 from dataclasses import dataclass, replace
@@ -33,7 +33,7 @@ class MtpDrafter(HeadDrafter):
 
     @property
     def rerun_tokens(self) -> int:
-        """The last layer's first new row depends on the target's state so many tokens back."""
+        """The last layer's first new KV depends on the target's state this many tokens back."""
         return len(self.head.layers)
 
     def empty_state(self, sequences: int) -> DrafterState:
@@ -48,21 +48,22 @@ class MtpDrafter(HeadDrafter):
         pages: Pages,
         pools: list[Pool],
     ) -> tuple[DrafterState, list[Pool]]:
-        """The drafter state is the newest state of the target, and of each layer but the last.
+        """Write each layer's KV for the committed tokens.
 
+        The drafter state is the newest hidden state of the target, and of each layer but the last.
         So the last layer's output is unused, and the compiler keeps only its keys and values.
         """
         rows, slots = committed.rows, committed.slots
         embedded = rows.zero_padding(target.embed(committed.next_tokens))
-        carried = jnp.split(state, len(pools), axis=-1)
+        previous = jnp.split(state, len(pools), axis=-1)
         states, updated = [committed.features], []
         for index, (layer, pool) in enumerate(zip(self.head.layers, pools, strict=True)):
-            earlier = states[-1] if index == 0 else _shifted(rows, states[-1], carried[index])
+            earlier = states[-1] if index == 0 else _shifted(rows, states[-1], previous[index])
             attend = pages.attend(committed.queries(first_slot=index + 1))
             output, (pool,) = layer.run(embedded, earlier, slots, attend, [pool])
             states.append(output)
             updated.append(pool)
-        return committed.newest(jnp.concatenate(states[:-1], axis=-1), state), updated
+        return committed.last_states(jnp.concatenate(states[:-1], axis=-1), state), updated
 
     def propose(
         self, target: Target, inputs: DraftInputs, pages: Pages, pools: list[Pool]
@@ -77,28 +78,28 @@ class MtpDrafter(HeadDrafter):
                 output, (pool,) = layer.run(embedded, given[index], positions, attend, [pool])
                 states.append(output)
                 updated.append(pool)
-            guessing = jax.lax.select_n(level.depth % len(states), *states)
+            drafting = jax.lax.select_n(level.depth % len(states), *states)
             token_ids = jnp.arange(self.head.config.vocab_size)
-            children = children_of(inputs, level.parents, target.output_layer, guessing, token_ids)
+            children = children_of(inputs, level.parents, target.output_layer, drafting, token_ids)
             # A root's own states are in the drafter state, as `extend` has run it.
             onward = [
                 jnp.where(level.depth > 0, new, old)
                 for new, old in zip(states[:-1], given[1:], strict=True)
             ]
-            return children, jnp.concatenate([guessing, *onward], axis=-1), updated
+            return children, jnp.concatenate([drafting, *onward], axis=-1), updated
 
         return grow(inputs, expand, pools)
 
 
-def _shifted(rows: Ragged, states: Hidden, carried: DrafterState) -> Hidden:
-    """For each row, the state one position earlier."""
+def _shifted(rows: Ragged, states: Hidden, previous: DrafterState) -> Hidden:
+    """Return each token's state from one position earlier. A first token's is in `previous`."""
     is_first = rows.offset[:, None] == 0
-    earlier = jnp.where(is_first, carried[rows.sequence], jnp.roll(states, 1, axis=0))
+    earlier = jnp.where(is_first, previous[rows.sequence], jnp.roll(states, 1, axis=0))
     return rows.zero_padding(earlier)
 
 
 def _from_slot(queries: Queries, first: int) -> Queries:
-    """In a text shorter than the head is deep, even a node's ancestors may come before `first`."""
+    """Hide the slots before `first`. In a very short sequence, those may include ancestors."""
     positions = queries.tree_start[:, None] + queries.ancestors.cumsum(-1) - 1
     visible = positions >= jnp.minimum(first, positions[:, -1:])
     return replace(queries, ancestors=queries.ancestors & visible, first_slot=first)

@@ -1,7 +1,7 @@
-"""MTP layers, which are trained with their target and stored in its checkpoint.
+"""Multi-token prediction (MTP) layers, each built like an attention layer of the target.
 
-Each is like an attention layer of the target. At position t it reads token t, and the state at t-1
-of the layer before it, which for the first is the target. It predicts token t+1.
+At position t a layer reads token t, and the hidden state at t - 1 of the layer before it, which for
+the first is the target. It predicts token t + 1.
 """
 
 from collections.abc import Sequence
@@ -59,7 +59,7 @@ class MtpLayer(DecoderLayer):
         attend: Attend,
         memories: Sequence[Any],
     ) -> tuple[Hidden, list[Any]]:
-        """The result is normed, both for the target's output layer and for the next MTP layer."""
+        """Run one step. The result is normed, for both the output layer and the next MTP layer."""
         joined = self.eh_proj(jnp.concatenate([self.enorm(embedded), self.hnorm(state)], axis=-1))
         (rotate,), (memory,) = rotations([self.config], positions), memories
         x, memory = self(joined, rotate, attend, memory)
@@ -67,7 +67,7 @@ class MtpLayer(DecoderLayer):
 
 
 class MtpHead(nnx.Module):
-    """The embedding and the output layer are the target's."""
+    """A target's MTP layers, which borrow its embedding and output layer."""
 
     def __init__(self, config: MtpConfig, rngs: nnx.Rngs) -> None:
         self.config = config
@@ -80,10 +80,10 @@ class MtpHead(nnx.Module):
     def output_layer(self, target: Target) -> Linear:
         return target.output_layer
 
-    def read_to_extend(self) -> tuple[Sequence[Any], Sequence[Any]]:
-        """The layers that run whole, and the other weights. Of the last, only KV is needed."""
+    def extend_weights(self) -> tuple[Sequence[Any], Sequence[Any]]:
+        """Return a `Pass`'s `layers` and `others`. Of the last layer, only KV is computed."""
         last = self.layers[-1]
         return self.layers[:-1], (last.eh_proj, *last.self_attn.kv_weights())
 
-    def read_to_draft(self, target: Target) -> tuple[Sequence[Any], Sequence[Any]]:
+    def propose_weights(self, target: Target) -> tuple[Sequence[Any], Sequence[Any]]:
         return self.layers, (self.output_layer(target),)

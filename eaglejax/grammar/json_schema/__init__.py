@@ -1,9 +1,8 @@
-"""Reading a JSON schema, and narrowing it to what a user means and llguidance can hold."""
+"""Reading a JSON schema, and narrowing it to what a user means and llguidance can enforce."""
 
 from eaglejax.errors import EaglejaxError
 from eaglejax.grammar.json_schema import keywords
 from eaglejax.grammar.json_schema.document import Document, Schema
-from eaglejax.grammar.json_schema.keywords import restate_numbers, restate_one_of
 from eaglejax.grammar.json_schema.strings import restate_format, restate_look_aheads
 from eaglejax.grammar.limits import MAX_NESTING
 from eaglejax.utils.keys import parse_json
@@ -38,17 +37,17 @@ def read_schema(text: str) -> Schema:
 
 
 def adapt_schema(schema: Schema, *, close_objects: bool) -> None:
-    """Rewrites it in place, so that llguidance takes it and allows only what is valid."""
+    """Rewrite a schema in place, so that llguidance accepts it and allows only valid values."""
     document = Document(schema)
     for part in document.parts:
         keywords.drop_vacuous(part)
-        restate_numbers(part)
+        keywords.restate_numbers(part)
         if "discriminator" in part:
-            restate_one_of(part, document)
+            keywords.restate_one_of(part, document)
     if close_objects:  # before the steps below add an `allOf` of their own
         _forbid_unnamed_keys(document.parts)
     for part in document.parts:
-        restate_one_of(part, document)
+        keywords.restate_one_of(part, document)
         keywords.restate_property_names(part, document)
         keywords.restate_negation(part)
         keywords.check_min_properties(part)
@@ -58,7 +57,7 @@ def adapt_schema(schema: Schema, *, close_objects: bool) -> None:
 
 
 def _forbid_unnamed_keys(parts: list[Schema]) -> None:
-    """Where it has `properties`, and says nothing of others. A model would invent them without end.
+    """Default `additionalProperties` to false, since a model would invent keys without end.
 
     If two parts may describe one object, each would forbid the other's keys, so nothing changes.
     """
@@ -75,5 +74,5 @@ def _forbid_unnamed_keys(parts: list[Schema]) -> None:
 def _combines_descriptions(part: Schema) -> bool:
     descriptions = len(part.keys() & _DELEGATING) + bool(part.keys() & _SHAPING)
     several = isinstance(part.get("allOf"), list) and len(part["allOf"]) > 1
-    # Narrower alternatives could let through what fits two of the stated ones, which is invalid.
+    # Narrower alternatives could let through what fits two of the original ones, which is invalid.
     return descriptions > 1 or several or "oneOf" in part or "patternProperties" in part

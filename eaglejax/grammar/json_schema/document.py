@@ -16,8 +16,8 @@ _SCHEMAS = (
 
 class Document:
     def __init__(self, root: Schema) -> None:
-        self.parts: list[Schema] = []  # each once, wherever it is kept
-        self._targets: dict[int, Any] = {}  # by the `id` of a part
+        self.parts: list[Schema] = []  # every subschema, once
+        self._targets: dict[int, Any] = {}  # each part's `$ref` target, by the part's `id`
         pending = [(root, root)]
         while pending:
             part, base = pending.pop()
@@ -31,7 +31,7 @@ class Document:
         self._steps = {step for x in self.parts for step in str(x.get("$ref")).split("/")}
 
     def chain(self, schema: Any) -> list[Any]:
-        """It, and each schema that its `$ref` leads on to. None stands for one that is unknown."""
+        """Return the schema, and each that its `$ref` leads on to. An unknown one is None."""
         found = [schema]
         while isinstance(schema, dict) and "$ref" in schema:
             schema = self._targets.get(id(schema)) if len(found) <= len(self.parts) else None
@@ -44,9 +44,9 @@ class Document:
 
 
 def also_require(part: Schema, *others: Schema | bool) -> None:
-    """Narrows it to what is also valid for the others."""
-    if isinstance(stated := part.get("allOf", []), list):  # else llguidance refuses it
-        part["allOf"] = [*stated, *others]
+    """Narrow a schema, by `allOf`, to the values that also fit the others."""
+    if isinstance(existing := part.get("allOf", []), list):  # else llguidance refuses it
+        part["allOf"] = [*existing, *others]
 
 
 def _within(part: Schema) -> Iterator[Any]:
@@ -58,7 +58,7 @@ def _within(part: Schema) -> Iterator[Any]:
 
 
 def _look_up(reference: object, base: Any) -> Any:
-    """Follows a JSON pointer. None for any other reference."""
+    """Follow a JSON pointer. Return None for any other kind of reference."""
     if not isinstance(reference, str) or (steps := unquote(reference).split("/"))[0] != "#":
         return None
     for step in steps[1:]:

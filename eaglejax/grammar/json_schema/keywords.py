@@ -1,12 +1,7 @@
-"""JSON Schema keywords that llguidance lacks, dropped or restated where that keeps the meaning.
+"""Rewrites of the JSON Schema keywords that llguidance lacks, or enforces too loosely.
 
-Whatever is left, llguidance refuses by name.
-
-A schema's numbers, where llguidance would refuse them or allow too much.
-
-Turns `oneOf` into `anyOf` where no value can fit two alternatives.
-
-llguidance does the same, but not for tags that are numbers, nor through `$ref`s such as pydantic's.
+Each is dropped or restated where that keeps the meaning. Whatever is left, llguidance refuses by
+name.
 """
 
 import json
@@ -31,9 +26,17 @@ _ONLY_FOR = {
 }
 _APPLICATORS = {"$ref", "allOf", "anyOf", "oneOf"}
 
+EXACT_INTEGERS = 2**53
+WIDEST_BOUND = 2**63  # llguidance reads a bound's whole part as an int64
+NUDGE = 1e-9
+# Each bound's keywords, by the direction that leads into the range.
+_SIDES = {1: ("minimum", "exclusiveMinimum"), -1: ("maximum", "exclusiveMaximum")}
+
+MAX_DEPTH = 8  # of unions within unions, which may be cyclic
+
 
 def drop_vacuous(part: Schema) -> None:
-    """Removes the keywords that constrain nothing where they stand."""
+    """Remove the keywords that constrain nothing where they stand."""
     vacuous = list(_UNREAD)
     for kind, keys in _ONLY_FOR.items():
         if isinstance(types := part.get("type"), str | list) and kind not in types:
@@ -80,22 +83,22 @@ def _restate_unevaluated(part: Schema, key: str, plain: str) -> None:
 
 
 def restate_negation(part: Schema) -> None:
-    """`not: {}`, which is Zod's `never`, allows nothing."""
+    """Replace `not: {}`, which is Zod's `never`, with a schema that allows nothing."""
     if _allows_all(part.get("not")):
         del part["not"]
         also_require(part, False)
 
 
 def restate_property_names(part: Schema, document: Document) -> None:
-    """Restates a list of names, or one pattern, format or length, as the only keys allowed."""
+    """Restate `propertyNames`, if a list, pattern, format or length, as the only keys allowed."""
     if "propertyNames" not in part:
         return
-    stated = part.pop("propertyNames")
-    for names in document.chain(stated):  # what stands beside a `$ref` counts too
+    given = part.pop("propertyNames")
+    for names in document.chain(given):  # what stands beside a `$ref` counts too
         if isinstance(names, bool):
             names = {} if names else {"enum": []}
         if not isinstance(names, dict):
-            raise EaglejaxError(f"propertyNames cannot be enforced: {json.dumps(stated)}")
+            raise EaglejaxError(f"propertyNames cannot be enforced: {json.dumps(given)}")
         rule = {key: names[key] for key in sorted(names.keys() - _ANNOTATIONS - {"$ref"})}
         if rule.get("type") in ("string", ["string"]):
             del rule["type"]
@@ -129,7 +132,7 @@ def _is_name(schema: Any) -> bool:
 
 
 def check_min_properties(part: Schema) -> None:
-    """llguidance lets an unnamed key come twice, and counts it twice."""
+    """Refuse a `minProperties` that a repeated key could meet: llguidance counts it twice."""
     least, required = part.get("minProperties"), part.get("required", [])
     is_closed = part.get("additionalProperties") is False and "patternProperties" not in part
     if is_closed or not (isinstance(least, int) and isinstance(required, list)):
@@ -141,14 +144,8 @@ def check_min_properties(part: Schema) -> None:
         )
 
 
-EXACT_INTEGERS = 2**53
-WIDEST_BOUND = 2**63  # llguidance reads a bound's whole part as an int64
-NUDGE = 1e-9
-_SIDES = {1: ("minimum", "exclusiveMinimum"), -1: ("maximum", "exclusiveMaximum")}  # by way inwards
-
-
 def restate_numbers(part: Schema) -> None:
-    """llguidance holds each number as a float, and would enforce a large integer's neighbour."""
+    """Adjust or refuse large integers. llguidance holds floats, and would enforce a neighbour."""
     for number in _integers([part.get(key) for key in ("const", "enum", "multipleOf")]):
         if abs(number) > EXACT_INTEGERS:
             raise EaglejaxError(f"an integer past 2**53 cannot be held exactly: {number}")
@@ -162,12 +159,13 @@ def restate_numbers(part: Schema) -> None:
 
 
 def _exclude_whole_bound(part: Schema, inwards: int) -> None:
-    """llguidance allows 0 for `0 < x <= 0.5`, and likewise in any range within one whole number."""
+    """Move an exclusive integer bound inwards: llguidance allows 0 for `0 < x <= 0.5`."""
     inclusive, exclusive = _SIDES[inwards]
     key = inclusive if part.get(exclusive) is True else exclusive  # draft 4 has a flag
     bound = _bounds(part, inwards).get(key)
     if bound is None or bound % 1 or not 0 <= inwards * bound < EXACT_INTEGERS:
         return
+    # The fault shows only in a range that lies within one whole number.
     low, high = sorted((bound, bound + inwards))
     if any(low < other < high for other in _bounds(part, -inwards).values()):
         part[key] = bound + inwards * max(NUDGE, math.ulp(bound))
@@ -185,11 +183,12 @@ def _integers(value: Any) -> Iterator[int]:
             yield from _integers(each)
 
 
-MAX_DEPTH = 8  # of unions within unions, which may be cyclic
-
-
 def restate_one_of(part: Schema, document: Document) -> None:
-    """A `discriminator`'s key becomes required, even if it has a default, as OpenAPI demands."""
+    """Turn `oneOf` into `anyOf` where no value can fit two alternatives.
+
+    llguidance does too, but not for numeric tags, nor through `$ref`s such as pydantic's. A
+    `discriminator`'s key becomes required, even if it has a default, as OpenAPI demands.
+    """
     # llguidance takes no recursive `$ref` in a union that has a keyword it does not know.
     options, discriminator = part.get("oneOf"), part.pop("discriminator", None)
     if not isinstance(options, list) or "anyOf" in part:
@@ -212,7 +211,7 @@ def restate_one_of(part: Schema, document: Document) -> None:
 
 
 def _variants(schema: Any, document: Document, depth: int) -> list[Schema]:
-    """Schemas of which each valid value fits at least one."""
+    """Flatten nested unions into schemas, at least one of which fits each valid value."""
     schema = document.chain(schema)[-1]
     if not isinstance(schema, dict):
         return [{}]
@@ -234,8 +233,8 @@ def _are_disjoint(a: Schema, b: Schema, union: Schema, tags: list[str], document
 
 
 def _types(schema: Schema) -> set[str]:
-    stated = schema.get("type", ["null", "boolean", "number", "string", "array", "object"])
-    names = map(str, stated if isinstance(stated, list) else [stated])
+    given = schema.get("type", ["null", "boolean", "number", "string", "array", "object"])
+    names = map(str, given if isinstance(given, list) else [given])
     return {"number" if name == "integer" else name for name in names}
 
 
@@ -244,7 +243,7 @@ def _required(schema: Schema) -> list[str]:
 
 
 def _values(schema: Schema, key: str, document: Document) -> list[Any] | None:
-    """All that an object's key may hold, if they are listed."""
+    """Return all that an object's key may hold, or None if they are not listed."""
     properties = schema.get("properties")
     match document.chain(properties.get(key))[-1] if isinstance(properties, dict) else None:
         case {"const": value}:

@@ -1,4 +1,4 @@
-"""A string's `format` and `pattern`, where llguidance lacks them or allows too much."""
+"""Rewrites of a string's `format` and `pattern`, where llguidance lacks them or is too loose."""
 
 import re
 
@@ -38,9 +38,9 @@ FORMATS = {
     "byte": _base64("[A-Za-z0-9+/]"),
     "base64url": _base64("[A-Za-z0-9_-]"),
 }
-# Those of pydantic and OpenAPI that any string fits.
+# Formats from pydantic and OpenAPI that any string fits.
 _HINTS = ("binary", "password", "path", "int32", "int64", "float", "double")
-# The standard's others. llguidance enforces the first line, and refuses the rest.
+# The standard's other formats. llguidance enforces the first line, and refuses the rest.
 _STANDARD = (
     *("duration", "email", "hostname", "ipv4", "ipv6", "uri"),
     *("idn-email", "idn-hostname", "iri", "iri-reference"),
@@ -49,7 +49,7 @@ _STANDARD = (
 MAX_HOSTNAME = 253
 
 _LEADING_LOOK_AHEAD = re.compile(r"\^\(\?=((?:[^()\\]|\\.)*+)\)")
-# The negative ones that generators begin a pattern with, each as a pattern without one.
+# Negative look-aheads with which schema generators begin a pattern, and an equivalent of each.
 _EXCLUSIONS = {
     r"(?!\.)": r"^(?:[^.][\s\S]*)?$",  # Zod's e-mail address has this and the next
     r"(?!.*\.\.)": r"^\.?(?:[^.]+\.)*[^.]*$",
@@ -61,7 +61,7 @@ _ZOD_DURATION = (  # which every `format: duration` matches
 
 
 def restate_format(part: Schema) -> None:
-    """Where a format is none of the standard's, a `pattern` beside it is taken to define it."""
+    """Replace a `format` with a regex. A non-standard one is defined by a `pattern` beside it."""
     if not isinstance(name := part.get("format"), str):
         return
     beside = [part, *others] if isinstance(others := part.get("allOf"), list) else [part]
@@ -79,7 +79,7 @@ def restate_format(part: Schema) -> None:
 
 
 def restate_look_aheads(part: Schema) -> None:
-    """llguidance has no look-ahead, but it can match several patterns at once."""
+    """Turn leading look-aheads, which llguidance lacks, into patterns that must also match."""
     if _has_alternatives(str(part.get("pattern"))):  # a look-ahead then binds only the first
         return
     for ahead, equivalent in _EXCLUSIONS.items():
