@@ -360,11 +360,10 @@ def test_a_model_needs_a_tokenizer_and_an_eos(tokenizer, has_tokenizer, eos_ids)
 
 HOLDER = """
 import sys
-from eaglejax.grammar.guide import Guide, wait_for_any
+from eaglejax.grammar.client import GrammarClient, Processes, wait_for_any
 from eaglejax.grammar.messages import Grammar, Vocabulary
-from eaglejax.grammar.processes import Processes
 processes = Processes(lambda: Vocabulary(open(sys.argv[1]).read(), 49152, (2,), {}))
-guide = Guide(processes, Grammar("regex", "a", None), [], 0)
+guide = GrammarClient(processes, Grammar("regex", "a", None), [], 0)
 guide.follow()
 print(wait_for_any([guide], None), flush=True)
 sys.stdin.read()
