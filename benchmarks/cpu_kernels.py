@@ -15,9 +15,9 @@ import numpy as np
 
 from eaglejax.cpu import native
 from eaglejax.cpu.attention import attend
-from eaglejax.cpu.matmul import fused_matmul, native_matmul, xla_matmul
 from eaglejax.cpu.prepack import prepack
 from eaglejax.ops.matmul import project
+from eaglejax.ops.matmul.dense import fused_matmul, native_matmul, xla_matmul
 from eaglejax.quantised import QuantisedWeight, rounded_to_int8
 
 LAYERS, HIDDEN, MLP, VOCABULARY = 30, 576, 1536, 49152

@@ -20,8 +20,8 @@ import jax
 import numpy as np
 
 from eaglejax import LLM, SamplingParams
-from eaglejax.cpu import matmul
 from eaglejax.measure.prompts import QUESTIONS
+from eaglejax.ops.matmul import dense
 from eaglejax.presets import DEFAULT_MODEL
 
 ROWS = 6
@@ -75,7 +75,7 @@ def another_order_of_sums() -> Iterator[None]:
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, EAGLEJAX_CACHE_DIR=folder),
-        mock.patch.object(matmul, "native_product", matmul.fused_matmul),
+        mock.patch.object(dense, "native_matmul", dense.fused_matmul),
     ):
         yield
 

@@ -15,8 +15,7 @@ from eaglejax.decode.state import Models
 from eaglejax.models.attention import Attention
 from eaglejax.models.mla import LatentAttention
 from eaglejax.models.sharding import model_devices
-from eaglejax.ops.attention.selftest import AttentionShape
-from eaglejax.ops.selftest import checked_backend
+from eaglejax.ops.attention.selftest import AttentionShape, checked_backend
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,6 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32
 
-from eaglejax.cpu.by_head import HeadRows, per_head_matmul
 from eaglejax.kvcache.paged import Attend
 from eaglejax.kvcache.specs import KVSpec
 from eaglejax.models.attention import Heads
@@ -20,6 +19,7 @@ from eaglejax.models.config import LatentConfig, LayerConfig
 from eaglejax.models.layers import Hidden, Linear, RMSNorm, project_all
 from eaglejax.models.rope import Rotation
 from eaglejax.models.sharding import INPUTS, OUTPUTS, Split
+from eaglejax.ops.matmul.per_head import HeadRows, per_head_matmul
 
 LATENT_NORM_EPS = 1e-6  # as in Transformers, whatever the other norms have
 

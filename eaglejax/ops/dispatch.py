@@ -1,11 +1,14 @@
-"""Operations that choose their form when a program is lowered.
+"""What all operations share to choose a kernel: the lowering hook, the GPU's model, and warnings.
 
-Only then does JAX know the platform and the card. `lax.platform_dependent` alone would import and
-trace every kernel on every machine, and could not tell which fallback to report.
+The choice is made when a program is lowered, because only then does JAX know the platform and the
+card. `lax.platform_dependent` alone would import and trace every kernel on every machine, and
+could not tell which fallback to report.
 """
 
+import importlib
+import logging
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -13,13 +16,20 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jaxtyping import Array
 
-Form = Callable[..., Array]
+logger = logging.getLogger(__name__)
+
+TRITON_CAPABILITY = 8.0
+HOPPER_CAPABILITY = 9.0
+CAPABILITIES = {"V100": 7.0, "T4": 7.5, "H100": 9.0, "H200": 9.0, "H800": 9.0}
 
 
 def platform_primitive(
-    name: str, result: Callable[..., Any], forms: Mapping[str | None, Form]
+    name: str, result: Callable[..., Any], lowerings: Mapping[str | None, Callable[..., Array]]
 ) -> Primitive:
-    """`result` gives its shape. `forms` are by platform, with None for any other."""
+    """Make a primitive that lowers to `lowerings[platform]`, or on other platforms to that of None.
+
+    `result` is its abstract evaluation: it gives the result's shape and dtype.
+    """
     primitive = Primitive(name)
 
     @partial(jax.jit, static_argnums=0)
@@ -28,11 +38,41 @@ def platform_primitive(
 
     @primitive.def_impl
     def eagerly(*arrays: Array, **params: Any) -> Array:
-        """Under `jax.disable_jit` it is one operation, compiled like any other."""
+        """Compile it as a single operation, even under `jax.disable_jit`."""
         with jax.disable_jit(False):
             return compiled(tuple(params.items()), *arrays)
 
     primitive.def_abstract_eval(result)
-    for platform, form in forms.items():
-        mlir.register_lowering(primitive, mlir.lower_fun(form, multiple_results=False), platform)
+    for platform, lower in lowerings.items():
+        mlir.register_lowering(primitive, mlir.lower_fun(lower, multiple_results=False), platform)
     return primitive
+
+
+def triton_unsupported_reason(platform: str, module: str) -> str | None:
+    """Why the Triton kernel in `module` cannot run here on any arguments, or None if it can."""
+    if platform == "cuda":
+        card, capability = gpu_card()
+        if capability < TRITON_CAPABILITY:
+            return f"the {card} is below compute capability {TRITON_CAPABILITY}"
+    try:
+        importlib.import_module(module)
+    except ImportError as error:
+        return f"JAX {jax.__version__} lacks Pallas's Triton back end ({error})"
+    return None
+
+
+def gpu_card() -> tuple[str, float]:
+    """The name and compute capability of the GPU that is being lowered for."""
+    try:
+        card = jax.local_devices(backend="cuda")[0]
+    except RuntimeError:  # ahead of time, on a machine without one: only a mesh can name it
+        target = jax.sharding.get_abstract_mesh().abstract_device
+        name = target.device_kind if target else "unnamed GPU"
+        known = (capability for model, capability in CAPABILITIES.items() if model in name)
+        return name, next(known, TRITON_CAPABILITY)
+    return card.device_kind, float(card.compute_capability)
+
+
+@cache
+def warn_once(message: str) -> None:
+    logger.warning(message)

@@ -14,12 +14,12 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Float, Int32
 
-from eaglejax.cpu.matmul import xla_matmul
 from eaglejax.draft.registry import TrainableConfig, TrainableHead, trainable_drafter
 from eaglejax.draft.unroll import Batch, Bias, at_rows
 from eaglejax.models.config import FINAL_STATE, TargetConfig
 from eaglejax.models.layers import soft_cap
 from eaglejax.models.target import Target
+from eaglejax.ops.matmul.dense import xla_matmul
 from eaglejax.sampling import argmax
 from eaglejax.train.unpack import unpacked
 

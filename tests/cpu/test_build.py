@@ -107,7 +107,7 @@ def test_the_thread_count_can_be_lowered(monkeypatch):
 
 
 def test_importing_builds_nothing_and_starts_no_back_end(tmp_path):
-    code = "import eaglejax.cpu.attention, eaglejax.cpu.product"
+    code = "import eaglejax.cpu.attention, eaglejax.cpu.matmul"
     run_python(code, EAGLEJAX_CACHE_DIR=str(tmp_path), JAX_PLATFORMS="absent")
     assert not any(tmp_path.iterdir())
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from eaglejax.cpu.by_head import HeadRows, _when_needed, per_head_matmul
+from eaglejax.ops.matmul.per_head import HeadRows, _when_needed, per_head_matmul
 from tests.pallas.packed_cases import Format
 
 HEADS, ROWS, COLUMNS = 5, 14, 64

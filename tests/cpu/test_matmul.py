@@ -8,8 +8,8 @@ from jax import lax
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from eaglejax.cpu import native
-from eaglejax.cpu.matmul import fused_matmul, xla_matmul
 from eaglejax.ops.matmul import project
+from eaglejax.ops.matmul.dense import fused_matmul, xla_matmul
 
 
 def normal(*shape, dtype=jnp.float32):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from eaglejax.cpu import native
+from eaglejax.cpu.matmul import packed, supports_quantised
 from eaglejax.cpu.prepack import prepack
-from eaglejax.cpu.quantised import can_multiply, native_matmul
 from eaglejax.ops.matmul import project
 from eaglejax.quantised import QuantisedWeight
 
@@ -55,8 +55,8 @@ def assert_is_product(y, x, wide, is_rounded):
 def test_matches_numpy(kind, zeros, rounds, count, inputs, group):
     both = [random_weight(kind, n, inputs, group, zeros, rounds=rounds) for n in (128, 1, 75)]
     x, weights = rows(count, inputs), [weight for weight, _ in both]
-    assert can_multiply(x, weights)
-    products = native_matmul(x, *weights)
+    assert supports_quantised(weights)
+    products = packed(x, *weights)
     for y, (_, wide) in zip(products, both, strict=True):
         assert_is_product(y, x, wide, rounds and kind != "fp8")
     jax.tree.map(np.testing.assert_array_equal, project(x, *prepack(weights)), products)
@@ -125,9 +125,9 @@ def test_a_row_does_not_depend_on_the_others(is_int8):
     x, plain = rows(140, 320), rows(90, 320).astype(jnp.bfloat16)
     (weight,) = prepack([random_weight("int8", 90, 320, 32)[0] if is_int8 else plain])
     x[-2] *= 1e4
-    (whole,) = native_matmul(x, weight)
+    (whole,) = packed(x, weight)
     for count in (1, 2, 3, 5, 8, 17):
-        np.testing.assert_array_equal(native_matmul(x[-count:], weight)[0], whole[-count:])
+        np.testing.assert_array_equal(packed(x[-count:], weight)[0], whole[-count:])
 
 
 def test_vmap_adds_rows():

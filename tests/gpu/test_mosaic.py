@@ -71,10 +71,10 @@ def test_each_kernels_trial_compiles(kernel, card):
     from eaglejax.ops import selftest
     from eaglejax.ops.attention import xla
     from eaglejax.ops.attention.backends import kernel_attend
-    from eaglejax.ops.attention.selftest import AttentionShape, selftest_cases
+    from eaglejax.ops.attention.selftest import AttentionShape, _scaled, selftest_cases
 
     placed = partial(jax.ShapeDtypeStruct, sharding=jax.sharding.SingleDeviceSharding(card))
-    reference, attend = selftest._scaled(xla.attend), selftest._scaled(kernel_attend(kernel))
+    reference, attend = _scaled(xla.attend), _scaled(kernel_attend(kernel))
     for case in selftest_cases(AttentionShape(32, 8, 128, "bfloat16", 128, 32)):
         arguments = jax.tree.map(lambda x: placed(x.shape, x.dtype), (np.int32(2), *case))
         assert not Program(selftest._compiled(reference, arguments, {}).as_text()).kernels()

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from jax import lax
 
-from eaglejax.cpu import quantised as cpu
-from eaglejax.ops.attention import backends
+from eaglejax.cpu import matmul as cpu
+from eaglejax.ops import dispatch
 from eaglejax.ops.matmul import project, quantised_xla
 from tests.pallas.cases import ON_GPU
 from tests.pallas.lowered import H100, TPUS, mesh_of_one
@@ -26,7 +26,7 @@ SIGNS = {"kernel": "triton", "unpacked": "optimization_barrier"}
 
 
 def lowered_form(device, weight, mesh=None, function=project):
-    backends.warn_once.cache_clear()
+    dispatch.warn_once.cache_clear()
     x = jax.ShapeDtypeStruct((5, weight.shape[1]), "bfloat16")
     with jax.sharding.use_abstract_mesh(mesh or mesh_of_one(device)):
         traced = jax.jit(lambda *operands: function(*operands)).trace(x, weight)
@@ -113,7 +113,7 @@ def looped_chain(x, weights):
 )
 def test_with_no_kernel_one_copy_is_alive(monkeypatch, layers, form):
     """No other test has these shapes, so none has traced them with the native kernel."""
-    monkeypatch.setattr(cpu, "can_multiply", lambda x, weights: False)
+    monkeypatch.setattr(cpu, "supports_quantised", lambda weights: False)
     x = jax.ShapeDtypeStruct((8, 520), "float32")
     memory = jax.jit(layers).lower(x, [form.shapes()] * 4).compile().memory_analysis()
     assert 1 <= memory.temp_size_in_bytes / (520 * 520 * 4) < 1.5

@@ -13,8 +13,7 @@ from eaglejax.cli.main import run
 from eaglejax.decode.setup import _shapes
 from eaglejax.decode.state import Models
 from eaglejax.draft.registry import select_drafter
-from eaglejax.ops import selftest
-from eaglejax.ops.attention import backends, xla
+from eaglejax.ops.attention import backends, selftest, xla
 from eaglejax.ops.attention.selftest import AttentionShape, selftest_cases
 from eaglejax.pallas.attention import tpu, triton
 from tests.goldens import golden
@@ -38,14 +37,14 @@ def install(monkeypatch, tmp_path):
         monkeypatch.setattr(triton, "attend", lambda *given: (calls.append(1), attend(*given))[1])
         return calls
 
-    selftest._proven.cache_clear()
+    selftest._checked.cache_clear()
     yield install
-    selftest._proven.cache_clear()
+    selftest._checked.cache_clear()
 
 
 def prove(backend="auto", shape=SHAPE):
     """As a new process would."""
-    selftest._proven.cache_clear()
+    selftest._checked.cache_clear()
     return selftest.checked_backend(backend, [shape], jax.devices()[0])
 
 
@@ -99,7 +98,9 @@ def test_our_kernels_pass_and_are_tried_once(install, caplog, kernel, dtype):
 def test_a_kernel_is_tried_in_captured_loops_only_for_an_engine_that_has_them(install, monkeypatch):
     install(refusing)
     asked = []
-    monkeypatch.setattr(selftest, "step_options", lambda _, loops: asked.append(loops) or {})
+    monkeypatch.setattr(
+        "eaglejax.ops.selftest.step_options", lambda _, loops: asked.append(loops) or {}
+    )
     prove()
     selftest.checked_backend("auto", [SHAPE], jax.devices()[0], graph_loops=True)
     assert asked == [False, True]

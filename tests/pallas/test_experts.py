@@ -9,8 +9,7 @@ import pytest
 from jax.interpreters import mlir
 
 from eaglejax.cpu import native
-from eaglejax.ops import moe, selftest
-from eaglejax.ops.attention import backends
+from eaglejax.ops import dispatch, moe, selftest
 from eaglejax.ops.moe import kernel
 from eaglejax.pallas import moe_triton
 from tests.pallas.cases import ON_GPU
@@ -95,12 +94,12 @@ def install(monkeypatch, tmp_path):
             return multiply(x, owners, stack, dtype, tiling)
 
         monkeypatch.setattr(moe_triton, "multiply", counted)
-        backends.warn_once.cache_clear()
+        dispatch.warn_once.cache_clear()
         jax.clear_caches()
         return calls
 
     yield install
-    selftest._failure.cache_clear()
+    selftest._test_matmul.cache_clear()
     jax.clear_caches()
 
 

@@ -10,8 +10,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.interpreters import mlir
 
 from eaglejax.cpu import native
-from eaglejax.ops import selftest
-from eaglejax.ops.attention import backends
+from eaglejax.ops import dispatch, selftest
 from eaglejax.ops.moe import kernel, run_experts
 from eaglejax.pallas import moe_tpu
 from tests.pallas.lowered import TPUS, assert_fits, tpu_kernels
@@ -81,7 +80,7 @@ def test_it_serves_a_mixture_in_shard_map_if_it_passes_its_trial(
     monkeypatch.setattr(moe_tpu, "multiply", multiply)
     monkeypatch.setitem(kernel.KERNELS, "cpu", moe_tpu.__name__)
     mlir.register_lowering(kernel._primitive, partial(kernel._lower, "cpu"), "cpu")
-    for forget in (jax.clear_caches, selftest._failure.cache_clear):
+    for forget in (jax.clear_caches, selftest._test_matmul.cache_clear):
         forget()
         request.addfinalizer(forget)
 
@@ -149,6 +148,6 @@ def test_on_a_mesh_the_kernels_serve_only_inside_shard_map():
     [({"inner": 704}, "not a multiple of 128"), ({"dtypes": ("float16",) * 2}, "not float16")],
 )
 def test_what_it_cannot_take_runs_in_the_loop(shapes, cause, caplog):
-    backends.warn_once.cache_clear()
+    dispatch.warn_once.cache_clear()
     assert "@tpu_custom_call" not in lowered(**shapes)
     assert cause in caplog.text

@@ -10,8 +10,7 @@ import pytest
 from jax.interpreters import mlir
 
 from eaglejax.cpu import native
-from eaglejax.ops import selftest
-from eaglejax.ops.attention import backends
+from eaglejax.ops import dispatch, selftest
 from eaglejax.ops.matmul import project, quantised, quantised_gpu, quantised_xla
 from eaglejax.ops.matmul.quantised_gpu import gpu_matmul
 from eaglejax.ops.moe import run_experts
@@ -97,11 +96,11 @@ def install(monkeypatch, tmp_path):
             return multiply(x, weight, dtype, tiling)
 
         monkeypatch.setattr(matmul_triton, "multiply", counted)
-        backends.warn_once.cache_clear()
+        dispatch.warn_once.cache_clear()
         return calls
 
     yield install
-    selftest._failure.cache_clear()
+    selftest._test_matmul.cache_clear()
 
 
 def check_product(form, dtype="float32"):

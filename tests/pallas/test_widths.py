@@ -7,8 +7,8 @@ import jax
 import pytest
 
 from eaglejax.errors import EaglejaxError
-from eaglejax.ops import selftest
-from eaglejax.ops.attention import backends, paged_attention
+from eaglejax.ops import dispatch
+from eaglejax.ops.attention import backends, paged_attention, selftest
 from eaglejax.ops.attention.selftest import AttentionShape
 from tests.pallas.cases import IDLE, Case, assert_close, decode, prompt, tree
 from tests.pallas.lowered import H100, TPUS, mesh_of_one
@@ -49,7 +49,7 @@ def test_a_named_kernel_is_refused_though_it_would_be_interpreted(backend):
 
 @pytest.mark.parametrize(("device", "platform"), [(TPUS["v6e"], "tpu"), (H100, "cuda")])
 def test_on_an_accelerator_auto_says_that_xla_serves(device, platform, caplog):
-    backends.warn_once.cache_clear()
+    dispatch.warn_once.cache_clear()
     case = CASES["half of the key"]
     arguments = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), case.build()[0])
     with jax.sharding.use_abstract_mesh(mesh_of_one(device)):
@@ -68,7 +68,7 @@ def test_widths_that_do_not_make_a_row_are_refused(value_size):
 def test_only_the_layers_that_a_kernel_serves_are_tried(monkeypatch):
     tried, usual = [], AttentionShape(4, 2, 64, "bfloat16", page_size=16, tree_size=4)
     monkeypatch.setitem(backends.PLATFORM_KERNELS, "cpu", ("gpu",))
-    monkeypatch.setattr(selftest, "_proven", selftest._proven.__wrapped__)
+    monkeypatch.setattr(selftest, "_checked", selftest._checked.__wrapped__)
     monkeypatch.setattr(selftest, "_failure", lambda backend, shape, *_: tried.append(shape))
     shapes = replace(usual, is_halved=False), usual
     assert selftest.checked_backend("auto", shapes, jax.devices()[0]) == "auto"

@@ -1,4 +1,7 @@
-"""The one entry point of paged tree attention. Its back end is chosen when it is lowered."""
+"""Paged tree attention: the one entry point, whose back end is chosen when it is lowered.
+
+`layout.py` defines the inputs, `xla.py` is the reference, and `backends.py` makes the choice.
+"""
 
 from functools import partial
 from typing import Any
@@ -23,7 +26,7 @@ def paged_attention(
     backend: str = "auto",
     value_size: int | None = None,
 ) -> Float[Array, "tokens heads value_size"]:
-    """Attend to a pool that already holds this step's keys and values. Padding gives zeros.
+    """Attend to a KV pool that already holds this step's keys and values. Padding gives zeros.
 
     Values are as wide as keys, unless `value_size` says otherwise; `layout.py` says where they lie.
     Slots and page-table entries that no query sees may hold anything. There is no gradient.
@@ -32,7 +35,7 @@ def paged_attention(
     head_size = q.shape[-1]
     value_size = head_size if value_size is None else value_size
     is_halved = value_columns(pool, head_size, value_size) == slice(head_size, 2 * head_size)
-    options = {"scale": scale, "backend": backend, "own_values": None if is_halved else value_size}
+    options = {"scale": scale, "backend": backend, "value_size": None if is_halved else value_size}
     return _primitive.bind(q, pool, *jax.tree.leaves(visibility), **options)
 
 
@@ -43,14 +46,14 @@ def _attend(
     *fields: Array,
     scale: float,
     backend: str,
-    own_values: int | None,
+    value_size: int | None,
 ) -> Array:
     seen = AttentionMetadata(*fields)
-    return choose(backend, platform, pool, seen, own_values)(q, pool, seen, scale)
+    return choose(backend, platform, pool, seen, value_size)(q, pool, seen, scale)
 
 
-def _result(q: Any, *_: Any, own_values: int | None, **__: Any) -> Any:
-    return q.update(shape=(*q.shape[:-1], own_values or q.shape[-1]))
+def _result(q: Any, *_: Any, value_size: int | None, **__: Any) -> Any:
+    return q.update(shape=(*q.shape[:-1], value_size or q.shape[-1]))
 
 
 _primitive = platform_primitive(

@@ -1,13 +1,26 @@
-"""Small batches that reach each part of a kernel: prompts, trees, blocks, windows, long texts."""
+"""The self-test of attention kernels: three small batches for each shape, against the reference.
 
-from collections.abc import Iterator, Sequence
+The batches reach each part of a kernel: a tree, a block whose tokens see later ones, a prefill with
+a sliding window, a long context, many sequences, and NaN in the unused slots.
+"""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.backend import backends as clients
+from jaxtyping import Array
 
+from eaglejax.errors import EaglejaxError
+from eaglejax.ops.attention import backends, xla
 from eaglejax.ops.attention.layout import WORD_BITS, AttentionMetadata
+from eaglejax.ops.selftest import RETRY, Fault, apart, cached_selftest, compare
+
+log = logging.getLogger(__name__)
 
 LONG = 1100  # slots: several blocks of every kernel, and several splits
 CROWD = 300  # sequences times KV heads: more than a GPU has programs, so that some take two
@@ -16,7 +29,7 @@ SHARPNESS = 8  # of the queries: a few slots then decide each result, so a wrong
 
 @dataclass(frozen=True)
 class AttentionShape:
-    """What a kernel is given on one device, apart from the batch."""
+    """The sizes of one attention layer on one device, apart from those of the batch."""
 
     heads: int
     kv_heads: int
@@ -27,7 +40,65 @@ class AttentionShape:
     is_halved: bool = True  # each row is a key beside a value of the same width
 
 
+def checked_backend(
+    backend: str, shapes: Iterable[AttentionShape], device: Any, graph_loops: bool = False
+) -> str:
+    """Self-test the kernel that `backend` selects on `device`, and return the back end to use.
+
+    If the kernel fails, "auto" falls back to "xla", and a named back end raises.
+    With `graph_loops`, the test runs in a loop that a CUDA graph captures, as the engine's will.
+    """
+    has_kernel = _platform(device) in backends.PLATFORM_KERNELS
+    if backend == "xla" or (backend == "auto" and not has_kernel):
+        return backend
+    distinct = tuple(dict.fromkeys(shapes))
+    halved = tuple(shape for shape in distinct if shape.is_halved)  # no kernel takes the others
+    if halved != distinct:
+        backends.refuse_kernel(backend)
+    return _checked(backend, halved, device, graph_loops) if has_kernel else backend
+
+
+@cache
+def _checked(
+    backend: str, shapes: tuple[AttentionShape, ...], device: Any, graph_loops: bool
+) -> str:
+    for shape in shapes:
+        failure = apart(_failure, backend, shape, device, graph_loops)
+        if failure and backend != "auto":
+            raise EaglejaxError(f"{failure}; use attention_backend 'auto' ({RETRY})")
+        if failure:
+            log.warning("attention runs in plain XLA: %s (%s)", failure, RETRY)
+            return "xla"
+    return backend
+
+
+def _failure(backend: str, shape: AttentionShape, device: Any, graph_loops: bool) -> str | None:
+    """Self-test the kernel that `backend` selects for one shape. Return why it failed, or None."""
+    _, pool, seen = next(selftest_cases(shape))
+    if (kernel := backends.kernel_on(_platform(device), backend, pool, seen)) is None:
+        return None
+
+    def attempt() -> Fault | None:
+        attend, reference = _scaled(backends.kernel_attend(kernel)), _scaled(xla.attend)
+        cases = selftest_cases(shape)
+        faults = (compare(attend, reference, case, device, graph_loops) for case in cases)
+        return next(filter(None, faults), None)
+
+    return cached_selftest(f"the {kernel!r} kernel", (shape, graph_loops), attempt, device)
+
+
+def _scaled(attend: backends.Attend) -> Callable[..., Array]:
+    return lambda q, pool, seen: attend(q, pool, seen, q.shape[-1] ** -0.5)
+
+
+def _platform(device: Any) -> str:
+    """The platform as lowering names it: "cuda" or "rocm", where the device says only "gpu"."""
+    return next(name for name, client in clients().items() if client is device.client)
+
+
 class Query(NamedTuple):
+    """One token's entries in `AttentionMetadata`."""
+
     first_visible: int
     tree_start: int
     ancestors: int  # a bit for each node
@@ -38,11 +109,11 @@ class Query(NamedTuple):
 
 
 def selftest_cases(shape: AttentionShape) -> Iterator[tuple[Any, Any, AttentionMetadata]]:
-    """Arguments of `paged_attention`, on the host. Kernels cut a lone query differently."""
+    """Yield host arguments for `paged_attention`. A lone query is tiled apart, so it has a case."""
     rng = np.random.default_rng(0)
     decoding = [Query(0, LONG, 1)]
     prompt = [Query(max(slot - 100, 0), slot, 1) for slot in range(150)]  # with a window
-    block = [Query(1, 5, 2**shape.tree_size - 1)] * shape.tree_size  # each row sees later ones too
+    block = [Query(1, 5, 2**shape.tree_size - 1)] * shape.tree_size  # each sees later ones too
     yield _batch(shape, [[], block, prompt, decoding, _tree(shape.tree_size, 300, rng)], 3, rng)
     yield _batch(shape, [decoding, []], 0, rng)
     crowd = range(CROWD // shape.kv_heads + 1)
@@ -59,18 +130,18 @@ def _tree(size: int, cached: int, rng: np.random.Generator) -> list[Query]:
 def _batch(
     shape: AttentionShape, runs: Sequence[list[Query]], padding: int, rng: np.random.Generator
 ) -> tuple[Any, Any, AttentionMetadata]:
-    """Pages lie in no order, and slots past a sequence's end hold NaN."""
+    """Make a batch with a sequence for each run. Pages are shuffled, and unused slots hold NaN."""
     size, dtype = shape.page_size, jnp.dtype(shape.dtype)
     lengths = [run[-1].end if run else 0 for run in runs]
     counts = [-(-length // size) for length in lengths]
     pool = np.full((sum(counts) + 1, shape.kv_heads, size, 2 * shape.head_size), np.nan, dtype)
     table = np.zeros((len(runs), max(counts)), np.int32)
     pages = np.split(1 + rng.permutation(sum(counts)), np.cumsum(counts))
-    for row, length in enumerate(lengths):
-        table[row, : counts[row]] = pages[row]
+    for sequence, length in enumerate(lengths):
+        table[sequence, : counts[sequence]] = pages[sequence]
         entries, offsets = np.divmod(np.arange(length), size)
         kv = rng.uniform(-1, 1, (length, shape.kv_heads, pool.shape[-1]))
-        pool[table[row, entries], :, offsets] = kv
+        pool[table[sequence, entries], :, offsets] = kv
 
     queries = [query for run in runs for query in run] + [Query(0, 0, 1)] * padding
     first_visible, tree_start, paths = zip(*queries, strict=True)

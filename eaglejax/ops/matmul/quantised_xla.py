@@ -1,4 +1,4 @@
-"""The products by a packed weight in plain XLA. All gather x by `order`, never the weights."""
+"""Matmuls by a quantised weight in plain XLA: the reference, and the fallbacks."""
 
 from dataclasses import replace
 
@@ -7,39 +7,46 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from eaglejax.cpu.matmul import Rows, xla_matmul
+from eaglejax.cpu.matmul import Rows
+from eaglejax.ops.matmul.dense import xla_matmul
 from eaglejax.quantised import QuantisedWeight
 
-Product = Float[Array, "*batch out"]
+Output = Float[Array, "*batch out"]
 
 
 def sort_inputs(x: Rows, weight: QuantisedWeight) -> tuple[Rows, QuantisedWeight]:
-    """The same product, with no `order`."""
+    """Gather x's columns by the weight's `order`, which costs less than gathering the weight's."""
     if weight.order is None:
         return x, weight
     return x[..., weight.order], replace(weight, order=None)
 
 
-def by_copy(x: Rows, weight: QuantisedWeight, dtype: DTypeLike) -> Product:
-    """By a wide copy of the matrix, which XLA may make as early as it likes."""
+def by_copy(x: Rows, weight: QuantisedWeight, dtype: DTypeLike) -> Output:
+    """Multiply by a dequantised copy of the matrix, which XLA may make as early as it likes."""
     return xla_matmul(*sort_inputs(x, weight), dtype=dtype)[0]
 
 
-def unpacked(x: Rows, weight: QuantisedWeight, dtype: DTypeLike) -> Product:
-    """The copy waits for x. Or XLA would make every layer's before a loop, and keep them all."""
+def unpacked(x: Rows, weight: QuantisedWeight, dtype: DTypeLike) -> Output:
+    """Multiply by a dequantised copy that is made only once x is ready.
+
+    Without the barrier, XLA would make every layer's copy before a loop, and keep them all.
+    """
     x, weight = lax.optimization_barrier((x, weight))
     return by_copy(x, weight, dtype)
 
 
-def unpacked_on_cpu(x: Rows, weight: QuantisedWeight, dtype: DTypeLike) -> Product:
-    """A CPU drops barriers before it schedules. There the copy must really depend on x."""
+def unpacked_on_cpu(x: Rows, weight: QuantisedWeight, dtype: DTypeLike) -> Output:
+    """`unpacked` for a CPU, which drops barriers before it schedules: the copy must depend on x."""
     x, weight = lax.optimization_barrier((x, weight))
     never = jnp.isnan(x).sum() < 0
     return by_copy(x, replace(weight, scales=jnp.where(never, 0, weight.scales)), dtype)
 
 
-def fused(x: Rows, weight: QuantisedWeight, dtype: DTypeLike) -> Product:
-    """For one group a row. The scale comes last, so XLA can widen the codes inside its product."""
+def fused(x: Rows, weight: QuantisedWeight, dtype: DTypeLike) -> Output:
+    """Multiply by the codes and then by the scale, so that XLA can widen them inside its dot.
+
+    The weight must have one scale for each row.
+    """
     x, weight = sort_inputs(x, weight)
     halves = [(x, weight.codes)]
     if weight.bits == 4:

@@ -1,7 +1,7 @@
-"""Products in which each head has its own rows of one stored matrix.
+"""Matmuls in which each head has its own rows of one stored matrix, as MLA's `kv_b_proj` does.
 
-On a CPU, XLA would widen or unpack the whole matrix at every step, which takes far longer than
-the product. So there a loop takes one head's rows at a time, and their copy stays in the cache.
+On a CPU, XLA would widen or dequantise the whole matrix at every step, which takes far longer than
+the matmul. So there a loop takes one head's rows at a time, and their copy stays in the cache.
 """
 
 from collections.abc import Callable
@@ -32,13 +32,14 @@ class HeadRows:
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 @partial(jax.jit, static_argnums=0)
 def per_head_matmul(rows: HeadRows, x: Heads, weight: Matrix) -> Sums:
-    cpu, default = partial(_in_turn, rows), partial(_when_needed, rows)
+    """Multiply each head of x by its own `rows` of `weight`, giving float32."""
+    cpu, default = partial(_head_by_head, rows), partial(_when_needed, rows)
     return lax.platform_dependent(x, weight, cpu=cpu, default=default)
 
 
 @per_head_matmul.defjvp
-def _by_head_jvp(rows: HeadRows, primals: tuple, tangents: tuple) -> tuple[Sums, Sums]:
-    """The backward pass unpacks again, so that it need not keep every layer's copy."""
+def _jvp(rows: HeadRows, primals: tuple, tangents: tuple) -> tuple[Sums, Sums]:
+    """Dequantise again in the backward pass, so that it need not keep every layer's copy."""
     changes = jax.jvp(jax.checkpoint(partial(_at_once, rows)), primals, tangents)[1]
     return per_head_matmul(rows, *primals), changes
 
@@ -48,15 +49,15 @@ def _at_once(rows: HeadRows, x: Heads, weight: Matrix) -> Sums:
         by_head = part.reshape(x.shape[1], -1, part.shape[-1])
         return by_head[:, rows.start : rows.start + rows.count]
 
-    return _product(rows, x, _map_rows(own, weight))
+    return _einsum(rows, x, _map_rows(own, weight))
 
 
 def _when_needed(rows: HeadRows, x: Heads, weight: Matrix) -> Sums:
-    """The rows wait for x. Or XLA would copy every layer's before a loop, and keep them all."""
+    """Copy the rows only once x is ready, or XLA would copy every layer's before a loop."""
     return _at_once(rows, *lax.optimization_barrier((x, weight)))
 
 
-def _in_turn(rows: HeadRows, x: Heads, weight: Matrix) -> Sums:
+def _head_by_head(rows: HeadRows, x: Heads, weight: Matrix) -> Sums:
     heads, each = x.shape[1], len(weight) // x.shape[1]
 
     def one_head(inputs: tuple[Array, Array]) -> Array:
@@ -64,20 +65,20 @@ def _in_turn(rows: HeadRows, x: Heads, weight: Matrix) -> Sums:
         # Without the barrier, XLA widens the whole matrix before the loop.
         whole, start = lax.optimization_barrier((weight, head * each + rows.start))
         own = partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=rows.count)
-        return _product(rows, own_x, _map_rows(own, whole))
+        return _einsum(rows, own_x, _map_rows(own, whole))
 
     return lax.map(one_head, (jnp.arange(heads), x.swapaxes(0, 1))).swapaxes(0, 1)
 
 
 def _map_rows(function: Callable[[Array], Array], weight: Matrix) -> Matrix:
-    """A packed matrix's order of columns is the same for all its rows."""
+    """Apply `function` to each per-row array of `weight`: all but a quantised one's `order`."""
     if not isinstance(weight, QuantisedWeight):
         return function(weight)
     return replace(jax.tree.map(function, replace(weight, order=None)), order=weight.order)
 
 
-def _product(rows: HeadRows, x: Array, own: Matrix) -> Array:
-    """For one head, or with an axis of heads in both."""
+def _einsum(rows: HeadRows, x: Array, own: Matrix) -> Array:
+    """Multiply one head, or all heads if both operands have that axis."""
     return jnp.einsum(
         "t...c,...rc->t...r" if rows.transposed else "t...r,...rc->t...c",
         x,
