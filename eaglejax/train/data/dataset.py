@@ -1,4 +1,4 @@
-"""The user's `--data`: ShareGPT, OpenAI-style messages, or prompts with or without answers."""
+"""Parsing `--data`: ShareGPT, OpenAI-style messages, or prompts with or without answers."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,11 +12,11 @@ from eaglejax.utils.keys import RepeatedKeyError, one_of, parse_json, unique_dic
 from eaglejax.utils.record_settings import check_tools_once, refuse_foreign_settings, with_system
 from eaglejax.utils.textfiles import stream_records
 
-KEYS = ("conversations", "messages", "prompt", "turns")  # the first counts; others must be copies
+KEYS = ("conversations", "messages", "prompt", "turns")  # use the first; the rest must repeat it
 _QUESTION_KEYS = ("instruction", "question")  # the prompt of a record that has none of those
-_MATERIAL_KEYS = ("input", "context")  # Alpaca's and Dolly's: they follow such a question
+_MATERIAL_KEYS = ("input", "context")  # Alpaca's and Dolly's: appended to the question
 _REPLY_KEYS = ("completion", "response")  # beside a prompt or messages
-_ANSWER_KEYS = ("answer", "output")  # the reply if there is no other; beside one, a mere label
+_ANSWER_KEYS = ("answer", "output")  # the reply if there is no other, or else an unused label
 _SYSTEM_KEYS = ("system", "system_prompt")
 _USED_KEYS = (*KEYS, *_REPLY_KEYS, *_SYSTEM_KEYS, "tools", "chat_template_kwargs")
 _SAMPLING_KEYS = (
@@ -26,47 +26,39 @@ _SAMPLING_KEYS = (
 )
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")} | {
     "human": "user",
-    "gpt": "assistant",
-    "chatgpt": "assistant",
-    "bard": "assistant",
-    "bing": "assistant",
-    "model": "assistant",
-    "function": "tool",
-    "observation": "tool",
+    **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model"), "assistant"),
+    **dict.fromkeys(("function", "observation"), "tool"),
 }
 
-Prompt = str | list[Message]  # no messages at all stand for a record with nothing to learn from
+Prompt = str | list[Message]  # an empty list marks a record with nothing to learn from
 
 
 class Example(NamedTuple):
-    """One answer to learn from, after all that came before it."""
+    """One answer to train on, with the conversation that precedes it."""
 
     prompt: Prompt
     answer: Message | None  # None: the target writes it
-    source: str
+    source: str  # the file and line, for messages
     template_kwargs: Mapping[str, Any]
     unused_keys: Sequence[str] = ()  # of its record
 
 
 def read_examples(path: Path, regenerate: bool) -> Iterator[Example]:
-    """At least one for each record, so that none can go missing unnoticed."""
+    """Stream a file's examples. Each record yields at least one, so none is dropped silently."""
     keys = (*_USED_KEYS, *_QUESTION_KEYS, *_MATERIAL_KEYS, *_ANSWER_KEYS, *_SAMPLING_KEYS)
     for source, record in stream_records(path, keys, typed=["chat_template_kwargs"]):
         # Tables exported as JSON give every record every column, with null in those it lacks.
-        stated = {key: value for key, value in record.items() if value is not None}
+        given = {key: value for key, value in record.items() if value is not None}
         with about(source):
-            _move_question_to_prompt(stated)
-            if not regenerate:
-                _move_answer_to_completion(stated)
-            unused = {key: value for key, value in stated.items() if key not in _USED_KEYS}
-            found, template_kwargs = _examples(stated), _template_kwargs(stated)
-            # Beside an answer, settings only say how that was written.
+            _move_question_to_prompt(given)
+            found, template_kwargs = _examples(given, regenerate), _template_kwargs(given)
+            unused = {key: value for key, value in given.items() if key not in _USED_KEYS}
+            # Sampling settings beside a given answer only record how it was generated.
             if any(answer is None for _, answer in found):
                 _refuse_settings(unused)
         for prompt, answer in found or [([], None)]:
-            yield Example(
-                prompt, None if regenerate else answer, source, template_kwargs, [*unused]
-            )
+            answer = None if regenerate else answer
+            yield Example(prompt, answer, source, template_kwargs, [*unused])
 
 
 def _move_question_to_prompt(record: dict[str, Any]) -> None:
@@ -83,12 +75,9 @@ def _move_question_to_prompt(record: dict[str, Any]) -> None:
     record["prompt"] = question
 
 
-def _move_answer_to_completion(record: dict[str, Any]) -> None:
+def _move_answer_to_completion(record: dict[str, Any], messages: list[Any]) -> None:
     """Make `answer` or `output` the reply of a record that has no other."""
     if not (key := next((key for key in _ANSWER_KEYS if record.get(key, "") != ""), None)):
-        return
-    messages = _messages_of(record)
-    if _replies(record) or messages[-1]["role"] == "assistant":
         return
     answer = _take(record, _ANSWER_KEYS)
     lists_values = isinstance(answer, list) and not all(isinstance(each, dict) for each in answer)
@@ -116,26 +105,22 @@ def _refuse_settings(record: dict[str, Any]) -> None:
     refuse_foreign_settings(record, _SAMPLING_KEYS, advice)
 
 
-def _prompt_keys(record: dict[str, Any]) -> list[str]:
-    if not (stated := [key for key in KEYS if key in record]):
+def _examples(record: dict[str, Any], regenerate: bool) -> list[tuple[Prompt, Message | None]]:
+    """Split a record into (prompt, answer) pairs. An answer of None is left to the target."""
+    if not (prompt_keys := [key for key in KEYS if key in record]):
         raise EaglejaxError(f"a record needs one of {', '.join((*KEYS, *_QUESTION_KEYS))}")
-    return stated
-
-
-def _messages_of(record: dict[str, Any]) -> list[Any]:
-    key = _prompt_keys(record)[0]
-    return _conversation(key, record[key])
-
-
-def _examples(record: dict[str, Any]) -> list[tuple[Prompt, Message | None]]:
-    key, *others = _prompt_keys(record)
-    messages, replies = _messages_of(record), _replies(record)
+    key, *others = prompt_keys
+    messages = _conversation(key, record[key])
+    ends_with_answer = messages[-1]["role"] == "assistant"
+    if not (replies := _replies(record)) and not ends_with_answer and not regenerate:
+        _move_answer_to_completion(record, messages)
+        replies = _replies(record)
     for other in others:
         value = record[other].strip() if isinstance(record[other], str) else record[other]
-        is_prompt = value and isinstance(value, str | list)  # `turns` may count them
+        is_prompt = value and isinstance(value, str | list)  # `turns` may be just a count
         if is_prompt and not _is_copy(_conversation(other, record[other]), messages):
             raise EaglejaxError(f"{key!r} and {other!r} hold different prompts: keep one")
-    if key != "prompt" and messages[-1]["role"] == "assistant":
+    if key != "prompt" and ends_with_answer:
         if not _is_copy(replies, messages):
             raise EaglejaxError(
                 f"{key!r} ends with an answer, and the record has another: keep one"
@@ -143,11 +128,15 @@ def _examples(record: dict[str, Any]) -> list[tuple[Prompt, Message | None]]:
         replies = []
     system = one_of(record, _SYSTEM_KEYS)
     if not system and len(replies) <= 1 and (text := _bare_text(key, record[key])):
-        return [(text, replies[0] if replies and _says_something(replies[0]) else None)]
-    return _split([*_messages(with_system(messages, system)), *replies])
+        return [(text, replies[0] if replies and _has_content(replies[0]) else None)]
+    if system:
+        messages = with_system(messages, system)
+        _messages(messages[:1])  # validates the system prompt
+    return _split([*messages, *replies])
 
 
 def _bare_text(key: str, value: object) -> str | None:
+    """Return the prompt if it is plain text rather than messages."""
     match key, value:
         case ("prompt", str(text)) | ("turns", [str(text), *_]) if text.strip():
             return text
@@ -167,7 +156,7 @@ def _replies(record: dict[str, Any]) -> list[Any]:
     reply = one_of(record, _REPLY_KEYS)
     if reply is None:
         return []
-    if isinstance(reply, int | float) and not isinstance(reply, bool):  # a sum's answer
+    if isinstance(reply, int | float) and not isinstance(reply, bool):  # as in maths data sets
         reply = str(reply)
     if not (isinstance(reply, list) and all(isinstance(turn, dict) for turn in reply)):
         if not isinstance(reply, str | list):
@@ -178,7 +167,7 @@ def _replies(record: dict[str, Any]) -> list[Any]:
 
 
 def _is_copy(part: list[Any], whole: list[Any]) -> bool:
-    """Whether `whole` says all that `part` does. Data sets often repeat a prompt or a result."""
+    """Return whether `whole` contains all of `part`. Data sets often repeat a prompt or result."""
     if not part:
         return True
     said = {(message["role"], message["content"]) for message in normalised(whole)}
@@ -190,9 +179,9 @@ def _is_copy(part: list[Any], whole: list[Any]) -> bool:
 
 
 def _split(messages: list[Message]) -> list[tuple[Prompt, Message | None]]:
-    """Each answer with the messages before it, as templates may rewrite earlier answers."""
+    """Pair each answer with the messages before it, since templates may rewrite older answers."""
     found: list[tuple[Prompt, Message | None]] = [
-        (messages[:index], message if _says_something(message) else None)
+        (messages[:index], message if _has_content(message) else None)
         for index, message in enumerate(messages)
         # OpenAI's format marks an answer that is only context with a weight of 0.
         if index and message["role"] == "assistant" and message.get("weight") != 0
@@ -200,18 +189,19 @@ def _split(messages: list[Message]) -> list[tuple[Prompt, Message | None]]:
     return found if messages[-1]["role"] == "assistant" else [*found, (messages, None)]
 
 
-def _says_something(message: Message) -> bool:
+def _has_content(message: Message) -> bool:
     (plain,) = normalised([message])
     return bool(plain["content"].strip() or plain.get("tool_calls"))
 
 
 def _messages(turns: Sequence[object]) -> list[Any]:
+    """Validate OpenAI-style or ShareGPT turns, and convert them to OpenAI-style messages."""
     messages = []
     for number, turn in enumerate(turns, 1):
         with about(f"message {number}"):
             fields = _fields(turn)
-        spelt, value = fields.pop("from", None), fields.pop("value", None)
-        role = fields.get("role") or spelt
+        speaker, value = fields.pop("from", None), fields.pop("value", None)
+        role = fields.get("role") or speaker
         if (known := _ROLES.get(str(role).strip().lower())) is None:
             raise EaglejaxError(
                 f"message {number} needs a 'role' or 'from' such as user or assistant, not {role!r}"
@@ -227,7 +217,7 @@ def _messages(turns: Sequence[object]) -> list[Any]:
             raise EaglejaxError(f"message {number} must have a 'content' or 'value'")
         messages.append(fields | {"role": known, "content": content})
     if messages:
-        normalised(messages)  # names a part that is not text, or a call that is not JSON
+        normalised(messages)  # raises for a part that is not text, or a call that is not JSON
     return messages
 
 
@@ -235,8 +225,8 @@ def _fields(turn: object) -> dict[str, Any]:
     pairs = turn.items() if isinstance(turn, dict) else ()
     fields = unique_dict((key.lower().replace("-", "_"), value) for key, value in pairs)
     # A data set may spell a message in both OpenAI's format and ShareGPT's, if they agree.
-    role, spelt = (_ROLES.get(str(fields.get(key)).strip().lower()) for key in ("role", "from"))
-    if role and spelt and role != spelt:
+    role, speaker = (_ROLES.get(str(fields.get(key)).strip().lower()) for key in ("role", "from"))
+    if role and speaker and role != speaker:
         raise RepeatedKeyError.of("role", "from")
     content, value = fields.get("content"), fields.get("value")
     if content is not None and value and content != value:
@@ -245,12 +235,12 @@ def _fields(turn: object) -> dict[str, Any]:
 
 
 def _template_kwargs(record: dict[str, Any]) -> dict[str, Any]:
-    stated, tools = record.get("chat_template_kwargs", {}), record.get("tools")
-    if not isinstance(stated, dict):
+    given, tools = record.get("chat_template_kwargs", {}), record.get("tools")
+    if not isinstance(given, dict):
         raise EaglejaxError("'chat_template_kwargs' must be an object")
     check_tools_once(record)
     try:  # Arrow and spreadsheets cannot hold schemas of many shapes, so these often come as text
         tools = parse_json(tools) if tools and isinstance(tools, str) else tools
     except (ValueError, RecursionError) as error:
         raise EaglejaxError(f"'tools' is not valid JSON: {error}") from None
-    return stated | {"tools": tools} if tools else stated
+    return given | {"tools": tools} if tools else given
