@@ -1,4 +1,4 @@
-"""Tunix's models, read as targets: their shapes, and where each of our weights lies in them."""
+"""Mapping tunix's Llama3, Qwen3 and Gemma3 models onto a target's config and weights."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -14,7 +14,7 @@ from eaglejax.errors import INT32_MAX, EaglejaxError
 from eaglejax.models.config import ExpertsConfig, LayerConfig, TargetConfig
 from eaglejax.models.rope import LinearScaling, Rope
 
-# Tunix 0.1.7 rotates Llama and Qwen3 by this, whatever their `rope_theta` says.
+# Tunix 0.1.7 uses this RoPE base for Llama and Qwen3, whatever their `rope_theta` says.
 FIXED_ROPE_THETA = 1e6
 # Rollouts are of text, which never reaches these parts of a multimodal Gemma.
 VISION = ("vision_encoder.", "embedder.mm_")
@@ -22,27 +22,27 @@ VISION = ("vision_encoder.", "embedder.mm_")
 
 @dataclass(frozen=True)
 class Origin:
-    """Where the actor keeps one of our weights."""
+    """Where the actor keeps one of the target's weights."""
 
     names: tuple[str, ...]  # several are joined along their last axis
-    inputs: tuple[int, ...] = ()  # the axes that its product sums over, which we keep last
+    inputs: tuple[int, ...] = ()  # the axes that its matmul contracts, which the target keeps last
     part: int = 0  # its place among the `parts` that share the first axis, as q, k and v may
     parts: int = 1
 
 
-Origins = Mapping[str, Origin]  # by our own names
+Origins = Mapping[str, Origin]  # by the target's weight names
 
 
 @dataclass(frozen=True)
-class Reading:
-    """One account of an actor. `config.dtype` is that of the actor's own arithmetic."""
+class ActorMapping:
+    """An actor described as a target. `config.dtype` is the actor's own compute dtype."""
 
     config: TargetConfig
     origins: Origins
 
 
-def readings(actor: nnx.Module) -> list[Reading]:
-    """The targets that the actor may be. They differ in RoPE, and only running it can tell."""
+def candidate_mappings(actor: nnx.Module) -> list[ActorMapping]:
+    """List the targets that the actor may equal. They differ in RoPE, so only a run can tell."""
     if isinstance(actor, Gemma3):
         return [_gemma(actor)]
     if isinstance(actor, Llama3 | Qwen3):
@@ -53,7 +53,7 @@ def readings(actor: nnx.Module) -> list[Reading]:
     )
 
 
-def _llama_or_qwen(actor: Any, rope: Rope) -> Reading:
+def _llama_or_qwen(actor: Any, rope: Rope) -> ActorMapping:
     config, is_qwen = actor.config, isinstance(actor, Qwen3)
     layer = replace(_layer(config, config.norm_eps, rope), qk_norm=is_qwen)
     origins = {
@@ -69,10 +69,10 @@ def _llama_or_qwen(actor: Any, rope: Rope) -> Reading:
         layer, origins = replace(layer, experts=experts), origins | _EXPERTS
     else:
         origins |= _MLP
-    reading = _model(actor, [layer] * config.num_layers, origins, "final_norm.w")
+    mapping = _model(actor, [layer] * config.num_layers, origins, "final_norm.w")
     if is_qwen:  # the others compute in the dtype of their weights
-        return replace(reading, config=replace(reading.config, dtype=jnp.dtype(config.dtype).name))
-    return reading
+        return replace(mapping, config=replace(mapping.config, dtype=jnp.dtype(config.dtype).name))
+    return mapping
 
 
 def _gemma_layer(config: Any, attention: Any) -> LayerConfig:
@@ -90,7 +90,7 @@ def _gemma_layer(config: Any, attention: Any) -> LayerConfig:
     )
 
 
-def _gemma(actor: Any) -> Reading:
+def _gemma(actor: Any) -> ActorMapping:
     if actor.config.num_heads == actor.config.num_kv_heads:
         q, k, v = (Origin(("attn.qkv_einsum.w",), (2,), part, 3) for part in range(3))
     else:
@@ -109,9 +109,9 @@ def _gemma(actor: Any) -> Reading:
         "self_attn.k_norm.weight": _origin("attn._key_norm.scale"),
     }
     layers = [_gemma_layer(actor.config, layer.attn) for layer in actor.layers]
-    reading = _model(actor, layers, origins | _MLP, "final_norm.scale")
+    mapping = _model(actor, layers, origins | _MLP, "final_norm.scale")
     scale = actor.config.embed_dim**0.5
-    return replace(reading, config=replace(reading.config, embedding_scale=scale))
+    return replace(mapping, config=replace(mapping.config, embedding_scale=scale))
 
 
 def _layer(config: Any, norm_eps: float, rope: Rope) -> LayerConfig:
@@ -126,7 +126,9 @@ def _layer(config: Any, norm_eps: float, rope: Rope) -> LayerConfig:
     )
 
 
-def _model(actor: Any, layers: list[LayerConfig], in_layer: Origins, final_norm: str) -> Reading:
+def _model(
+    actor: Any, layers: list[LayerConfig], in_layer: Origins, final_norm: str
+) -> ActorMapping:
     origins = {
         "embed_tokens.weight": _origin("embedder.input_embedding"),
         "norm.weight": _origin(final_norm),
@@ -146,7 +148,7 @@ def _model(actor: Any, layers: list[LayerConfig], in_layer: Origins, final_norm:
         tied_embeddings=is_tied,
         dtype=table.dtype.name,
     )
-    return Reading(config, origins)
+    return ActorMapping(config, origins)
 
 
 def _origin(name: str, *inputs: int) -> Origin:

@@ -1,4 +1,4 @@
-"""A target that follows an actor: a copy of its weights, in our layout and on our devices."""
+"""Copying a tunix actor's weights into a target, in eaglejax's layout and on the rollout's mesh."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -17,7 +17,7 @@ from eaglejax.errors import EaglejaxError
 from eaglejax.models.sharding import weight_specs
 from eaglejax.models.target import Target
 from eaglejax.ops.matmul import LoraWeight
-from eaglejax.tunix.families import VISION, Origin, Reading
+from eaglejax.tunix.families import VISION, ActorMapping, Origin
 
 Weights = Mapping[str, Array]  # by the actor's names
 
@@ -26,7 +26,7 @@ LORA_A, LORA_B = "_lora_a", "_lora_b"
 
 
 def named_weights(state: nnx.State) -> dict[str, Array]:
-    """The parameters that text passes through, LoRA's among them."""
+    """Return the actor's parameters by dotted name, with LoRA's and without the vision tower's."""
     if not isinstance(state, nnx.State):
         raise EaglejaxError(f"the weights must be an nnx.State, not a {type(state).__name__}")
     named = {
@@ -42,28 +42,31 @@ def is_factor(name: str) -> bool:
 
 
 def on_device(weight: Array) -> Array:
-    """With `offload_to_cpu`, tunix hands over weights that lie in the host's memory."""
+    """Move a weight to device memory. With `offload_to_cpu`, tunix sends it in host memory."""
     if isinstance(weight, jax.Array) and weight.sharding.memory_kind == "pinned_host":
         return jax.device_put(weight, weight.sharding.with_memory_kind("device"))
     return weight
 
 
 class Mirror:
-    """`target` shares no buffer with the actor, whose trainer donates them all at each step."""
+    """A target that holds a copy of the actor's weights.
+
+    It shares no buffer with the actor, since the trainer donates them all at each step.
+    """
 
     def __init__(
-        self, reading: Reading, weights: Weights, lora_alpha: float | None, mesh: Mesh
+        self, mapping: ActorMapping, weights: Weights, lora_alpha: float | None, mesh: Mesh
     ) -> None:
-        self._origins, self._lora_alpha = reading.origins, lora_alpha
+        self._origins, self._lora_alpha = mapping.origins, lora_alpha
         self._shapes = {name: (weight.shape, weight.dtype) for name, weight in weights.items()}
-        self.target = abstract(partial(Target, reading.config))
+        self.target = abstract(partial(Target, mapping.config))
         self._variables = named_variables(self.target)
         self._check_readable(weights)
         self._layout = self._plan_layout(mesh)
         self.update(weights)
 
     def update(self, weights: Weights) -> None:
-        """Take every weight anew, or LoRA's factors alone. Shapes, dtypes and places all stay."""
+        """Copy in all the weights, or only LoRA's factors, keeping shapes, dtypes and shardings."""
         factors = {name: shape for name, shape in self._shapes.items() if is_factor(name)}
         only_factors = bool(factors) and all(map(is_factor, weights))
         found = {name: Tensor(x.shape, x.dtype, x.__array__) for name, x in weights.items()}
@@ -72,11 +75,11 @@ class Mirror:
             origin, layout = self._origins[name], self._layout[name]
             if isinstance(layout, LoraWeight):
                 base = variable.get_value().base if only_factors else None
-                variable.set_value(self._adapted(origin, layout, weights, base))
+                variable.set_value(self._lora_weight(origin, layout, weights, base))
             elif not only_factors:
                 variable.set_value(_copied(origin, layout, weights))
 
-    def _adapted(self, origin: Origin, layout: Any, weights: Weights, base: Any) -> LoraWeight:
+    def _lora_weight(self, origin: Origin, layout: Any, weights: Weights, base: Any) -> LoraWeight:
         (name,), rank = origin.names, layout.down.shape[0]
         assert self._lora_alpha is not None
         a, b = on_device(weights[name + LORA_A]), on_device(weights[name + LORA_B])
@@ -88,7 +91,7 @@ class Mirror:
         )
 
     def _check_readable(self, weights: Weights) -> None:
-        """Each of the actor's weights must have a place here, or we would be another model."""
+        """Refuse an actor with a weight that the target lacks, or one of the wrong size."""
         known = {name for origin in self._origins.values() for name in origin.names}
         matrices = (self._origins[name] for name, x in self._variables.items() if x.ndim == 2)
         adaptable = [origin.names[0] for origin in matrices if origin.inputs]
@@ -104,7 +107,7 @@ class Mirror:
                 raise EaglejaxError(f"the actor's {origin.names[0]!r} does not fit its config")
 
     def _plan_layout(self, mesh: Mesh) -> dict[str, Any]:
-        """The shape, dtype and sharding of each weight, or of each part of an adapted one."""
+        """Work out the shape, dtype and sharding of each weight and LoRA factor."""
         arithmetic = jnp.dtype(self.target.config.dtype)
         for name, variable in self._variables.items():
             source, shape = self._origins[name].names[0], variable.shape
@@ -127,7 +130,7 @@ class Mirror:
 
 
 def shardings(model: nnx.Module, mesh: Mesh) -> Any:
-    """One in place of each weight. A lone device needs no mesh, nor anything that a mesh costs."""
+    """Return a sharding for each weight. A single device gets no mesh, to avoid its overhead."""
     if mesh.size == 1:
         return jax.tree.map(lambda _: SingleDeviceSharding(mesh.devices.item()), model)
     return jax.tree.map(partial(NamedSharding, mesh), weight_specs(model, mesh))
@@ -135,13 +138,13 @@ def shardings(model: nnx.Module, mesh: Mesh) -> Any:
 
 def _copied(origin: Origin, like: jax.ShapeDtypeStruct, weights: Weights) -> Array:
     arrays = [on_device(weights[name]) for name in origin.names]
-    # Without its names, one layer's origin is like the next one's, and they share a program.
+    # Drop the names from the static argument, so that all layers share one compiled program.
     arranged = _arranged(arrays, replace(origin, names=()), like.shape, like.dtype)
     return _placed(arranged, like.sharding)
 
 
 def _placed(weight: Array, sharding: Sharding) -> Array:
-    """Waiting frees each weight's passing copies before the next one's are made."""
+    """Move a weight and wait, so its temporary copies are freed before the next one's are made."""
     return jax.block_until_ready(jax.device_put(weight, sharding))
 
 

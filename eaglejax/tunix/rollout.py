@@ -1,4 +1,4 @@
-"""`eaglejax.tunix.Rollout`: tunix's rollout interface, over `generate` and `score`."""
+"""`eaglejax.tunix.Rollout`: tunix's rollout interface, implemented with `generate` and `score`."""
 
 import itertools
 import threading
@@ -26,20 +26,21 @@ from eaglejax.mesh import ignoring_set_mesh
 from eaglejax.models.target import Target
 from eaglejax.ops.matmul import without_adapters
 from eaglejax.tunix import settings
-from eaglejax.tunix.families import readings
+from eaglejax.tunix.families import candidate_mappings
 from eaglejax.tunix.mirror import Mirror, named_weights, shardings
-from eaglejax.tunix.probe import proven_reading
+from eaglejax.tunix.probe import verified_mapping
 from eaglejax.tunix.tokens import PAD, encoded, padded, trained_logprobs
 
 
 class Rollout(BaseRollout):
-    """Pass it, or a `functools.partial` of it, as `ClusterConfig(rollout_engine=...)`.
+    """A tunix rollout engine that decodes speculatively.
 
+    Pass it, or a `functools.partial` of it, as `ClusterConfig(rollout_engine=...)`.
     Tunix supplies the first four arguments. `head` is a Hub name, a folder or `load_head`'s result.
-    `speculative_config` is `generate`'s, but "auto" drafts by lookup if there is no head, and None
+    `speculative_config` is `generate`'s, but "auto" drafts n-grams if there is no head, and None
     decodes plainly. `lora_alpha` is needed only if it cannot be read from the actor.
 
-    The KV pool exists only inside `generate`'s program, so the trainer has its memory in between.
+    The KV pool exists only inside `generate`'s program, so its memory is free between calls.
     """
 
     @ignoring_set_mesh
@@ -55,43 +56,43 @@ class Rollout(BaseRollout):
         lora_alpha: float | None = None,
     ) -> None:
         settings.check_config(rollout_config, rollout_config)
-        head, self._speculation = _drafting(head, speculative_config)
-        candidates = readings(rollout_actor)
+        head, self._speculation = _resolve_drafter(head, speculative_config)
+        candidates = candidate_mappings(rollout_actor)
         dtype = settings.rollout_dtype(rollout_config, candidates[0].config)
         mesh = settings.rollout_mesh(rollout_config, mesh, candidates[0].config)
         lora_alpha = settings.lora_alpha_of(rollout_actor, lora_alpha)
 
-        reading = proven_reading(rollout_actor, candidates, lora_alpha, mesh)
-        reading = replace(reading, config=replace(reading.config, dtype=dtype))
-        self._mirror = Mirror(reading, named_weights(nnx.state(rollout_actor)), lora_alpha, mesh)
-        self._head = _beside(self._mirror.target, head, self._speculation, mesh)
+        mapping = verified_mapping(rollout_actor, candidates, lora_alpha, mesh)
+        mapping = replace(mapping, config=replace(mapping.config, dtype=dtype))
+        self._mirror = Mirror(mapping, named_weights(nnx.state(rollout_actor)), lora_alpha, mesh)
+        self._head = _place_head(self._mirror.target, head, self._speculation, mesh)
         checked_models("Rollout", self._mirror.target, self._head, self._speculation)
         self._tokenizer, self._training = tokenizer, rollout_config
         self._calls = itertools.count()
         self._actor: nnx.Module | None = rollout_actor  # until `_catch_up` or `update_params`
         self._catching_up = threading.Lock()  # agents call from several threads
-        self.tokens_a_round = 1.0  # in the last call; 1 if no draft was accepted
+        self.tokens_a_round = 1.0  # the last call's acceptance length; 1 if no draft was accepted
 
     @ignoring_set_mesh
     def generate(
         self, prompts: str | Sequence[str], rollout_config: RolloutConfig, **unknown: Any
     ) -> RolloutOutput:
-        """As tunix's own sampler answers: the token that ends an answer is left out of it."""
+        """Generate an answer for each prompt. As in tunix's sampler, the stop token is left out."""
         if unknown:
             raise EaglejaxError(f"Rollout.generate takes no {min(unknown)!r}")
         settings.check_config(rollout_config, self._training)
         self._catch_up()
-        rows = self._encoded(prompts)
-        longest, stated = max(map(len, rows)), rollout_config.max_prompt_length
-        width = stated if longest <= stated else _power_of_two(longest)
-        answers = self._answers(rows, width, rollout_config)
-        prompt_ids, logprobs = padded(rows, width, left=True), None
+        sequences = self._encoded(prompts)
+        longest, configured = max(map(len, sequences)), rollout_config.max_prompt_length
+        width = configured if longest <= configured else _power_of_two(longest)
+        answers = self._generate_answers(sequences, width, rollout_config)
+        prompt_ids, logprobs = padded(sequences, width, left=True), None
         if rollout_config.return_logprobs:
-            # Not `generate`'s own, which come either before temperature or after top-k and top-p.
+            # Rescore: `generate`'s logprobs are either before temperature or after top-k and top-p.
             answer_ids = padded(answers, self._new_tokens(rollout_config))
-            temperature = settings.rating_temperature(rollout_config)
-            rated = trained_logprobs(self._mirror.target, prompt_ids, answer_ids, temperature)
-            logprobs = [row[: len(answer)] for row, answer in zip(rated, answers, strict=True)]
+            temperature = settings.logprob_temperature(rollout_config)
+            scores = trained_logprobs(self._mirror.target, prompt_ids, answer_ids, temperature)
+            logprobs = [row[: len(answer)] for row, answer in zip(scores, answers, strict=True)]
         return RolloutOutput(
             text=[self._tokenizer.decode(answer.tolist()) for answer in answers],
             logits=None,
@@ -106,7 +107,7 @@ class Rollout(BaseRollout):
         prompt_tokens: Int32[Array, "rows prompt"],
         completion_tokens: Int32[Array, "rows answer"],
     ) -> Float[Array, "rows answer"]:
-        """At the training config's temperature, like those that the trainer divides them by."""
+        """Score completions at the training config's temperature, as tunix's trainer does."""
         prompts, answers = on_host(prompt_tokens), on_host(completion_tokens)
         if prompts.ndim != 2 or answers.ndim != 2 or not 0 < len(prompts) == len(answers):
             raise EaglejaxError(
@@ -114,12 +115,12 @@ class Rollout(BaseRollout):
                 f"not {list(prompts.shape)} and {list(answers.shape)}"
             )
         self._catch_up()
-        temperature = settings.rating_temperature(self._training)
+        temperature = settings.logprob_temperature(self._training)
         return jnp.asarray(trained_logprobs(self._mirror.target, prompts, answers, temperature))
 
     @ignoring_set_mesh
     def update_params(self, params: nnx.State, filter_types: Any = None) -> None:
-        """All of the actor's weights, or LoRA's alone: their names say which."""
+        """Copy in the actor's new weights: all of them, or only LoRA's, as their names show."""
         if isinstance(params, nnx.State) and not params:
             return  # with `offload_to_cpu`, tunix keeps sending back the state of `model()`
         with jax.transfer_guard("allow"):  # on a CPU, tunix forbids moving even a scalar
@@ -133,7 +134,7 @@ class Rollout(BaseRollout):
         return self._tokenizer.eos_id()
 
     def model(self) -> None:
-        """Given the actor, tunix would think that we share its weights, and never send new ones."""
+        """Return None. Given the actor, tunix would assume shared weights and send no updates."""
 
     def _catch_up(self) -> None:
         """Copy the actor again before the first rollout, unless it was sent or freed since.
@@ -157,18 +158,18 @@ class Rollout(BaseRollout):
             raise EaglejaxError(f"each prompt must be a string, not a {type(others[0]).__name__}")
         return [encoded(self._tokenizer, prompt) for prompt in prompts]
 
-    def _answers(
-        self, rows: list[list[int]], width: int, config: RolloutConfig
+    def _generate_answers(
+        self, sequences: list[list[int]], width: int, config: RolloutConfig
     ) -> list[Int32[np.ndarray, "tokens"]]:
-        stated = () if config.eos_tokens is None else config.eos_tokens
-        stop_ids = list(stated) or [self.eos_id()]
-        # Tunix's seed is the same at every call. `generate` folds in the row.
+        configured = () if config.eos_tokens is None else config.eos_tokens
+        stop_ids = list(configured) or [self.eos_id()]
+        # Tunix passes the same seed at every call. `generate` folds in each sequence's index.
         key = jax.random.fold_in(settings.seed_key(config.seed), next(self._calls))
         out = generate(
             self._mirror.target,
             self._head,
-            padded(rows, width).clip(0),
-            np.array([len(row) for row in rows], np.int32),
+            padded(sequences, width).clip(0),
+            np.array([len(row) for row in sequences], np.int32),
             key=key,
             max_new_tokens=self._new_tokens(config),
             eos_token_ids=stop_ids,
@@ -176,14 +177,14 @@ class Rollout(BaseRollout):
             **settings.sampling(config),
         )
         tokens, lengths, rounds = map(on_host, (out.tokens, out.lengths, out.rounds))
-        # The first new token comes from the prompt's pass, which is not a round.
+        # The first new token comes from prefill, not from a round.
         self.tokens_a_round = float((lengths - 1).sum() / rounds.sum()) if rounds.any() else 1.0
-        lengths = lengths - np.isin(tokens[np.arange(len(rows)), lengths - 1], stop_ids)
+        lengths = lengths - np.isin(tokens[np.arange(len(sequences)), lengths - 1], stop_ids)
         lengths = np.minimum(lengths, config.max_tokens_to_generate)
         return [row[:length].copy() for row, length in zip(tokens, lengths, strict=True)]
 
     def _new_tokens(self, config: RolloutConfig) -> int:
-        """An agent asks for whatever is left of its budget. Rounding up keeps the programs few."""
+        """Round an agent's remaining token budget up to a power of two, to limit recompilation."""
         asked, budget = config.max_tokens_to_generate, self._training.max_tokens_to_generate
         return asked if asked >= budget else min(_power_of_two(asked), budget)
 
@@ -196,10 +197,10 @@ def _power_of_two(least: int) -> int:
     return 1 << (int(least) - 1).bit_length()
 
 
-def _drafting(
+def _resolve_drafter(
     head: ModelName | AnyHead | None, speculative_config: Any
 ) -> tuple[ModelName | AnyHead | None, dict[str, Any] | None]:
-    """The head, which the config may name as it does for `LLM`, and the config for `generate`."""
+    """Return the head, which `speculative_config` may name, and the config for `generate`."""
     if speculative_config is None:
         if head is not None:
             raise EaglejaxError("speculative_config=None decodes plainly: leave out the head")
@@ -211,10 +212,10 @@ def _drafting(
     return named if head is None else head, {**keys, "model": None}
 
 
-def _beside(
+def _place_head(
     target: Target, head: Any, speculation: Mapping[str, Any] | None, mesh: Mesh
 ) -> AnyHead | None:
-    """The head, on the target's devices."""
+    """Load or move the head onto the target's devices."""
     if speculation is None or head is None:
         return None
     if not isinstance(head, AnyHead):

@@ -1,4 +1,4 @@
-"""Rows of tokens as tunix lays them out: prompts padded on the left, and answers on the right."""
+"""Tokenising, padding and scoring as tunix does: prompts are left-padded, answers right-padded."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,15 +11,15 @@ from eaglejax.decode.score import score
 from eaglejax.mesh import DATA, axis_size, mesh_of
 from eaglejax.models.target import Target
 
-# Tunix's trainer masks every token that equals the pad id. A tokenizer's own may end each turn of
-# a chat, or be sampled; this one is in no text. As an index it is the last row, so it makes no NaN.
+# Tunix's trainer masks every token that equals the pad id. A tokenizer's own pad id may end a
+# chat turn or be sampled, but -1 never occurs. As an index it reads the last row, so makes no NaN.
 PAD = -1
 
 Row = Sequence[int] | Int32[np.ndarray, "tokens"]
 
 
 def encoded(tokenizer: Any, prompt: str) -> list[int]:
-    """As tunix's sampler does it: one BOS comes first, unless its id is 0."""
+    """Tokenise as tunix's sampler does: exactly one BOS comes first, unless its id is 0."""
     start = [bos] if (bos := tokenizer.bos_id()) else []
     return tokenizer.dedup_bos_ids(start + tokenizer.encode(prompt))
 
@@ -38,17 +38,20 @@ def trained_logprobs(
     answers: Int32[np.ndarray, "rows answer"],
     temperature: float,
 ) -> Float[np.ndarray, "rows answer"]:
-    """As the trainer rates answers: after temperature, with no token cut. 0 in the padding."""
+    """Return answers' logprobs as the trainer does: after temperature, with no top-k or top-p.
+
+    Padding gets 0.
+    """
     tokens = np.concatenate([prompts, answers], axis=1)
-    is_text = tokens != PAD
-    texts = padded([row[row != PAD] for row in tokens], tokens.shape[1])
-    lengths = is_text.sum(1, dtype=np.int32)
-    # A row for each replica at a time: attention's weights for a whole rollout would not fit.
-    together = axis_size(mesh_of(target), DATA)
-    groups = np.resize(np.arange(len(texts)), (-(-len(texts) // together), together))
-    scores = [score(target, texts[rows], lengths[rows], temperature) for rows in groups]
-    rated = np.concatenate([on_host(each) for each in scores])[: len(texts)]
+    is_token = tokens != PAD
+    sequences = padded([row[row != PAD] for row in tokens], tokens.shape[1])
+    lengths = is_token.sum(1, dtype=np.int32)
+    # Score one sequence per replica at a time: a whole batch's attention weights would not fit.
+    replicas = axis_size(mesh_of(target), DATA)
+    groups = np.resize(np.arange(len(sequences)), (-(-len(sequences) // replicas), replicas))
+    scores = [score(target, sequences[rows], lengths[rows], temperature) for rows in groups]
+    flat_scores = np.concatenate([on_host(each) for each in scores])[: len(sequences)]
 
     logprobs = np.zeros(tokens.shape, np.float32)
-    logprobs[is_text] = rated[texts != PAD]
+    logprobs[is_token] = flat_scores[sequences != PAD]
     return logprobs[:, prompts.shape[1] :]
