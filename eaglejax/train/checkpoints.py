@@ -1,4 +1,4 @@
-"""Where a run has got to, saved with Orbax so that the same command can go on from there."""
+"""Saving and restoring training checkpoints with Orbax, so that a stopped run can resume."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,16 +17,21 @@ FORMAT = 1
 
 @dataclass
 class TrainProgress:
+    """A run's counters and history. Checkpoints store these fields as JSON, by name."""
+
     steps: int = 0
-    rows: int = 0
+    rows: int = 0  # answer tokens trained on
     seconds: float = 0.0
-    losses: list[tuple[int, float]] = field(default_factory=list)  # by step
+    losses: list[tuple[int, float]] = field(default_factory=list)  # (step, loss)
     acceptance: list[tuple[int, list[float]]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Checkpoints:
-    """`source` names the corpus and the first head, so that no other run is resumed."""
+    """A folder that keeps a run's latest checkpoint.
+
+    `source` identifies the corpus and the initial head, so that no other run is resumed by mistake.
+    """
 
     folder: Path
     source: str
@@ -35,16 +40,16 @@ class Checkpoints:
         with self._manager("read") as manager:
             return manager.latest_step() is not None
 
-    def save(self, learner: TrainState, effort: TrainProgress) -> None:
+    def save(self, state: TrainState, progress: TrainProgress) -> None:
         items = ocp.args.Composite(
-            arrays=ocp.args.StandardSave(jax.tree.leaves(learner)),
-            run=ocp.args.JsonSave({"format": FORMAT, "source": self.source, **asdict(effort)}),
+            arrays=ocp.args.StandardSave(jax.tree.leaves(state)),
+            run=ocp.args.JsonSave({"format": FORMAT, "source": self.source, **asdict(progress)}),
         )
         with self._manager("write") as manager:
-            manager.save(effort.steps, args=items)
+            manager.save(progress.steps, args=items)
 
     def restore(self, like: TrainState) -> tuple[TrainState, TrainProgress]:
-        """The last one, laid out on devices as `like` is."""
+        """Load the latest checkpoint, with the structure and shardings of `like`."""
         run = self._restore("run", ocp.args.JsonRestore())
         if run.pop("format", None) != FORMAT or run.pop("source", None) != self.source:
             raise EaglejaxError(

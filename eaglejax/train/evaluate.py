@@ -1,4 +1,4 @@
-"""How well a head drafts conversations that it was not trained on."""
+"""Measuring a head's acceptance on held-out conversations."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,10 +14,10 @@ from eaglejax.train.data.corpus import Entry, LaneShape, batches, draft_rows
 from eaglejax.train.loss import count_accepted
 
 HELD_OUT_EVERY = 32
-MOST_HELD_OUT = 96
-CHAIN = 3
+MAX_HELD_OUT = 96
+CHAIN_LENGTH = 3
 
-DEPTH, WIDTH, NODES = 4, 3, 6
+DEPTH, WIDTH, NODES = 4, 3, 6  # the draft tree with which acceptance length is measured
 DECODED_PROMPTS = 32
 DECODED_TOKENS = 128
 
@@ -25,27 +25,29 @@ _count_accepted = jax.jit(count_accepted, static_argnames="steps")
 
 
 @dataclass(frozen=True)
-class Figures:
+class Evaluation:
+    """The held-out results that the model card reports."""
+
     conversations: int
-    coverage: float
-    acceptance: list[float]
-    tokens_a_round: float
+    coverage: float  # the fraction of answer tokens that are in the draft vocabulary
+    acceptance: list[float]  # see `chain_acceptance`
+    acceptance_length: float
 
 
-def measure(
+def evaluate_head(
     head: TrainableHead, target: Target, entries: Sequence[Entry], lane: LaneShape
-) -> Figures:
+) -> Evaluation:
     answers = np.concatenate([entry.answer() for entry in entries])
-    return Figures(
+    return Evaluation(
         conversations=len(entries),
         coverage=float(np.isin(answers, head.target_ids).mean()),
         acceptance=chain_acceptance(head, target, entries, lane),
-        tokens_a_round=tokens_a_round(head, target, entries),
+        acceptance_length=tokens_a_round(head, target, entries),
     )
 
 
 def hold_out(entries: Sequence[Entry]) -> tuple[list[Entry], list[Entry]]:
-    """Entries to train on, and to test on. None changes sides as the corpus grows."""
+    """Split entries into training and held-out sets. None changes sides as the corpus grows."""
     answered = [entry for entry in entries if draft_rows(entry.length, entry.prompt_length)]
     if len(answered) < 2:
         raise EaglejaxError(
@@ -53,25 +55,28 @@ def hold_out(entries: Sequence[Entry]) -> tuple[list[Entry], list[Entry]]:
             "the chat template"
         )
     regular = [entry for entry in answered if entry.number % HELD_OUT_EVERY == 0]
-    held_out = regular[: min(MOST_HELD_OUT, len(answered) - 1)] or answered[:1]
+    held_out = regular[: min(MAX_HELD_OUT, len(answered) - 1)] or answered[:1]
     return [entry for entry in answered if entry not in held_out], held_out
 
 
 def chain_acceptance(
     head: TrainableHead, target: Target, entries: Sequence[Entry], lane: LaneShape
 ) -> list[float]:
-    """The share of chains that match the text up to each draft. The target need not run."""
-    steps = _at_most(CHAIN, head)
+    """Return, for each depth, the fraction of draft chains that match the answer that far.
+
+    This uses the stored hidden states, so the target does not run.
+    """
+    steps = _clamp_depth(CHAIN_LENGTH, head)
     counts = [_count_accepted(head, target, batch, steps) for batch in batches(entries, lane)]
     accepted, tried = np.sum(counts, axis=0)
     return (accepted / np.maximum(tried, 1)).tolist()
 
 
 def tokens_a_round(head: TrainableHead, target: Target, entries: Sequence[Entry]) -> float:
-    """From real greedy decoding of the entries' prompts."""
+    """Measure the mean acceptance length by decoding the entries' prompts greedily."""
     prompts = [entry.read().tokens[: entry.prompt_length] for entry in entries[-DECODED_PROMPTS:]]
     lengths = np.array([len(prompt) for prompt in prompts])
-    depth = _at_most(DEPTH, head)
+    depth = _clamp_depth(DEPTH, head)
     tree = {"eagle_topk": WIDTH if depth > 1 else NODES - 1, "num_draft_tokens": NODES}
     out = generate(
         target,
@@ -82,9 +87,9 @@ def tokens_a_round(head: TrainableHead, target: Target, entries: Sequence[Entry]
         temperature=0.0,
         speculative_config={"num_speculative_tokens": depth, **tree},
     )
-    # Each first token comes from the prompt's pass, and not from a round.
+    # Each answer's first token comes from prefill, not from a round.
     return float((out.lengths - 1).sum() / max(int(out.rounds.sum()), 1))
 
 
-def _at_most(depth: int, head: TrainableHead) -> int:
+def _clamp_depth(depth: int, head: TrainableHead) -> int:
     return min(depth, trainable_drafter(head).loss.longest or depth)

@@ -1,4 +1,4 @@
-"""The trainer's loss for the user's own loop: from token ids, with the target run in place."""
+"""`eaglejax.head_loss`: the trainer's loss for a user's own loop, computed from token ids."""
 
 from functools import partial
 
@@ -16,7 +16,7 @@ from eaglejax.mesh import mesh_of
 from eaglejax.models.target import Target
 from eaglejax.train.loss import draft_loss, needed_layers
 
-CHAINED_STEPS = 3  # for a head that could draft a chain of any length
+DEFAULT_STEPS = 3  # for a head that could draft a chain of any length
 
 
 def head_loss(
@@ -26,13 +26,13 @@ def head_loss(
     loss_mask: Shaped[Array, "batch length"],
     steps: int | None = None,
 ) -> Float[Array, ""]:
-    """Cross-entropy between the target and `steps` chained drafts, for each token in the mask.
+    """Compute the cross-entropy of `steps` chained drafts against the target, for marked tokens.
 
     `steps` defaults to every draft of a DFlash or DSpark head's block, and to 3 for EAGLE.
-    Rows are right-padded. `loss_mask` marks the tokens to be drafted: as a rule, the answers.
+    Sequences are right-padded. `loss_mask` marks the tokens to be drafted, usually the answers.
     With none marked, the loss and its gradient are 0.
-    No gradient reaches the target, which may be quantised; the head may not. It may hold integers
-    all the same, so differentiate its `nnx.Param`s:
+    No gradient reaches the target, which may be quantised; the head may not. Even so, a head
+    can hold integer arrays, so differentiate only its `nnx.Param`s:
 
         graph, weights, rest = nnx.split(head, nnx.Param, ...)
         jax.grad(lambda w: head_loss(nnx.merge(graph, w, rest), target, ids, mask))(weights)
@@ -42,9 +42,9 @@ def head_loss(
     _check_known_values(known_value(token_ids), known_value(loss_mask), target.config.vocab_size)
     loss = partial(_loss, steps=_checked_steps(head, steps))
     if (mesh := mesh_of((head, target))) is not None and mesh.explicit_axes:
-        # The unroll states no shardings, so they are left to the compiler.
-        whole = jax.NamedSharding(mesh, jax.P())
-        loss = jax.sharding.auto_axes(loss, axes=mesh.explicit_axes, out_sharding=whole)
+        # The unroll has no sharding annotations, so let the compiler choose them.
+        replicated = jax.NamedSharding(mesh, jax.P())
+        loss = jax.sharding.auto_axes(loss, axes=mesh.explicit_axes, out_sharding=replicated)
     return loss(head, target, tokens, mask)
 
 
@@ -63,7 +63,7 @@ def _loss(
 def _checked_steps(head: TrainableHead, steps: int | None) -> int:
     longest = trainable_drafter(head).loss.longest
     if steps is None:
-        return longest or CHAINED_STEPS
+        return longest or DEFAULT_STEPS
     check_integer("steps", steps, 1)
     if longest is not None and steps > longest:
         raise EaglejaxError(f"steps is {steps}, but this head drafts at most {longest}")
@@ -91,7 +91,10 @@ def _check_arguments(
 
 
 def _check_known_values(ids: np.ndarray | None, mask: np.ndarray | None, vocab_size: int) -> None:
-    """JAX would clamp a bad id in silence. What follows a row's last mark may hold anything."""
+    """Check the values that are not tracers, since JAX would silently clamp a bad id.
+
+    Ids after a sequence's last marked token are never read, so they may be anything.
+    """
     if mask is not None and not np.isin(mask, (0, 1)).all():
         raise EaglejaxError("loss_mask must hold only 0 and 1, or booleans: no weights or labels")
     if ids is not None and mask is not None:

@@ -1,7 +1,4 @@
-"""Which tokens a head can draft. Each one costs bytes, and time in training and drafting.
-
-The weights that a new head starts from, and what it shares with its target.
-"""
+"""Initialising a new head: its weights, its draft vocabulary and its ties to the target."""
 
 import hashlib
 from collections.abc import Sequence
@@ -18,50 +15,12 @@ from eaglejax.train.data.corpus import Entry
 from eaglejax.train.loss import target_rows
 from eaglejax.train.methods import recipe_of
 from eaglejax.train.methods.recipe import Sample, Start
-from eaglejax.train.unpack import unpacked
+from eaglejax.train.unpack import dequantised
 
-ROWS_AN_ANSWER = 8
-ANSWERS_A_BLOCK = 32
+# The sample of states from which the target's mean distribution is estimated.
+STATES_PER_ANSWER = 8
+ANSWERS_PER_BLOCK = 32
 BLOCKS = 64
-
-
-def choose_vocabulary(
-    target: Target, entries: Sequence[Entry], size: int
-) -> Int32[np.ndarray, "draft_vocab"]:
-    """The likeliest tokens in answers, in ascending order.
-
-    Counts alone would leave the rarer half to chance. The target's probabilities also vouch for
-    tokens that it nearly wrote.
-    """
-    scores = _counted_shares(target, entries) + _expected_shares(target, entries)
-    return np.sort(np.argsort(-scores)[:size]).astype(np.int32)
-
-
-def _counted_shares(target: Target, entries: Sequence[Entry]) -> Float[np.ndarray, "vocab"]:
-    """A token counts once in an answer, so that a repeated name does not pass for common."""
-    counts = np.zeros(target.config.vocab_size)
-    for entry in entries:
-        counts[entry.answer()] += 1
-    return counts / counts.sum()
-
-
-def _expected_shares(target: Target, entries: Sequence[Entry]) -> Float[np.ndarray, "vocab"]:
-    """From a few rows of each of many answers, since a whole answer dwells on one subject."""
-    random = np.random.default_rng(0)
-
-    def draw_states() -> np.ndarray:
-        entry = entries[random.choice(len(entries))]
-        rows = random.integers(entry.prompt_length - 1, entry.length - 1, ROWS_AN_ANSWER)
-        return entry.read().features[rows, -target.config.hidden_size :]
-
-    blocks = (np.vstack([draw_states() for _ in range(ANSWERS_A_BLOCK)]) for _ in range(BLOCKS))
-    return np.mean([_mean_probabilities(target, block) for block in blocks], axis=0)
-
-
-@jax.jit
-def _mean_probabilities(target: Target, last: Float[Array, "rows hidden"]) -> Float[Array, "vocab"]:
-    final = target.norm(last.astype(target.config.dtype))
-    return jax.nn.softmax(target.logits(final)).mean(0)
 
 
 def new_head(
@@ -70,9 +29,9 @@ def new_head(
     vocabulary: Int32[np.ndarray, "draft_vocab"],
     sample: Sample,
 ) -> TrainableHead:
-    """A head that ends as the target does, primed on a sample of its text.
+    """Build a head with the target's final norm and output rows, and initialise its attention.
 
-    At another width, it takes the principal components of the target's two tables.
+    At another width, the embedding and output layer start as the target's principal components.
     """
     head = trainable(build_head(config, nnx.Rngs(0)))
     assert head.norm is not None
@@ -87,7 +46,7 @@ def new_head(
             head.lm_head.weight.set_value(jnp.array(rows, config.dtype))
     else:
         assert head.lm_head is not None
-        table = np.asarray(unpacked(target.embed_tokens.weight[...], np.float32), np.float32)
+        table = np.asarray(dequantised(target.embed_tokens.weight[...], np.float32), np.float32)
         basis = _principal_axes(table[vocabulary], config.hidden_size)
         head.embed_tokens.weight.set_value(jnp.array(table @ basis, config.dtype))
         scaled = rows * scales
@@ -102,8 +61,56 @@ def new_head(
     return head
 
 
+def _principal_axes(rows: Float[np.ndarray, "rows wide"], count: int) -> np.ndarray:
+    """Return the top axes as `[wide, count]`, largest first, zero-padded if there are too few."""
+    axes = np.linalg.eigh(rows.T @ rows).eigenvectors[:, ::-1][:, :count]
+    return np.pad(axes, ((0, 0), (0, count - axes.shape[1])))
+
+
+def choose_vocabulary(
+    target: Target, entries: Sequence[Entry], size: int
+) -> Int32[np.ndarray, "draft_vocab"]:
+    """Return the `size` tokens that are likeliest in answers, in ascending order.
+
+    Each draft token costs memory, and time in training and drafting. Counts alone would leave the
+    rarer half to chance, so the target's probabilities are added: they cover its near misses too.
+    """
+    scores = _observed_frequencies(target, entries) + _expected_frequencies(target, entries)
+    return np.sort(np.argsort(-scores)[:size]).astype(np.int32)
+
+
+def _observed_frequencies(target: Target, entries: Sequence[Entry]) -> Float[np.ndarray, "vocab"]:
+    """Count each token once per answer, so that a repeated name does not look common."""
+    counts = np.zeros(target.config.vocab_size)
+    for entry in entries:
+        counts[entry.answer()] += 1
+    return counts / counts.sum()
+
+
+def _expected_frequencies(target: Target, entries: Sequence[Entry]) -> Float[np.ndarray, "vocab"]:
+    """Average the target's distribution over many answers, as each one keeps to one subject."""
+    random = np.random.default_rng(0)
+
+    def draw_states() -> np.ndarray:
+        entry = entries[random.choice(len(entries))]
+        positions = random.integers(entry.prompt_length - 1, entry.length - 1, STATES_PER_ANSWER)
+        return entry.read().features[positions, -target.config.hidden_size :]
+
+    blocks = (np.vstack([draw_states() for _ in range(ANSWERS_PER_BLOCK)]) for _ in range(BLOCKS))
+    return np.mean([_mean_probabilities(target, block) for block in blocks], axis=0)
+
+
+@jax.jit
+def _mean_probabilities(target: Target, last: Float[Array, "rows hidden"]) -> Float[Array, "vocab"]:
+    final = target.norm(last.astype(target.config.dtype))
+    return jax.nn.softmax(target.logits(final)).mean(0)
+
+
 def is_anchored(head: TrainableHead, target: Target) -> bool:
-    """Whether the head has the target's own output rows."""
+    """Return whether the head's output layer equals the target's, for the tokens it can draft.
+
+    Training then freezes that layer, and may pull the head's state towards the target's.
+    """
     config = head.config
     if config.hidden_size != config.target_hidden_size:
         return False
@@ -119,7 +126,7 @@ def is_anchored(head: TrainableHead, target: Target) -> bool:
 
 
 def fingerprint(model: Target | TrainableHead) -> str:
-    """Tells models apart, fine-tuned ones too, by a few numbers from each weight."""
+    """Hash a few numbers from each weight, which tells even fine-tuned models apart."""
     digest = hashlib.sha256()
     for corner in jax.jit(_corners)(jax.tree.leaves(model)):
         digest.update(np.asarray(corner, np.float32).tobytes())
@@ -128,9 +135,3 @@ def fingerprint(model: Target | TrainableHead) -> str:
 
 def _corners(weights: list[jax.Array]) -> list[jax.Array]:
     return [weight[..., :8][:8] for weight in weights]
-
-
-def _principal_axes(rows: Float[np.ndarray, "rows wide"], count: int) -> np.ndarray:
-    """`[wide, count]`, largest first, and padded with zeros if there are too few."""
-    axes = np.linalg.eigh(rows.T @ rows).eigenvectors[:, ::-1][:, :count]
-    return np.pad(axes, ((0, 0), (0, count - axes.shape[1])))

@@ -1,7 +1,4 @@
-"""What each layout can say of a head, such that the engines that read it run the same head.
-
-What a run of `eaglejax train` is asked to do.
-"""
+"""The flags of `eaglejax train`, and the budgets and export layout that follow from them."""
 
 import math
 import os
@@ -20,29 +17,13 @@ from eaglejax.train.methods import METHODS, recipe_of
 from eaglejax.train.methods.recipe import HeadSizes
 
 LAYOUTS = ("speculators", "specforge", "eaglejax")  # "auto" takes the first that fits
-
-
-def choose_layout(asked: str, head: TrainableConfig, target: TargetConfig) -> str:
-    if asked == "auto":
-        return next(name for name in LAYOUTS if not _misfits(name, head, target))
-    if misfits := _misfits(asked, head, target):
-        raise EaglejaxError(
-            f"the {asked} layout cannot hold a head with {' or '.join(misfits)}: leave out --layout"
-        )
-    return asked
-
-
-def _misfits(layout: str, head: TrainableConfig, target: TargetConfig) -> list[str]:
-    return [] if layout == "eaglejax" else list(recipe_of(head).misfits(layout, head, target))
-
-
 CORPUS_MINUTES = 60
 TRAIN_MINUTES = 30
 SHORTEST_LENGTH = 16
 
 
 class Budget(NamedTuple):
-    """Work stops at whichever of the two runs out first."""
+    """A limit on a stage's work and on its time. The stage stops at whichever comes first."""
 
     amount: float  # of tokens or steps
     seconds: float
@@ -52,13 +33,13 @@ class Budget(NamedTuple):
         return cls(amount or math.inf, 60 * (minutes or (math.inf if amount else default_minutes)))
 
     def spent(self, amount: float, seconds: float) -> float:
-        """As a share of the whole."""
+        """Return the fraction of the budget that is used, from 0 to 1."""
         return min(max(amount / self.amount, seconds / self.seconds), 1.0)
 
 
 @dataclass(frozen=True)
 class Job:
-    """One field for each flag."""
+    """The validated arguments of `eaglejax train`, one field for each flag."""
 
     model: str
     output: Path
@@ -86,13 +67,8 @@ class Job:
         for name in ("corpus_minutes", "train_minutes"):
             if (minutes := getattr(self, name)) is not None:
                 check_number(_flag(name), minutes, 0, above=True)
-        for name in (
-            "corpus_tokens",
-            "train_steps",
-            "head_width",
-            "head_layers",
-            "tensor_parallel_size",
-        ):
+        counts = "corpus_tokens", "train_steps", "head_width", "head_layers", "tensor_parallel_size"
+        for name in counts:
             if (count := getattr(self, name)) is not None:
                 check_integer(_flag(name), count, 1)
         check_integer("--max-length", self.max_length, SHORTEST_LENGTH)
@@ -111,7 +87,7 @@ class Job:
                 raise EaglejaxError(f"--from-head keeps its own shape: leave out {_flag(name)}")
 
     @property
-    def wishes(self) -> HeadSizes:
+    def head_sizes(self) -> HeadSizes:
         return HeadSizes(self.head_width, self.head_layers, self.head_drafts, self.layout)
 
     @property
@@ -125,7 +101,7 @@ class Job:
 
     @property
     def command(self) -> str:
-        """For the model card, which others will read: it names nothing on this machine."""
+        """The command line for the model card, with local paths replaced by placeholders."""
         public = {"model": public_name(self.model), "output": "DIR", "data": self.data and "FILE"}
         if self.from_head is not None and _is_local(self.from_head):
             public["from_head"] = "HEAD"
@@ -138,13 +114,24 @@ class Job:
         return " ".join(words)
 
 
+def choose_layout(requested: str, head: TrainableConfig, target: TargetConfig) -> str:
+    """Resolve "auto", or check that the requested export layout can describe the head exactly."""
+    unsupported = recipe_of(head).unsupported
+    for layout in LAYOUTS if requested == "auto" else (requested,):
+        if layout == "eaglejax" or not (features := unsupported(layout, head, target)):
+            return layout
+    raise EaglejaxError(
+        f"the {layout} layout cannot hold a head with {' or '.join(features)}: leave out --layout"
+    )
+
+
 def public_name(model: str) -> str:
-    """A model's Hub name. For a folder, whose path may be private, only the last part."""
+    """Return a model's Hub name, or just its folder's name, since a path may be private."""
     return hub_name(model) or Path(model).expanduser().resolve().name
 
 
 def hub_name(model: str) -> str | None:
-    """A model's name on the Hub. None for a folder, unless it is in the Hub's cache."""
+    """Return a model's Hub name, or None for a folder that is not in the Hub's cache."""
     if not _is_local(model):
         return model
     path = Path(model).expanduser().resolve()

@@ -1,4 +1,4 @@
-"""A bar for a terminal, and plain lines that read as well in a log file."""
+"""The trainer's progress output: a bar on a terminal, and timestamped lines for a log file."""
 
 import sys
 import time
@@ -13,8 +13,8 @@ def say(line: str) -> None:
 
 
 @contextmanager
-def share_bar(title: str, spent: float) -> Iterator[Callable[[float], None]]:
-    """Gives a function to call with the share of the budget spent so far."""
+def budget_bar(title: str, spent: float) -> Iterator[Callable[[float], None]]:
+    """Show a progress bar, and yield a function that sets the fraction of the budget spent."""
     with progress_bar() as bar:
         task = bar.add_task(title, total=100, completed=int(100 * spent))
         yield lambda spent: bar.update(task, completed=100 * spent)

@@ -1,4 +1,4 @@
-"""Ordinary arrays in place of packed ones, for the few matrices that training reads whole."""
+"""Dequantisation, for the few matrices that training needs as ordinary arrays."""
 
 from typing import Any
 
@@ -7,15 +7,14 @@ from jax.typing import DTypeLike
 
 from eaglejax.quantised import QuantisedWeight
 
-_unpack = jax.jit(
-    QuantisedWeight.astype, static_argnums=1
-)  # op by op, each step would make a wide copy
+# Jitted, since each op run eagerly would make a full-size copy of the matrix.
+_dequantise = jax.jit(QuantisedWeight.astype, static_argnums=1)
 
 
-def unpacked(weights: Any, dtype: DTypeLike) -> Any:
-    """A weight or a model. What is not packed keeps its own dtype."""
+def dequantised(weights: Any, dtype: DTypeLike) -> Any:
+    """Convert the quantised weights in a pytree to `dtype`. Other leaves keep their dtype."""
     return jax.tree.map(
-        lambda weight: _unpack(weight, dtype) if isinstance(weight, QuantisedWeight) else weight,
+        lambda leaf: _dequantise(leaf, dtype) if isinstance(leaf, QuantisedWeight) else leaf,
         weights,
-        is_leaf=lambda node: isinstance(node, QuantisedWeight),
+        is_leaf=lambda leaf: isinstance(leaf, QuantisedWeight),
     )

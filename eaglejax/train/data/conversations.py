@@ -1,6 +1,7 @@
-"""Random outlines of user turns, from `outlines.yaml`.
+"""Building the corpus's conversations, from `--data` or from the target talking to itself.
 
-Scripts for conversations: from the user's data, or for the target to have with itself.
+A conversation is a coroutine that yields a `TurnRequest` for each piece that the target writes.
+Without data, a user turn starts as a random outline from `outlines.yaml`, with gaps to fill.
 """
 
 import hashlib
@@ -24,9 +25,22 @@ from eaglejax.tokenizer.tokenizer import Tokenizer, TooLongError, shared_start
 from eaglejax.train.data.dataset import Example
 from eaglejax.train.data.validate import Shortfall
 
+TURN_TOKENS = 100  # for a gap that runs to the end of the user's turn
+PHRASE_TOKENS = 64  # for a gap that ends at some text
+PROMPT_SHARE = 5 / 8  # of `max_length`: a prompt this long has no more gaps filled
+ANSWER_SHARE = 5 / 16  # of `max_length`: 160 tokens of 512
+MIN_ANSWER_TOKENS = 4  # a prompt that leaves less room is skipped
+FOLLOW_UP_SHARE = 0.15  # the fraction of conversations that get a second turn
+
+# User turns are sampled hot, for variety. Answers are cool, like those that the head will draft.
+USER_TEMPERATURE = 1.1
+ANSWER_TEMPERATURES = (0.0, 0.3, 0.6)
+
+_MARK = "\N{OBJECT REPLACEMENT CHARACTER}"  # finds where a template puts a message
+
 
 class Gap(NamedTuple):
-    """A part that the target writes: up to `until`, or if that is empty, to the turn's end."""
+    """A part of an outline for the target to write: up to `until`, or else to the turn's end."""
 
     until: str
 
@@ -34,70 +48,33 @@ class Gap(NamedTuple):
 Outline = list[str | Gap]
 
 
-def draw_outlines(random: Random) -> tuple[Outline, Outline]:
-    """For a first turn, and for one that could follow its answer."""
-    kinds = list(_catalogue()["kinds"].values())
-    (kind,) = random.choices(kinds, [kind["share"] for kind in kinds])
-    follow_ups = kind.get("follow-ups", _catalogue()["follow-ups"])
-    return _draw(kind["outlines"], random), _draw(follow_ups, random)
-
-
-def _draw(outlines: list[str], random: Random) -> Outline:
-    parts = re.split(r"<<(.*?)>>", random.choice(outlines), flags=re.DOTALL)
-    return [Gap(part) if i % 2 else _fill_words(part, random) for i, part in enumerate(parts)]
-
-
-def _fill_words(text: str, random: Random) -> str:
-    def draw(slot: re.Match[str]) -> str:
-        return _fill_words(str(random.choice(_catalogue()["words"][slot[1]])), random)
-
-    return re.sub(r"\{([\w ]+)\}", draw, text)
-
-
-@cache
-def _catalogue() -> dict[str, Any]:
-    return yaml.safe_load(resources.files(__package__).joinpath("outlines.yaml").read_text("utf-8"))
-
-
-TURN_TOKENS = 100  # for a gap that runs to the end of the user's turn
-PHRASE_TOKENS = 64  # for a gap that ends at some text
-PROMPT_SHARE = 5 / 8  # of the longest conversation: a prompt this long has no more gaps filled
-ANSWER_SHARE = 5 / 16  # of the longest conversation: 160 tokens of 512
-SHORTEST_ROOM = 4  # for an answer: a prompt that leaves less is passed over
-FOLLOW_UP_SHARE = 0.15  # of conversations, which go on to a second turn
-
-# Users are hot, for variety. Answers are cool, since that is the text that gets drafted.
-USER_TEMPERATURE = 1.1
-ANSWER_TEMPERATURES = (0.0, 0.3, 0.6)
-
-_MARK = "\N{OBJECT REPLACEMENT CHARACTER}"
-
-
 @dataclass(frozen=True)
 class TurnRequest:
-    """Asks the target to continue a prompt, to the end of its turn or until it writes `until`."""
+    """A request for the target to continue a prompt, to the end of its turn or to `until`."""
 
     prompt: Sequence[int]
     max_tokens: int
     temperature: float
     until: str = ""
-    answer: Sequence[int] = ()  # if there is one already, the target only reads it
+    answer: Sequence[int] = ()  # a given answer, which the target only prefills
     first_answer: int | None = None  # where in the prompt an earlier answer starts
 
 
-class Reading(NamedTuple):
-    """An example's ids, as the target would see them when served."""
+class TokenizedExample(NamedTuple):
+    """An example's token ids, as the target would see them when serving it."""
 
     prompt: list[int]
     answer: Sequence[int] = ()  # through its EOS; empty if the target is to write it
     shortfall: Shortfall | None = None
 
 
-# Yields cues, and is sent the text written for each. Its last cue is for an answer.
-Script = Generator[TurnRequest, str, None]
+# One conversation: yields requests and is sent the text generated for each. An answer comes last.
+TurnRequests = Generator[TurnRequest, str, None]
 
 
 class ConversationGenerator:
+    """Renders and tokenises conversations with the target's chat template."""
+
     def __init__(
         self, tokenizer: Tokenizer | None, max_length: int, eos_ids: Sequence[int]
     ) -> None:
@@ -110,72 +87,73 @@ class ConversationGenerator:
 
     @property
     def digest(self) -> str:
-        """Of all that decides a conversation's ids."""
+        """A hash of everything that determines a conversation's token ids."""
         backend = self.tokenizer.backend
         spelling = fingerprint_text(self.tokenizer.folder, backend), backend.chat_template
         trust = ["trusted"] if self.tokenizer.trust_special_tokens else []
-        stated = json.dumps([*spelling, self._eos_ids, *trust])
-        return hashlib.sha256(stated.encode()).hexdigest()[:16]
+        described = json.dumps([*spelling, self._eos_ids, *trust])
+        return hashlib.sha256(described.encode()).hexdigest()[:16]
 
-    def check_room_to_improvise(self) -> None:
-        """Or the whole budget would go on prompts that are cut short, and have no answers."""
+    def check_room_for_prompts(self) -> None:
+        """Refuse a `max_length` at which every generated prompt would be cut short, unanswered."""
         if (opening := len(self._encode(self.opening()))) >= self._longest_prompt:
             raise EaglejaxError(
                 f"the chat template opens with {opening} tokens, so the target cannot write "
                 f"its own prompts with a --max-length below {ceil((opening + 1) / PROMPT_SHARE)}"
             )
 
-    def improvise(self, random: Random) -> Script:
-        """The target writes a user's turn from an outline and answers it; at times, twice."""
+    def improvise(self, random: Random) -> TurnRequests:
+        """Have the target write a user turn from an outline and answer it, sometimes twice."""
         outline, follow_up = draw_outlines(random)
-        messages = yield from self._ask(outline, [])
-        first = self._answer(self._encode(self._render(messages)), random)
+        messages = yield from self._user_turn(outline, [])
+        first = self._answer_request(self._encode(self._render(messages)), random)
         answer = yield first
         # Everything after the first prompt is trained on, and must fit in two answers' room.
         end = len(first.prompt) + 2 * first.max_tokens
         if random.random() < FOLLOW_UP_SHARE and end <= self.max_length:
             messages.append({"role": "assistant", "content": answer})
-            prompt = self._encode(self._render((yield from self._ask(follow_up, messages))))
-            room = max(end - len(prompt), SHORTEST_ROOM)
+            prompt = self._encode(self._render((yield from self._user_turn(follow_up, messages))))
+            room = max(end - len(prompt), MIN_ANSWER_TOKENS)
             yield TurnRequest(prompt, room, first.temperature, first_answer=len(first.prompt))
 
-    def follow(self, example: Example, random: Random) -> Script:
+    def follow(self, example: Example, random: Random) -> TurnRequests:
+        """Request one example's answer: prefill it if it is given, or else generate it."""
         prompt, answer, shortfall = self.read(example)
         if shortfall not in (None, Shortfall.CUT):
             return
         if answer:
             yield TurnRequest(prompt, max_tokens=1, temperature=0.0, answer=answer)
         else:
-            yield self._answer(prompt, random)
+            yield self._answer_request(prompt, random)
 
-    def read(self, example: Example) -> Reading:
-        """As in `eaglejax generate`, bare text is the user's turn if there is a chat template."""
-        if not (asked := example.prompt):
-            return Reading([], shortfall=Shortfall.NO_ANSWER)
+    def read(self, example: Example) -> TokenizedExample:
+        """Tokenise an example. With a chat template, bare text becomes a user turn."""
+        if not (given := example.prompt):
+            return TokenizedExample([], shortfall=Shortfall.NO_ANSWER)
         with about(example.source):
-            if isinstance(asked, str) and not self.tokenizer.has_chat_template:
-                text = asked
+            if isinstance(given, str) and not self.tokenizer.has_chat_template:
+                text = given
             else:
-                text = self._render(_as_messages(asked), **example.template_kwargs)
+                text = self._render(_as_messages(given), **example.template_kwargs)
             try:
                 self.tokenizer.check_length(unescaped(text), self.max_length)
             except TooLongError:
-                return Reading([], shortfall=Shortfall.NO_ROOM)
+                return TokenizedExample([], shortfall=Shortfall.NO_ROOM)
             prompt = self._encode(text)
-            if not 0 < len(prompt) < self.max_length - SHORTEST_ROOM:
-                return Reading(prompt, shortfall=Shortfall.NO_ROOM)
+            if not 0 < len(prompt) < self.max_length - MIN_ANSWER_TOKENS:
+                return TokenizedExample(prompt, shortfall=Shortfall.NO_ROOM)
             if example.answer is None:
-                return Reading(prompt)
+                return TokenizedExample(prompt)
             answer = self._answer_ids(example, example.answer, text, prompt)
         words = [token for token in answer if token not in self._eos_ids]
         if not self.tokenizer.decode(words, skip_special_tokens=False).strip():
-            return Reading(prompt, shortfall=Shortfall.UNWRITTEN)
+            return TokenizedExample(prompt, shortfall=Shortfall.UNWRITTEN)
         fits = len(prompt) + len(answer) < self.max_length
         whole = fits and not self._holds_an_eos(example.answer)
-        return Reading(prompt, answer, None if whole else Shortfall.CUT)
+        return TokenizedExample(prompt, answer, None if whole else Shortfall.CUT)
 
     def _holds_an_eos(self, answer: Message) -> bool:
-        """Before its end, where the target would have stopped."""
+        """Return whether an EOS comes before the answer's end, so the target would stop early."""
         content = normalised([answer])[0]["content"].rstrip()
         ids = self.tokenizer.encode(content, add_special_tokens=False)
         return any(token in self._eos_ids for token in ids[:-1])
@@ -183,7 +161,7 @@ class ConversationGenerator:
     def _answer_ids(
         self, example: Example, answer: Message, text: str, prompt: list[int]
     ) -> list[int]:
-        """What the template adds to the prompt's `text`, as far as the target would write it."""
+        """Tokenise what the template adds to the prompt's `text`, through the first EOS."""
         content, ending = normalised([answer])[0]["content"], list(self._eos_ids[:1])
         if not self.tokenizer.has_chat_template:
             whole = text + content if isinstance(example.prompt, str) else f"{text} {content}"
@@ -195,14 +173,14 @@ class ConversationGenerator:
                 marked = [*_as_messages(example.prompt), {"role": "assistant", "content": _MARK}]
                 header = self._render(marked, **closed).rpartition(_MARK)[0]
                 ending = [t for t in self._encode(whole) if t in self._eos_ids][-1:] or ending
-                if answer.get("tool_calls"):  # only the template can spell them
+                if answer.get("tool_calls"):  # only the template can render them
                     content = _beyond(header, whole)
-                said = content.removeprefix(_beyond(header, text).strip())
-                whole = text + (said if said == content else said.lstrip())
-        # The answer is the target's own output, so the special tokens in it are tokens.
+                rest = content.removeprefix(_beyond(header, text).strip())
+                whole = text + (rest if rest == content else rest.lstrip())
+        # The answer is the target's own output, so special tokens in it are not escaped.
         whole = text + unescaped(whole[len(text) :])
-        # Alone, the answer would gain a leading space in some tokenizers. Together, its first
-        # token may merge with the prompt's last, which never happens when it is generated.
+        # Encoded alone, the answer gains a leading space in some tokenizers. Encoded with the
+        # prompt, its first token may merge with the prompt's last, which generation never does.
         ids = self._encode(whole)
         if ids[: len(prompt)] == prompt:
             ids = ids[len(prompt) :] + ending
@@ -212,35 +190,31 @@ class ConversationGenerator:
         return ids[: next(ends, None)]
 
     def opening(self, earlier: Sequence[Message] = ()) -> str:
-        """All that comes before the user's next words."""
+        """Render everything that precedes the text of the next user turn."""
         return self._render([*earlier, *_as_user(_MARK)]).rpartition(_MARK)[0]
 
-    def _answer(self, prompt: list[int], random: Random) -> TurnRequest:
-        return TurnRequest(
-            prompt, int(ANSWER_SHARE * self.max_length), random.choice(ANSWER_TEMPERATURES)
-        )
+    def _answer_request(self, prompt: list[int], random: Random) -> TurnRequest:
+        max_tokens = int(ANSWER_SHARE * self.max_length)
+        return TurnRequest(prompt, max_tokens, random.choice(ANSWER_TEMPERATURES))
 
-    def _ask(
+    def _user_turn(
         self, outline: Outline, earlier: list[Message]
     ) -> Generator[TurnRequest, str, list[Message]]:
-        """The conversation with one more turn of the user's."""
+        """Fill in an outline, and return the messages with that user turn appended."""
         opening, turn = self.opening(earlier), ""
         for part in outline:
-            turn += (yield from self._fill(part, opening + turn)) if isinstance(part, Gap) else part
+            turn += (
+                (yield from self._fill_gap(part, opening + turn)) if isinstance(part, Gap) else part
+            )
         return earlier + _as_user(turn)
 
-    def _fill(self, gap: Gap, text: str) -> Generator[TurnRequest, str, str]:
+    def _fill_gap(self, gap: Gap, text: str) -> Generator[TurnRequest, str, str]:
         prompt = self._encode(text)
         if not 0 < len(prompt) < self._longest_prompt:
             return gap.until
-        if not gap.until:
-            return (
-                yield TurnRequest(prompt, min(TURN_TOKENS, self.max_length // 4), USER_TEMPERATURE)
-            )
-        written = yield TurnRequest(
-            prompt, min(PHRASE_TOKENS, self.max_length // 4), USER_TEMPERATURE, gap.until
-        )
-        return written.partition(gap.until)[0] + gap.until
+        limit = min(PHRASE_TOKENS if gap.until else TURN_TOKENS, self.max_length // 4)
+        written = yield TurnRequest(prompt, limit, USER_TEMPERATURE, gap.until)
+        return written.partition(gap.until)[0] + gap.until if gap.until else written
 
     def _render(self, messages: list[Message], /, **template_kwargs: Any) -> str:
         if self.tokenizer.has_chat_template:
@@ -263,5 +237,30 @@ def _as_messages(prompt: str | list[Message]) -> list[Message]:
 
 
 def _beyond(other: str, text: str) -> str:
-    """The rest of `text`, from where it first differs from `other`."""
+    """Return the rest of `text`, from where it first differs from `other`."""
     return text[shared_start(other, text) :]
+
+
+def draw_outlines(random: Random) -> tuple[Outline, Outline]:
+    """Draw random outlines for a first user turn and for a follow-up."""
+    kinds = list(_catalogue()["kinds"].values())
+    (kind,) = random.choices(kinds, [kind["share"] for kind in kinds])
+    follow_ups = kind.get("follow-ups", _catalogue()["follow-ups"])
+    return _draw(kind["outlines"], random), _draw(follow_ups, random)
+
+
+def _draw(outlines: list[str], random: Random) -> Outline:
+    parts = re.split(r"<<(.*?)>>", random.choice(outlines), flags=re.DOTALL)
+    return [Gap(part) if i % 2 else _fill_words(part, random) for i, part in enumerate(parts)]
+
+
+def _fill_words(text: str, random: Random) -> str:
+    def draw(slot: re.Match[str]) -> str:
+        return _fill_words(str(random.choice(_catalogue()["words"][slot[1]])), random)
+
+    return re.sub(r"\{([\w ]+)\}", draw, text)
+
+
+@cache
+def _catalogue() -> dict[str, Any]:
+    return yaml.safe_load(resources.files(__package__).joinpath("outlines.yaml").read_text("utf-8"))

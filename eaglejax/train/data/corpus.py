@@ -1,6 +1,8 @@
-"""Conversations and the target's states for them, in shards on disk, read one at a time.
+"""The corpus on disk, and the packing of its conversations into batches.
 
-Conversations packed end to end into lanes of one size.
+The corpus holds tokens and the target's hidden states in safetensors shards, which are read one
+conversation at a time. A lane is a packed sequence: conversations end to end, padded to a fixed
+length. Its draft rows are the positions that the head drafts from, and that the loss is taken on.
 """
 
 import json
@@ -25,22 +27,26 @@ from eaglejax.utils.system import write_atomically
 FORMAT = 3
 STATE_DTYPE = jnp.bfloat16  # a residual stream can exceed float16's range
 
+LANES = 3  # in a batch
+ROW_SHARE = 5 / 8  # draft rows per token of a lane: room for two full answers by the target
+LOOKAHEAD = 64  # conversations searched for one that fits the rest of a lane
+
 
 @dataclass(frozen=True)
 class Conversation:
     tokens: Int32[np.ndarray, "length"]
-    features: Float[np.ndarray, "length features"]  # the target's; the last may be 0
+    features: Float[np.ndarray, "length features"]  # hidden states; the last token's may be 0
     prompt_length: int
-    number: int = 0  # of its script
+    number: int = 0  # its index in the corpus, and its random seed
 
     @classmethod
     def passed_over(cls, number: int) -> "Conversation":
-        """Stored like any other, so that no later run waits for it."""
+        """Make an empty placeholder, stored so that no later run waits for this number."""
         return cls(np.zeros(0, np.int32), np.zeros((0, 0), STATE_DTYPE), 0, number)
 
 
 class Entry(NamedTuple):
-    """Where a conversation is stored, and its size."""
+    """The index entry of a stored conversation: its shard and its lengths."""
 
     shard: Path
     number: int
@@ -58,20 +64,20 @@ class Entry(NamedTuple):
 
 
 class Corpus:
-    """A folder of shards. `source` names what made the states, so that no others get mixed in."""
+    """A folder of shards. Any shard made from another `source` (target, data, flags) is refused."""
 
     def __init__(self, folder: Path, source: str) -> None:
         self.folder, self.source = folder, source
-        self.entries: list[Entry] = []  # by number
+        self.entries: list[Entry] = []  # sorted by number
         self.tokens = self.last_shard = 0
         self.seconds = 0.0  # spent on writing it, over all runs
         for shard in sorted(folder.glob("[0-9]" * 7 + ".safetensors")):
             self._index(shard)
 
     def first(self, tokens: float) -> list[Entry] | None:
-        """Conversations 0, 1, 2 and on, until they hold that many tokens; None if one is missing.
+        """Return conversations 0, 1, 2... until they hold `tokens`, or None if one is missing.
 
-        Which later ones happen to be written depends on when runs were stopped.
+        Later ones are left out, since which of them exist depends on when runs were stopped.
         """
         for index, entry in enumerate(self.entries):
             if entry.number != index:
@@ -81,6 +87,7 @@ class Corpus:
         return None
 
     def append(self, conversations: Sequence[Conversation], seconds: float) -> None:
+        """Write conversations as a new shard. `seconds` is the time spent generating them."""
         tensors = {}
         for each in conversations:
             tensors[f"{each.number}.tokens"] = each.tokens
@@ -110,20 +117,15 @@ class Corpus:
         self.seconds += header["seconds"]
 
 
-LOOKAHEAD = 64  # conversations among which to seek one that fits
-
-
 class LaneShape(NamedTuple):
+    """A lane's capacity in tokens and in draft rows."""
+
     length: int
     rows: int
 
 
-LANES = 3
-ROW_SHARE = 5 / 8  # two full answers of the target's own
-
-
 def draft_rows(length: int, prompt_length: int) -> range:
-    """Row t reads token t+1 and predicts t+2: these predict the answer, its EOS included."""
+    """Return the rows that predict the answer and its EOS. Row t reads token t+1, drafts t+2."""
     return range(max(prompt_length - 2, 0), length - 2)
 
 
@@ -132,7 +134,7 @@ def lane_for(entries: Sequence[Entry], length: int) -> LaneShape:
     return LaneShape(length, rows=max(int(ROW_SHARE * length), longest))
 
 
-def shuffled_for_ever(entries: Sequence[Entry]) -> Iterator[Entry]:
+def shuffled_epochs(entries: Sequence[Entry]) -> Iterator[Entry]:
     for epoch in count():
         order = np.random.default_rng(epoch).permutation(len(entries))
         yield from (entries[index] for index in order)
@@ -141,7 +143,7 @@ def shuffled_for_ever(entries: Sequence[Entry]) -> Iterator[Entry]:
 def batches(
     entries: Iterable[Entry], shape: LaneShape, lanes: int = LANES, skip: int = 0
 ) -> Iterator[Batch]:
-    """The first `skip` batches are passed over without being read."""
+    """Pack entries into batches, skipping the first `skip` batches without reading them."""
     groups = islice(_fill_lanes(iter(entries), shape), skip * lanes, None)
     while taken := list(islice(groups, lanes)):
         conversations = [[entry.read() for entry in group] for group in taken]
@@ -167,7 +169,7 @@ def pack(lanes: Sequence[Sequence[Conversation]], shape: LaneShape) -> Batch:
 
 
 def _fill_lanes(entries: Iterator[Entry], shape: LaneShape) -> Iterator[list[Entry]]:
-    """First fit. The oldest conversation always opens a lane, so none waits for long."""
+    """Group entries into lanes by first fit. The oldest opens each lane, so none waits long."""
     waiting: list[Entry] = []
     while waiting := waiting + list(islice(entries, LOOKAHEAD - len(waiting))):
         lane, passed_over, room = [], [], shape

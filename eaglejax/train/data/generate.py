@@ -1,7 +1,7 @@
-"""Writing the corpus, with one script in each row of a recorder.
+"""Generating the corpus, with one conversation at a time in each slot of a `Recorder`.
 
-Scripts are numbered, and all that is random in one comes from its number. So a conversation is
-the same whichever run writes it, in whichever row.
+Conversations are numbered, and each one's number seeds all its randomness. So a conversation comes
+out the same whichever run generates it, in whichever slot.
 """
 
 import time
@@ -14,44 +14,46 @@ from typing import NamedTuple
 
 from eaglejax.models.target import Target
 from eaglejax.tokenizer.tokenizer import Tokenizer
-from eaglejax.train.data.conversations import ConversationGenerator, Script
+from eaglejax.train.data.conversations import ConversationGenerator, TurnRequests
 from eaglejax.train.data.corpus import Conversation, Corpus
 from eaglejax.train.data.dataset import Example
 from eaglejax.train.data.recorder import Recorder
 from eaglejax.train.job import Budget
 
-ROWS = 64
+ROWS = 64  # conversations generated at once
 # A crash loses one shard at most, besides the conversations under way.
 SHARD_SIZE = 64
 SHARD_SECONDS = 20
 
 
 class Part(NamedTuple):
+    """A conversation to generate: its number, and a function that starts its requests."""
+
     number: int
-    write_script: Callable[[Random], Script]
+    make_requests: Callable[[Random], TurnRequests]
 
 
 def fill_corpus(
     corpus: Corpus,
     target: Target,
     layers: tuple[int, ...],
-    playwright: ConversationGenerator,
+    generator: ConversationGenerator,
     examples: Iterable[Example] | None,
     budget: Budget,
 ) -> Iterator[None]:
-    """Add shards, yielding after each, until the examples or the budget of all runs is spent."""
+    """Add shards, yielding after each, until the examples or the budget (over all runs) run out."""
     if _is_full(corpus, budget):
         return
-    writers = (
-        repeat(playwright.improvise)
+    factories = (
+        repeat(generator.improvise)
         if examples is None
-        else (partial(playwright.follow, example) for example in examples)
+        else (partial(generator.follow, example) for example in examples)
     )
     done = {entry.number for entry in corpus.entries}
-    parts = (part for part in map(Part, count(), writers) if part.number not in done)
-    recorder = Recorder(target, layers, ROWS, playwright.max_length)
+    tasks = (task for task in map(Part, count(), factories) if task.number not in done)
+    recorder = Recorder(target, layers, ROWS, generator.max_length)
     shard, started = [], time.monotonic()
-    for conversation in conversations(recorder, playwright.tokenizer, parts):
+    for conversation in conversations(recorder, generator.tokenizer, tasks):
         shard.append(conversation)
         if len(shard) == SHARD_SIZE or time.monotonic() - started >= SHARD_SECONDS:
             previous, started = started, time.monotonic()
@@ -66,46 +68,53 @@ def fill_corpus(
 
 
 def conversations(
-    recorder: Recorder, tokenizer: Tokenizer, parts: Iterator[Part]
+    recorder: Recorder, tokenizer: Tokenizer, tasks: Iterator[Part]
 ) -> Iterator[Conversation]:
-    """In the order in which they end."""
-    players = {row: _play(recorder, row, tokenizer, parts) for row in range(len(recorder.features))}
+    """Step the recorder until the tasks run out, yielding conversations as they finish."""
+    workers = {
+        slot: _run_slot(recorder, slot, tokenizer, tasks) for slot in range(len(recorder.features))
+    }
     while True:
-        for row, player in list(players.items()):
-            for ended in player:
+        for slot, worker in list(workers.items()):
+            for ended in worker:
                 if ended is None:
                     break
                 yield ended
             else:
-                del players[row]
-        if not players:
+                del workers[slot]
+        if not workers:
             return
         recorder.step()
 
 
 def _is_full(corpus: Corpus, budget: Budget) -> bool:
-    """Time never stops a corpus short of a shard's worth: the first to end are the shortest."""
+    """Return whether the corpus's budget is spent.
+
+    A time limit waits for one full shard, since the first conversations to finish are the shortest.
+    """
     if corpus.seconds >= budget.seconds and len(corpus.entries) >= SHARD_SIZE:
         return True
     return corpus.tokens >= budget.amount and corpus.first(budget.amount) is not None
 
 
-def _play(
-    recorder: Recorder, row: int, tokenizer: Tokenizer, parts: Iterator[Part]
+def _run_slot(
+    recorder: Recorder, slot: int, tokenizer: Tokenizer, tasks: Iterator[Part]
 ) -> Iterator[Conversation | None]:
-    """One row's life. It yields each conversation that ends, and None to wait for a step."""
+    """Run tasks in one slot. Yield each finished conversation, or None to wait for a step."""
 
     def text() -> str:
-        return tokenizer.decode(recorder.written(row))
+        return tokenizer.decode(recorder.written(slot))
 
-    for number, write_script in parts:
+    for number, make_requests in tasks:
         random = Random(number)
-        script, cue = write_script(random), None
-        with suppress(StopIteration):  # the script's end
-            cue = next(script)
+        requests, request = make_requests(random), None
+        with suppress(StopIteration):  # the conversation has ended
+            request = next(requests)
             while True:
-                recorder.start(row, number, cue, random)
-                while not (recorder.is_finished(row) or (cue.until and cue.until in text())):
+                recorder.start(slot, number, request, random)
+                while not (
+                    recorder.is_finished(slot) or (request.until and request.until in text())
+                ):
                     yield None
-                cue = script.send(text())
-        yield recorder.conversation(row) if cue else Conversation.passed_over(number)
+                request = requests.send(text())
+        yield recorder.conversation(slot) if request else Conversation.passed_over(number)

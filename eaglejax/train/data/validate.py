@@ -1,4 +1,4 @@
-"""One pass over the whole of `--data`, before any long work: what will be learned, and what not."""
+"""Validating all of `--data` before the long work starts, and reporting what is skipped or cut."""
 
 import hashlib
 import json
@@ -15,7 +15,7 @@ LINES_SHOWN = 10
 
 
 class Shortfall(Enum):
-    """Why an example is not learned whole."""
+    """Why an example is skipped or truncated."""
 
     NO_ANSWER = "skipped, as no answer to learn follows a prompt"
     NO_ROOM = "skipped, as the prompt leaves no room within --max-length"
@@ -25,9 +25,11 @@ class Shortfall(Enum):
 
 @dataclass(frozen=True)
 class DatasetSummary:
+    """What validation found in `--data`. `digest` identifies its examples."""
+
     examples: int
     digest: str
-    shortfalls: dict[Shortfall, list[str]]  # where each example that has one starts
+    shortfalls: dict[Shortfall, list[str]]  # the file and line of each affected example
     unused_keys: list[str]
 
     @property
@@ -49,10 +51,13 @@ class DatasetSummary:
 
 
 def validate_dataset(
-    path: Path, regenerate: bool, judge: Callable[[Example], Shortfall | None]
+    path: Path, regenerate: bool, shortfall_of: Callable[[Example], Shortfall | None]
 ) -> DatasetSummary:
-    """A bad record must fail here, even one that only the chat template refuses: mending it later
-    would change the digest, and so cost the corpus."""
+    """Read, render and hash every example, and raise at the first bad record.
+
+    Even one that only the chat template refuses must fail here: fixing it later would change the
+    digest, and so invalidate the corpus.
+    """
     if path.exists() and not path.is_file():
         raise EaglejaxError(f"--data must be a file that can be read twice, and {path} is not")
     count, digest, shortfalls = 0, hashlib.sha256(), defaultdict(list)
@@ -65,7 +70,7 @@ def validate_dataset(
             digest.update(json.dumps(content, ensure_ascii=False).encode())
         except UnicodeEncodeError:
             raise EaglejaxError(f"{example.source}: the text is not valid Unicode") from None
-        if shortfall := judge(example):
+        if shortfall := shortfall_of(example):
             shortfalls[shortfall].append(example.source)
     found = DatasetSummary(count, digest.hexdigest()[:16], dict(shortfalls), sorted(unused_keys))
     if found.usable < 2:

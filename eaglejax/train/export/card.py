@@ -1,7 +1,4 @@
-"""The README that goes with a trained head.
-
-A picture of a run.
-"""
+"""A trained head's model card and training plot."""
 
 import io
 import re
@@ -15,12 +12,13 @@ from matplotlib.ticker import PercentFormatter
 from eaglejax.draft.registry import TrainableHead
 from eaglejax.train.checkpoints import TrainProgress
 from eaglejax.train.data.corpus import Entry
-from eaglejax.train.evaluate import DECODED_PROMPTS, DECODED_TOKENS, NODES, Figures
+from eaglejax.train.evaluate import DECODED_PROMPTS, DECODED_TOKENS, NODES, Evaluation
 from eaglejax.train.job import Job, public_name
 from eaglejax.train.progress import percentages
 
 CARD, PLOT = "README.md", "training.png"
 
+# `layout_in_card` recognises existing cards by this exact wording.
 _TEMPLATE = """\
 # {title} head for {model}
 
@@ -42,7 +40,7 @@ It is derived from the target's weights, so the target's licence applies.
 |---|---|
 | Answer tokens in the draft vocabulary | {coverage} |
 | Chains that match the text through each draft in turn | {acceptance} |
-| Tokens a round with a tree of {nodes} nodes | {tokens_a_round} |
+| Tokens a round with a tree of {nodes} nodes | {acceptance_length} |
 
 Tokens a round come from greedy answers of up to {decoded_tokens} tokens to at most \
 {decoded_prompts} of those prompts.
@@ -54,8 +52,8 @@ def card(
     layout: str,
     head: TrainableHead,
     entries: Sequence[Entry],
-    effort: TrainProgress,
-    figures: Figures,
+    progress: TrainProgress,
+    evaluation: Evaluation,
 ) -> str:
     weights = sum(weight.size for weight in jax.tree.leaves(nnx.state(head, nnx.Param)))
     return _TEMPLATE.format(
@@ -68,33 +66,33 @@ def card(
         plot=PLOT,
         conversations=f"{len(entries):,}",
         tokens=f"{sum(entry.length for entry in entries):,}",
-        steps=f"{effort.steps:,}",
-        rows=f"{effort.rows:,}",
-        held_out=figures.conversations,
-        coverage=f"{figures.coverage:.1%}",
-        acceptance=percentages(figures.acceptance),
+        steps=f"{progress.steps:,}",
+        rows=f"{progress.rows:,}",
+        held_out=evaluation.conversations,
+        coverage=f"{evaluation.coverage:.1%}",
+        acceptance=percentages(evaluation.acceptance),
         nodes=NODES,
-        tokens_a_round=f"{figures.tokens_a_round:.2f}",
+        acceptance_length=f"{evaluation.acceptance_length:.2f}",
         decoded_tokens=DECODED_TOKENS,
         decoded_prompts=DECODED_PROMPTS,
     )
 
 
 def layout_in_card(text: str) -> str | None:
-    """The layout that a card names, or None if the text is not a card as `card` writes it."""
+    """Return the layout that a card names, or None unless the text is an unedited card."""
     pattern = re.sub(r"\\\{(\w+)\\\}", r"(?P<\1>.+)", re.escape(_TEMPLATE))
     found = re.fullmatch(pattern, text)
     return found and found["layout"]
 
 
-def plot(effort: TrainProgress) -> bytes:
-    """The loss beside held-out acceptance, as a PNG."""
+def plot(progress: TrainProgress) -> bytes:
+    """Plot the loss beside held-out acceptance, and return a PNG."""
     figure = Figure(figsize=(9, 3.5), layout="constrained")
     loss, acceptance = figure.subplots(1, 2, sharex=True)
-    loss.plot(*zip(*effort.losses, strict=True), marker=".", markersize=2, linewidth=1)
+    loss.plot(*zip(*progress.losses, strict=True), marker=".", markersize=2, linewidth=1)
     loss.set(title="Training loss", xlabel="Step")
 
-    steps, shares = zip(*effort.acceptance, strict=True)
+    steps, shares = zip(*progress.acceptance, strict=True)
     for drafts, column in enumerate(zip(*shares, strict=True), start=1):
         acceptance.plot(steps, column, marker="o", label=f"through draft {drafts}")
     acceptance.set(title="Held-out chains that match the text", xlabel="Step", ylim=(0, None))

@@ -1,4 +1,4 @@
-"""A trained head as files: for vLLM, for SGLang, or in eaglejax's own format."""
+"""Exporting a trained head for vLLM, for SGLang, or in eaglejax's own format."""
 
 import json
 from pathlib import Path
@@ -14,21 +14,24 @@ from eaglejax.draft.loading.save import save
 from eaglejax.draft.registry import TrainableHead
 from eaglejax.models.target import Target
 from eaglejax.train.methods import recipe_of
-from eaglejax.train.unpack import unpacked
+from eaglejax.train.unpack import dequantised
 from eaglejax.utils.system import write_atomically
 
 
 def export_head(
     head: TrainableHead, target: Target, folder: Path, layout: str, verifier: dict[str, Any]
 ) -> None:
-    """`layout` comes from `choose_layout`. `verifier` is how speculators names the target."""
+    """Write a head's config and weights in a layout that `choose_layout` has accepted.
+
+    `verifier` is the speculators layout's description of the target.
+    """
     if layout == "eaglejax":
         save(head, folder)
         return
     tensors, recipe = _tensors(head), recipe_of(head.config)
     config = recipe.keys(layout, head.config, target.config, verifier)
     if layout == "speculators" and recipe.stores_embedding and head.embed_tokens is None:
-        table = unpacked(target.embed_tokens.weight[...], jnp.bfloat16)
+        table = dequantised(target.embed_tokens.weight[...], jnp.bfloat16)
         tensors["embed_tokens.weight"] = np.asarray(table, jnp.bfloat16)
     if layout == "specforge":
         tensors = {name.replace("layers.0.", "midlayer."): each for name, each in tensors.items()}

@@ -1,4 +1,4 @@
-"""The output folder: the finished head at its top, and everything on the way to it in `work`."""
+"""The output folder: the finished head at its top, and the corpus and checkpoints in `work`."""
 
 import hashlib
 import os
@@ -17,20 +17,16 @@ from eaglejax.errors import EaglejaxError
 from eaglejax.train.export.card import CARD, PLOT, layout_in_card
 from eaglejax.utils.system import write_atomically
 
-_CONFIGS = ("config.json", MANIFEST)  # by which a loader knows a head
-_HEAD_FILES = (
-    *_CONFIGS,
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    CARD,
-    PLOT,
-)
+_CONFIGS = ("config.json", MANIFEST)  # a loader recognises a head by one of these
+_WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
+_HEAD_FILES = (*_CONFIGS, *_WEIGHT_FILES, CARD, PLOT)
 _STANDARD_HEAD = ("config.json", "model.safetensors")  # in every layout but our own
 _SAVED_WEIGHTS = "weights-" + "[0-9a-f]" * 32
 
 
 class Output:
+    """The paths of an output folder, and the crash-safe replacement of the head in it."""
+
     def __init__(self, folder: Path, overwrite: bool) -> None:
         self.folder, self._overwrite = folder, overwrite
         self.work = folder / "work"
@@ -39,13 +35,13 @@ class Output:
         self.skipped = self.work / "skipped.txt"
         self.local_target = folder / LOCAL_TARGET_FILE
         self.lock = self.work / "lock"
-        self.mark = self.work / ".eaglejax"  # says that `work` is ours, and lists what we published
+        self.mark = self.work / ".eaglejax"  # marks `work` as ours; lists the published files
         self._incoming, self._replaced = folder / ".incoming-head", folder / ".replaced-head"
         self._ready = self.work / "ready"
         self._scratch = self.work / "scratch"
 
     def check_replaceable(self) -> None:
-        """Refuse to publish over anything but a head that we wrote, and that only if asked."""
+        """Refuse to replace files that training did not write, or any without `--overwrite`."""
         present = [path for path in self._head_files() if not self._is_copy_of_ready(path)]
         _refuse_another_model(self.folder, present)
         ours = self._published(present)
@@ -61,29 +57,29 @@ class Output:
             )
 
     def foreign_work(self) -> list[Path]:
-        """What a run would remove from a folder `work` that no run made."""
+        """List what a run would delete from a `work` folder that training did not create."""
         files = self.skipped, self.local_target, self.lock
         removed = (self.checkpoints, *files, self._ready, self._scratch)
         return [] if self.mark.exists() else [path for path in removed if path.exists()]
 
     def keep_work_out_of_uploads(self) -> None:
-        """The corpus holds the user's data. Git and `hf upload` both follow a `.gitignore`."""
+        """Write a `.gitignore`, which `hf upload` obeys too: the corpus holds the user's data."""
         with suppress(FileExistsError), (self.folder / ".gitignore").open("x") as file:
             file.write(f"{self.work.name}/\n")
 
     @contextmanager
     def staging(self) -> Iterator[Path]:
-        """A new folder for the head, which is ready once the block ends."""
+        """Yield a folder to write the head in. It becomes ready to publish when the block ends."""
         _remove(self._scratch)
         yield self._scratch
         _remove(self._ready)
         self._scratch.rename(self._ready)
 
     def publish(self) -> None:
-        """Put the ready head in place. With no checkpoints left, the next run trains anew."""
+        """Move the staged head into place, and delete the checkpoints so a new run starts anew."""
         self.check_replaceable()  # again, as hours may have passed
         _remove(self._incoming)
-        try:  # all that needs room on the disk is done before the old head is touched
+        try:  # do everything that needs disk space before touching the old head
             for path in self._ready.iterdir():
                 if path.is_dir():
                     shutil.copytree(path, self._incoming / path.name)
@@ -91,23 +87,26 @@ class Output:
                     write_atomically(self._incoming / path.name, path.read_bytes())
             # The old head is listed too, since a failed swap brings it back.
             listed = [*self._head_files(), *self._incoming.iterdir()]
-            write_atomically(self.mark, "\n".join(map(_receipt, listed)).encode())
+            write_atomically(self.mark, "\n".join(map(_signature, listed)).encode())
             self._swap_heads()
         finally:
             self.undo_swap()
             _remove(self._incoming)
-        for path in (self._ready, self.checkpoints):  # neither may be seen half removed
+        for path in (
+            self._ready,
+            self.checkpoints,
+        ):  # rename first, so neither is left half removed
             _remove(self._scratch)
             with suppress(FileNotFoundError):
                 path.rename(self._scratch)
         _remove(self._scratch)
 
     def undo_swap(self) -> None:
-        """Bring back the head that an unfinished swap was replacing. It may be repeated."""
+        """Restore the old head after an interrupted swap. This is safe to repeat."""
         if not (self._replaced.exists() and self._incoming.exists()):
             return
         for path in self._head_files():
-            # An old file may equal the new one, which is then still waiting.
+            # An old file may be identical to a new one that has not been moved in yet.
             if self._is_copy_of_ready(path) and not (self._incoming / path.name).exists():
                 path.rename(self._incoming / path.name)
         for path in _configs_last(self._replaced):
@@ -116,14 +115,14 @@ class Output:
         _remove(self._replaced)
 
     def _swap_heads(self) -> None:
-        """The config goes first and comes last, so that no loader sees parts of two heads."""
+        """Swap the heads, config out first and in last, so that no loader sees a mixture."""
         _remove(self._replaced)
         self._replaced.mkdir()
         for path in self._head_files():
             path.rename(self._replaced / path.name)
         for path in _configs_last(self._incoming):
             path.rename(self.folder / path.name)
-        self._incoming.rmdir()  # which commits the swap
+        self._incoming.rmdir()  # this commits the swap
         _remove(self._replaced)
 
     def _head_files(self) -> list[Path]:
@@ -132,12 +131,12 @@ class Output:
 
     def _is_copy_of_ready(self, path: Path) -> bool:
         ready = self._ready / path.name
-        return ready.exists() and _receipt(path) == _receipt(ready)
+        return ready.exists() and _signature(path) == _signature(ready)
 
     def _published(self, paths: list[Path]) -> list[Path]:
-        """Those that a run wrote. `work` may be deleted, and then an unedited card vouches."""
-        if receipts := _text_of(self.mark).splitlines():
-            return [path for path in paths if _receipt(path) in receipts]
+        """Keep the paths that training wrote. If `work` is gone, an unedited card is the proof."""
+        if signatures := _text_of(self.mark).splitlines():
+            return [path for path in paths if _signature(path) in signatures]
         if (layout := layout_in_card(_text_of(self.folder / CARD))) is None:
             return []
         saved = Saved.find(self.folder) if layout == "eaglejax" else None
@@ -147,7 +146,7 @@ class Output:
 
 @contextmanager
 def claim_output(folder: Path, overwrite: bool) -> Iterator[Output]:
-    """Fails at once, and not after hours of work, if the head could not be put there."""
+    """Lock the output folder, failing now rather than hours later if the head cannot go there."""
     output = Output(folder, overwrite)
     try:
         if taken := output.foreign_work():
@@ -169,7 +168,7 @@ def claim_output(folder: Path, overwrite: bool) -> Iterator[Output]:
 
 
 def _refuse_another_model(folder: Path, present: list[Path]) -> None:
-    """A target's files have the names of a head's, so say which the folder holds."""
+    """Refuse a folder that holds a target or an adapter, whose files may be named like a head's."""
     cause = ""
     if not (folder / ADAPTER_CONFIG).exists():
         try:
@@ -180,8 +179,8 @@ def _refuse_another_model(folder: Path, present: list[Path]) -> None:
     raise EaglejaxError(f"{folder} holds a model that is not a head{cause}: choose another folder")
 
 
-def _receipt(path: Path) -> str:
-    """A file's name and digest. A folder of weights has a name that no other has."""
+def _signature(path: Path) -> str:
+    """Return a file's digest and name, or just the name of a weights folder, which is unique."""
     if not path.is_file():
         return path.name
     with path.open("rb") as file:

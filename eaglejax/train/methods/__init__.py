@@ -1,4 +1,4 @@
-"""The heads that can be trained. The rest of the trainer knows them only through these tables."""
+"""The registry of training methods. The rest of the trainer reaches them only through it."""
 
 from collections.abc import Callable
 from functools import partial

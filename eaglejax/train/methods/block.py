@@ -1,12 +1,5 @@
-"""Wiring a new block head's first attention, through which comes all that its mask rows know.
+"""Training DFlash and DSpark heads: a new head's config, attention init and exported config."""
 
-Of every three heads, two read the context's last row, and one reads the anchor. Training then
-changes all of it freely.
-
-DFlash and DSpark: a new head's shape, and how the speculators layout states one.
-"""
-
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +14,7 @@ from eaglejax.models.config import FINAL_STATE, TargetConfig
 from eaglejax.models.layers import MLP, Linear
 from eaglejax.models.target import Target
 from eaglejax.train.methods.recipe import (
+    DAMPING,
     HeadSizes,
     Keys,
     Matrix,
@@ -30,111 +24,32 @@ from eaglejax.train.methods.recipe import (
     layer_keys,
     layer_misfits,
     plain_layer,
-    read,
+    random_rotation,
+    read_weight,
+    rms_normed,
     shared_keys,
     speculators_keys,
-    write,
+    write_weight,
 )
-from eaglejax.train.unpack import unpacked
+from eaglejax.train.unpack import dequantised
 
 States = Float[np.ndarray, "_tokens hidden"]
-
-RECENCY_SCORE = 48.0  # before the softmax; it falls by about a twentieth with each position
-FASTEST, SLOWEST = 0.5, 1e-3  # radians a position: the pairs of RoPE that tell recency
-QUIET = 0.3  # scales random weights that would drown the wired ones
-
-
-def units(
-    head: BlockHead, features: Float[np.ndarray, "tokens features"]
-) -> dict[str, jnp.ndarray]:
-    """No norm stands before `fc`, and the target's states differ in scale a hundredfold."""
-    read = features[:, : head.fc.weight.shape[1]].astype(np.float32)
-    return {"fc": jnp.asarray(((read**2).mean(0) + 1e-12) ** -0.5)}
-
-
-def prime(head: BlockHead, start: Start) -> None:
-    fc = QUIET * read(head.fc)
-    fc[:, -len(start.basis) :] = start.basis.T
-    fc *= np.asarray(units(head, start.sample.features)["fc"])
-    write(head.fc, fc)
-    for layer in head.layers:
-        assert isinstance(layer.mlp, MLP)
-        write(layer.mlp.down_proj, QUIET**2 * read(layer.mlp.down_proj))
-        write(layer.self_attn.o_proj, QUIET * read(layer.self_attn.o_proj))
-    context = _normed(start.sample.features.astype(np.float32) @ fc.T)
-    tokens = start.embed(start.sample.text)
-    mask = start.embed(np.array([head.config.mask_token_id]))
-    _wire(head.layers[0].self_attn, context, _normed(tokens), _normed(mask))
-    if (markov := head.markov_head) is not None:
-        write(markov.markov_w1, _codes(start, tokens, *markov.markov_w1.weight.shape))
-        write(markov.markov_w2, 0 * read(markov.markov_w2))
-
-
-def _codes(start: Start, tokens: States, vocab: int, rank: int) -> Matrix:
-    """The embedding's whitened principal components, so that a rare token acts as its like do."""
-    variances, axes = np.linalg.eigh(np.cov(tokens.T))
-    chosen = np.resize(np.argsort(-variances), rank)
-    spread = np.sqrt(np.maximum(variances[chosen], 0) + 0.01 * variances.mean() + 1e-12)
-    parts = np.array_split(np.arange(vocab), 16)  # a whole table in float64 can take gigabytes
-    centred = (start.embed(part) - tokens.mean(0) for part in parts)
-    return np.concatenate([QUIET * each @ axes[:, chosen] / spread for each in centred])
-
-
-def _wire(attention: Attention, context: States, tokens: States, mask: States) -> None:
-    config, hidden = attention.config, context.shape[1]
-    size, turns = config.head_size, config.rope.frequencies(config.head_size)
-    q, k, v, o = np.zeros((4, config.heads, size, hidden))
-    is_block, is_anchor = (_detector((context, tokens, mask), s) for s in ([-1, 1, 1], [-1, 1, -1]))
-    recent = (turns <= FASTEST) & (turns >= min(SLOWEST, turns[len(turns) // 2]))
-    still = turns < turns[recent].min(initial=np.inf)
-    reads_anchor = np.arange(config.heads) % 3 == 2
-
-    # A query is turned as if it stood a place later, where the score falls more steeply.
-    q[~reads_anchor] = np.outer(np.r_[np.cos(turns) * recent, np.sin(turns) * recent], is_block)
-    k[~reads_anchor] = np.outer(np.r_[recent, 0 * recent], -is_block)
-    q[reads_anchor] = np.outer(np.r_[still, still], is_block)
-    k[reads_anchor] = np.outer(np.r_[still, still], is_anchor)
-    for chosen, states in ((~reads_anchor, context), (reads_anchor, tokens)):
-        axes = np.linalg.eigh(np.cov(states.T)).eigenvectors.T[::-1]
-        v[chosen] = np.resize(axes, v[chosen].shape)
-    o[~reads_anchor] = v[~reads_anchor]
-    turn = np.linalg.qr(np.random.default_rng(0).normal(size=(hidden, hidden))).Q
-    o[reads_anchor] = v[reads_anchor] @ turn
-
-    gain = np.where(np.r_[recent, recent], (RECENCY_SCORE / size**0.5) ** 0.5, 1)
-    for norm in (attention.q_norm, attention.k_norm):
-        assert norm is not None
-        norm.weight.set_value(jnp.asarray(gain, jnp.float32))
-    for layer, weight in ((attention.q_proj, q), (attention.k_proj, k), (attention.v_proj, v)):
-        assert layer is not None
-        write(layer, weight.reshape(-1, hidden))
-    write(attention.o_proj, o.reshape(-1, hidden).T)
-
-
-def _detector(kinds: tuple[States, ...], wanted: list[int]) -> Float[np.ndarray, "hidden"]:
-    """The direction along which each kind of state comes closest to the value wanted of it."""
-    spread = sum(each.T @ each / len(each) for each in kinds)
-    pull = sum(value * each.mean(0) for each, value in zip(kinds, wanted, strict=True))
-    return np.linalg.solve(spread + 1e-2 * np.eye(kinds[0].shape[1]), pull)
-
-
-def _normed(states: Matrix) -> States:
-    return states / np.sqrt((states**2).mean(-1, keepdims=True) + 1e-12)
-
 
 LAYERS = 1
 DRAFTS = 4
 MARKOV_RANK = 128
+RECENCY_SCORE = 48.0  # an attention logit, which falls by about 5% with each position back
+FASTEST, SLOWEST = 0.5, 1e-3  # radians per position: the RoPE pairs used to measure recency
 
 
 def head_config(
-    target: TargetConfig, dtype: str, wishes: HeadSizes, markov_rank: int
+    target: TargetConfig, dtype: str, sizes: HeadSizes, markov_rank: int
 ) -> BlockConfig:
-    """Each method has the layout that every engine expects of it: only DSpark's is shifted."""
-    like, count = plain_layer(target, wishes.width), wishes.layers or LAYERS
-    # The target's states reach a block only as values, so no two heads share theirs.
+    """Size a new head. As engines expect, DSpark's block is shifted and DFlash's is not."""
+    like, count = plain_layer(target, sizes.width), sizes.layers or LAYERS
+    # The target's states reach a block only as values, so give each query head its own KV head.
     layer = replace(like, kv_heads=like.heads, qk_norm=True)
-    drafted, shifted = min(wishes.draft_vocab_size, target.vocab_size), markov_rank > 0
+    drafted, shifted = min(sizes.draft_vocab_size, target.vocab_size), markov_rank > 0
     is_narrow = layer.hidden_size != target.hidden_size
     return BlockConfig(
         layers=(layer,) * count,
@@ -143,8 +58,8 @@ def head_config(
         target_hidden_size=target.hidden_size,
         vocab_size=target.vocab_size,
         draft_vocab_size=drafted,
-        block_size=(wishes.drafts or DRAFTS) + (not shifted),
-        mask_token_id=target.vocab_size - 1,  # as a rule the rarest token, or padding
+        block_size=(sizes.drafts or DRAFTS) + (not shifted),
+        mask_token_id=target.vocab_size - 1,  # usually the rarest token, or padding
         shifted=shifted,
         fixed_window=True,
         own_embedding=is_narrow,
@@ -154,8 +69,98 @@ def head_config(
     )
 
 
+def prime(head: BlockHead, start: Start) -> None:
+    """Initialise the first layer's attention, the mask tokens' only source of information.
+
+    Of every three attention heads, two read the context's last token and one reads the anchor.
+    None of these weights is frozen.
+    """
+    fc = DAMPING * read_weight(head.fc)
+    fc[:, -len(start.basis) :] = start.basis.T
+    fc *= np.asarray(units(head, start.sample.features)["fc"])
+    write_weight(head.fc, fc)
+    for layer in head.layers:
+        assert isinstance(layer.mlp, MLP)
+        write_weight(layer.mlp.down_proj, DAMPING**2 * read_weight(layer.mlp.down_proj))
+        write_weight(layer.self_attn.o_proj, DAMPING * read_weight(layer.self_attn.o_proj))
+    context = rms_normed(start.sample.features.astype(np.float32) @ fc.T)
+    tokens = start.embed(start.sample.text)
+    mask = start.embed(np.array([head.config.mask_token_id]))
+    _init_heads(head.layers[0].self_attn, context, rms_normed(tokens), rms_normed(mask))
+    if (markov := head.markov_head) is not None:
+        write_weight(markov.markov_w1, _markov_codes(start, tokens, *markov.markov_w1.weight.shape))
+        write_weight(markov.markov_w2, 0 * read_weight(markov.markov_w2))
+
+
+def units(
+    head: BlockHead, features: Float[np.ndarray, "tokens features"]
+) -> dict[str, jnp.ndarray]:
+    """Return the column scales of `fc`: the inverse RMS of each of its inputs.
+
+    No norm precedes `fc`, and the target's states differ in scale a hundredfold.
+    """
+    inputs = features[:, : head.fc.weight.shape[1]].astype(np.float32)
+    return {"fc": jnp.asarray(((inputs**2).mean(0) + 1e-12) ** -0.5)}
+
+
+def _markov_codes(start: Start, tokens: States, vocab: int, rank: int) -> Matrix:
+    """Encode tokens as whitened principal components, so rare ones act like similar ones."""
+    variances, axes = np.linalg.eigh(np.cov(tokens.T))
+    chosen = np.resize(np.argsort(-variances), rank)
+    spread = np.sqrt(np.maximum(variances[chosen], 0) + 0.01 * variances.mean() + 1e-12)
+    parts = np.array_split(np.arange(vocab), 16)  # a whole table in float64 can take gigabytes
+    centred = (start.embed(part) - tokens.mean(0) for part in parts)
+    return np.concatenate([DAMPING * each @ axes[:, chosen] / spread for each in centred])
+
+
+def _init_heads(attention: Attention, context: States, tokens: States, mask: States) -> None:
+    config, hidden = attention.config, context.shape[1]
+    size, frequencies = config.head_size, config.rope.frequencies(config.head_size)
+    q, k, v, o = np.zeros((4, config.heads, size, hidden))
+    is_block, is_anchor = (
+        _linear_probe((context, tokens, mask), s) for s in ([-1, 1, 1], [-1, 1, -1])
+    )
+    recent = (frequencies <= FASTEST) & (
+        frequencies >= min(SLOWEST, frequencies[len(frequencies) // 2])
+    )
+    slow = frequencies < frequencies[recent].min(initial=np.inf)
+    reads_anchor = np.arange(config.heads) % 3 == 2
+
+    # Rotate each query as if it were one position later, where the score falls more steeply.
+    q[~reads_anchor] = np.outer(
+        np.r_[np.cos(frequencies) * recent, np.sin(frequencies) * recent], is_block
+    )
+    k[~reads_anchor] = np.outer(np.r_[recent, 0 * recent], -is_block)
+    q[reads_anchor] = np.outer(np.r_[slow, slow], is_block)
+    k[reads_anchor] = np.outer(np.r_[slow, slow], is_anchor)
+    for chosen, states in ((~reads_anchor, context), (reads_anchor, tokens)):
+        axes = np.linalg.eigh(np.cov(states.T)).eigenvectors.T[::-1]
+        v[chosen] = np.resize(axes, v[chosen].shape)
+    o[~reads_anchor] = v[~reads_anchor]
+    o[reads_anchor] = v[reads_anchor] @ random_rotation(hidden)
+
+    gain = np.where(np.r_[recent, recent], (RECENCY_SCORE / size**0.5) ** 0.5, 1)
+    for norm in (attention.q_norm, attention.k_norm):
+        assert norm is not None
+        norm.weight.set_value(jnp.asarray(gain, jnp.float32))
+    for layer, weight in ((attention.q_proj, q), (attention.k_proj, k), (attention.v_proj, v)):
+        assert layer is not None
+        write_weight(layer, weight.reshape(-1, hidden))
+    write_weight(attention.o_proj, o.reshape(-1, hidden).T)
+
+
+def _linear_probe(kinds: tuple[States, ...], wanted: list[int]) -> Float[np.ndarray, "hidden"]:
+    """Fit a direction along which each kind of state is closest to its wanted value."""
+    spread = sum(each.T @ each / len(each) for each in kinds)
+    pull = sum(value * each.mean(0) for each, value in zip(kinds, wanted, strict=True))
+    return np.linalg.solve(spread + 1e-2 * np.eye(kinds[0].shape[1]), pull)
+
+
 def _borrow_copies(head: BlockHead, target: Target) -> None:
-    """DeepSpec stores the target's two tables, for which the speculators layout has no place."""
+    """Drop a loaded head's embedding and output layer if they are copies of the target's.
+
+    DeepSpec stores such copies, and the speculators layout has no place for them.
+    """
     for flag, name, theirs in (
         ("own_embedding", "embed_tokens", target.embed_tokens),
         ("own_output", "lm_head", target.output_layer),
@@ -168,10 +173,10 @@ def _borrow_copies(head: BlockHead, target: Target) -> None:
 
 
 def _rounded(table: Linear) -> np.ndarray:
-    return np.asarray(unpacked(table.weight[...], jnp.bfloat16), jnp.bfloat16)
+    return np.asarray(dequantised(table.weight[...], jnp.bfloat16), jnp.bfloat16)
 
 
-def _misfits(layout: str, head: BlockConfig, target: TargetConfig) -> Iterator[str]:
+def _unsupported(layout: str, head: BlockConfig, target: TargetConfig) -> list[str]:
     aux, is_whole = list(head.aux_layers), head.draft_vocab_size == head.vocab_size
     slides = any(sliding := tuple(layer.window is not None for layer in head.layers))
     features = {
@@ -183,15 +188,15 @@ def _misfits(layout: str, head: BlockConfig, target: TargetConfig) -> Iterator[s
         "scaled embeddings or logits": (
             (head.embedding_scale, head.logit_scale, head.logit_cap) != (1, 1, None)
         ),
-        # The speculators package would put the target's in their place.
+        # The speculators package would replace these two by the target's.
         "its own embedding": head.own_embedding,
         "its own output layer for all tokens": head.own_output and is_whole,
     }
-    misfits = (features, *map(layer_misfits, head.layers))
-    return iter(dict.fromkeys(name for each in misfits for name, found in each.items() if found))
+    checks = (features, *map(layer_misfits, head.layers))
+    return list(dict.fromkeys(name for each in checks for name, found in each.items() if found))
 
 
-def _keys(layout: str, head: BlockConfig, target: TargetConfig, verifier: Keys) -> Keys:
+def _config_keys(layout: str, head: BlockConfig, target: TargetConfig, verifier: Keys) -> Keys:
     own = speculators_keys(f"{head.title}DraftModel", head.method, head.longest_draft, verifier)
     markov = {
         "markov_rank": head.markov_rank,
@@ -220,8 +225,8 @@ def _keys(layout: str, head: BlockConfig, target: TargetConfig, verifier: Keys) 
 RECIPE = Recipe(
     prime,
     units,
-    _misfits,
-    _keys,
+    _unsupported,
+    _config_keys,
     stores_embedding=False,
     by_draft_token=("lm_head.weight", "markov_head.markov_w2.weight"),
     adopt=_borrow_copies,

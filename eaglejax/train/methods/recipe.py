@@ -1,7 +1,7 @@
-"""What the trainer needs to know about a kind of head, besides its drafter's loss."""
+"""The interface between the trainer and a training method, and the helpers that methods share."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -16,15 +16,16 @@ from eaglejax.models.sharding import most_devices
 from eaglejax.models.target import Target
 
 DRAFT_VOCAB_SIZE = 10_240
-KV_HEADS = 8  # at most, where the target has no KV heads to copy
+MAX_KV_HEADS = 8  # for a head whose target uses MLA, and so has no KV heads to copy
+DAMPING = 0.3  # scales down random weights that would drown out the attention init
 
-Keys = dict[str, Any]
+Keys = dict[str, Any]  # part of a `config.json`
 Matrix = Float[np.ndarray, "_out _in"]
 
 
 @dataclass(frozen=True)
 class HeadSizes:
-    """A new head's sizes. None leaves one to the method."""
+    """The sizes requested for a new head. None means the method's default."""
 
     width: int | None = None
     layers: int | None = None
@@ -34,46 +35,49 @@ class HeadSizes:
 
 
 class Sample(NamedTuple):
-    """Some typical answers, and the target's states for the first few of them."""
+    """The tokens of some typical answers, and the target's hidden states for the first few."""
 
     text: Int32[np.ndarray, "tokens"]
     features: Float[np.ndarray, "fewer_tokens features"]
 
 
 class Start(NamedTuple):
-    """What a new head is primed on."""
+    """The inputs of a new head's attention init."""
 
     embed: Callable[[Int32[np.ndarray, "tokens"]], Float[np.ndarray, "tokens hidden"]]
-    basis: Float[np.ndarray, "target_hidden hidden"]  # makes its embeddings from the target's
+    basis: Float[np.ndarray, "target_hidden hidden"]  # projects the target's width to the head's
     sample: Sample
 
 
 class Recipe(NamedTuple):
-    prime: Callable[[Any, Start], None]
-    units: Callable[[Any, Float[np.ndarray, "tokens features"]], dict[str, Any]]
-    misfits: Callable[[str, Any, TargetConfig], Iterator[str]]  # what a layout cannot say of it
-    keys: Callable[[str, Any, TargetConfig, Keys], Keys]  # its `config.json` in a layout
-    stores_embedding: bool  # in the speculators layout, even if it is the target's
-    by_draft_token: tuple[str, ...] = ("lm_head.weight",)  # the tensors with a row for each
-    adopt: Callable[[Any, Target], None] = lambda head, target: None  # readies a loaded head
+    """How to initialise and export one kind of head. Its loss comes from its drafter."""
+
+    prime: Callable[[Any, Start], None]  # the attention init of a new head, in place
+    units: Callable[[Any, Float[np.ndarray, "tokens features"]], dict[str, Any]]  # see `step.Units`
+    unsupported: Callable[[str, Any, TargetConfig], list[str]]  # features that a layout lacks
+    keys: Callable[[str, Any, TargetConfig, Keys], Keys]  # the head's `config.json` in a layout
+    stores_embedding: bool  # whether the speculators layout needs a copy of the target's
+    by_draft_token: tuple[str, ...] = ("lm_head.weight",)  # tensors with a row per draft token
+    adopt: Callable[[Any, Target], None] = lambda head, target: None  # prepares a --from-head
 
 
 def choose_aux_layers(target: TargetConfig, layout: str = "auto") -> tuple[int, ...]:
-    """The embedding lets the head copy, and from the last state come the target's logits.
+    """Choose the three target states that a new head reads.
 
-    SGLang can hand over neither, so its heads read states near them.
+    The embedding lets the head copy tokens, and the last state determines the target's logits.
+    SGLang can supply neither, so heads for it read nearby states.
     """
     depth = len(target.layers)
     return (2, 3 * depth // 4, depth - 1) if layout == "specforge" else (0, 3 * depth // 4, depth)
 
 
 def plain_layer(target: TargetConfig, width: int | None) -> LayerConfig:
-    """A Llama layer whatever the target's family, since every engine can run that."""
+    """Size a Llama layer after the target, whatever its family, since any engine can run one."""
     like = min(target.layers, key=lambda layer: layer.head_size)
     if like.latent:
         like = _with_plain_heads(like, most_devices(target.layers))
-    width, inner = width or target.hidden_size, max(map(_neurons_in_use, target.layers))
-    if width != target.hidden_size:  # in proportion, and fit for any mesh that the heads fit
+    width, inner = width or target.hidden_size, max(map(_active_mlp_size, target.layers))
+    if width != target.hidden_size:  # scale the MLP, keeping it divisible by the heads
         inner = max(inner * width // target.hidden_size // like.heads, 1) * like.heads
     return LayerConfig(
         hidden_size=width,
@@ -82,22 +86,23 @@ def plain_layer(target: TargetConfig, width: int | None) -> LayerConfig:
         kv_heads=like.kv_heads,
         head_size=like.head_size,
         norm_eps=like.norm_eps,
-        rope=Rope(max(layer.rope.theta for layer in target.layers)),  # it sees the whole text
+        rope=Rope(max(layer.rope.theta for layer in target.layers)),  # a head has no window
     )
 
 
 def _with_plain_heads(layer: LayerConfig, devices: int) -> LayerConfig:
-    """Heads as wide as a latent layer's rotated key, enough to span it on any of its meshes."""
+    """Replace MLA by plain heads the size of its RoPE key, in a count that fits its meshes."""
     heads = math.ceil(layer.hidden_size / layer.head_size / devices) * devices
-    return replace(layer, heads=heads, kv_heads=math.gcd(heads, KV_HEADS))
+    return replace(layer, heads=heads, kv_heads=math.gcd(heads, MAX_KV_HEADS))
 
 
-def _neurons_in_use(layer: LayerConfig) -> int:
+def _active_mlp_size(layer: LayerConfig) -> int:
     routed = layer.experts.chosen * layer.experts.intermediate_size if layer.experts else 0
     return max(layer.intermediate_size, routed)
 
 
 def layer_misfits(layer: LayerConfig) -> dict[str, bool]:
+    """Map each layer feature that other engines' layouts lack to whether this layer has it."""
     return {
         "biases": layer.qkv_bias or layer.output_bias or layer.mlp_bias,
         "scaled or partial RoPE": layer.rope != Rope(layer.rope.theta),
@@ -149,9 +154,18 @@ def speculators_keys(architecture: str, algorithm: str, drafts: int, verifier: K
     }
 
 
-def read(layer: Linear) -> Matrix:
+def read_weight(layer: Linear) -> Matrix:
     return np.array(layer.weight[...])
 
 
-def write(layer: Linear, weight: Matrix) -> None:
+def write_weight(layer: Linear, weight: Matrix) -> None:
     layer.weight.set_value(jnp.asarray(weight, jnp.float32))
+
+
+def rms_normed(states: Matrix) -> Matrix:
+    return states / np.sqrt((states**2).mean(-1, keepdims=True) + 1e-12)
+
+
+def random_rotation(size: int) -> Matrix:
+    """Return a random orthogonal matrix, the same one at every call."""
+    return np.linalg.qr(np.random.default_rng(0).normal(size=(size, size))).Q
