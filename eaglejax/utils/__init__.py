@@ -1,1 +1,1 @@
-"""Plumbing that knows nothing of models: the operating system, and users' text and JSON files."""
+"""Helpers that know nothing of models: the operating system, and users' text and JSON files."""

@@ -1,4 +1,4 @@
-"""Typed access to a checkpoint's JSON files, so that a bad value is named where it is read."""
+"""Typed access to a checkpoint's JSON files, with errors that name the file and the bad key."""
 
 import json
 import math
@@ -13,7 +13,7 @@ from eaglejax.utils.textfiles import read_text, reading
 
 @dataclass(frozen=True)
 class JsonConfig:
-    """A JSON object. A null counts as absent, and an absent key with no default is an error."""
+    """A JSON object with checked getters. Null means absent; absent with no default is an error."""
 
     values: Mapping[str, Any] = field(default_factory=dict)
     source: str = "the config"
@@ -38,9 +38,9 @@ class JsonConfig:
         return self.values.get(key) is not None
 
     def __or__(self, other: "JsonConfig") -> "JsonConfig":
-        """Both sets of keys. Where both state one, `other` wins."""
-        stated = {key: value for key, value in other.values.items() if key in other}
-        return JsonConfig({**self.values, **stated}, self.source)
+        """Merge two configs. Where both set a key, `other` wins."""
+        given = {key: value for key, value in other.values.items() if key in other}
+        return JsonConfig({**self.values, **given}, self.source)
 
     def without(self, *keys: str) -> "JsonConfig":
         return JsonConfig({k: v for k, v in self.values.items() if k not in keys}, self.source)
@@ -68,7 +68,7 @@ class JsonConfig:
         return tuple(map(int, listed))
 
     def token_ids(self, key: str) -> tuple[int, ...]:
-        """Some configs write -1 for a token that the model does not have."""
+        """Read a list of token ids, dropping the -1 that some configs write for "no such token"."""
         ids = self._several(key, "token ids", lambda x: x == -1 or _is_index(x))
         return tuple(int(each) for each in ids if each != -1)
 
@@ -84,7 +84,7 @@ class JsonConfig:
         return EaglejaxError(f"{self.source}: {problem}")
 
     def _several(self, key: str, kind: str, valid: Callable[[Any], bool]) -> tuple[Any, ...]:
-        """A list, for which one value alone may stand."""
+        """Read a list. A single value counts as a list of one."""
         value = self._get(key, (), f"a list of {kind}", lambda x: all(map(valid, _as_tuple(x))))
         return _as_tuple(value)
 
@@ -99,7 +99,7 @@ class JsonConfig:
 
 
 def refuse_lfs_pointer(path: Path) -> None:
-    """A clone made without git-LFS has three lines of text in place of each large file."""
+    """Raise if `path` is the text stub that a clone without git-LFS has for a large file."""
     with reading(path), path.open("rb") as file:
         start = file.read(32)
     if start.startswith(b"version https://git-lfs"):
@@ -111,7 +111,7 @@ def _as_tuple(value: Any) -> tuple[Any, ...]:
 
 
 def _is_index(value: Any, least: int = 0) -> bool:
-    """JSON has one type of number, and some writers spell 4096 as 4096.0."""
+    """Whether `value` is a whole number from `least`. Some writers spell 4096 as 4096.0."""
     return type(value) in (int, float) and value >= least and value % 1 == 0
 
 

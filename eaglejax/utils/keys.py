@@ -1,4 +1,4 @@
-"""Keys in a user's JSON, YAML and tables. One that is given twice is an error, never overridden."""
+"""Match the keys of users' JSON, YAML and tables in any spelling, and refuse repeated ones."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from eaglejax.errors import EaglejaxError
 
 
 class RepeatedKeyError(EaglejaxError):
-    """Two keys name one thing."""
+    """A key is given twice, perhaps in two spellings."""
 
     @classmethod
     def of(cls, first: object, second: object) -> "RepeatedKeyError":
@@ -19,7 +19,7 @@ class RepeatedKeyError(EaglejaxError):
 
 
 def parse_json(text: str) -> Any:
-    """`json.loads`, except that no object may hold a key twice."""
+    """Parse JSON like `json.loads`, but refuse an object that has a key twice."""
     return json.loads(text, object_pairs_hook=unique_dict)
 
 
@@ -34,12 +34,12 @@ def unique_dict(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
 
 @lru_cache(maxsize=1024)  # each record of a large file has the same keys
 def folded(key: str) -> str:
-    """What all spellings of a key share: `top_p`, `top-p`, `Top P` and `topP` give `topp`."""
+    """Normalise a key's spelling: `top_p`, `top-p`, `Top P` and `topP` all give `topp`."""
     return re.sub(r"[\s_-]+", "", key).casefold()
 
 
 def respelt(keys: Iterable[str], known: Collection[str]) -> list[str]:
-    """The keys in order, each of the `known` ones in our spelling, and any other as it is."""
+    """Return `keys` in order, with the `known` ones in their known spelling. Refuse repeats."""
     ours = {folded(name): name for name in known}
     written: dict[str, str] = {}
     for key in keys:
@@ -50,13 +50,13 @@ def respelt(keys: Iterable[str], known: Collection[str]) -> list[str]:
 
 
 def with_known_keys(values: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
-    """A copy whose keys are `respelt`."""
+    """Copy `values`, with its keys passed through `respelt`."""
     return dict(zip(respelt(values, known), values.values(), strict=True))
 
 
 def one_of(values: Mapping[str, Any], aliases: Iterable[str]) -> Any:
-    """The value under whichever alias is stated, or None. Null, "" and copies state nothing."""
-    stated = [name for name in aliases if values.get(name) not in (None, "")]
-    if other := next((name for name in stated[1:] if values[name] != values[stated[0]]), None):
-        raise RepeatedKeyError.of(stated[0], other)
-    return values[stated[0]] if stated else None
+    """Return the value that `aliases` agree on, or None. Null and "" count as absent."""
+    given = [name for name in aliases if values.get(name) not in (None, "")]
+    if other := next((name for name in given[1:] if values[name] != values[given[0]]), None):
+        raise RepeatedKeyError.of(given[0], other)
+    return values[given[0]] if given else None

@@ -1,7 +1,7 @@
-"""Settings in a record of prompts or of training data, which must be applied or refused.
+"""Check the settings in a record of prompts or training data, so that none is silently ignored.
 
-A record may carry any data of the user's, so an unknown key is no error by itself. One that
-another engine would read as a setting is.
+A record may carry any of the user's data, so an unknown key is not an error by itself. A key
+that another engine would read as a setting is.
 """
 
 import difflib
@@ -47,7 +47,7 @@ _NAMES_BY_ADVICE = {
 _ADVICE = {
     folded(name): advice for advice, names in _NAMES_BY_ADVICE.items() for name in names.split()
 }
-# With these values, they ask for what we do anyway.
+# These values ask for what eaglejax does anyway, so they are accepted.
 _HARMLESS = {
     folded(name): value
     for name, value in {
@@ -64,17 +64,8 @@ _HARMLESS = {
         "skip_special_tokens": True,
     }.items()
 }
-# Data sets use these names too, so only what they hold tells.
-_CONTAINERS = (
-    "body",
-    "options",
-    "parameters",
-    "params",
-    "config",
-    "settings",
-    "sampling",
-    "kwargs",
-)
+# Data sets use these names too, so they count as settings only by what they hold.
+_WRAPPERS = ("body", "options", "parameters", "params", "config", "settings", "sampling", "kwargs")
 _SETTINGS_IF_OBJECTS = ("reasoning", "thinking")
 _TYPO_SIMILARITY = 0.9
 
@@ -90,12 +81,12 @@ def refuse_foreign_settings(
         if key in ours or value in (None, "", [], {}):
             continue
         name, advice = folded(key), _advice(key, ours)
-        if name in _CONTAINERS and isinstance(value, dict):
+        if name in _WRAPPERS and isinstance(value, dict):
             holds_settings = any(_advice(inner, ours) for inner in value)
             advice = _FLATTEN if holds_settings else None
         elif name in _SETTINGS_IF_OBJECTS and isinstance(value, dict):
             advice = _advice("enable_thinking", ours)
-        # A table's cell is text.
+        # Compare as text, because a table's cells are strings.
         is_harmless = name in _HARMLESS and str(value).lower() == str(_HARMLESS[name]).lower()
         if advice and not is_harmless:
             raise EaglejaxError(f"{key!r} would be ignored: {reason or advice}")
@@ -108,7 +99,7 @@ def check_tools_once(record: Mapping[str, Any]) -> None:
 
 
 def with_system(messages: Any, system: object) -> Any:
-    """The conversation, opened by a record's `system`. Bad messages are left for the caller."""
+    """Prepend a record's `system` message to `messages`. The caller checks malformed messages."""
     match messages:
         case [{"role": "system"} as first, *_] if system and first.get("content") != system:
             raise EaglejaxError("'system' is given twice, as a key and as a message: keep one")
@@ -119,7 +110,7 @@ def with_system(messages: Any, system: object) -> Any:
 
 @lru_cache(maxsize=1024)
 def _advice(key: str, ours: tuple[str, ...]) -> str | None:
-    """What to write instead, or None if the key does not look like a setting."""
+    """Say what to write instead of `key`, or return None if it does not look like a setting."""
     if advice := _ADVICE.get(folded(key)):
         return advice
     names = {folded(name): name for name in ours}

@@ -1,11 +1,4 @@
-"""How many cores this process may use, which can be far fewer than the machine has.
-
-Where eaglejax keeps what it caches.
-
-Writing a file so that a crash leaves either all of it or none.
-
-How much memory the process uses.
-"""
+"""Operating-system helpers: usable cores, cache folders, atomic writes and memory use."""
 
 import math
 import os
@@ -23,13 +16,13 @@ CONTAINER_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 def allowed_cores() -> int:
-    """Those on which its threads may run."""
+    """Count the cores in this process's affinity mask, which may be far fewer than exist."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return cores or 1
 
 
 def usable_cores() -> int:
-    """Those that it may keep busy. A container's quota does not show in the affinity."""
+    """Count the cores that this process can keep busy, given its container's CPU quota too."""
     with suppress(OSError, ValueError):  # no cgroup, or a quota of "max"
         quota, period = CONTAINER_QUOTA.read_text().split()
         return min(allowed_cores(), math.ceil(int(quota) / int(period)))
@@ -37,14 +30,14 @@ def usable_cores() -> int:
 
 
 def cache_dir() -> Path:
-    """`EAGLEJAX_CACHE_DIR`, else the user's cache folder. It may not exist yet."""
+    """Return `EAGLEJAX_CACHE_DIR`, or else our folder in the user's cache. It may not exist yet."""
     if chosen := os.environ.get("EAGLEJAX_CACHE_DIR"):
         return Path(chosen).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "eaglejax"
 
 
 def private_folder(folder: Path) -> Path:
-    """Make it if need be. No other user may write to it, since we run what we find there."""
+    """Create `folder` if needed. Raise if others can write to it, as we run code from there."""
     folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     folder.mkdir(mode=0o700, exist_ok=True)
     status = folder.stat()
@@ -54,6 +47,7 @@ def private_folder(folder: Path) -> Path:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
+    """Write a file so that a crash leaves either all of it or none."""
     unfinished = path.with_name(f".{path.name}.unfinished")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -67,13 +61,13 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 def peak_bytes() -> int:
-    """The most that the process has had resident."""
+    """Return this process's peak resident memory."""
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def peak_device_bytes() -> int | None:
-    """None on a CPU."""
+    """Return the first device's peak memory use, or None on a CPU."""
     return (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
 
 

@@ -1,4 +1,7 @@
-"""CSV and TSV files of prompts, as spreadsheets and people save them."""
+"""Read CSV and TSV files of prompts, as spreadsheets and people save them.
+
+`csv` parses the rows. This module finds the header and delimiter, and converts typed cells.
+"""
 
 import ast
 import csv
@@ -16,7 +19,7 @@ from eaglejax.utils.keys import RepeatedKeyError, parse_json, respelt
 
 log = logging.getLogger(__name__)
 
-Line = tuple[int, str]  # its number and its text
+Line = tuple[int, str]  # a line's number and its text
 
 TABLE_SUFFIXES = (".csv", ".tsv")
 PROMPT = "prompt"
@@ -29,20 +32,13 @@ _NO_DELIMITER = "\0"  # which no text file holds
 _NAME = re.compile(r"[\w#.:()/-]*( [\w#.:()/-]+)?")
 
 
-def is_header(line: str) -> bool:
-    """Whether a file of some other name begins as a table: with short names, one of them ours."""
-    if (delimiter := _delimiter(line)) is None:
-        return False
-    return all(_NAME.fullmatch(cell) for cell in _cells(line, delimiter))
-
-
 def table_rows(
     lines: Iterable[Line], path: Path, keys: Collection[str], typed: Collection[str]
 ) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each row's filled cells by column, after the line where it starts.
+    """Yield each row as its first line's number and a dict of its non-empty cells.
 
-    `lines` keep their ends. Columns that are among `keys` take that spelling, and the cells of
-    `typed` ones are JSON, not text.
+    `lines` keep their line ends. A column that is among `keys` takes that spelling, and the cells
+    of `typed` columns are parsed as JSON.
     """
     csv.field_size_limit(2**31 - 1)  # a prompt may be a book
     lines = iter(lines)
@@ -63,12 +59,71 @@ def table_rows(
             log.warning("%s: line %d is read as a table's header, and not as a prompt", path, line)
     is_fenced = any(text.startswith(_FENCE) for _, text in above)
     for line, cells in rows:
-        # Files that were joined repeat their header. In a lone column, it may as well be a prompt.
+        # Concatenated files repeat their header. In a single column, that could be a prompt.
         if (cells == header and len(header) > 1) or (is_fenced and cells == [_FENCE]):
             continue
         with about(f"{path}, line {line}"):
             row = _row(cells, columns, typed)
         yield line, row
+
+
+def is_header(line: str) -> bool:
+    """Whether a line looks like a table's header: short names, one of which is "prompt"."""
+    if (delimiter := _delimiter(line)) is None:
+        return False
+    return all(_NAME.fullmatch(cell) for cell in _cells(line, delimiter))
+
+
+def _find_header(lines: Iterator[Line], path: Path) -> tuple[list[Line], Line, str]:
+    """Find the first line with a prompt column. Return the lines above, it, and its delimiter."""
+    above: list[Line] = []
+    for line, text in islice(lines, HEADER_LINES):
+        if delimiter := _delimiter(text):
+            # Below a row of the same width, this is a data row that happens to say "prompt".
+            own = _width(text, delimiter)
+            if own > 1 and own in (_width(other, delimiter) for _, other in above):
+                break
+            return above, (line, text), delimiter
+        above.append((line, text))
+    raise EaglejaxError(
+        f"{path} is a table with no {PROMPT!r} column: give its prompts that heading, "
+        "or name the file .txt if each line is one prompt"
+    )
+
+
+def _is_header_below(above: list[Line], found: Line, following: list[Line], delimiter: str) -> bool:
+    """Whether `found` is a header below a title, and not just one prompt in a list.
+
+    With one column, only the layout can tell: the title must be `#` comments, or one block of
+    lines and then an empty row.
+    """
+    are_comments = all(text.startswith("#") for _, text in above if _is_title(text, delimiter))
+    if _width(found[1], delimiter) > 1 or are_comments:
+        return True
+    is_filled = [_width(text, delimiter) > 0 for _, text in (*above, found, *following)]
+    blocks = sum(filled for filled, _ in groupby(is_filled))
+    return blocks == 2 and is_filled[-3:] == [False, True, True]
+
+
+def _is_title(text: str, delimiter: str) -> bool:
+    """Whether a line above the header is a title. Excel's `sep=;` and a code fence are not."""
+    return _width(text, delimiter) > 0 and not text.startswith(("sep=", _FENCE))
+
+
+def _delimiter(line: str) -> str | None:
+    """Find the delimiter that gives a line a prompt column. A single column's commas are text."""
+    for delimiter in _NO_DELIMITER + _DELIMITERS:
+        if PROMPT in map(str.lower, _cells(line, delimiter)):
+            return delimiter
+    return None
+
+
+def _width(line: str, delimiter: str) -> int:
+    return sum(map(bool, _cells(line, delimiter)))
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return [cell.strip().strip('"').strip() for cell in line.split(delimiter)]
 
 
 def _columns(header: list[str], keys: Collection[str], source: str) -> list[str]:
@@ -77,6 +132,35 @@ def _columns(header: list[str], keys: Collection[str], source: str) -> list[str]
     if twice := next((name for name in columns if columns.count(name) > 1), None):
         raise EaglejaxError(f"{source}: two columns are named {twice!r}: rename one")
     return columns
+
+
+def _rows(lines: Iterator[Line], delimiter: str, path: Path) -> Iterator[tuple[int, list[str]]]:
+    """Yield each non-empty row's line number and cells, without trailing empty cells."""
+    first, text = next(lines)
+    texts, written = tee(chain([text], (text for _, text in lines)))
+    reader = csv.reader(texts, delimiter=delimiter, skipinitialspace=True, strict=True)
+    line = first
+    try:
+        for cells in reader:
+            following = first + reader.line_num
+            row = "".join(islice(written, following - line))
+            if "".join(cells).strip():
+                cells = [_unpadded(cell, row) for cell in cells]
+                while not cells[-1]:
+                    cells.pop()
+                yield line, cells
+            line = following
+    except csv.Error as error:
+        raise EaglejaxError(
+            f"{path}, line {line}: a cell that begins with a double quote must end with one, "
+            "and have those inside it doubled"
+        ) from error
+
+
+def _unpadded(cell: str, row: str) -> str:
+    """Strip a cell unless it was quoted in the raw `row`. `csv` does not say which cells were."""
+    doubled = cell.replace('"', '""')
+    return cell if cell == cell.strip() or f'"{doubled}"' in row else cell.strip()
 
 
 def _row(cells: list[str], columns: list[str], typed: Collection[str]) -> dict[str, Any]:
@@ -93,92 +177,8 @@ def _row(cells: list[str], columns: list[str], typed: Collection[str]) -> dict[s
     return row
 
 
-def _rows(lines: Iterator[Line], delimiter: str, path: Path) -> Iterator[tuple[int, list[str]]]:
-    """Each row that is not empty."""
-    first, text = next(lines)
-    texts, written = tee(chain([text], (text for _, text in lines)))
-    reader = csv.reader(texts, delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = first
-    try:
-        for cells in reader:
-            following = first + reader.line_num
-            row = "".join(islice(written, following - line))
-            if "".join(cells).strip():
-                yield line, _trimmed([_unpadded(cell, row) for cell in cells])
-            line = following
-    except csv.Error as error:
-        raise EaglejaxError(
-            f"{path}, line {line}: a cell that begins with a double quote must end with one, "
-            "and have those inside it doubled"
-        ) from error
-
-
-def _find_header(lines: Iterator[Line], path: Path) -> tuple[list[Line], Line, str]:
-    """The lines above the first that names a prompt column, that line, and its delimiter."""
-    above: list[Line] = []
-    for line, text in islice(lines, HEADER_LINES):
-        if delimiter := _delimiter(text):
-            # Below a row as wide as itself, this is only a row that holds the word.
-            own = _width(text, delimiter)
-            if own > 1 and own in (_width(other, delimiter) for _, other in above):
-                break
-            return above, (line, text), delimiter
-        above.append((line, text))
-    raise EaglejaxError(
-        f"{path} is a table with no {PROMPT!r} column: give its prompts that heading, "
-        "or name the file .txt if each line is one prompt"
-    )
-
-
-def _is_title(text: str, delimiter: str) -> bool:
-    """Whether a line above the header says something. Excel's `sep=;` and a fence do not."""
-    return _width(text, delimiter) > 0 and not text.startswith(("sep=", _FENCE))
-
-
-def _is_header_below(above: list[Line], found: Line, following: list[Line], delimiter: str) -> bool:
-    """Whether `found` is a header below a title, and not one of a list of prompts.
-
-    In a lone column, only the layout tells: the title is `#` comments, or an empty row parts it
-    from the table and parts nothing else.
-    """
-    are_comments = all(text.startswith("#") for _, text in above if _is_title(text, delimiter))
-    if _width(found[1], delimiter) > 1 or are_comments:
-        return True
-    is_filled = [_width(text, delimiter) > 0 for _, text in (*above, found, *following)]
-    blocks = sum(filled for filled, _ in groupby(is_filled))
-    return blocks == 2 and is_filled[-3:] == [False, True, True]
-
-
-def _width(line: str, delimiter: str) -> int:
-    return sum(map(bool, _cells(line, delimiter)))
-
-
-def _delimiter(line: str) -> str | None:
-    """The one that makes this line the header. A lone column has none, so commas are its text."""
-    for delimiter in _NO_DELIMITER + _DELIMITERS:
-        if PROMPT in map(str.lower, _cells(line, delimiter)):
-            return delimiter
-    return None
-
-
-def _cells(line: str, delimiter: str) -> list[str]:
-    return [cell.strip().strip('"').strip() for cell in line.split(delimiter)]
-
-
-def _unpadded(cell: str, row: str) -> str:
-    """White space in quotes is part of the text. `csv` does not say which cells had them."""
-    doubled = cell.replace('"', '""')
-    return cell if cell == cell.strip() or f'"{doubled}"' in row else cell.strip()
-
-
-def _trimmed(cells: list[str]) -> list[str]:
-    while cells and not cells[-1]:
-        cells.pop()
-    return cells
-
-
 def _text_or_texts(cell: str) -> Any:
-    """A list as JSON has it, or as pandas writes one. Anything else, such as `[1]`, is text."""
+    """Parse a list of strings as JSON or pandas writes it. Anything else, like `[1]`, is text."""
     if not re.fullmatch(r"""\[\s*(["'].*)?\]""", cell, re.DOTALL):
         return cell
     for parse in (json.loads, ast.literal_eval):
@@ -188,7 +188,7 @@ def _text_or_texts(cell: str) -> Any:
 
 
 def _value(cell: str) -> Any:
-    """What cannot be read stays text, for the caller's own check to name."""
+    """Parse a boolean, number or other JSON. Anything else stays text, for the caller to refuse."""
     if cell.lower() in ("true", "false"):
         return cell.lower() == "true"
     if re.fullmatch(r"[1-9]\d{0,2}\.000", cell):  # one, or a thousand?

@@ -1,4 +1,4 @@
-"""Reading text as people really save it, a piece at a time, so that a file may be of any size."""
+"""Stream records from users' JSON, JSON Lines, CSV and text files, which may be of any size."""
 
 import codecs
 import io
@@ -7,62 +7,41 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain, dropwhile, groupby
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from eaglejax.errors import EaglejaxError, about
 from eaglejax.utils.keys import RepeatedKeyError, folded, parse_json, with_known_keys
-from eaglejax.utils.tables import TABLE_SUFFIXES, is_header, table_rows
+from eaglejax.utils.tables import TABLE_SUFFIXES, Line, is_header, table_rows
 
-PIECE_SIZE = 1 << 16  # characters: a whole JSON array may be on one line
+_CHUNK_SIZE = 1 << 16  # characters: a whole JSON array may be on one line
 
 _UNDECODED = re.compile("[\ud800-\udfff]")
 _ARRAY_START = re.compile(r'\s*\[\s*($|\{\s*("|$))')
 
 
-class Piece(NamedTuple):
-    """A line, or part of a long one."""
-
-    line: int
-    text: str
-
-
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Name a file or folder that the system will not let us read."""
-    try:
-        yield
-    except OSError as error:
-        raise EaglejaxError(f"cannot read {path}: {error.strerror}") from error
-
-
-def read_text(path: Path) -> str:
-    """UTF-8, or UTF-16 with its mark. Every line ends in a plain newline."""
-    return "".join(piece.text for piece in _pieces(path))
-
-
 def stream_records(
     path: Path, keys: Collection[str], typed: Collection[str] = ()
 ) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each record of a JSON, JSON Lines, table or text file, after the place where it starts.
+    """Yield each record of a file as `("PATH, line N", record)`.
 
-    The file's name says which it is, or else its first line. A string or a line of text becomes
-    `{"prompt": text}`. `keys` are those that the caller knows, which may be in any spelling,
-    but only once. In a table, those of them that are `typed` hold numbers or other JSON.
+    The file's suffix gives the format, or else its first line does. A string or a line of text
+    becomes `{"prompt": text}`. `keys` are the keys that the caller knows: a record may have each
+    in any spelling, but only once. In a table, the `typed` ones hold numbers or other JSON.
     """
     suffix = path.suffix.lower()
-    pieces = dropwhile(lambda piece: not piece.text.strip(), _pieces(path))
-    if (first := next(pieces, None)) is None:
+    chunks = dropwhile(lambda chunk: not chunk[1].strip(), _chunks(path))
+    if (first := next(chunks, None)) is None:
         return
-    everything = chain([first], pieces)
+    everything, start = chain([first], chunks), first[1]
     values: Iterator[tuple[int, Any]]
-    if suffix in TABLE_SUFFIXES or ("json" not in suffix and is_header(first.text)):
+    if suffix in TABLE_SUFFIXES or ("json" not in suffix and is_header(start)):
         values = table_rows(_whole_lines(everything), path, keys, typed)
-    elif suffix == ".json" or _ARRAY_START.match(first.text):
+    elif suffix == ".json" or _ARRAY_START.match(start):
         values = _json_items(everything, path)
-    elif suffix in (".jsonl", ".ndjson") or _starts_a_record(first.text, keys):
+    elif suffix in (".jsonl", ".ndjson") or _starts_a_record(start, keys):
         values = _json_lines(everything, path)
     else:
-        values = _lines(everything)
+        values = _filled_lines(everything)
     for line, value in values:
         source = f"{path}, line {line}"
         if not isinstance(value, str | dict):
@@ -73,20 +52,35 @@ def stream_records(
         yield source, record
 
 
-def _pieces(path: Path) -> Iterator[Piece]:
+def read_text(path: Path) -> str:
+    """Read a file in UTF-8, or in UTF-16 with a byte-order mark. Line ends become newlines."""
+    return "".join(text for _, text in _chunks(path))
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turn an `OSError` in the block into an `EaglejaxError` that names `path`."""
+    try:
+        yield
+    except OSError as error:
+        raise EaglejaxError(f"cannot read {path}: {error.strerror}") from error
+
+
+def _chunks(path: Path) -> Iterator[Line]:
+    """Decode a file into numbered lines. A long line comes as several chunks with one number."""
     with reading(path), path.open("rb") as file:
-        if file.peek().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            text = io.TextIOWrapper(file, "utf-16", errors="replace")
-        else:  # bad bytes are kept, so that their line can be named
-            text = io.TextIOWrapper(file, "utf-8-sig", errors="surrogateescape")
+        # Windows PowerShell and Excel write UTF-16. Bad UTF-8 is escaped, to name its line below.
+        is_utf16 = file.peek().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        encoding, errors = ("utf-16", "replace") if is_utf16 else ("utf-8-sig", "surrogateescape")
+        text = io.TextIOWrapper(file, encoding, errors)
         line = 1
-        while piece := text.readline(PIECE_SIZE):
-            if _UNDECODED.search(piece):
+        while chunk := text.readline(_CHUNK_SIZE):
+            if _UNDECODED.search(chunk):
                 raise EaglejaxError(f"{path}, line {line}: not UTF-8; save the file as UTF-8")
-            if "\0" in piece:
+            if "\0" in chunk:
                 raise EaglejaxError(f"{path} is not a text file; save it as UTF-8")
-            yield Piece(line, piece.removesuffix("\x1a"))  # DOS tools end a file with Ctrl-Z
-            line += piece.endswith("\n")
+            yield line, chunk.removesuffix("\x1a")  # DOS tools end a file with Ctrl-Z
+            line += chunk.endswith("\n")
 
 
 def _starts_a_record(text: str, keys: Collection[str]) -> bool:
@@ -94,18 +88,18 @@ def _starts_a_record(text: str, keys: Collection[str]) -> bool:
     return text.lstrip().startswith("{") and not set(map(folded, keys)).isdisjoint(names)
 
 
-def _whole_lines(pieces: Iterable[Piece]) -> Iterator[tuple[int, str]]:
-    """Each file that was joined to this one may have brought its own byte-order mark."""
-    for line, parts in groupby(pieces, lambda piece: piece.line):
-        yield line, "".join(part.text for part in parts).removeprefix("\ufeff")
+def _whole_lines(chunks: Iterable[Line]) -> Iterator[Line]:
+    """Join chunks into lines, dropping the byte-order marks that concatenated files bring."""
+    for line, parts in groupby(chunks, lambda chunk: chunk[0]):
+        yield line, "".join(text for _, text in parts).removeprefix("\ufeff")
 
 
-def _lines(pieces: Iterable[Piece]) -> Iterator[tuple[int, Any]]:
-    return ((line, text.strip()) for line, text in _whole_lines(pieces) if text.strip())
+def _filled_lines(chunks: Iterable[Line]) -> Iterator[Line]:
+    return ((line, text.strip()) for line, text in _whole_lines(chunks) if text.strip())
 
 
-def _json_lines(pieces: Iterable[Piece], path: Path) -> Iterator[tuple[int, Any]]:
-    for line, text in _lines(pieces):
+def _json_lines(chunks: Iterable[Line], path: Path) -> Iterator[tuple[int, Any]]:
+    for line, text in _filled_lines(chunks):
         try:
             yield line, parse_json(text)
         except RepeatedKeyError as error:
@@ -117,13 +111,16 @@ def _json_lines(pieces: Iterable[Piece], path: Path) -> Iterator[tuple[int, Any]
             ) from error
 
 
-def _json_items(pieces: Iterable[Piece], path: Path) -> Iterator[tuple[int, Any]]:
-    """The items of an array, or values that follow each other with no array around them."""
+def _json_items(chunks: Iterable[Line], path: Path) -> Iterator[tuple[int, Any]]:
+    """Yield the items of a JSON array, or of a run of JSON values, each with its first line.
+
+    This uses `ijson` because `json` can neither stream an array nor say where an item starts.
+    """
     import ijson
 
     in_array = False
-    open_keys: list[set[str]] = []  # those seen so far, in each object or array that is open
-    for line, event, value in _json_events(pieces, path):
+    open_keys: list[set[str]] = []  # the keys so far of each open object or array
+    for line, event, value in _json_events(chunks, path):
         if not open_keys and event == ("end_array" if in_array else "start_array"):
             in_array = not in_array
             continue
@@ -142,14 +139,14 @@ def _json_items(pieces: Iterable[Piece], path: Path) -> Iterator[tuple[int, Any]
             yield start, builder.value
 
 
-def _json_events(pieces: Iterable[Piece], path: Path) -> Iterator[tuple[int, str, Any]]:
+def _json_events(chunks: Iterable[Line], path: Path) -> Iterator[tuple[int, str, Any]]:
     import ijson
 
     events, line = ijson.sendable_list(), 1
     parser = ijson.basic_parse_coro(events, multiple_values=True, use_float=True)
     try:
-        for line, text in pieces:
-            if text:  # nothing at all would stand for the end
+        for line, text in chunks:
+            if text:  # ijson takes empty input for the end of the file
                 parser.send(text.encode())
             yield from ((line, event, value) for event, value in events)
             events.clear()
