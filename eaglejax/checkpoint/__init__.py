@@ -1,1 +1,1 @@
-"""Reading a target from the Hub or a folder, and saving models in eaglejax's own format."""
+"""Load targets from the Hub or a folder, and save models in eaglejax's format. Start at `load`."""

@@ -1,4 +1,4 @@
-"""The tensors of a Hugging Face folder, whether in one file or in shards."""
+"""Find and open the weight files of a Hugging Face folder, whether single or sharded."""
 
 import json
 import math
@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from eaglejax.checkpoint.tensors import Tensor, Tensors, damaged
+from eaglejax.checkpoint.tensors import Tensor, Tensors, reporting_damage
 from eaglejax.checkpoint.torch_file import open_torch_file
 from eaglejax.errors import EaglejaxError
 from eaglejax.utils.json_config import JsonConfig, refuse_lfs_pointer
@@ -22,7 +22,7 @@ from eaglejax.utils.textfiles import reading
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 # In order of preference.
 WEIGHT_FILES = (SINGLE_FILE, INDEX_FILE, "pytorch_model.bin", "pytorch_model.bin.index.json")
-# Where quantising tools put the MTP layers that Transformers dropped, at times with no index.
+# Where quantising tools put the MTP layers that Transformers dropped, sometimes with no index.
 UNINDEXED_MTP_FILES = ("model_mtp.safetensors", "model-mtp.safetensors", "mtp.safetensors")
 MODELOPT_CONFIG = "hf_quant_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -45,8 +45,6 @@ _SAFETENSORS_DTYPES = {
     "F8_E8M0": "float8_e8m0fnu",
     "BOOL": "bool",
 }
-
-
 # Buffers that older code stored, and that follow from the config.
 _DERIVED = re.compile(
     r"rotary_emb\w*\.(\w*inv_freq|(cos|sin)_cached)$|(^|\.)(position_ids|causal_mask|_extra_state)$"
@@ -54,7 +52,7 @@ _DERIVED = re.compile(
 
 
 def open_checkpoint(folder: Path, formats: Collection[str] = ()) -> Tensors:
-    """Every tensor, under its name without the optional `model.` prefix."""
+    """Open a folder's tensors lazily, keyed by name without the optional `model.` prefix."""
     tensors: Tensors = {}
     for path in _weight_paths(folder, formats or weight_files(folder)):
         for stored_name, tensor in _open_file(path).items():
@@ -69,7 +67,7 @@ def open_checkpoint(folder: Path, formats: Collection[str] = ()) -> Tensors:
 
 
 def weight_files(folder: Path) -> tuple[str, ...]:
-    """Those that Transformers would look for, in its order. A config may name its own."""
+    """List the files that Transformers would look for, in order. A config may name its own."""
     config = JsonConfig.read_optional(folder / "config.json")
     if "transformers_weights" not in config:
         return WEIGHT_FILES
@@ -99,7 +97,7 @@ def shard_names(index: Path) -> list[str]:
 
 
 def sidecar_names(folder: Path) -> list[str]:
-    """The other files of an index that lists `model.safetensors`. Any other index is stale."""
+    """List the other files of an index that has `model.safetensors`. Any other index is stale."""
     try:
         names = shard_names(folder / INDEX_FILE)
     except EaglejaxError:  # absent or damaged, and Transformers would not have opened it
@@ -108,6 +106,7 @@ def sidecar_names(folder: Path) -> list[str]:
 
 
 def _inside(name: str, named_by: JsonConfig) -> str:
+    """Return a file's `name`, refusing one that leads out of the model's folder."""
     if Path(name).is_absolute() or ".." in Path(name).parts:
         raise named_by.error(f"the weights {name!r} lie outside the model's folder")
     return name
@@ -125,7 +124,7 @@ def _weight_paths(folder: Path, formats: Collection[str]) -> list[Path]:
     if path.suffix == ".json":
         return [folder / name for name in shard_names(path)]
     sidecars = sidecar_names(folder) if path == folder / SINGLE_FILE else []
-    # A sidecar holds optional layers as a rule. If the model needs one, its tensors are missed.
+    # Sidecars usually hold optional layers. If a needed one is absent, `check_tensors` says so.
     return [path, *(folder / name for name in sidecars if (folder / name).is_file())]
 
 
@@ -135,39 +134,35 @@ def _open_file(path: Path) -> Tensors:
 
 
 def _open_safetensors(path: Path) -> Tensors:
-    try:
+    with reporting_damage(path, SafetensorError, OSError):
         # A memory map would keep the whole file resident beside the loaded weights.
         file = safe_open(path, framework="numpy", backend="pread")
-    except (SafetensorError, OSError) as error:
-        raise damaged(path, error) from error
-    tensors, contents = {}, cache(partial(_contents, path))
+    tensors, read_header = {}, cache(partial(_header, path))
     for name in file.keys():  # noqa: SIM118 (not a dict)
         header = file.get_slice(name)
         dtype = _numpy_dtype(header.get_dtype(), name, path)
         read = partial(file.get_tensor, name)
         if header.get_dtype().startswith("F8"):  # which safetensors cannot give to NumPy
-            read = partial(_read_bytes, path, contents, name, dtype)
+            read = partial(_read_bytes, path, read_header, name, dtype)
         tensors[name] = Tensor(tuple(header.get_shape()), dtype, read)
     return tensors
 
 
-def _contents(path: Path) -> tuple[int, dict[str, Any]]:
-    """Where the data begins, and the header, which `safe_open` has checked."""
+def _header(path: Path) -> tuple[int, dict[str, Any]]:
+    """Return the offset of a safetensors file's data, and its header (checked by `safe_open`)."""
     with path.open("rb") as file:
         (length,) = struct.unpack("<Q", file.read(8))
         return 8 + length, json.loads(file.read(length))
 
 
 def _read_bytes(
-    path: Path, contents: Callable[[], tuple[int, dict[str, Any]]], name: str, dtype: np.dtype
+    path: Path, read_header: Callable[[], tuple[int, dict[str, Any]]], name: str, dtype: np.dtype
 ) -> np.ndarray:
-    try:
-        start, header = contents()
+    with reporting_damage(path, OSError, ValueError):
+        start, header = read_header()
         shape, offset = header[name]["shape"], start + header[name]["data_offsets"][0]
         data = np.fromfile(path, np.uint8, math.prod(shape), offset=offset)
         return data.view(dtype).reshape(shape)
-    except (OSError, ValueError) as error:
-        raise damaged(path, error) from error
 
 
 def _numpy_dtype(code: str, name: str, path: Path) -> np.dtype:

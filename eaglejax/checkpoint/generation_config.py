@@ -1,7 +1,7 @@
-"""What `generation_config.json` asks for: tokens to suppress, and defaults for sampling.
+"""Read `generation_config.json`: the tokens to suppress, and the defaults for sampling.
 
-Each of Transformers' keys that changes answers is read here or refused. Its other keys concern
-speed, the form of its results, or a search that is refused.
+Every Transformers key that changes the output is either applied or refused. The other keys
+concern speed, the form of Transformers' results, or a kind of search that is refused.
 """
 
 from collections.abc import Collection, Iterator
@@ -14,7 +14,7 @@ from eaglejax.utils.textfiles import read_text
 FILE = "generation_config.json"
 SUPPRESSING_KEYS = ("suppress_tokens", "bad_words_ids")
 
-# From the file's name for a setting to that of `SamplingParams`.
+# Each setting's name in the file, and in `SamplingParams`.
 SAMPLING_KEYS = {
     "temperature": "temperature",
     "top_k": "top_k",
@@ -31,7 +31,7 @@ SAMPLING_KEYS = {
 _DEFAULT_MAX_LENGTH = 20  # Transformers' own, which older versions wrote out
 
 # Keys that we do not implement, each with the values at which it does nothing.
-_IDLE_VALUES: dict[str, tuple[object, ...]] = {
+_NO_OP_VALUES: dict[str, tuple[object, ...]] = {
     "num_beams": (1,),
     "num_return_sequences": (1,),
     "constraints": ([],),
@@ -61,7 +61,7 @@ _ONLY_IF_SAMPLING = ("top_h", "typical_p", "epsilon_cutoff", "eta_cutoff")
 KNOWN_KEYS = (
     *SAMPLING_KEYS,
     *SUPPRESSING_KEYS,
-    *_IDLE_VALUES,
+    *_NO_OP_VALUES,
     "do_sample",
     "eos_token_id",
     "cache_implementation",
@@ -69,7 +69,7 @@ KNOWN_KEYS = (
 
 
 def read_generation_config(folder: Path) -> JsonConfig | None:
-    """None if the file is absent or empty, which Transformers treats alike."""
+    """Read the file. Return None if it is absent or empty, which Transformers treats alike."""
     path = folder / FILE
     return JsonConfig.read(path) if path.exists() and read_text(path).strip() else None
 
@@ -77,7 +77,7 @@ def read_generation_config(folder: Path) -> JsonConfig | None:
 def suppressed_ids(
     config: JsonConfig, eos_ids: Collection[int], vocab_size: int
 ) -> tuple[int, ...]:
-    """The tokens never to sample. As in Transformers, an EOS cannot be a bad word."""
+    """Return the tokens never to sample. As in Transformers, an EOS cannot be a bad word."""
     words = {word[0] for word in _bad_words(config) if len(word) == 1} - set(eos_ids)
     ids = sorted(i for i in {*config.token_ids("suppress_tokens"), *words} if i < vocab_size)
     if len(ids) == vocab_size:
@@ -86,7 +86,7 @@ def suppressed_ids(
 
 
 def sampling_defaults(config: JsonConfig) -> dict[str, Any]:
-    """Arguments for `SamplingParams`. A key that would change answers in another way is refused."""
+    """Return `SamplingParams` arguments. Refuse any other key that would change the output."""
     if key := next(_unsupported_keys(config), None):
         raise config.error(
             f"{key!r} set to {config.values[key]!r:.80} is not supported: to run without it, "
@@ -102,7 +102,7 @@ def sampling_defaults(config: JsonConfig) -> dict[str, Any]:
 
 
 def _is_greedy(config: JsonConfig) -> bool:
-    """With no `do_sample` we sample, as vLLM does, though Transformers would not."""
+    """Whether `do_sample` is false. Without the key we sample, like vLLM, unlike Transformers."""
     return not config.flag("do_sample", True)
 
 
@@ -112,8 +112,8 @@ def _unsupported_keys(config: JsonConfig) -> Iterator[str]:
         overruled.add("penalty_alpha")
     if "min_new_tokens" in config:
         overruled.add("min_length")
-    for key, idle in _IDLE_VALUES.items():
-        if key in config and key not in overruled and config.values[key] not in idle:
+    for key, no_ops in _NO_OP_VALUES.items():
+        if key in config and key not in overruled and config.values[key] not in no_ops:
             yield key
     if any(len(word) > 1 for word in _bad_words(config)):
         yield "bad_words_ids"

@@ -1,4 +1,4 @@
-"""From what a user calls a model to the folder that holds it."""
+"""Resolve a Hub name or a path to a local folder, downloading only the files that are needed."""
 
 import os
 from collections.abc import Collection, Iterator
@@ -48,12 +48,12 @@ _TIMEOUT_SECONDS = 10
 
 @dataclass(frozen=True)
 class Repository:
-    """A model whose small files are in `folder`. Passing it on saves asking the Hub again."""
+    """A model whose configs and tokenizer are in `folder`. Pass it on to save Hub requests."""
 
     name: str
     folder: Path
     listing: frozenset[str] | None = None  # the Hub's files at the commit that `folder` holds
-    failure: str | None = None  # why the Hub gave no listing, if its cache stands in
+    failure: str | None = None  # why the Hub gave no listing, if its cache is used instead
 
     def __str__(self) -> str:
         return self.name
@@ -63,7 +63,7 @@ class Repository:
         return local_files(self.folder) if self.listing is None else self.listing
 
     def with_weights(self, formats: Collection[str] = ()) -> Path:
-        """The folder, with one set of weights in it: the first of `formats` that the model has."""
+        """Download the weights in the first of `formats` that the model has. Return `folder`."""
         formats = formats or weight_files(self.folder)
         if self.failure and not has_all_weights(self.folder, formats):
             raise EaglejaxError(self.failure)
@@ -84,14 +84,14 @@ class Repository:
     def fetch(self, files: Collection[str]) -> None:
         # Asking for a download would draw progress bars even with nothing to fetch.
         if missing := [file for file in files if not (self.folder / file).exists()]:
-            with _explained(self.name):
+            with _hub_errors(self.name):
                 hub.snapshot_download(self.name, revision=self.folder.name, allow_patterns=missing)
 
 
 def model_folder(
     model: ModelName | Repository, *, weights: bool = True, revision: str | None = None
 ) -> Path:
-    """A local folder as it is, or a Hub model in the Hub's cache, downloaded if need be.
+    """Return a model's local folder, downloading a Hub model into the Hub's cache if needed.
 
     `weights=False` fetches only configs and tokenizer files.
     """
@@ -100,7 +100,7 @@ def model_folder(
 
 
 def find_repository(model: ModelName | Repository, revision: str | None = None) -> Repository:
-    """`revision` is a branch, tag or commit. If the Hub does not answer, its cache does."""
+    """Find a model at a branch, tag or commit. If the Hub does not answer, use its cache."""
     if isinstance(model, Repository):
         return model
     if not isinstance(model, str | os.PathLike) or not os.fspath(model):
@@ -119,14 +119,14 @@ def find_repository(model: ModelName | Repository, revision: str | None = None) 
         raise EaglejaxError(f"there is no folder {name!r}")
     try:
         return _ask_hub(name, revision)
-    except _Unanswered as error:
+    except _HubError as error:
         if cached := _cached(name, revision):
             return Repository(name, cached, failure=str(error))
         raise EaglejaxError(str(error)) from error.__cause__
 
 
-class _Unanswered(EaglejaxError):
-    pass
+class _HubError(EaglejaxError):
+    """A request to the Hub failed."""
 
 
 def _is_hub_name(name: str) -> bool:
@@ -138,7 +138,7 @@ def _is_hub_name(name: str) -> bool:
 
 
 def _ask_hub(name: str, revision: str | None) -> Repository:
-    with _explained(name, revision):
+    with _hub_errors(name, revision):
         info = hub.model_info(name, revision=revision, timeout=_TIMEOUT_SECONDS)
     files = frozenset(file.rfilename for file in info.siblings or ())
     if (config := next((each for each in _CONFIGS if each in files), None)) is None:
@@ -146,7 +146,7 @@ def _ask_hub(name: str, revision: str | None) -> Repository:
     folder = _cached(name, revision)
     if folder is None or folder.name != info.sha:
         # By the revision's name, so that the cache records its commit for a later load offline.
-        with _explained(name, revision):
+        with _hub_errors(name, revision):
             folder = Path(hub.hf_hub_download(name, config, revision=revision)).parent
     repository = Repository(name, folder, files)
     repository.fetch([file for file in files if any(fnmatch(file, small) for small in _WANTED)])
@@ -159,12 +159,13 @@ def _cached(name: str, revision: str | None) -> Path | None:
 
 
 @contextmanager
-def _explained(name: str, revision: str | None = None) -> Iterator[None]:
+def _hub_errors(name: str, revision: str | None = None) -> Iterator[None]:
+    """Turn any failure of a Hub request into a `_HubError` that says what to do."""
     try:
         yield
     except Exception as error:  # the HTTP client, and so its exceptions, vary with hub's version
         at = f" at revision {revision!r}" if revision else ""
-        raise _Unanswered(f"model {name!r}{at} {_explain(error)}") from error
+        raise _HubError(f"model {name!r}{at} {_explain(error)}") from error
 
 
 def _explain(error: Exception) -> str:
@@ -188,6 +189,6 @@ def _explain(error: Exception) -> str:
 
 
 def _hub_reason(error: errors.HfHubHTTPError) -> str:
-    """The server's own explanation, in brackets, if it gave one."""
+    """Return the server's own explanation in brackets, if it gave one."""
     message = getattr(error, "server_message", None)
     return f" ({one_line(message)})" if message else ""

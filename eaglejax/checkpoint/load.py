@@ -1,4 +1,4 @@
-"""Loading a target."""
+"""Load a target: find its files, read its config, map its tensors to ours and place them."""
 
 from dataclasses import replace
 from functools import partial
@@ -42,16 +42,16 @@ def load_target(
     revision: str | None = None,
     quantization: str | None = None,
 ) -> Target:
-    """A model of a supported family, or a LoRA adapter merged into one, by Hub name or folder.
+    """Load a supported model, or a LoRA adapter merged into one, by Hub name or folder.
 
-    "auto" keeps the checkpoint's weights unrounded, and computes in bfloat16 where the device
-    has it; on an older GPU it is "float16", if the model allows. "float32", "bfloat16" and
+    `dtype="auto"` keeps the checkpoint's weights unrounded, and computes in bfloat16 where the
+    device has it; on an older GPU it is "float16", if the model allows. "float32", "bfloat16" and
     "float16" set both weights and arithmetic. `param_dtype` sets the weights alone: to train
-    them, make it "float32". The weights are split over the "model" axis of `mesh`, and repeated
-    over its other axes. `revision` is a branch, tag or commit on the Hub.
+    them, make it "float32". The weights are sharded over the "model" axis of `mesh`, and
+    replicated over its other axes. `revision` is a branch, tag or commit on the Hub.
 
-    `quantization="int8"` rounds each matrix as it is read. Quantised matrices stay packed whatever
-    `dtype` is; "float32" then keeps their inputs in float32 too.
+    `quantization="int8"` quantises each matrix as it is read. Quantised matrices stay quantised
+    whatever `dtype` is; "float32" then keeps their inputs in float32 too.
     """
     check_mesh(mesh)
     source = find_source(model, revision)
@@ -69,10 +69,10 @@ def load_target(
     tensors = stack_experts(gather_packed(tensors, settings, source), source)
     if source.adapter:
         config, tensors = merge_adapter(source.adapter, tensors, config)
-        config = _with_token_ids(config, source)  # they may be among the tokens that it adds
-        # The sums were never stored. Round them no more than the arithmetic would.
+        config = _with_token_ids(config, source)  # EOS may be a token that the adapter adds
+        # Merged weights have no stored dtype to keep, so use the arithmetic's.
         held = config.dtype if held == "auto" else held
-    config, tensors = _settle_tying(config, tensors)
+    config, tensors = _resolve_tying(config, tensors)
     if not saved:
         tensors = arrange_delta_nets(tensors, config, source)
     tensors = held_tensors(tensors, quantization, rounds_inputs=dtype != "float32")
@@ -81,7 +81,7 @@ def load_target(
 
 
 def read_target_config(model: ModelName | Source, dtype: str) -> tuple[TargetConfig, Saved | None]:
-    """The config, and the save if the folder is one. No weights are fetched."""
+    """Read a target's config without fetching weights. Also return its `Saved`, if it is one."""
     source = find_source(model)
     if is_head(source.folder):
         raise EaglejaxError(f"{source} is a draft head, not a target: load it beside its target")
@@ -97,26 +97,26 @@ def read_target_config(model: ModelName | Source, dtype: str) -> tuple[TargetCon
 
 
 def _with_token_ids(config: TargetConfig, source: Source) -> TargetConfig:
-    """With the ids that end an answer, and those that are never sampled.
+    """Add the EOS ids and the suppressed ids to `config`.
 
-    EOS is a set, as in vLLM: the stated ids and the tokenizer's, if the model can emit them.
+    As in vLLM, EOS is a set: the configured ids and the tokenizer's, if the model can emit them.
     """
     generation = source.generation_settings()
-    stated = generation.token_ids("eos_token_id") or config.eos_token_ids
-    if not generation.values.keys().isdisjoint(SUPPRESSING_KEYS):  # else a save keeps its own
-        suppressed = suppressed_ids(generation, stated, config.vocab_size)
+    eos_ids = generation.token_ids("eos_token_id") or config.eos_token_ids
+    if not generation.values.keys().isdisjoint(SUPPRESSING_KEYS):  # else keep a saved model's
+        suppressed = suppressed_ids(generation, eos_ids, config.vocab_size)
         config = replace(config, suppressed_ids=suppressed)
-    ids = dict.fromkeys((*stated, *tokenizer_eos_ids(source.tokenizer_folder)))
+    ids = dict.fromkeys((*eos_ids, *tokenizer_eos_ids(source.tokenizer_folder)))
     return replace(config, eos_token_ids=tuple(i for i in ids if i < config.vocab_size))
 
 
-def _settle_tying(config: TargetConfig, tensors: Tensors) -> tuple[TargetConfig, Tensors]:
-    """A tied checkpoint may store its one table under either name, or under both."""
+def _resolve_tying(config: TargetConfig, tensors: Tensors) -> tuple[TargetConfig, Tensors]:
+    """Keep one copy of a tied embedding, which may be stored under either name or both."""
     if not config.tied_embeddings or OUTPUT not in tensors:
         return config, tensors
     tied = dict(tensors)
     output = tied.pop(OUTPUT)
     if tied.setdefault(EMBEDDING, output).equals(output):
         return config, tied
-    # Two different tables: like Transformers, believe the tensors.
+    # Two different tables: like Transformers, trust the tensors over the config.
     return replace(config, tied_embeddings=False), tensors

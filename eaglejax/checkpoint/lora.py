@@ -1,4 +1,4 @@
-"""Merging a LoRA adapter into its base's tensors. Each sum is made in float32, as it is read."""
+"""Merge a LoRA adapter into its base model's tensors, in float32, as each tensor is read."""
 
 import logging
 import re
@@ -37,25 +37,16 @@ class Edit(NamedTuple):
     change: Callable[[np.ndarray], np.ndarray]
 
 
-def refuse_quantised_base(source: Source, base_config: JsonConfig) -> None:
-    """A sum with an adapter could not stay packed."""
-    if source.adapter and (scheme := read_scheme(base_config)):
-        raise EaglejaxError(
-            f"{source} is a LoRA adapter over a quantised base ({scheme.method!r}), which is not "
-            "supported: name the unquantised base in its 'base_model_name_or_path'"
-        )
-
-
 def merge_adapter(
     adapter: Adapter, base: Tensors, config: TargetConfig
 ) -> tuple[TargetConfig, Tensors]:
-    """The model that PEFT would run. A tied table comes back under both its names.
+    """Return the config and lazy tensors of the model that PEFT would run.
 
-    The base's experts are stacked, whichever way the adapter names them.
+    `base` has its experts stacked. A tied embedding is returned under both of its names.
     """
     source = adapter.repository
     stored = open_checkpoint(source.with_weights(ADAPTER_FILES), ADAPTER_FILES)
-    # PEFT's patterns are for a module's name in Transformers, so each tensor's is kept.
+    # PEFT's patterns match a module's full name in Transformers, so remember each tensor's.
     full_names = {id(tensor): name.removeprefix(_PREFIX) for name, tensor in stored.items()}
     named = {full_names[id(each)].removeprefix("model."): each for each in stored.values()}
     used = used_tensors(named, config)
@@ -78,17 +69,26 @@ def merge_adapter(
     for name in list(whole):
         if (place := locate(name, base)) and place.part:  # one expert's matrix
             edits.append(_replacement(name, whole.pop(name), place, source))
-    tensors = _replaced(base, whole, config, adapter.config)
+    tensors = _replace_whole(base, whole, config, adapter.config)
     for module, parts in modules.items():
         if module not in untargeted:
             edits += _updates(module, peft_names[module], tensors, parts, adapter)
     if EMBEDDING in whole:  # tokens may have been added
         config = replace(config, vocab_size=max(whole[EMBEDDING].shape[:1], default=0))
-    return config, _edited(tensors, edits)
+    return config, _apply_edits(tensors, edits)
+
+
+def refuse_quantised_base(source: Source, base_config: JsonConfig) -> None:
+    """Refuse an adapter over a quantised base: the merged weights could not stay quantised."""
+    if source.adapter and (scheme := read_scheme(base_config)):
+        raise EaglejaxError(
+            f"{source} is a LoRA adapter over a quantised base ({scheme.method!r}), which is not "
+            "supported: name the unquantised base in its 'base_model_name_or_path'"
+        )
 
 
 def _untargeted(peft_names: Mapping[str, str], adapter: Adapter, config: TargetConfig) -> set[str]:
-    """The modules that the file has updates for, but that the adapter's config leaves out."""
+    """Find the modules that the adapter has tensors for, but that its config does not target."""
     lora, source = adapter.config, adapter.repository
     left_out = {module for module, name in peft_names.items() if name not in lora.targets}
     if lora.keeps_tying and config.tied_embeddings and (peft_names.keys() - left_out) & _TABLES:
@@ -108,8 +108,10 @@ def _untargeted(peft_names: Mapping[str, str], adapter: Adapter, config: TargetC
     return left_out
 
 
-def _replaced(base: Tensors, whole: Tensors, config: TargetConfig, lora: LoraConfig) -> Tensors:
-    """With the tensors that the adapter stores whole."""
+def _replace_whole(
+    base: Tensors, whole: Tensors, config: TargetConfig, lora: LoraConfig
+) -> Tensors:
+    """Replace the base's tensors with those that the adapter stores whole."""
     tensors = dict(base)
     if config.tied_embeddings and (table := base.get(EMBEDDING, base.get(OUTPUT))):
         tensors = {EMBEDDING: table, OUTPUT: table} | base
@@ -122,46 +124,49 @@ def _replaced(base: Tensors, whole: Tensors, config: TargetConfig, lora: LoraCon
 
 def _replacement(name: str, tensor: Tensor, place: Place, source: object) -> Edit:
     check_tensors({name: (place.shape, _FLOAT32)}, {name: tensor}, source)
-    return Edit(place, lambda _: _wide(tensor))
+    return Edit(place, lambda _: _read_float32(tensor))
 
 
 def _updates(
     module: str, peft_name: str, base: Tensors, parts: Tensors, adapter: Adapter
 ) -> list[Edit]:
-    """What one module's LoRA tensors do to its weight, and perhaps to its bias."""
+    """Turn one module's LoRA tensors into edits of its weight, and perhaps of its bias."""
     source, lora = adapter.repository, adapter.config
     if (weight := locate(f"{module}.weight", base)) is None or len(weight.shape) != 2:
         raise EaglejaxError(f"{source} adapts {module!r}, but its base has no such matrix")
     # An embedding is stored `[in, out]`, where a linear layer is `[out, in]`.
-    is_table = any(".lora_embedding_" in name for name in parts)
-    outputs, inputs = weight.shape[::-1] if is_table else weight.shape
+    is_embedding = any(".lora_embedding_" in name for name in parts)
+    outputs, inputs = weight.shape[::-1] if is_embedding else weight.shape
     rank, scale = lora.rank(peft_name), lora.scale(peft_name)
-    spelling = "lora_embedding_{}" if is_table else "lora_{}.weight"
+    spelling = "lora_embedding_{}" if is_embedding else "lora_{}.weight"
     down, up = (f"{module}.{spelling.format(letter)}" for letter in "AB")
-    lengths, shift = f"{module}.lora_magnitude_vector", f"{module}.lora_B.bias"
+    magnitude, lora_bias = f"{module}.lora_magnitude_vector", f"{module}.lora_B.bias"
     shapes: dict[str, tuple[int, ...]] = {down: (rank, inputs), up: (outputs, rank)}
     if lora.decomposed:
-        shapes[lengths] = (outputs,)
-    if shift in parts:
-        shapes[shift] = (outputs,)
+        shapes[magnitude] = (outputs,)
+    if lora_bias in parts:
+        shapes[lora_bias] = (outputs,)
     check_tensors({name: (shape, _FLOAT32) for name, shape in shapes.items()}, parts, source)
 
     def merged(stored: np.ndarray) -> np.ndarray:
-        matrix = scale * _wide(parts[up]) @ _wide(parts[down])
-        matrix += stored.T if is_table else stored
+        matrix = scale * _read_float32(parts[up]) @ _read_float32(parts[down])
+        matrix += stored.T if is_embedding else stored
         if lora.decomposed:
-            matrix *= (_wide(parts[lengths]) / np.linalg.norm(matrix, axis=1))[:, None]
-        return matrix.T if is_table else matrix
+            matrix *= (_read_float32(parts[magnitude]) / np.linalg.norm(matrix, axis=1))[:, None]
+        return matrix.T if is_embedding else matrix
 
-    if shift not in parts:
+    if lora_bias not in parts:
         return [Edit(weight, merged)]
     if (bias := locate(f"{module}.bias", base)) is None:
         raise EaglejaxError(f"{source}: 'lora_bias' cannot be merged, as {module!r} has no bias")
-    return [Edit(weight, merged), Edit(bias, lambda stored: stored + scale * _wide(parts[shift]))]
+    return [
+        Edit(weight, merged),
+        Edit(bias, lambda stored: stored + scale * _read_float32(parts[lora_bias])),
+    ]
 
 
-def _edited(tensors: Tensors, edits: Sequence[Edit]) -> Tensors:
-    """Each tensor is read once, however many of its experts are edited."""
+def _apply_edits(tensors: Tensors, edits: Sequence[Edit]) -> Tensors:
+    """Apply `edits` lazily. Each tensor is read once, however many of its experts are edited."""
     by_tensor = defaultdict(list)
     for edit in edits:
         by_tensor[edit.place.name].append(edit)
@@ -177,5 +182,5 @@ def _edited(tensors: Tensors, edits: Sequence[Edit]) -> Tensors:
     }
 
 
-def _wide(tensor: Tensor) -> np.ndarray:
+def _read_float32(tensor: Tensor) -> np.ndarray:
     return np.asarray(tensor.read(), np.float32)

@@ -1,10 +1,4 @@
-"""From the tensors that a checkpoint holds to those that a `Target` has.
-
-From a Gated DeltaNet's stored tensors to those of `DeltaNet`.
-
-Qwen3.5 stores all queries, then all keys, then all values. Qwen3-Next stores them by key head, as
-we do, but with the gates among them. Either way only rows move, so a quantised matrix stays packed.
-"""
+"""Map a checkpoint's tensors to a `Target`'s: drop extras, stack experts, reorder DeltaNets."""
 
 import logging
 import re
@@ -18,7 +12,7 @@ import numpy as np
 from eaglejax.checkpoint.tensors import QuantisedTensor, Tensor, Tensors
 from eaglejax.checkpoint.weights import check_tensors
 from eaglejax.models.config import LayerConfig, RecurrentConfig, TargetConfig
-from eaglejax.models.repack import stacked as stack_packed
+from eaglejax.models.repack import stacked as stack_quantised
 from eaglejax.quantised import QuantisedWeight
 
 log = logging.getLogger(__name__)
@@ -28,7 +22,7 @@ EMBEDDING, OUTPUT = "embed_tokens.weight", "lm_head.weight"
 _TEXT_MODEL = re.compile(r"language_model\.(?:model\.)?")
 _ONE_EXPERT = re.compile(r"(.*\bexperts)\.(\d+)\.(gate|up|down)_proj\.weight")
 _MTP_PART = re.compile(r"layers\.(\d+)\.(?:eh_proj|enorm|hnorm|shared_head)\.")
-# What reads a model's states beside its output layer, and so cannot change its logits.
+# Extra heads beside the output layer, which cannot change the logits.
 _OTHER_HEADS = re.compile(
     r"(?:v_head|value_head|reward_head|score|classifier|qa_outputs|medusa_head|mtp|mtp_layers)\."
 )
@@ -36,7 +30,7 @@ _KV_CACHE_SCALE = re.compile(r"\.self_attn\.(?:\w+\.)?(?:k|v|kv)_scale$")
 
 
 class Place(NamedTuple):
-    """Where one module's weight lies: it is `tensors[name].read()[part]`."""
+    """Where one module's weight is: `tensors[name].read()[part]`."""
 
     name: str
     part: tuple[int | slice, ...]  # empty: all of it
@@ -44,7 +38,7 @@ class Place(NamedTuple):
 
 
 def used_tensors(stored: Tensors, config: TargetConfig) -> Tensors:
-    """The text model's. Any other stray tensor stays, to be refused: the config may be wrong."""
+    """Keep the text model's tensors. Unknown ones stay, to be refused: the config may be wrong."""
     text = _text_model(stored)
     unused = _unused_prefixes(text, config)
     spare = {name for name in text if _OTHER_HEADS.match(name) or _KV_CACHE_SCALE.search(name)}
@@ -64,19 +58,19 @@ def mtp_layer_numbers(stored: Tensors) -> set[int]:
 
 
 def stack_experts(tensors: Tensors, source: object) -> Tensors:
-    """Most checkpoints store each expert's three matrices apart. Others are left as they are."""
+    """Stack experts that are stored one by one, as most are, into two tensors for each layer."""
     stacked: Tensors = {}
     layers: dict[str, Tensors] = defaultdict(dict)
     for name, tensor in tensors.items():
         found = _ONE_EXPERT.fullmatch(name)
         (layers[found[1]] if found else stacked)[name] = tensor
     for prefix, parts in layers.items():
-        stacked |= _stacks(prefix, parts, source)
+        stacked |= _stack_layer(prefix, parts, source)
     return stacked
 
 
 def locate(name: str, tensors: Tensors) -> Place | None:
-    """Find a weight among tensors whose experts are stacked, by its name when stored apart."""
+    """Find a weight by its unstacked name, among tensors whose experts are stacked."""
     if name in tensors:
         return Place(name, (), tensors[name].shape)
     if (found := _ONE_EXPERT.fullmatch(name)) is None:
@@ -91,8 +85,21 @@ def locate(name: str, tensors: Tensors) -> Place | None:
     return Place(stack_name, (expert, slice(start, start + rows)), (rows, stack.shape[2]))
 
 
+def arrange_delta_nets(tensors: Tensors, config: TargetConfig, source: object) -> Tensors:
+    """Rearrange each Gated DeltaNet layer's tensors into the layout of `DeltaNet`.
+
+    Qwen3.5 stores all queries, then all keys, then all values. Qwen3-Next stores them by key head,
+    as we do, but with the gates among them. Only rows move, so a quantised matrix stays quantised.
+    """
+    for index, layer in enumerate(config.layers):
+        if layer.recurrent:
+            prefix = f"layers.{index}.linear_attn."
+            tensors = _arrange_layer(tensors, prefix, layer, layer.recurrent, source)
+    return tensors
+
+
 def _text_model(stored: Tensors) -> Tensors:
-    """A multimodal checkpoint's other parts are its encoders of images and sound."""
+    """Drop a multimodal checkpoint's image and audio encoders, and the text model's prefix."""
     text = {
         name[found.end() :]: tensor
         for name, tensor in stored.items()
@@ -104,7 +111,7 @@ def _text_model(stored: Tensors) -> Tensors:
 
 
 def _unused_prefixes(stored: Tensors, config: TargetConfig) -> tuple[str, ...]:
-    """MTP layers are a drafter's. A layer that shares KV may be stored with its own projections."""
+    """List the prefixes to drop: MTP layers (a drafter's), and K and V of layers that share KV."""
     depth = len(config.layers)
     drafting = {*range(depth, depth + config.mtp_layers), *mtp_layer_numbers(stored)}
     sharing = [index for index, layer in enumerate(config.layers) if layer.shares_kv]
@@ -114,21 +121,21 @@ def _unused_prefixes(stored: Tensors, config: TargetConfig) -> tuple[str, ...]:
     )
 
 
-def _stacks(prefix: str, parts: Tensors, source: object) -> Tensors:
+def _stack_layer(prefix: str, parts: Tensors, source: object) -> Tensors:
     experts = range(len({name.split(".")[-3] for name in parts}))
 
     def stack(*kinds: str) -> Tensor:
         names = [f"{prefix}.{expert}.{kind}_proj.weight" for expert in experts for kind in kinds]
         found = {name: parts[name] for name in names if name in parts}
-        # They must agree with each other here, and with the config once they are stacked.
+        # The shapes must agree with each other here, and with the config once they are stacked.
         usual = Counter(each.shape for each in (found or parts).values()).most_common(1)[0][0]
         check_tensors(dict.fromkeys(names, (usual, np.dtype("float32"))), found, source)
         shape = len(experts), *(len(kinds) * rows for rows in usual[:1]), *usual[1:]
-        packed = [each for name in names if isinstance(each := found[name], QuantisedTensor)]
-        if len(packed) == len(names):
+        quantised = [each for name in names if isinstance(each := found[name], QuantisedTensor)]
+        if len(quantised) == len(names):
             where = f"{source}: {prefix!r}"
-            return QuantisedTensor.of(shape, partial(_read_packed, packed, len(kinds), where))
-        if packed:
+            return QuantisedTensor.of(shape, partial(_read_quantised, quantised, len(kinds), where))
+        if quantised:
             log.warning("only some of %r are quantised, so all are held unpacked", prefix)
         dtypes = (each.dtype for each in found.values() if not isinstance(each, QuantisedTensor))
         dtype = max(dtypes, key=lambda each: each.itemsize)
@@ -137,9 +144,11 @@ def _stacks(prefix: str, parts: Tensors, source: object) -> Tensors:
     return {f"{prefix}.gate_up_proj": stack("gate", "up"), f"{prefix}.down_proj": stack("down")}
 
 
-def _read_packed(parts: list[QuantisedTensor], per_expert: int, where: str) -> QuantisedWeight:
+def _read_quantised(parts: list[QuantisedTensor], per_expert: int, where: str) -> QuantisedWeight:
     read = [part.read_packed() for part in parts]
-    return stack_packed([read[i : i + per_expert] for i in range(0, len(read), per_expert)], where)
+    return stack_quantised(
+        [read[i : i + per_expert] for i in range(0, len(read), per_expert)], where
+    )
 
 
 def _read_all(parts: list[Tensor], shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -149,15 +158,7 @@ def _read_all(parts: list[Tensor], shape: tuple[int, ...], dtype: np.dtype) -> n
     return whole.reshape(shape)
 
 
-def arrange_delta_nets(tensors: Tensors, config: TargetConfig, source: object) -> Tensors:
-    for index, layer in enumerate(config.layers):
-        if layer.recurrent:
-            prefix = f"layers.{index}.linear_attn."
-            tensors = _arranged(tensors, prefix, layer, layer.recurrent, source)
-    return tensors
-
-
-def _arranged(
+def _arrange_layer(
     tensors: Tensors, prefix: str, layer: LayerConfig, config: RecurrentConfig, source: object
 ) -> Tensors:
     tensors, heads = dict(tensors), config.key_heads
@@ -185,20 +186,22 @@ def _arranged(
             rows = np.arange(heads * sum(parts.values())).reshape(heads, -1)
             fused = take(f"{name}.weight", rows.size, layer.hidden_size)
             halves = np.split(rows, list(parts.values())[:1], axis=1)
-            ours |= {f"{n}.weight": _rows(fused, r) for n, r in zip(parts, halves, strict=True)}
+            ours |= {
+                f"{n}.weight": _take_rows(fused, r) for n, r in zip(parts, halves, strict=True)
+            }
     else:
         joined = take("in_proj_qkv.weight", heads * channels, layer.hidden_size)
-        ours["in_proj.weight"] = _rows(joined, by_head)
+        ours["in_proj.weight"] = _take_rows(joined, by_head)
     return tensors | {prefix + name: tensor for name, tensor in ours.items()}
 
 
 def _by_head(heads: int, sizes: Sequence[int]) -> np.ndarray:
-    """Each head's rows, where parts of these sizes for all heads follow one another."""
+    """Return each head's row indices, in a matrix ordered by part (of `sizes`) and then by head."""
     parts = np.split(np.arange(heads * sum(sizes)), heads * np.cumsum(sizes[:-1]))
     return np.concatenate([part.reshape(heads, -1) for part in parts], axis=1)
 
 
-def _rows(matrix: Tensor, rows: np.ndarray) -> Tensor:
+def _take_rows(matrix: Tensor, rows: np.ndarray) -> Tensor:
     shape = rows.size, *matrix.shape[1:]
     if isinstance(matrix, QuantisedTensor):
         return QuantisedTensor.of(shape, lambda: matrix.read_packed()[rows.ravel()])

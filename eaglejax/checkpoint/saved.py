@@ -1,6 +1,4 @@
-"""Named arrays as an Orbax checkpoint.
-
-eaglejax's own format: a JSON manifest, and the Orbax checkpoint that it names.
+"""Save and open models in eaglejax's format: a JSON manifest, and the Orbax checkpoint it names.
 
 Replacing the manifest is the one step that commits a save, so a crash at any moment leaves
 either the old model or the new one.
@@ -23,84 +21,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from eaglejax.checkpoint.tensors import Tensor, Tensors, damaged
+from eaglejax.checkpoint.tensors import Tensor, Tensors, reporting_damage
 from eaglejax.errors import EaglejaxError, one_line
 from eaglejax.models.config import ExpertsConfig, LatentConfig, LayerConfig, RecurrentConfig
 from eaglejax.models.rope import LinearScaling, Llama3Scaling, Rope, YarnScaling
 from eaglejax.utils.json_config import JsonConfig
-
-_HEADER = "/.zarray"  # each array has one
-_COMMIT_MARK = "commit_success.txt"
-
-
-@contextmanager
-def plain_zarr(**options: Any) -> Iterator[Any]:
-    """An Orbax handler that writes a folder for each array.
-
-    Its default store, OCDBT, is merged from parts that it finds with an unescaped glob. Under a
-    path with brackets it finds none, and reports a save that holds nothing.
-    """
-    import orbax.checkpoint as ocp
-    from absl.logging import get_absl_logger
-
-    def is_news(record: logging.LogRecord) -> bool:  # it warns of no parts even when it wrote none
-        return "Skipping merge of OCDBT" not in str(record.msg)
-
-    get_absl_logger().addFilter(is_news)
-    try:
-        yield ocp.StandardCheckpointHandler(use_ocdbt=False, **options)
-    finally:
-        get_absl_logger().removeFilter(is_news)
-
-
-def write_arrays(path: Path, arrays: Mapping[str, jax.Array]) -> None:
-    import orbax.checkpoint as ocp  # slow to import, and most runs never need it
-
-    # By default Orbax waits for every process of a distributed run.
-    process = jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(primary_host=process, active_processes={process})
-    with (
-        plain_zarr(multiprocessing_options=alone) as handler,
-        ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer,
-    ):
-        checkpointer.save(path.resolve(), dict(arrays))
-    # Orbax only asks whether the mark exists, but writes the absolute path in it.
-    (path / _COMMIT_MARK).write_bytes(b"")
-
-
-def open_arrays(path: Path) -> Tensors:
-    """With TensorStore, on which Orbax is built, so that they are read one at a time.
-
-    Orbax reads all at once, and if one fails, the others report to an event loop that has closed.
-    """
-    import tensorstore as ts
-
-    with _whole(path):
-        store = ts.KvStore.open({"driver": "file", "path": f"{path.resolve()}/"}).result()
-        keys = (key.decode() for key in store.list().result())
-        names = [key.removesuffix(_HEADER) for key in keys if key.endswith(_HEADER)]
-        if not names:
-            raise ValueError("it holds no arrays")
-        zarr = {"driver": "zarr", "fill_missing_data_reads": False}
-        arrays = {name: ts.open(zarr, kvstore=store / f"{name}/").result() for name in names}
-    return {
-        name: Tensor(array.shape, array.dtype.numpy_dtype, partial(_read, array, path))
-        for name, array in arrays.items()
-    }
-
-
-def _read(array: Any, path: Path) -> np.ndarray:
-    with _whole(path):
-        return array.read().result()
-
-
-@contextmanager
-def _whole(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:  # TensorStore's one kind
-        raise damaged(path, error) from error
-
 
 MANIFEST = "eaglejax.json"
 # A new config field with a default needs no new version; any other change to the format does.
@@ -110,10 +35,14 @@ _LAYER_PARTS = LayerConfig, ExpertsConfig, LatentConfig, RecurrentConfig
 _CONFIG_PARTS = *_LAYER_PARTS, Rope, LinearScaling, Llama3Scaling, YarnScaling
 _WORKING_FILE = re.compile(r"weights-[0-9a-f]{32}(\.json|\.orbax-checkpoint-tmp.*)?")
 _SWEEPS, _SETTLING_SECONDS = 20, 0.25
+_HEADER = "/.zarray"  # each array has one
+_COMMIT_MARK = "commit_success.txt"
 
 
 @dataclasses.dataclass(frozen=True)
 class Saved:
+    """A folder that holds a saved target or head."""
+
     folder: Path
     manifest: JsonConfig
 
@@ -147,6 +76,7 @@ class Saved:
 def write_saved(
     folder: Path, kind: str, config: Any, arrays: Mapping[str, jax.Array], *, overwrite: bool
 ) -> None:
+    """Save a config and its arrays atomically. `kind` is "target" or "head"."""
     manifest = {"format_version": FORMAT_VERSION, "kind": kind, "config": _encode(config)}
     try:
         if folder.exists():
@@ -160,12 +90,6 @@ def write_saved(
         raise EaglejaxError(f"cannot save to {folder}: {_cause(error)}") from error
 
 
-def _cause(error: Exception) -> str:
-    if found := re.search(r"os_error_code='(\d+)'", str(error)):  # after many long paths
-        return os.strerror(int(found[1]))
-    return getattr(error, "strerror", None) or one_line(error)[:200]
-
-
 def _check_replaceable(folder: Path, overwrite: bool) -> None:
     if (saved := Saved.find(folder)) and not overwrite:
         raise EaglejaxError(f"{folder} holds a saved {saved.kind}: overwrite=True replaces it")
@@ -177,7 +101,7 @@ def _check_replaceable(folder: Path, overwrite: bool) -> None:
 
 
 def _create(folder: Path, manifest: dict[str, Any], arrays: Mapping[str, jax.Array]) -> None:
-    """A new folder appears only once it is whole, and its new parents stay only with it."""
+    """Save to a new folder, which appears only when complete. On failure, remove new parents."""
     staging = folder.with_name(f".{folder.name}.eaglejax-partial")
     new_parents = [parent for parent in folder.parents if not parent.exists()]
     try:
@@ -194,6 +118,7 @@ def _create(folder: Path, manifest: dict[str, Any], arrays: Mapping[str, jax.Arr
 
 
 def _commit(folder: Path, manifest: dict[str, Any], arrays: Mapping[str, jax.Array]) -> None:
+    """Write new weights beside any old ones, replace the manifest, then delete the old weights."""
     weights = folder / f"weights-{uuid.uuid4().hex}"
     pending, is_ready = weights.with_suffix(".json"), False
     try:
@@ -215,7 +140,7 @@ def _commit(folder: Path, manifest: dict[str, Any], arrays: Mapping[str, jax.Arr
 
 
 def _discard(weights: Path) -> None:
-    """Orbax reports a failure while other writes are under way, and those make folders again."""
+    """Delete a failed save, repeatedly: Orbax's writes still in flight create folders again."""
     for _ in range(_SWEEPS):
         if not (left := list(weights.parent.glob(f"{weights.name}*"))):
             return
@@ -224,7 +149,7 @@ def _discard(weights: Path) -> None:
 
 
 def _remove(paths: Iterable[Path]) -> None:
-    """What cannot go now is left to the next save."""
+    """Delete files and folders. Whatever cannot be deleted is left to the next save."""
     for path in list(paths):
         with suppress(OSError):
             (shutil.rmtree if path.is_dir() else os.remove)(path)
@@ -244,6 +169,12 @@ def _is_working_file(path: Path) -> bool:
     return _WORKING_FILE.fullmatch(path.name) is not None
 
 
+def _cause(error: Exception) -> str:
+    if found := re.search(r"os_error_code='(\d+)'", str(error)):  # buried among long paths
+        return os.strerror(int(found[1]))
+    return getattr(error, "strerror", None) or one_line(error)[:200]
+
+
 def _encode(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         fields = {name: _encode(field) for name, field in vars(value).items()}
@@ -252,8 +183,69 @@ def _encode(value: Any) -> Any:
 
 
 def _decode(value: Any, types: Iterable[type]) -> Any:
-    """Fields that were added since the save take their defaults."""
+    """Rebuild a config from JSON. Fields that were added since the save take their defaults."""
     if isinstance(value, dict):
         fields = {name: _decode(field, types) for name, field in value.items()}
         return {kind.__name__: kind for kind in types}[fields.pop("type")](**fields)
     return tuple(_decode(item, types) for item in value) if isinstance(value, list) else value
+
+
+def write_arrays(path: Path, arrays: Mapping[str, jax.Array]) -> None:
+    import orbax.checkpoint as ocp  # slow to import, and most runs never need it
+
+    # By default Orbax waits for every process of a distributed run.
+    process = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=process, active_processes={process})
+    with (
+        plain_zarr(multiprocessing_options=alone) as handler,
+        ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer,
+    ):
+        checkpointer.save(path.resolve(), dict(arrays))
+    # Orbax only asks whether the mark exists, but writes the absolute path in it.
+    (path / _COMMIT_MARK).write_bytes(b"")
+
+
+@contextmanager
+def plain_zarr(**options: Any) -> Iterator[Any]:
+    """Yield an Orbax handler that writes a plain Zarr folder for each array.
+
+    Orbax merges its default store, OCDBT, from parts that it finds with an unescaped glob. Under a
+    path with brackets it finds none, and reports success for a save that holds nothing.
+    """
+    import orbax.checkpoint as ocp
+    from absl.logging import get_absl_logger
+
+    def is_useful(record: logging.LogRecord) -> bool:  # Orbax warns even when OCDBT is off
+        return "Skipping merge of OCDBT" not in str(record.msg)
+
+    get_absl_logger().addFilter(is_useful)
+    try:
+        yield ocp.StandardCheckpointHandler(use_ocdbt=False, **options)
+    finally:
+        get_absl_logger().removeFilter(is_useful)
+
+
+def open_arrays(path: Path) -> Tensors:
+    """Open an Orbax checkpoint's arrays lazily, with TensorStore, on which Orbax is built.
+
+    Orbax reads all at once, and if one fails, the others report to an event loop that has closed.
+    """
+    import tensorstore as ts
+
+    with reporting_damage(path, ValueError):  # TensorStore raises nothing else
+        store = ts.KvStore.open({"driver": "file", "path": f"{path.resolve()}/"}).result()
+        keys = (key.decode() for key in store.list().result())
+        names = [key.removesuffix(_HEADER) for key in keys if key.endswith(_HEADER)]
+        if not names:
+            raise ValueError("it holds no arrays")
+        zarr = {"driver": "zarr", "fill_missing_data_reads": False}
+        arrays = {name: ts.open(zarr, kvstore=store / f"{name}/").result() for name in names}
+    return {
+        name: Tensor(array.shape, array.dtype.numpy_dtype, partial(_read, array, path))
+        for name, array in arrays.items()
+    }
+
+
+def _read(array: Any, path: Path) -> np.ndarray:
+    with reporting_damage(path, ValueError):
+        return array.read().result()

@@ -1,7 +1,4 @@
-"""Telling a head's folder from a target's.
-
-Where a target's files are: in one repository, or in a LoRA adapter's and its base's.
-"""
+"""Find a target's files, which are in one repository, or in a LoRA adapter's and its base's."""
 
 import os
 from collections.abc import Mapping
@@ -36,19 +33,6 @@ _HEAD_KEYS = (
 _HEAD_TENSORS = ("fc.", "fusion_fc.", "midlayer.")
 
 
-def is_head(folder: Path) -> bool:
-    if saved := Saved.find(folder):
-        return saved.kind == "head"
-    config = JsonConfig.read(folder / "config.json")
-    names = (config.text("model_type", ""), *config.texts("architectures"))
-    if any(key in config for key in _HEAD_KEYS) or any("eagle" in name.lower() for name in names):
-        return True
-    # An EAGLE-1 head has the config of a target. Shards are left shut: no such head has them,
-    # and a target's may not all be downloaded yet.
-    tensors = open_checkpoint(folder) if is_single_file(folder) else {}
-    return any(name.startswith(_HEAD_TENSORS) for name in tensors)
-
-
 @dataclass(frozen=True)
 class Adapter:
     repository: Repository
@@ -57,7 +41,7 @@ class Adapter:
 
 @dataclass(frozen=True)
 class Source:
-    """The small files are all at hand. Passing it on saves asking the Hub again."""
+    """A target whose configs and tokenizer are downloaded. Pass it on to save Hub requests."""
 
     base: Repository
     adapter: Adapter | None = None
@@ -68,7 +52,7 @@ class Source:
 
     @property
     def folder(self) -> Path:
-        """That of `config.json` and the weights."""
+        """The folder of `config.json` and the weights."""
         return self.base.folder
 
     @property
@@ -76,17 +60,17 @@ class Source:
         return next(filter(has_tokenizer, self._folders), self.folder)
 
     def generation_settings(self) -> JsonConfig:
-        """The keys of `generation_config.json`, with the user's overrides."""
-        stated = next(filter(None, map(read_generation_config, self._folders)), JsonConfig())
+        """Read `generation_config.json`, and apply the user's overrides."""
+        config = next(filter(None, map(read_generation_config, self._folders)), JsonConfig())
         if not (overrides := self.generation_overrides):
-            return stated
-        # Whoever states a temperature means it to be used.
-        if "temperature" in overrides and stated.values.get("do_sample") is False:
-            stated = stated.without("do_sample")
-        return JsonConfig({**stated.values, **overrides}, f"{stated.source}, as overridden")
+            return config
+        # A user who gives a temperature wants sampling, whatever the file says.
+        if "temperature" in overrides and config.values.get("do_sample") is False:
+            config = config.without("do_sample")
+        return JsonConfig({**config.values, **overrides}, f"{config.source}, as overridden")
 
     def overriding(self, generation_config: Mapping[str, Any] | None) -> "Source":
-        """With these keys in place of the file's. A None removes one."""
+        """Return a copy that overrides these keys of the generation config. None removes one."""
         if generation_config is None:
             return self
         if not isinstance(generation_config, Mapping):
@@ -98,12 +82,12 @@ class Source:
 
     @property
     def _folders(self) -> tuple[Path, ...]:
-        """An adapter's own files come before its base's: its trainer may have changed them."""
+        """The folders to search. An adapter's is first, as its trainer may have changed a file."""
         return (self.adapter.repository.folder, self.folder) if self.adapter else (self.folder,)
 
 
 def find_source(model: ModelName | Repository | Source, revision: str | None = None) -> Source:
-    """No weights are fetched. An adapter's base is at the revision that the adapter names."""
+    """Resolve a model, and an adapter's base at the revision it names. Fetch no weights."""
     if isinstance(model, Source):
         return model
     repository = find_repository(model, revision)
@@ -111,6 +95,20 @@ def find_source(model: ModelName | Repository | Source, revision: str | None = N
         return Source(repository)
     config = read_lora_config(JsonConfig.read(repository.folder / ADAPTER_CONFIG))
     return Source(_base(repository, config), Adapter(repository, config))
+
+
+def is_head(folder: Path) -> bool:
+    """Whether a folder holds a draft head rather than a target."""
+    if saved := Saved.find(folder):
+        return saved.kind == "head"
+    config = JsonConfig.read(folder / "config.json")
+    names = (config.text("model_type", ""), *config.texts("architectures"))
+    if any(key in config for key in _HEAD_KEYS) or any("eagle" in name.lower() for name in names):
+        return True
+    # An EAGLE-1 head has the config of a target. Shards are not opened: no such head has them,
+    # and a target's may not all be downloaded yet.
+    tensors = open_checkpoint(folder) if is_single_file(folder) else {}
+    return any(name.startswith(_HEAD_TENSORS) for name in tensors)
 
 
 def _is_adapter(repository: Repository) -> bool:
@@ -128,7 +126,7 @@ def _is_adapter(repository: Repository) -> bool:
 
 
 def _base(adapter: Repository, config: LoraConfig) -> Repository:
-    # PEFT records a path as it was typed, so also try where the adapter now lies.
+    # PEFT records a path as it was typed, so also try it beside the adapter's folder.
     places = (os.path.expanduser(config.base), os.path.join(adapter.folder, "..", config.base))
     folder = next(filter(os.path.isdir, places), None)
     try:

@@ -1,6 +1,7 @@
-"""A tensor in a checkpoint: its shape is known at once, and its values are read on demand."""
+"""Lazy checkpoint tensors: shape and dtype are known at once, and values are read on demand."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +10,8 @@ import numpy as np
 
 from eaglejax.errors import EaglejaxError
 from eaglejax.quantised import QuantisedWeight
+
+Tensors = dict[str, "Tensor"]
 
 
 @dataclass(frozen=True)
@@ -25,12 +28,12 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Filler(Tensor):
-    """Zeros that a tool writes whether or not the model has a place for them."""
+    """A tensor of zeros that a quantiser writes even if the model has no such parameter."""
 
 
 @dataclass(frozen=True)
 class QuantisedTensor(Tensor):
-    """A quantised matrix, or a stack of them. `read` unpacks it, to float32."""
+    """A quantised matrix, or a stack of them. `read` dequantises it to float32."""
 
     read_packed: Callable[[], QuantisedWeight]
 
@@ -44,7 +47,7 @@ class QuantisedTensor(Tensor):
         return cls(shape, np.dtype(np.float32), read, read_packed)
 
     def equals(self, other: Tensor) -> bool:
-        """Without unpacking either, which for a table of tokens would take gigabytes."""
+        """Compare without dequantising, which would take gigabytes for an embedding table."""
         if self is other or not isinstance(other, QuantisedTensor):
             return self is other
         (own, form), (others, other_form) = (
@@ -53,14 +56,18 @@ class QuantisedTensor(Tensor):
         return form == other_form and all(map(np.array_equal, own, others))  # type: ignore[operator]
 
 
-Tensors = dict[str, Tensor]
-
-
 def is_code(dtype: np.dtype) -> bool:
-    """Whether such numbers are too narrow to be weights without a scale."""
+    """Whether `dtype` is too narrow to hold weights without a scale."""
     return dtype.itemsize == 1
 
 
-def damaged(path: Path, cause: Exception) -> EaglejaxError:
-    # The cause may quote the file's own bytes, hence the limit and the escaping.
-    return EaglejaxError(f"{path} is truncated or damaged: {str(cause)[:200]!r}")
+@contextmanager
+def reporting_damage(path: Path, *errors: type[Exception]) -> Iterator[None]:
+    """Turn any of `errors` in the block into an `EaglejaxError` that calls `path` damaged."""
+    try:
+        yield
+    except (EaglejaxError, MemoryError):
+        raise
+    except errors as error:
+        # The message may quote the file's own bytes, hence the limit and the escaping.
+        raise EaglejaxError(f"{path} is truncated or damaged: {str(error)[:200]!r}") from error

@@ -1,4 +1,4 @@
-"""Filling a module with a checkpoint's tensors: all of them, and nothing else."""
+"""Fill a model with a checkpoint's tensors, refusing any that is missing or left over."""
 
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -25,26 +25,6 @@ Spec = tuple[tuple[int, ...], np.dtype]
 _PROBLEMS_SHOWN = 3
 
 
-def named_variables(model: nnx.Module) -> dict[str, nnx.Variable]:
-    """A model's own variables, under the names that checkpoints give them."""
-    return {
-        ".".join(map(str, path)): node
-        for path, node in nnx.iter_graph(model)
-        if isinstance(node, nnx.Variable)
-    }
-
-
-def abstract(build: Callable[[nnx.Rngs], Model]) -> Model:
-    """The model that `build` makes, with a shape and dtype in place of each array."""
-
-    def trace() -> Model:
-        # Shapes need only one key, and tracing a fresh one for each weight is the slow part.
-        key = jax.random.key(0)
-        return build(cast(nnx.Rngs, SimpleNamespace(params=lambda: key)))
-
-    return nnx.eval_shape(trace)
-
-
 def load_weights(
     build: Callable[[nnx.Rngs], Model],
     tensors: Tensors,
@@ -53,9 +33,10 @@ def load_weights(
     spell: Callable[[str], str] = str,
     mesh: Mesh | None = None,
 ) -> Model:
-    """The model that `build` makes, holding `tensors` in place of random values.
+    """Build a model with `tensors` as its weights, sharded over `mesh` if there is one.
 
-    `spell` gives the checkpoint's name for each of the model's.
+    `float_dtype` maps a weight's stored dtype to the one to hold it in. `spell` maps each of the
+    model's names to the checkpoint's. `source` names the checkpoint in errors.
     """
     model = abstract(build) if mesh is None else place(abstract(build), mesh)
     variables = {spell(name): variable for name, variable in named_variables(model).items()}
@@ -66,7 +47,7 @@ def load_weights(
     for name in sorted(wanted, key=lambda name: -wanted[name].size):
         tensor, sharding = tensors[name], None if mesh is None else wanted[name].sharding
         if isinstance(tensor, QuantisedTensor):
-            value: jax.Array | QuantisedWeight = _put_packed(tensor.read_packed(), sharding)
+            value: jax.Array | QuantisedWeight = _put_quantised(tensor.read_packed(), sharding)
         else:
             is_weight = isinstance(variables[name], nnx.Param)
             dtype = float_dtype(tensor.dtype) if is_weight else wanted[name].dtype
@@ -76,16 +57,28 @@ def load_weights(
     return model
 
 
-@ignoring_set_mesh
-def on_host(array: jax.Array) -> np.ndarray:
-    """The whole array. If other processes hold parts of it, they must all ask."""
-    if isinstance(array, jax.Array) and not array.is_fully_addressable:
-        return multihost_utils.process_allgather(array, tiled=True)
-    return np.asarray(array)
+def abstract(build: Callable[[nnx.Rngs], Model]) -> Model:
+    """Build a model with a shape and dtype in place of each array, allocating nothing."""
+
+    def trace() -> Model:
+        # Shapes need only one key, and tracing a fresh one for each weight is the slow part.
+        key = jax.random.key(0)
+        return build(cast(nnx.Rngs, SimpleNamespace(params=lambda: key)))
+
+    return nnx.eval_shape(trace)
+
+
+def named_variables(model: nnx.Module) -> dict[str, nnx.Variable]:
+    """Return a model's variables, keyed by the dotted names that checkpoints use."""
+    return {
+        ".".join(map(str, path)): node
+        for path, node in nnx.iter_graph(model)
+        if isinstance(node, nnx.Variable)
+    }
 
 
 def check_tensors(expected: dict[str, Spec], tensors: Tensors, source: object) -> None:
-    """Name whatever is missing, stray, misshapen, or of the wrong kind of number."""
+    """Raise an error that names any missing, unexpected, misshapen or mistyped tensors."""
     problems = [
         f"tensor {name!r} {problem}"
         for name in {**tensors, **expected}
@@ -97,6 +90,14 @@ def check_tensors(expected: dict[str, Spec], tensors: Tensors, source: object) -
         raise EaglejaxError(f"{source}: {'; '.join(problems)}")
 
 
+@ignoring_set_mesh
+def on_host(array: jax.Array) -> np.ndarray:
+    """Copy a whole array to the host. If it spans processes, they must all call this."""
+    if isinstance(array, jax.Array) and not array.is_fully_addressable:
+        return multihost_utils.process_allgather(array, tiled=True)
+    return np.asarray(array)
+
+
 def _put(values: np.ndarray, sharding: Sharding | None) -> jax.Array:
     if sharding is None:
         return jax.device_put(values)
@@ -104,8 +105,8 @@ def _put(values: np.ndarray, sharding: Sharding | None) -> jax.Array:
     return jax.make_array_from_callback(values.shape, sharding, values.__getitem__)
 
 
-def _put_packed(weight: QuantisedWeight, sharding: NamedSharding | None) -> QuantisedWeight:
-    """`sharding` is the one that the matrix would have if it were not packed."""
+def _put_quantised(weight: QuantisedWeight, sharding: NamedSharding | None) -> QuantisedWeight:
+    """Place a quantised weight, given the `sharding` that it would have unquantised."""
     if sharding is None:
         return jax.device_put(weight)
     mesh = sharding.mesh

@@ -1,6 +1,6 @@
-"""Hugging Face configs of the supported families, read into our own.
+"""Translate a Hugging Face `config.json` into a `TargetConfig`, for each supported family.
 
-Only this package knows a model by its name.
+Only this package knows models by name. To add a family, define a `Family` and list it here.
 """
 
 import re
@@ -37,7 +37,7 @@ FAMILIES = {
     "gemma4_text": gemma.GEMMA4,
     "gemma4_unified_text": gemma.GEMMA4_UNIFIED,
 }
-# Each has a `text_config` of the family that has its `model_type` and "_text".
+# Each has a `text_config`, whose family is the same `model_type` followed by "_text".
 MULTIMODAL = {
     "qwen3_5": "Qwen3_5ForConditionalGeneration",
     "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration",
@@ -45,7 +45,7 @@ MULTIMODAL = {
     "gemma4": "Gemma4ForConditionalGeneration",
     "gemma4_unified": "Gemma4UnifiedForConditionalGeneration",
 }
-# What a multimodal config decides for its text model.
+# The keys of a multimodal config that override its text model's.
 _OUTER_KEYS = ("eos_token_id", "tie_word_embeddings")
 _MAKES_TEXT = re.compile(
     r"ForCausalLM|ForConditionalGeneration"
@@ -54,7 +54,7 @@ _MAKES_TEXT = re.compile(
 
 
 def target_config(hf_config: Mapping[str, Any] | JsonConfig, dtype: str = "auto") -> TargetConfig:
-    """The shape of the target that a `config.json` describes."""
+    """Build the `TargetConfig` that a `config.json` describes. Refuse an unsupported model."""
     config = hf_config if isinstance(hf_config, JsonConfig) else JsonConfig(hf_config)
     if "configuration_files" in config:
         raise config.error("'configuration_files' is not supported: make the newest config.json")
@@ -66,11 +66,12 @@ def target_config(hf_config: Mapping[str, Any] | JsonConfig, dtype: str = "auto"
 
 
 def _text_model(config: JsonConfig) -> tuple[Family, JsonConfig]:
-    # Before the name is looked up, so that the error says what the model would need.
-    stated = config | config.section("text_config")
-    refuse_by_name(stated)
+    """Return the family and config of the text model, which a multimodal config nests."""
+    # Check features before the name, so that the error says what the model would need.
+    merged = config | config.section("text_config")
+    refuse_by_name(merged)
     known = FAMILIES.get(_named_family(config))
-    refuse_attention(stated, known.attention if known else None)
+    refuse_attention(merged, known.attention if known else None)
     if (name := _model_type(config)) in FAMILIES:
         return FAMILIES[name], config
     text = config.section("text_config")
@@ -82,7 +83,7 @@ def _text_model(config: JsonConfig) -> tuple[Family, JsonConfig]:
 
 
 def _named_family(config: JsonConfig) -> str:
-    """Empty if the model is of none."""
+    """Return the model's key in `FAMILIES`, or "" if it is not supported."""
     try:
         name = _model_type(config)
     except EaglejaxError:
@@ -91,7 +92,7 @@ def _named_family(config: JsonConfig) -> str:
 
 
 def _model_type(config: JsonConfig) -> str:
-    """As in Transformers, `model_type` decides. The architecture only has to be one for text."""
+    """Identify the model. As in Transformers, `model_type` decides, if the class generates text."""
     model_type, architectures = config.text("model_type", ""), config.texts("architectures")
     known = {name: family.architecture for name, family in FAMILIES.items()} | MULTIMODAL
     has_code = any(key.startswith("AutoModel") for key in config.section("auto_map").values)
@@ -99,7 +100,7 @@ def _model_type(config: JsonConfig) -> str:
         # Early conversions wrote "LLaMAForCausalLM".
         if architecture.lower() in map(str.lower, architectures) and model_type in (name, ""):
             return name
-    # A wrapper leaves its name, such as "FSDPLlamaForCausalLM". With code, it is another model.
+    # Wrappers rename the class ("FSDPLlamaForCausalLM"). With its own code, it is another model.
     renamed = not has_code and any(map(_MAKES_TEXT.search, architectures))
     if model_type in known and (renamed or not architectures):
         return model_type

@@ -1,7 +1,4 @@
-"""What a config may ask for that no family here does.
-
-What a family is, and the keys that all families spell alike.
-"""
+"""The `Family` type, readers for the keys that families share, and checks for unsupported keys."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -10,6 +7,8 @@ from typing import Any
 from eaglejax.checkpoint.families.rope import read_rope, scaled_positions
 from eaglejax.models.config import ExpertsConfig, LayerConfig, TargetConfig
 from eaglejax.utils.json_config import JsonConfig
+
+Window = int | None  # None for full attention
 
 LATENT, LINEAR = "latent attention (MLA)", "linear attention"
 _KNOWN_MODELS = {
@@ -29,79 +28,6 @@ _ATTENTION_KEYS = {
     "chunked attention": ("attention_chunk_size",),
 }
 
-
-def refuse_by_name(config: JsonConfig) -> None:
-    """Near relatives of a family. A V3.2 may have been given V3's `model_type`."""
-    names = [config.text("model_type", ""), *config.texts("architectures")]
-    if names[0] == "deepseek_v3" and "index_topk" in config:
-        names.append("deepseek_v32")
-    for name in names:
-        for known, problem in _KNOWN_MODELS.items():
-            if _plain(name).removesuffix("forcausallm") == _plain(known):
-                raise config.error(problem)
-
-
-def _plain(name: str) -> str:
-    return name.lower().replace("_", "")
-
-
-def refuse_attention(config: JsonConfig, own: str | None = None) -> None:
-    """Any but causal softmax attention over keys and values, and the family's `own` kind."""
-    found = [
-        f"{kind} ({key!r})"
-        for kind, keys in _ATTENTION_KEYS.items()
-        for key in keys
-        if config.values.get(key) and kind != own
-    ]
-    if "linear_attention" in config.texts("layer_types") and own != LINEAR:
-        found.append("linear attention ('layer_types')")
-    # "vision" leaves text causal.
-    if config.values.get("use_bidirectional_attention") not in (None, False, "vision"):
-        found.append("bidirectional attention ('use_bidirectional_attention')")
-    if not config.flag("is_causal", True):
-        found.append("bidirectional attention ('is_causal')")
-    if found:
-        model_type = config.text("model_type", "")
-        problem = f"model_type {model_type!r} has {found[0]}, which is not supported for it"
-        raise config.error(problem + own_code(config))
-
-
-def own_code(config: JsonConfig) -> str:
-    """What to add when a model is refused, if it brings Python code that others would run."""
-    if not config.values.get("auto_map"):
-        return ""
-    return (
-        ": it needs its own code ('auto_map'), and eaglejax never runs a model's code, "
-        "even with trust_remote_code"
-    )
-
-
-def refuse_two_ropes(config: JsonConfig) -> None:
-    """Given both sections, Transformers drops `rope_parameters`, and with it the trained theta."""
-    section = config.section("rope_parameters").values
-    if not config.values.get("rope_scaling") or any(isinstance(x, dict) for x in section.values()):
-        return
-    if read_rope(config, partial=True) != read_rope(
-        config.without("rope_parameters"), partial=True
-    ):
-        raise config.error(
-            "'rope_scaling' would replace 'rope_parameters' and lose its other keys: "
-            "move the scaling into 'rope_parameters'"
-        )
-
-
-def check_shared_kv(target: TargetConfig, config: JsonConfig) -> None:
-    for index, layer in enumerate(target.layers):
-        if not layer.shares_kv:
-            continue
-        source = target.kv_source(layer)
-        owner = None if source is None else target.kv_layers[source]
-        if owner is None or (owner.kv_heads, owner.head_size) != (layer.kv_heads, layer.head_size):
-            raise config.error(f"layer {index} shares KV, but no earlier layer keeps its kind")
-
-
-Window = int | None
-
 FULL, SLIDING = "full_attention", "sliding_attention"
 _ACTIVATIONS = {
     "silu": "silu",
@@ -114,7 +40,7 @@ _ACTIVATIONS = {
 def read_layer(
     config: JsonConfig, index: int, window: Window, *, partial_rope: bool = False
 ) -> LayerConfig:
-    """A Llama layer, from which each family says how it differs."""
+    """Read a Llama layer. Other families start from it and replace what differs."""
     if (activation := config.text("hidden_act", "silu")) not in _ACTIVATIONS:
         known = ", ".join(_ACTIVATIONS)
         raise config.error(f"activation {activation!r} is not supported (only {known})")
@@ -141,37 +67,6 @@ def read_layer(
     )
 
 
-def read_experts(config: JsonConfig, count_key: str, chosen_key: str) -> ExpertsConfig:
-    # Transformers 5 may write the count under a name common to all families.
-    count = config.count("num_local_experts" if "num_local_experts" in config else count_key)
-    if (chosen := config.count(chosen_key)) > count:
-        raise config.error(f"a token cannot choose {chosen} of {count} experts")
-    size, normalise = config.count("moe_intermediate_size"), config.flag("norm_topk_prob", True)
-    return ExpertsConfig(count, chosen, size, normalise=normalise)
-
-
-def stated_windows(config: JsonConfig, count: int) -> list[Window]:
-    """Each layer's sliding window, by `layer_types`. Empty if there is no such list."""
-    kinds = config.texts("layer_types")[:count]  # a head's list may be its target's
-    if 0 < len(kinds) < count:
-        raise config.error(f"'layer_types' describes {len(kinds)} of {count} layers")
-    if unknown := set(kinds) - {FULL, SLIDING}:
-        raise config.error(f"layer type {min(unknown)!r} is not supported")
-    return [config.count("sliding_window") if kind == SLIDING else None for kind in kinds]
-
-
-def read_windows(config: JsonConfig, count: int, first: int = 28) -> list[Window]:
-    """From `layer_types`, or else from the older `use_sliding_window`.
-
-    `first` is the first layer to slide where the older keys do not say.
-    """
-    if stated := stated_windows(config, count):
-        return stated
-    sliding = config.flag("use_sliding_window") and "sliding_window" in config
-    first = config.index("max_window_layers", first) if sliding else count
-    return [config.count("sliding_window") if i >= first else None for i in range(count)]
-
-
 def no_windows(config: JsonConfig, count: int) -> list[Window]:
     if any(stated_windows(config, count)):
         raise config.error(f"layer type {SLIDING!r} is not supported in this family")
@@ -180,24 +75,24 @@ def no_windows(config: JsonConfig, count: int) -> list[Window]:
 
 @dataclass(frozen=True)
 class Family:
-    """What a `model_type` implies without its config saying so."""
+    """How to read one `model_type`: the defaults and structure that its config leaves implicit."""
 
     architecture: str
     defaults: Mapping[str, Any]  # for absent keys, as its config class in Transformers has them
     layer: Callable[[JsonConfig, int, Window], LayerConfig] = read_layer
     windows: Callable[[JsonConfig, int], list[Window]] = no_windows
     finish: Callable[[JsonConfig, TargetConfig], TargetConfig] | None = None
-    layer_keys: tuple[str, ...] = ()  # those that `per_layer_config` may change
+    layer_keys: tuple[str, ...] = ()  # the keys that `per_layer_config` may change
     unread: tuple[str, ...] = ("mlp_bias",)  # other families' keys, which Transformers ignores here
     attention: str | None = None  # a kind that `refuse_attention` refuses in other families
 
     def complete(self, config: JsonConfig) -> JsonConfig:
-        """Here a null differs from an absent key: it stays, and may turn something off."""
+        """Fill in the defaults for absent keys. A null stays, as it may turn something off."""
         return JsonConfig({**self.defaults, **config.values}, config.source)
 
-    def read(self, stated: JsonConfig) -> TargetConfig:
-        config = self.complete(stated).without(*self.unread)
-        refuse_two_ropes(config)
+    def read(self, config: JsonConfig) -> TargetConfig:
+        config = self.complete(config).without(*self.unread)
+        _refuse_two_ropes(config)
         windows = self.windows(config, config.count("num_hidden_layers"))
         changes = self._layer_changes(config, len(windows))
         layers = tuple(
@@ -223,3 +118,104 @@ class Family:
             if other := set(changes[int(name)].values) - set(self.layer_keys):
                 raise config.error(f"{min(other)!r} in 'per_layer_config' is not supported")
         return changes
+
+
+def read_experts(config: JsonConfig, count_key: str, chosen_key: str) -> ExpertsConfig:
+    # Transformers 5 may write the count under a name common to all families.
+    count = config.count("num_local_experts" if "num_local_experts" in config else count_key)
+    if (chosen := config.count(chosen_key)) > count:
+        raise config.error(f"a token cannot choose {chosen} of {count} experts")
+    size, normalise = config.count("moe_intermediate_size"), config.flag("norm_topk_prob", True)
+    return ExpertsConfig(count, chosen, size, normalise=normalise)
+
+
+def stated_windows(config: JsonConfig, count: int) -> list[Window]:
+    """Read each layer's sliding window from `layer_types`. Return [] if that key is absent."""
+    kinds = config.texts("layer_types")[:count]  # a head's list may be its target's
+    if 0 < len(kinds) < count:
+        raise config.error(f"'layer_types' describes {len(kinds)} of {count} layers")
+    if unknown := set(kinds) - {FULL, SLIDING}:
+        raise config.error(f"layer type {min(unknown)!r} is not supported")
+    return [config.count("sliding_window") if kind == SLIDING else None for kind in kinds]
+
+
+def read_windows(config: JsonConfig, count: int, first: int = 28) -> list[Window]:
+    """Read each layer's sliding window from `layer_types`, or the older `use_sliding_window`.
+
+    With the older key, layers slide from `max_window_layers` on, which defaults to `first`.
+    """
+    if windows := stated_windows(config, count):
+        return windows
+    sliding = config.flag("use_sliding_window") and "sliding_window" in config
+    first = config.index("max_window_layers", first) if sliding else count
+    return [config.count("sliding_window") if i >= first else None for i in range(count)]
+
+
+def refuse_by_name(config: JsonConfig) -> None:
+    """Refuse known near relatives of a family. A DeepSeek-V3.2 may have V3's `model_type`."""
+    names = [config.text("model_type", ""), *config.texts("architectures")]
+    if names[0] == "deepseek_v3" and "index_topk" in config:
+        names.append("deepseek_v32")
+    for name in names:
+        for known, problem in _KNOWN_MODELS.items():
+            if _plain(name).removesuffix("forcausallm") == _plain(known):
+                raise config.error(problem)
+
+
+def _plain(name: str) -> str:
+    return name.lower().replace("_", "")
+
+
+def refuse_attention(config: JsonConfig, own: str | None = None) -> None:
+    """Refuse any attention but causal softmax attention and the family's `own` kind."""
+    found = [
+        f"{kind} ({key!r})"
+        for kind, keys in _ATTENTION_KEYS.items()
+        for key in keys
+        if config.values.get(key) and kind != own
+    ]
+    if "linear_attention" in config.texts("layer_types") and own != LINEAR:
+        found.append("linear attention ('layer_types')")
+    # "vision" leaves text causal.
+    if config.values.get("use_bidirectional_attention") not in (None, False, "vision"):
+        found.append("bidirectional attention ('use_bidirectional_attention')")
+    if not config.flag("is_causal", True):
+        found.append("bidirectional attention ('is_causal')")
+    if found:
+        model_type = config.text("model_type", "")
+        problem = f"model_type {model_type!r} has {found[0]}, which is not supported for it"
+        raise config.error(problem + own_code(config))
+
+
+def own_code(config: JsonConfig) -> str:
+    """Return a note to append to a refusal if the model ships its own Python code, or else ""."""
+    if not config.values.get("auto_map"):
+        return ""
+    return (
+        ": it needs its own code ('auto_map'), and eaglejax never runs a model's code, "
+        "even with trust_remote_code"
+    )
+
+
+def _refuse_two_ropes(config: JsonConfig) -> None:
+    """Refuse conflicting RoPE sections: Transformers drops `rope_parameters` and its theta."""
+    section = config.section("rope_parameters").values
+    if not config.values.get("rope_scaling") or any(isinstance(x, dict) for x in section.values()):
+        return
+    scaling_only = config.without("rope_parameters")
+    if read_rope(config, partial=True) != read_rope(scaling_only, partial=True):
+        raise config.error(
+            "'rope_scaling' would replace 'rope_parameters' and lose its other keys: "
+            "move the scaling into 'rope_parameters'"
+        )
+
+
+def check_shared_kv(target: TargetConfig, config: JsonConfig) -> None:
+    """Check that each layer that shares KV has an earlier layer of its shape to read from."""
+    for index, layer in enumerate(target.layers):
+        if not layer.shares_kv:
+            continue
+        source = target.kv_source(layer)
+        owner = None if source is None else target.kv_layers[source]
+        if owner is None or (owner.kv_heads, owner.head_size) != (layer.kv_heads, layer.head_size):
+            raise config.error(f"layer {index} shares KV, but no earlier layer keeps its kind")

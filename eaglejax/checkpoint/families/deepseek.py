@@ -1,4 +1,4 @@
-"""DeepSeek-V3, and GLM-4.7-Flash, which has its layers: latent attention, and GLM-4.5's experts."""
+"""DeepSeek-V3 and GLM-4.7-Flash: latent attention (MLA), with experts routed as in GLM-4.5."""
 
 from dataclasses import replace
 
@@ -20,7 +20,7 @@ def _layer(config: JsonConfig, index: int, window: Window) -> LayerConfig:
         interleaved=config.flag("rope_interleave"),
     )
     rotated = config.count("qk_rope_head_dim")
-    # Whatever a config says of these two, the tensors have no room for another value.
+    # MLA fixes these two values, whatever the config says.
     one_key = JsonConfig({"head_dim": rotated, "num_key_value_heads": 1})
     return replace(
         read_layer(config | one_key, index, window),
@@ -41,7 +41,7 @@ def _is_routed(config: JsonConfig, index: int) -> bool:
 
 
 def _experts(config: JsonConfig) -> ExpertsConfig:
-    """Transformers ignores the first two keys. The code that comes with a model does not."""
+    """Read the experts. Transformers ignores the keys checked here; a model's own code does not."""
     if (method := config.text("topk_method", "noaux_tc")) != "noaux_tc":
         raise config.error(f"'topk_method' {method!r} is not supported (only noaux_tc)")
     if (step := config.count("moe_layer_freq", 1)) != 1:

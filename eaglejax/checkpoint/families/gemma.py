@@ -25,6 +25,7 @@ def _windows(config: JsonConfig, count: int) -> list[Window]:
 
 
 def _sandwich(config: JsonConfig, index: int, window: Window) -> LayerConfig:
+    """Read what Gemma 3 and 4 layers share: sandwich norms, QK norm, and a RoPE by layer type."""
     ropes = config.section("rope_parameters")
     if other := set(ropes.values) - {FULL, SLIDING}:
         raise config.error(f"'rope_parameters' must be given by layer type, not {min(other)!r}")
@@ -41,7 +42,7 @@ def _finish(config: JsonConfig, target: TargetConfig) -> TargetConfig:
     is_capped = "final_logit_softcapping" in config
     return replace(
         target,
-        max_positions=config.count("max_position_embeddings"),  # any scaling is counted in it
+        max_positions=config.count("max_position_embeddings"),  # it includes any RoPE scaling
         embedding_scale=target.hidden_size**0.5,
         logit_cap=config.number("final_logit_softcapping") if is_capped else None,
     )
@@ -53,7 +54,7 @@ def _gemma3_layer(config: JsonConfig, index: int, window: Window) -> LayerConfig
 
 
 def _gemma4_windows(config: JsonConfig, count: int) -> list[Window]:
-    return [*_windows(config, count)[:-1], None]  # whatever the config says, as in Transformers
+    return [*_windows(config, count)[:-1], None]  # Transformers makes the last layer full
 
 
 def _gemma4_layer(config: JsonConfig, index: int, window: Window) -> LayerConfig:

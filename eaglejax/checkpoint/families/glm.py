@@ -18,6 +18,7 @@ def _layer(config: JsonConfig, index: int, window: Window) -> LayerConfig:
 
 
 def grouped_experts(config: JsonConfig) -> ExpertsConfig:
+    """Read experts with sigmoid scores, where a token picks groups and then experts in them."""
     if (scoring := config.text("scoring_func", "sigmoid")) != "sigmoid":
         raise config.error(f"'scoring_func' {scoring!r} is not supported (only sigmoid)")
     experts = read_experts(config, "n_routed_experts", "num_experts_per_tok")

@@ -1,4 +1,4 @@
-"""Llama; and Mistral, which is Llama with a sliding window."""
+"""Llama, and Mistral, which is Llama with a sliding window."""
 
 from eaglejax.checkpoint.families.base import Family, Window, stated_windows
 from eaglejax.utils.json_config import JsonConfig

@@ -30,7 +30,7 @@ def _windows(config: JsonConfig, count: int) -> list[Window]:
 
 
 def _moe_windows(config: JsonConfig, count: int) -> list[Window]:
-    """Every layer slides or none does, whatever the keys for single layers say."""
+    """Read Qwen3-MoE's windows: every layer slides or none does, whatever per-layer keys say."""
     return read_windows(config.without("layer_types", "max_window_layers"), count, first=0)
 
 

@@ -16,7 +16,7 @@ def _layer(config: JsonConfig, index: int, window: Window) -> LayerConfig:
 
 
 def _moe_layer(config: JsonConfig, index: int, window: Window) -> LayerConfig:
-    """It has no dense MLP, and always normalises its routes, whatever the config says."""
+    """Read a Qwen3.5-MoE layer, which always has experts and always normalises their weights."""
     shared = JsonConfig({"intermediate_size": config.count("shared_expert_intermediate_size")})
     experts = _experts(config.without("norm_topk_prob"))
     return replace(_layer(config | shared, index, window), experts=experts)
@@ -62,7 +62,7 @@ def _windows(config: JsonConfig, count: int) -> list[Window]:
 
 
 def _finish(config: JsonConfig, target: TargetConfig) -> TargetConfig:
-    """Qwen3-Next ships one MTP layer, and has no key for it."""
+    """Add the number of MTP layers. Qwen3-Next ships one, and has no key for it."""
     count = config.index("mtp_num_hidden_layers", config.index("num_mtp_layers", 1))
     return replace(target, mtp_layers=count)
 

@@ -1,4 +1,4 @@
-"""A `Rope` from a config, in the spelling of Transformers 4 or 5."""
+"""Read RoPE settings from a config, in the spelling of Transformers 4 or 5."""
 
 import math
 from collections.abc import Callable
@@ -10,21 +10,15 @@ from eaglejax.utils.json_config import JsonConfig
 _ORIGINAL = "original_max_position_embeddings"
 
 
-def rope_kind(config: JsonConfig) -> str:
-    section = "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
-    scaling = config.section(section)
-    return scaling.text("rope_type", scaling.text("type", "default"))
-
-
 def read_rope(config: JsonConfig, partial: bool = False) -> Rope:
-    """`partial` is for the families whose attention can rotate just a part of each head."""
-    stated = _stated(config)
-    if nested := [key for key, value in stated.values.items() if isinstance(value, dict)]:
+    """Read a layer's RoPE. `partial` allows it to rotate only part of each head."""
+    keys = _rope_keys(config)
+    if nested := [key for key, value in keys.values.items() if isinstance(value, dict)]:
         raise config.error(f"a RoPE for each layer type is not supported (found {nested})")
     if (kind := rope_kind(config)) not in _READERS:
         raise config.error(f"RoPE type {kind!r} is not supported (only {', '.join(_READERS)})")
     # Of all these keys, Transformers lets only this one win from outside the section.
-    rope = config | stated | JsonConfig({_ORIGINAL: config.values.get(_ORIGINAL)})
+    rope = config | keys | JsonConfig({_ORIGINAL: config.values.get(_ORIGINAL)})
     if rope.flag("rope_interleaved"):
         raise config.error("'rope_interleaved' is not supported")
     whole = _READERS[kind](rope, rope.number("rope_theta", Rope.theta))
@@ -36,26 +30,32 @@ def read_rope(config: JsonConfig, partial: bool = False) -> Rope:
     return replace(whole, paired_share=share)
 
 
-def scaled_positions(rope: Rope, stated: int) -> int:
-    """The context limit. As in vLLM, scaling added to a config lengthens it."""
+def rope_kind(config: JsonConfig) -> str:
+    section = "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
+    scaling = config.section(section)
+    return scaling.text("rope_type", scaling.text("type", "default"))
+
+
+def scaled_positions(rope: Rope, configured: int) -> int:
+    """Return the context limit. As in vLLM, RoPE scaling extends the configured one."""
     match rope.scaling:
         case LinearScaling(factor):
-            return int(stated * factor)
+            return int(configured * factor)
         case YarnScaling(factor, original_positions):
-            return max(stated, int(original_positions * factor))
-    return stated
+            return max(configured, int(original_positions * factor))
+    return configured
 
 
 def score_gain(config: JsonConfig) -> float:
-    """What `mscale_all_dim` does to a whole score in latent attention, rotated or not."""
-    rope = _stated(config)
+    """Return the factor that YaRN's `mscale_all_dim` puts on a whole MLA attention score."""
+    rope = _rope_keys(config)
     if rope_kind(config) == "default" or not rope.values.get("mscale_all_dim"):
         return 1.0
     return _magnitude(rope.number("factor"), rope.number("mscale_all_dim")) ** 2
 
 
-def _stated(config: JsonConfig) -> JsonConfig:
-    """Transformers 4 keeps theta beside `rope_scaling`; 5 has it all in `rope_parameters`."""
+def _rope_keys(config: JsonConfig) -> JsonConfig:
+    """Merge Transformers 5's `rope_parameters` with 4's `rope_scaling`, which has no theta."""
     return config.section("rope_parameters") | config.section("rope_scaling")
 
 

@@ -1,4 +1,4 @@
-"""Quantised checkpoints: `config` reads what they state, and `gather` packs their tensors.
+"""Load quantised checkpoints (AWQ, GPTQ, FP8, compressed-tensors), or quantise while loading.
 
-`shapes` gives a model without weights the layout that such a checkpoint would.
+`config` reads a `Scheme` from `config.json`, and `formats` converts the stored tensors by it.
 """

@@ -1,9 +1,4 @@
-"""The tensors that each format stores for one matrix, checked by their headers.
-
-Reading one stored matrix into the one packed form.
-
-Gathering a quantised module's tensors into one, under the name that its weight always has.
-"""
+"""Convert the tensors that each quantised format stores for a matrix into one `QuantisedWeight`."""
 
 import logging
 import re
@@ -32,15 +27,62 @@ from eaglejax.models.repack import (
 from eaglejax.quantised import QuantisedWeight, to_nibbles
 from eaglejax.utils.json_config import JsonConfig
 
+log = logging.getLogger(__name__)
+
 Shape = tuple[int, ...]
+ByBlock = Shaped[np.ndarray, "*stack down across"]  # a value for each block of weights
 
 _SCALES = ("float32", "bfloat16", "float16", "float8_e8m0fnu")
 _WORDS, _INDICES = ("int32",), ("int32", "int64")
 
+_PART = re.compile(r"(.*\.)(weight(?:_\w+)?|qweight|qzeros|scales|g_idx)")
+# Stacked experts are not modules, so the scale of "down_proj" is "down_proj_scale_inv".
+_OF_STACK = re.compile(r"(.*\bexperts\.(?:gate_up|down)_proj)(_scale(?:_inv)?)?")
+_OF_ACTIVATIONS = re.compile(
+    r"\.(?:(?:input|output|q|k|v|kv|prob)_(?:scale|zero_point)|input_scale_ub"
+    r"|(?:\w+_proj_)?activation_scale)$"
+)
+
+
+def gather_packed(tensors: Tensors, config: JsonConfig, source: object) -> Tensors:
+    """Replace each quantised module's tensors with one lazy `QuantisedTensor`, named as a weight.
+
+    Any layer may be left unquantised, so its tensors decide whether it is; the config says how.
+    """
+    scheme = read_scheme(config)
+    unused = {name for name in tensors if scheme and _OF_ACTIVATIONS.search(name)}
+    gathered: Tensors = {}
+    modules: dict[tuple[str, str], Tensors] = defaultdict(dict)
+    for name, tensor in tensors.items():
+        if found := _PART.fullmatch(name):
+            modules[f"{found[1]}weight", found[1]][found[2]] = tensor
+        elif found := _OF_STACK.fullmatch(name):
+            modules[found[1], f"{found[1]}_"]["weight" + (found[2] or "")] = tensor
+        elif name not in unused:
+            gathered[name] = tensor
+    for (name, prefix), parts in modules.items():
+        if parts.keys() == {"weight"} and not (scheme and is_code(parts["weight"].dtype)):
+            gathered[name] = parts["weight"]
+            continue
+        stored = _match_layout(prefix, parts, scheme, source)
+        gathered[name] = QuantisedTensor.of(stored.shape, partial(_read_matrix, stored))
+        # AutoGPTQ gives every layer a bias, of zeros where the model has none.
+        bias = gathered.get(f"{prefix}bias")
+        if "qweight" in parts and bias and not bias.read().any():
+            gathered[f"{prefix}bias"] = Filler(bias.shape, bias.dtype, bias.read)
+    is_quantised = any(isinstance(tensor, QuantisedTensor) for tensor in gathered.values())
+    if unused or (scheme and scheme.quantises_activations and is_quantised):
+        log.info(
+            "%s asks for quantised activations, which are ignored: that is more accurate, "
+            "but tokens may differ from vLLM's",
+            source,
+        )
+    return gathered
+
 
 @dataclass(frozen=True)
-class Stored:
-    """One module's tensors. `parts` has each under what follows `prefix` in its name."""
+class StoredMatrix:
+    """One module's tensors, such as `qweight` and `scales`, keyed by their names after `prefix`."""
 
     prefix: str
     parts: Tensors
@@ -49,7 +91,7 @@ class Stored:
 
     @cached_property
     def shape(self) -> Shape:
-        """That of the matrix, `[out, in]`, or of a stack of them."""
+        """The shape of the matrix, `[out, in]`, or of a stack of them."""
         storage, per_word = self.layout.storage, 32 // self.layout.bits
         if storage == "packed":
             self._expect("weight_packed", _WORDS)
@@ -69,10 +111,11 @@ class Stored:
 
     @property
     def group_part(self) -> str:
-        """It gives each input's group."""
+        """The name of the tensor that gives each input's group."""
         return "g_idx" if self.scale_part == "scales" else "weight_g_idx"
 
     def check(self) -> None:
+        """Raise unless the tensors' names, shapes and dtypes fit the layout."""
         if min(self.shape) < 1 or self.shape[-1] * self.layout.bits % 8:
             raise self.error(self.scale_part, f"is for a matrix of odd shape {list(self.shape)}")
         own = self._check_gptq_or_awq() if self.scale_part == "scales" else self._check_scaled()
@@ -118,7 +161,7 @@ class Stored:
         return -(-codes * self.layout.bits // 32)
 
     def _expect(self, part: str, dtypes: Collection[str], *shapes: Shape) -> Shape:
-        """With no shapes, any matrix will do."""
+        """Check a tensor's dtype, and return its shape. With no `shapes`, any matrix will do."""
         if (tensor := self.parts.get(part)) is None:
             beside = ", ".join(map(repr, sorted(self.parts)))
             raise self.error(part, f"is missing (the module has only {beside})")
@@ -131,17 +174,37 @@ class Stored:
         return tensor.shape
 
 
-ByBlock = Shaped[np.ndarray, "*stack down across"]
+def _match_layout(
+    prefix: str, parts: Tensors, scheme: Scheme | None, source: object
+) -> StoredMatrix:
+    """Use the first layout that the tensors fit. If none does, raise the likeliest one's error."""
+    errors = []
+    for layout in scheme.candidates(prefix[:-1]) if scheme else ():
+        stored = StoredMatrix(prefix, parts, layout, source)
+        try:
+            stored.check()
+        except EaglejaxError as error:
+            errors.append(error)
+        else:
+            return stored
+    if errors:
+        raise errors[0]
+    name = prefix + min(parts, key=lambda part: (part == "weight", part))
+    raise EaglejaxError(
+        f"{source}: tensor {name!r} is not part of an unquantised model, and no "
+        "'quantization_config' in config.json says how weights are stored"
+    )
 
 
-def read_packed(stored: Stored) -> QuantisedWeight:
+def _read_matrix(stored: StoredMatrix) -> QuantisedWeight:
+    """Read a matrix, sorting its columns by group and giving every row its own scales."""
     outputs = stored.shape[-2]
     codes, groups = _codes(stored), _groups(stored)
     order = None
     if (np.diff(groups) < 0).any():
         order = np.argsort(groups, kind="stable").astype(np.int32)
         codes, groups = with_columns(codes, order), groups[order]
-    # Groups must be equal, so a short one cuts all of them down to a size that they share.
+    # Groups must be equal, so if one is short, all are split to their common divisor.
     columns = groups[:: np.gcd.reduce(np.bincount(groups))]
     rows = np.arange(outputs) // (stored.layout.rows or outputs)
 
@@ -153,7 +216,7 @@ def read_packed(stored: Stored) -> QuantisedWeight:
     return QuantisedWeight(*parts)
 
 
-def _codes(stored: Stored) -> Codes:
+def _codes(stored: StoredMatrix) -> Codes:
     storage, bits = stored.layout.storage, stored.layout.bits
     if storage == "awq":
         return from_awq(np.ascontiguousarray(stored.parts["qweight"].read()))
@@ -168,11 +231,11 @@ def _codes(stored: Stored) -> Codes:
     return to_nibbles(codes) if bits == 4 else codes
 
 
-def _groups(stored: Stored) -> Int32[np.ndarray, "in"]:
-    """Which block across each input is in."""
-    inputs, stated = stored.shape[-1], stored.parts.get(stored.group_part)
+def _groups(stored: StoredMatrix) -> Int32[np.ndarray, "in"]:
+    """Return the group (the block across) that each input belongs to."""
+    inputs, g_idx = stored.shape[-1], stored.parts.get(stored.group_part)
     natural = np.arange(inputs) // (stored.layout.columns or inputs)
-    groups = natural if stated is None else stated.read()
+    groups = natural if g_idx is None else g_idx.read()
     if stored.group_part == "weight_g_idx" and (groups == -1).all():  # never filled in
         return natural
     if groups.min() < 0 or groups.max() > natural[-1]:
@@ -180,20 +243,20 @@ def _groups(stored: Stored) -> Int32[np.ndarray, "in"]:
     return groups
 
 
-def _scales(stored: Stored) -> ByBlock:
+def _scales(stored: StoredMatrix) -> ByBlock:
     scales = stored.parts[stored.scale_part].read()
     scales = scales.T if stored.scale_part == "scales" else scales.reshape(_by_block(stored))
     return scales if scales.dtype == jnp.bfloat16 else scales.astype(np.float32)
 
 
-def _zeros(stored: Stored) -> Int8[np.ndarray, "*stack down across"]:
+def _zeros(stored: StoredMatrix) -> Int8[np.ndarray, "*stack down across"]:
     storage, bits, shape = stored.layout.storage, stored.layout.bits, _by_block(stored)
     if storage == "awq":
-        # As a matrix of two equal inputs for each group, whose codes are the zero points.
+        # Unpack the zero points as a weight matrix, with two equal inputs for each group.
         return signed_values(from_awq(stored.parts["qzeros"].read().repeat(2, axis=0)))[:, ::2]
     if "qzeros" in stored.parts:
         zeros = signed_values(from_words(stored.parts["qzeros"].read(), bits)).T[: shape[0]]
-        # The first version stores each less one, so its largest value stands for the least.
+        # GPTQ v1 stores each zero point minus one, wrapping round at the smallest value.
         zeros = (zeros + np.int8(storage == "gptq")) << (8 - bits) >> (8 - bits)
         if not stored.layout.has_zeros and (np.abs(zeros) == 1).all():
             raise stored.error("qzeros", "is off by one for 'sym': 'checkpoint_format' is wrong")
@@ -209,69 +272,5 @@ def _zeros(stored: Stored) -> Int8[np.ndarray, "*stack down across"]:
     return zeros
 
 
-def _by_block(stored: Stored) -> tuple[int, ...]:
+def _by_block(stored: StoredMatrix) -> tuple[int, ...]:
     return *stored.shape[:-2], *stored.layout.blocks(*stored.shape[-2:])
-
-
-log = logging.getLogger(__name__)
-
-_PART = re.compile(r"(.*\.)(weight(?:_\w+)?|qweight|qzeros|scales|g_idx)")
-# Experts that are stored as a stack are no modules: "down_proj" has a "down_proj_scale_inv".
-_OF_STACK = re.compile(r"(.*\bexperts\.(?:gate_up|down)_proj)(_scale(?:_inv)?)?")
-_OF_ACTIVATIONS = re.compile(
-    r"\.(?:(?:input|output|q|k|v|kv|prob)_(?:scale|zero_point)|input_scale_ub"
-    r"|(?:\w+_proj_)?activation_scale)$"
-)
-
-
-def gather_packed(tensors: Tensors, config: JsonConfig, source: object) -> Tensors:
-    """Any layer may have been left unquantised, so its tensors decide, and the config says how."""
-    scheme = read_scheme(config)
-    unused = {name for name in tensors if scheme and _OF_ACTIVATIONS.search(name)}
-    gathered: Tensors = {}
-    modules: dict[tuple[str, str], Tensors] = defaultdict(dict)
-    for name, tensor in tensors.items():
-        if found := _PART.fullmatch(name):
-            modules[f"{found[1]}weight", found[1]][found[2]] = tensor
-        elif found := _OF_STACK.fullmatch(name):
-            modules[found[1], f"{found[1]}_"]["weight" + (found[2] or "")] = tensor
-        elif name not in unused:
-            gathered[name] = tensor
-    for (name, prefix), parts in modules.items():
-        if parts.keys() == {"weight"} and not (scheme and is_code(parts["weight"].dtype)):
-            gathered[name] = parts["weight"]
-            continue
-        stored = _stored(prefix, parts, scheme, source)
-        gathered[name] = QuantisedTensor.of(stored.shape, partial(read_packed, stored))
-        # AutoGPTQ gives every layer a bias, of zeros where the model has none.
-        bias = gathered.get(f"{prefix}bias")
-        if "qweight" in parts and bias and not bias.read().any():
-            gathered[f"{prefix}bias"] = Filler(bias.shape, bias.dtype, bias.read)
-    is_packed = any(isinstance(tensor, QuantisedTensor) for tensor in gathered.values())
-    if unused or (scheme and scheme.quantises_activations and is_packed):
-        log.info(
-            "%s asks for quantised activations, which are ignored: that is more accurate, "
-            "but tokens may differ from vLLM's",
-            source,
-        )
-    return gathered
-
-
-def _stored(prefix: str, parts: Tensors, scheme: Scheme | None, source: object) -> Stored:
-    """In the first layout that the tensors fit. If none does, the likeliest one's fault is told."""
-    faults = []
-    for layout in scheme.candidates(prefix[:-1]) if scheme else ():
-        stored = Stored(prefix, parts, layout, source)
-        try:
-            stored.check()
-        except EaglejaxError as fault:
-            faults.append(fault)
-        else:
-            return stored
-    if faults:
-        raise faults[0]
-    name = prefix + min(parts, key=lambda part: (part == "weight", part))
-    raise EaglejaxError(
-        f"{source}: tensor {name!r} is not part of an unquantised model, and no "
-        "'quantization_config' in config.json says how weights are stored"
-    )

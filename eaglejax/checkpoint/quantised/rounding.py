@@ -1,4 +1,4 @@
-"""What the `quantization` option means: which names it takes, and which tensors it rounds."""
+"""Check the `quantization` option, and apply it: "int8" quantises matrices as they are read."""
 
 import re
 from dataclasses import replace
@@ -16,8 +16,8 @@ INT8 = "int8"
 # The rest change nothing: as in vLLM, they may name the method of a quantised checkpoint.
 QUANTIZATIONS = (INT8, "awq", "compressed-tensors", "fp8", "gptq")
 
-# A near tie decides which experts run, and a router is too small to be worth rounding.
-# A convolution's taps are no matrix.
+# Never quantised: routers, which are small and whose near ties decide which experts run,
+# and convolution taps, which are not matrices.
 _KEPT = re.compile(r"\.(?:gate\.weight|router\.proj\.weight|base_kernel|taps)$")
 
 
@@ -27,7 +27,7 @@ def check_quantization_name(quantization: str | None) -> None:
 
 
 def check_quantization(quantization: str | None, config: JsonConfig, source: object) -> None:
-    """Whether the option suits the checkpoint that has this config."""
+    """Raise unless the option suits the checkpoint that has this config."""
     check_quantization_name(quantization)
     if quantization is None:
         return
@@ -45,7 +45,7 @@ def check_quantization(quantization: str | None, config: JsonConfig, source: obj
 
 
 def held_tensors(tensors: Tensors, quantization: str | None, rounds_inputs: bool) -> Tensors:
-    """The tensors as a model will hold them. Each is rounded only when it is read."""
+    """Apply `quantization` to the tensors lazily, and set `rounds_inputs` on quantised ones."""
 
     def read(tensor: Tensor) -> QuantisedWeight:
         if isinstance(tensor, QuantisedTensor):

@@ -1,77 +1,22 @@
-"""Reading the keys of a `quantization_config`, and refusing those that could change a number.
-
-What a config says about its quantised matrices, whichever tool wrote it.
-
-The packed weights that a checkpoint would give, from its config alone.
-"""
+"""Describe how a checkpoint's matrices are quantised, whichever tool wrote it."""
 
 import math
 import re
-from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax.typing import DTypeLike
 
-from eaglejax.checkpoint.weights import named_variables
-from eaglejax.errors import EaglejaxError
+from eaglejax.checkpoint.weights import Model, named_variables
 from eaglejax.quantised import QuantisedWeight
-from eaglejax.utils.json_config import JsonConfig
 
-Value = TypeVar("Value", str, int, bool)
-
-
-def unsupported(config: JsonConfig, key: str, only: Collection[object] = ()) -> EaglejaxError:
-    others = f" (only {', '.join(map(repr, only))})" if only else ""
-    value = repr(config.values[key])[:200]
-    return config.error(f"quantised weights with {key!r} set to {value} are not supported{others}")
-
-
-def choice(config: JsonConfig, key: str, *allowed: Value) -> Value:
-    """One of `allowed`, of which the first is the default. Tools differ in their capitals."""
-    if key not in config:
-        return allowed[0]
-    value = config.values[key]
-    value = value.lower() if isinstance(value, str) else value
-    if value not in allowed:
-        raise unsupported(config, key, allowed)
-    return allowed[allowed.index(value)]
-
-
-def refuse_others(config: JsonConfig, known: Collection[str]) -> None:
-    """A key that is null, false or empty asks for nothing."""
-    for key, value in config.values.items():
-        if value and key not in known:
-            raise unsupported(config, key)
-
-
-def group_size(config: JsonConfig, key: str = "group_size", default: int = 128) -> int | None:
-    """None for the whole row."""
-    return None if config.values.get(key) == -1 else config.count(key, default)
-
-
-def block_size(config: JsonConfig, key: str) -> tuple[int, int]:
-    stated = config.values.get(key)
-    if isinstance(stated, str) and (found := re.fullmatch(r"([1-9]\d*)x([1-9]\d*)", stated)):
-        return int(found[1]), int(found[2])
-    sizes = config.indices(key)
-    if len(sizes) != 2 or 0 in sizes:
-        raise config.error(f"{key!r} must be two positive integers, not {stated!r}")
-    return sizes[0], sizes[1]
-
-
-def pattern(config: JsonConfig, text: str) -> re.Pattern[str]:
-    try:
-        return re.compile(text)
-    except re.error as error:
-        raise config.error(f"{text!r} is not a valid pattern for modules: {error}") from error
-
-
-# Patterns are for a module's name in Transformers, which has one of these before ours.
+# Patterns match a module's name in Transformers, which is ours with one of these prefixes.
 _PREFIXES = ("model.", "", "model.language_model.", "language_model.model.", "language_model.")
+
+# A stack of experts goes by the name that checkpoints give its first matrix.
+_STACKS = {"gate_up_proj": "0.gate_proj", "down_proj": "0.down_proj"}
 
 
 @dataclass(frozen=True)
@@ -88,7 +33,7 @@ class Layout:
     has_order: bool = False
 
     def blocks(self, outputs: int, inputs: int) -> tuple[int, int]:
-        """How many there are down and across. The last of either may be short."""
+        """Count a matrix's blocks down and across. The last in either direction may be short."""
         rows, columns = self.rows or outputs, self.columns or inputs
         return math.ceil(outputs / rows), math.ceil(inputs / columns)
 
@@ -101,44 +46,30 @@ class Rule:
 
 @dataclass(frozen=True)
 class Scheme:
+    """A `quantization_config`, as rules that give each module its `Layout`."""
+
     method: str
     rules: tuple[Rule, ...]  # the first that matches decides
     quantises_activations: bool = False
 
     def layout(self, module: str) -> Layout | None:
-        """What the config alone leads one to expect of a module, such as "layers.0.mlp.up_proj"."""
+        """Return the configured layout of a module such as "layers.0.mlp.up_proj", if any."""
         return next(iter(self._matching(module)), None)
 
     def candidates(self, module: str) -> list[Layout]:
-        """For a module whose tensors show that it is quantised, the likeliest first."""
-        stated = [layout for layout in self._matching(module) if layout]
-        return list(dict.fromkeys(stated or [rule.layout for rule in self.rules if rule.layout]))
+        """List the possible layouts of a module whose tensors are quantised, likeliest first."""
+        layouts = [layout for layout in self._matching(module) if layout]
+        return list(dict.fromkeys(layouts or [rule.layout for rule in self.rules if rule.layout]))
 
     def _matching(self, module: str) -> list[Layout | None]:
         names = [prefix + module for prefix in _PREFIXES]
         return [rule.layout for rule in self.rules if any(map(rule.pattern.match, names))]
 
 
-def within(name: str) -> re.Pattern[str]:
-    """Any module that has `name` as a run of whole parts of its own."""
-    return re.compile(rf"(.*\.)?{re.escape(name.strip('.'))}(\.|$)")
-
-
-# What tools quantise unless they are told otherwise: neither the tables nor the routers.
-PROJECTIONS = re.compile(r"(?!.*\b(embed_tokens\w*|lm_head|gate|router\.proj)$)")
-OUTPUT_LAYER = within("lm_head")
-
-
-Model = TypeVar("Model", bound=nnx.Module)
-
-# A stack of experts goes by the name that checkpoints give its first matrix.
-_STACKS = {"gate_up_proj": "0.gate_proj", "down_proj": "0.down_proj"}
-
-
 def with_packed_shapes(model: Model, scheme: Scheme, scales: DTypeLike = jnp.float32) -> Model:
-    """A model from `abstract`, with `QuantisedWeight` shapes for the matrices that `scheme` covers.
+    """Give an `abstract` model the `QuantisedWeight` shapes that loading by `scheme` would.
 
-    Only tensors tell the dtype of `scales`: bfloat16 if they are stored so, and else float32.
+    The config does not give the dtype of `scales`: it is bfloat16 if stored so, and else float32.
     """
     copy = jax.tree.map(lambda shape: shape, model)
     for name, variable in named_variables(copy).items():
@@ -151,7 +82,7 @@ def with_packed_shapes(model: Model, scheme: Scheme, scales: DTypeLike = jnp.flo
 
 
 def packed_shapes(layout: Layout, shape: tuple[int, ...], scales: DTypeLike) -> QuantisedWeight:
-    """For an `[out, in]` matrix, or a stack of them."""
+    """Return the abstract `QuantisedWeight` of an `[out, in]` matrix, or of a stack of them."""
     *rows, inputs = shape
     groups = *rows, inputs // math.gcd(layout.columns or inputs, inputs)
     codes = jnp.float8_e4m3fn if layout.is_float else jnp.uint8 if layout.bits == 4 else jnp.int8
