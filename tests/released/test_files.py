@@ -15,6 +15,9 @@ from tests.released import observe
 
 TARGETS = ["llama", "hybrid", "gemma"]
 HEADS = ["eagle1", "eagle3", "p-eagle", "dflash", "dspark", "dflash2", "mtp", "assistant"]
+# As a share of how far a weight moved. On a CPU that rounds otherwise, the worst errors of the two
+# runs are 0.01 and 0.07. If they start afresh instead of resuming, they are 0.18 and 2.3.
+RUN_TOLERANCES = {"eagle3-run": 0.06, "dspark-run": 0.4}
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +67,7 @@ def test_a_saved_head_has_the_same_arrays_and_drafts(files, expected, llama, nam
 
 
 @pytest.mark.usefixtures("in_a_copy")
-@pytest.mark.parametrize("name", ["eagle3-run", "dspark-run"])
+@pytest.mark.parametrize("name", RUN_TOLERANCES)
 def test_a_stopped_run_resumes_on_its_corpus_and_ends_with_the_same_head(expected, llama, name):
     def shards():
         return {path.name: path.read_bytes() for path in Path(name, "work/corpus").iterdir()}
@@ -73,14 +76,12 @@ def test_a_stopped_run_resumes_on_its_corpus_and_ends_with_the_same_head(expecte
     assert run(expected["resume"][name].split()) == 0
     assert shards() == corpus  # a shard holds its recording time, so a new one would differ
 
-    # Training rounds differently on each CPU, so errors are measured against how far it moved.
-    # Starting afresh, or losing the optimiser's state, moves the weights elsewhere.
     found = observe.weights(eaglejax.load_head(name, llama))
     stopped, finished = (load_file(f"{name}-{at}.safetensors") for at in ("stopped", "finished"))
     assert found.keys() == finished.keys()
     for key, weight in finished.items():
         error, moved = (np.linalg.norm(weight - other[key]) for other in (found, stopped))
-        assert error <= 0.2 * moved, key
+        assert error <= RUN_TOLERANCES[name] * moved, key
 
 
 @pytest.mark.usefixtures("in_a_copy")
