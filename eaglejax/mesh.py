@@ -1,4 +1,4 @@
-"""Running a function on each device of a mesh. Pools and weights are split by the same means.
+"""Helpers for running a function on each device of a mesh, shared by the weights and the KV cache.
 
 Nothing stores a mesh: it is read from the arrays, so it follows them through `jit`, `grad` and
 optimisers.
@@ -25,22 +25,23 @@ def mesh_of(tree: Any) -> AnyMesh | None:
         typed = jax.typeof(leaf) if isinstance(leaf, jax.core.Tracer) else leaf
         sharding = getattr(typed, "sharding", None)
         if isinstance(sharding, NamedSharding) and not sharding.mesh.empty:
-            return sharding.mesh if _open_axes(sharding.mesh) else None
+            return sharding.mesh if _non_manual_axes(sharding.mesh) else None
     return None
 
 
 def is_whole(tree: Any) -> bool:
-    """Whether a kernel can take these arrays as they are."""
+    """Whether these arrays are unsharded, so that a kernel can take them as they are."""
     mesh = mesh_of(tree)
     return mesh is None or (mesh.size == 1 and not mesh.explicit_axes)
 
 
 def axis_size(mesh: AnyMesh | None, axis: str) -> int:
-    return mesh.shape[axis] if mesh is not None and axis in _open_axes(mesh) else 1
+    """The devices along `axis`: 1 with no such axis, and inside `maybe_shard_map`."""
+    return mesh.shape[axis] if mesh is not None and axis in _non_manual_axes(mesh) else 1
 
 
 def split_if_even(mesh: AnyMesh | None, axis: str, parts: int) -> str | None:
-    """`axis`, as an entry of a `PartitionSpec`, if its devices can share `parts` equally."""
+    """Return `axis`, for a `PartitionSpec`, if its devices can share `parts` equally; else None."""
     devices = axis_size(mesh, axis)
     return axis if devices > 1 and parts % devices == 0 else None
 
@@ -48,7 +49,7 @@ def split_if_even(mesh: AnyMesh | None, axis: str, parts: int) -> str | None:
 def maybe_shard_map(
     function: Callable[..., Any], mesh: AnyMesh | None, in_specs: tuple, out_specs: Any
 ) -> Callable[..., Any]:
-    """`jax.shard_map` over every axis, as a TPU kernel requires; with no mesh, `function`."""
+    """Wrap `function` in `shard_map` over every axis, as TPU kernels need, if there is a mesh."""
     if mesh is None:
         return function
     mapped = jax.shard_map(
@@ -56,7 +57,7 @@ def maybe_shard_map(
         mesh=mesh,
         in_specs=in_specs,
         out_specs=out_specs,
-        axis_names=set(_open_axes(mesh)),
+        axis_names=set(_non_manual_axes(mesh)),
         check_vma=False,  # kernels do not say which of their results differ between devices
     )
     return lambda *arguments: mapped(*retyped(arguments, mesh, in_specs))
@@ -74,7 +75,7 @@ def always_compiled(function: Callable[..., Result], **jit_options: Any) -> Call
 
 
 def retyped(tree: Any, mesh: AnyMesh, specs: Any) -> Any:
-    """Reshard along Explicit axes, where JAX moves nothing unasked. XLA sees to Auto axes."""
+    """Reshard to `specs` along Explicit axes, where JAX moves nothing unasked. XLA does Auto."""
     if not mesh.explicit_axes:
         return tree
 
@@ -86,23 +87,23 @@ def retyped(tree: Any, mesh: AnyMesh, specs: Any) -> Any:
 
 
 def typed_rows(array: Any) -> PartitionSpec:
-    """The split of the batch, if the array's type states one. Only Explicit axes appear there."""
+    """The sharding of the batch axis in an array's type, which shows only Explicit axes."""
     return PartitionSpec(DATA if DATA in jax.typeof(array).sharding.spec[:1] else None)
 
 
 def ignoring_set_mesh(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """For code that picks its own devices, as the engine does, whatever its caller has set."""
+    """Make `function` ignore a caller's `jax.set_mesh`, for code that picks its own devices."""
 
     @wraps(function)
-    def apart(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+    def wrapper(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
         if jax.sharding.get_abstract_mesh().empty:
             return function(*arguments, **options)
         with jax.set_mesh(None):
             return function(*arguments, **options)
 
-    return apart
+    return wrapper
 
 
-def _open_axes(mesh: AnyMesh) -> list[str]:
+def _non_manual_axes(mesh: AnyMesh) -> list[str]:
     types = zip(mesh.axis_names, mesh.axis_types or (), strict=True)
     return [name for name, kind in types if kind != AxisType.Manual]

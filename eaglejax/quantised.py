@@ -1,7 +1,7 @@
 """The one type of quantised weight, whatever format it came in: `(codes - zeros) * scales`.
 
 It stands where an `[out, in]` array would. Indexing takes rows, or one matrix of a stack, and
-`astype` unpacks.
+`astype` dequantises.
 """
 
 import math
@@ -21,7 +21,7 @@ _CHUNK = 1 << 22  # weights that are widened at once, to be rounded
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class QuantisedWeight:
-    """Each row is cut into equal groups of neighbouring columns, with a scale for each."""
+    """A matrix whose rows are cut into equal groups of adjacent columns, with a scale for each."""
 
     # int8, float8_e4m3fn, or uint8 for two signed 4-bit codes, of which the low one comes first.
     codes: Shaped[Array, "*stack out _bytes"]
@@ -29,7 +29,7 @@ class QuantisedWeight:
     zeros: Int8[Array, "*stack out groups"] | None = None
     # The input that each column multiplies, if the columns were sorted to bring groups together.
     order: Int32[Array, "*stack in"] | None = None
-    # Whether a CPU may round each token's inputs to 16 bits, for an integer product.
+    # Whether a CPU may round each token's inputs to 16 bits, for an integer matmul.
     rounds_inputs: bool = field(default=True, metadata={"static": True})
 
     @property
@@ -60,13 +60,13 @@ class QuantisedWeight:
         return self.shape[0]
 
     def __getitem__(self, index: Any) -> "QuantisedWeight":
-        """Along the first axis only."""
+        """Index along the first axis only."""
         taken = jax.tree.map(lambda part: part[index], replace(self, order=None))
         has_own_order = self.order is not None and self.order.ndim > 1
         return replace(taken, order=self.order[index] if has_own_order else self.order)  # type: ignore[index]
 
     def astype(self, dtype: DTypeLike) -> Float[Array, "*stack out in"]:
-        """The whole matrix, with its columns in their first order."""
+        """Dequantise the whole matrix, with its columns in their original order."""
         values = self.sorted_values().astype(dtype)
         if self.order is None:
             return values
@@ -75,7 +75,7 @@ class QuantisedWeight:
         return jnp.take_along_axis(values, jnp.broadcast_to(places, values.shape), axis=-1)
 
     def sorted_values(self) -> Float[Array, "*stack out in"]:
-        """In float32, with the columns as they are stored."""
+        """Dequantise to float32, with the columns as they are stored."""
         codes = jnp.asarray(self.codes)
         if self.bits == 4:
             signed = jax.lax.bitcast_convert_type(codes, jnp.int8)
@@ -87,13 +87,13 @@ class QuantisedWeight:
 
 
 def to_nibbles(codes: Int8[np.ndarray, "*rows in"]) -> Shaped[np.ndarray, "*rows half"]:
-    """Codes from -8 to 7, two to a byte."""
+    """Pack codes from -8 to 7, two to a byte."""
     unsigned = codes.astype(np.uint8)
     return unsigned[..., ::2] & 15 | unsigned[..., 1::2] << 4
 
 
 def rounded_to_int8(weight: Float[np.ndarray, "*stack out in"]) -> QuantisedWeight:
-    """To the nearest of 255 levels, in groups of 32 or the largest part of that which fits."""
+    """Quantise to the nearest of 255 levels, in groups of 32 or its largest divisor that fits."""
     groups = weight.reshape(-1, math.gcd(INT8_GROUP, weight.shape[-1]))
     codes, scales = np.empty(groups.shape, np.int8), np.empty(len(groups), jnp.bfloat16)
     step = _CHUNK // groups.shape[1]

@@ -1,4 +1,8 @@
-"""Paged tree attention on a CPU, reading the pool in place."""
+"""The call of the native attention kernel, which reads the KV pool in place.
+
+XLA would gather a copy of the pages. The kernel reads 64 slots at a time, once for all heads of a
+group and all nodes of a tree, and splits long contexts between threads when sequences are few.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +25,7 @@ def attend(
     scale: float,
     value_size: int | None = None,
 ) -> Float[Array, "tokens heads value_size"]:
-    """Attention as `eaglejax.pallas.layout` defines it, in float32. Padding queries give zeros."""
+    """Attend as `ops/attention/layout.py` defines it, in float32. Padding queries give zeros."""
     if not native.available():
         raise NotImplementedError("the native CPU kernels could not be built")
     if pool.dtype not in (jnp.float32, jnp.bfloat16):

@@ -23,11 +23,11 @@ TIMEOUT_SECONDS = 300
 
 
 class BuildError(Exception):
-    """Why there is no library, in one line."""
+    """The kernels could not be built or loaded. Its message is one line."""
 
 
 def load_library() -> ctypes.CDLL:
-    """The kernels, from the cache if they are there and intact, else freshly compiled."""
+    """Load the kernels from the cache if they are there and intact, else compile them."""
     with suppress(OSError):
         return _load_or_build(private_folder(cache_dir() / "kernels"))
     # The cache is read-only, full, not ours, or on a file system that forbids execution.
@@ -84,7 +84,7 @@ def _cache_key() -> str:
 
 
 def describe_cpu() -> list[str]:
-    """What machine code depends on. Unlike machines may share one home folder."""
+    """Describe this CPU for cache keys, since different machines may share one home folder."""
     try:
         lines = Path("/proc/cpuinfo").read_text().splitlines()
     except OSError:

@@ -1,6 +1,7 @@
-"""Hands the compiled kernels to XLA on first use, or says once why it cannot.
+"""Registers the compiled kernels with XLA on first use, or warns once that it cannot.
 
-Arrays of zeros that, on a CPU, take no memory until they are written.
+The kernels share a thread pool, in which the caller works too. A forward pass makes about 150 short
+calls, so workers poll for 1 ms before they sleep. A second concurrent caller runs alone.
 """
 
 import logging
@@ -16,6 +17,8 @@ from eaglejax.cpu.build import BuildError, load_library
 from eaglejax.utils.system import allowed_cores, usable_cores
 
 logger = logging.getLogger(__name__)
+
+Arrays = TypeVar("Arrays")
 
 PROJECT = "eaglejax_project"
 PROJECT_EXPERTS = "eaglejax_project_experts"
@@ -36,7 +39,10 @@ def available() -> bool:
 
 
 def serves() -> bool:
-    """Every platform's branch is traced, and a TPU's host should not compile a kernel for that."""
+    """Whether the kernels are available and the default back end is the CPU.
+
+    Every platform's branch is traced, and an accelerator's host should not build them for that.
+    """
     return jax.default_backend() == "cpu" and available()
 
 
@@ -61,11 +67,11 @@ def _register() -> bool:
     return True
 
 
-Arrays = TypeVar("Arrays")
-
-
 def lazy_zeros_like(arrays: Arrays) -> Arrays:
-    """For one device's arrays, once `native.serves()`."""
+    """Make zeros like one device's `arrays` that, on a CPU, take no memory until written.
+
+    Call it only if `serves()`.
+    """
     leaves, structure = jax.tree.flatten(arrays)
     shapes = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves]
     zeros = jax.lax.platform_dependent(

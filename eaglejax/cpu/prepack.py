@@ -1,8 +1,9 @@
-"""A matrix in the order in which the native kernel reads it fastest.
+"""Prepacked weights: matrices rearranged into the order that the native kernel reads fastest.
 
 Each row becomes one record of 32-bit words: its scales, zeros and codes, or just its bfloat16
-values. A panel holds 16 records side by side, so a *line* holds the same word of each.
-It has no gradient and suits no other device, so only an engine's own weights are ever held so.
+values. A *panel* holds 16 records side by side, so a *line* holds the same word of each. The kernel
+then sums nothing across lanes, and a group's scale costs it one multiplication.
+A prepacked weight has no gradient and suits no other device, so only an engine prepacks its own.
 """
 
 import math
@@ -32,7 +33,7 @@ Part = tuple[np.dtype, int]  # its dtype, and its width in a row
 
 @dataclass(frozen=True)
 class Format:
-    """Weights can share a call to the kernel if this is equal."""
+    """The layout of a weight's rows. Weights of one format can share a call of the kernel."""
 
     inputs: int
     scales: Part | None
@@ -55,7 +56,7 @@ class Format:
 
     @property
     def is_readable(self) -> bool:
-        """The kernel indexes raw memory, and trusts this."""
+        """Whether the kernel can read this format. It indexes raw memory, and trusts this."""
         return (
             self.codes[0] in (CODES[:-1] if self.scales else CODES[-1:])
             and (self.scales is None or self.scales[0] in (jnp.bfloat16, jnp.float32))
@@ -74,6 +75,7 @@ class Format:
 
     @property
     def record(self) -> int:
+        """The words in a row's record."""
         return self.spans[-1].stop
 
     def lines(self, outputs: int) -> int:
@@ -83,7 +85,7 @@ class Format:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class PrepackedWeight:
-    """One matrix, among others that share its `store`."""
+    """One prepacked matrix: some lines of a `store` that other matrices share."""
 
     store: UInt32[Array, "lines 16"]
     order: Int32[Array, "in"] | None
@@ -103,7 +105,7 @@ class PrepackedWeight:
         return self.outputs
 
     def __getitem__(self, rows: Any) -> Any:
-        """Those rows as they were before; or with `...`, as for any weight, itself."""
+        """Gather rows in their original form. `weight[...]` is itself, as for any weight."""
         if rows is ...:
             return self
         format, (panels, lanes) = self.format, jnp.divmod(rows.clip(0, self.outputs - 1), PANEL)
@@ -114,6 +116,7 @@ class PrepackedWeight:
 
     @jax.jit
     def restored(self) -> Plain:
+        """Undo the prepacking."""
         lines = self.store[self.first_line : self.first_line + self.format.lines(self.outputs)]
         records = lines.reshape(-1, self.format.record, PANEL).swapaxes(1, 2)
         return self._read(records.reshape(-1, self.format.record)[: self.outputs])
@@ -140,7 +143,7 @@ def is_prepacked(node: Any) -> bool:
 
 
 def distinct_arrays(models: Model) -> tuple[list[Any], Callable[[list[Any]], Model]]:
-    """Their leaves, with each store of panels once; and how to make the models from such a list."""
+    """Flatten `models` with each shared store listed once. Also return the inverse function."""
     leaves, structure = jax.tree.flatten(models)
     stores = {
         id(node.store) for node in jax.tree.leaves(models, is_prepacked) if is_prepacked(node)
@@ -156,7 +159,7 @@ def distinct_arrays(models: Model) -> tuple[list[Any], Callable[[list[Any]], Mod
 
 
 def parts_of(weight: Plain) -> tuple[Array | None, Array | None, Array]:
-    """Its scales, zeros and codes."""
+    """Return a weight's scales, zeros and codes. A dense weight has only codes: its values."""
     if isinstance(weight, QuantisedWeight):
         return weight.scales, weight.zeros, weight.codes
     return None, None, weight
@@ -165,7 +168,10 @@ def parts_of(weight: Plain) -> tuple[Array | None, Array | None, Array]:
 def prepack(
     weights: Sequence[Plain], on_read: Callable[[Plain], object] = lambda weight: None
 ) -> list[PrepackedWeight]:
-    """All in one array: Linux then gives it huge pages, and JAX has one argument to check."""
+    """Prepack the weights into one array, calling `on_read` with each once it has been copied.
+
+    Linux can give a single array huge pages, and JAX has only one argument to check.
+    """
     formats, outputs = list(map(Format.of, weights)), list(map(len, weights))
     starts = [0, *accumulate(map(Format.lines, formats, outputs))]
     words = np.zeros((starts[-1] + 1) * PANEL, np.uint32)
@@ -175,14 +181,14 @@ def prepack(
         panels = lines[start:end].reshape(-1, format.record, PANEL)
         for part, span in zip(parts_of(weight), format.spans, strict=True):
             if part is not None:
-                _turn(np.asarray(part).view(np.uint8), panels[:, span])
+                _write_panels(np.asarray(part).view(np.uint8), panels[:, span])
         on_read(weight)
     store = jax.device_put(lines, may_alias=True)
     orders = [weight.order if isinstance(weight, QuantisedWeight) else None for weight in weights]
     return list(map(partial(PrepackedWeight, store), orders, starts, outputs, formats))
 
 
-def _turn(rows: np.ndarray, panels: UInt32[np.ndarray, "panels words 16"]) -> None:
+def _write_panels(rows: np.ndarray, panels: UInt32[np.ndarray, "panels words 16"]) -> None:
     count, words, _ = panels.shape
     padding = (0, count * PANEL - len(rows)), (0, words * WORD - rows.shape[1])
     whole = np.pad(rows, padding) if np.any(padding) else rows

@@ -1,4 +1,4 @@
-"""The product by a packed weight as a Pallas Triton kernel, which widens codes only in registers.
+"""The matmul by a quantised weight as a Pallas Triton kernel, which widens codes in registers.
 
 One program takes a block of rows, a block of outputs and one *split*, an equal share of the inputs,
 so that a few rows still fill the device. XLA adds the splits. Each step stays within one group:
@@ -24,7 +24,7 @@ from eaglejax.quantised import QuantisedWeight
 Ref = Any
 
 NAME = "packed_product"
-MIN_BLOCK = 16  # the least that Triton multiplies, along any axis
+MIN_BLOCK = 16  # the smallest size that Triton's dot takes, along any axis
 MAX_ROWS, OUTPUTS = 64, 64  # of a block
 STEP_BYTES = 256  # of one row's inputs
 PROGRAMS, MAX_SPLITS = 528, 16  # four programs for each multiprocessor of an H100
@@ -32,8 +32,10 @@ PROGRAMS, MAX_SPLITS = 528, 16  # four programs for each multiprocessor of an H1
 
 @dataclass(frozen=True)
 class Tiling:
+    """The rows of a block, the inputs of a step, and the number of splits."""
+
     rows: int
-    inputs: int  # of a step
+    inputs: int
     splits: int
 
     @classmethod
@@ -63,6 +65,7 @@ def multiply(
     tiling: Tiling | None = None,
     interpret: bool = False,
 ) -> Float[Array, "rows out"]:
+    """`x @ weight.T` as `dtype`."""
     tiling = tiling or Tiling.of(x, weight)
     x, weight = sort_inputs(x, weight)
     shape = tiling.splits, len(x), len(weight)
@@ -92,7 +95,7 @@ def _kernel(x: Ref, weight: QuantisedWeight, parts: Ref, *, tiling: Tiling) -> N
         group, within = lax.div(step, steps_a_group), lax.rem(step, steps_a_group)
 
         def load(ref: Ref, own_rows: Array, packing: int) -> Array:
-            """This step's columns, `packing` to an element. Those past the group's end are 0."""
+            """Load this step's columns, `packing` to an element, and 0 past the group's end."""
             length, width = size // packing, tiling.inputs // packing
             places = within * width + jnp.arange(width)[None]
             return _load(ref.at[own_rows, group * length + places], places < length, length % width)
@@ -102,8 +105,8 @@ def _kernel(x: Ref, weight: QuantisedWeight, parts: Ref, *, tiling: Tiling) -> N
             codes -= weight.zeros[weight_rows, group].astype(jnp.float32)
         precision = lax.Precision.HIGHEST if x.dtype == jnp.float32 else lax.Precision.DEFAULT
         operands = codes.astype(x.dtype), load(x, x_rows, 1)
-        product = lax.dot_general(*operands, (((1,), (1,)), ((), ())), precision, jnp.float32)
-        return sums + product * weight.scales[weight_rows, group].astype(jnp.float32)
+        dot = lax.dot_general(*operands, (((1,), (1,)), ((), ())), precision, jnp.float32)
+        return sums + dot * weight.scales[weight_rows, group].astype(jnp.float32)
 
     steps = weight.scales.shape[1] * steps_a_group // tiling.splits
     zeros = jnp.zeros((OUTPUTS, tiling.rows), jnp.float32)
@@ -121,6 +124,7 @@ def _load(block: Ref, wanted: Bool[Array, "1 columns"], overruns: int) -> Array:
 
 
 def _widened(codes: Shaped[Array, "outputs _bytes"]) -> Float32[Array, "outputs inputs"]:
+    """Convert int8, 4-bit or FP8 codes to float32. An FP8 NaN reads as 480."""
     signed = lax.bitcast_convert_type(codes, jnp.int8).astype(jnp.int32)
     if codes.dtype == jnp.float8_e4m3fn:
         # An A100 cannot convert FP8. In a float16's places, the same bits mean 256 times less.

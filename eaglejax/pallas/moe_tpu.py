@@ -1,8 +1,9 @@
-"""Each row times its own expert's matrix, by JAX's grouped product for TPUs, megablox.
+"""The experts' grouped matmul on a TPU, by JAX's megablox kernel.
 
 The rows are sorted by expert and cut into equal blocks. The grid has a step for each expert in each
-block, so one that owns no row is never read. `lax.ragged_dot` would leave it to the compiler
-whether to copy a stack to transpose it, which lowering cannot show. The block sizes are not tuned.
+block, so an expert with no row is never read, and one whose rows span two blocks is read twice.
+`lax.ragged_dot` would leave it to the compiler whether to copy a stack to transpose it, which
+lowering cannot show. The block sizes are not tuned.
 """
 
 import itertools
@@ -34,8 +35,8 @@ class Tiling:
 
     @classmethod
     def of(cls, x: Rows, stack: Stack, tile_rows: int) -> "Tiling":
-        """The largest block that divides a matrix; then the widest, which rereads x least."""
-        # A float32 product splits each operand into several, which take room too.
+        """Take the largest block that divides a matrix; then the widest, to reread x least."""
+        # A float32 matmul splits each operand into several, which take room too.
         weight_bytes = 2 if x.dtype == stack.dtype == jnp.bfloat16 else 8
         blocks = itertools.product(*map(_sides, stack.shape[1:]))
         fitting = (block for block in blocks if block[0] * block[1] * weight_bytes <= BLOCK_BYTES)
@@ -65,14 +66,14 @@ def multiply(
     tiling: Tiling,
     interpret: bool | pltpu.InterpretParams = False,
 ) -> Float[Array, "rows out"]:
-    """The last rows may be owned by `len(stack)`, which is no expert. They give zeros."""
+    """Multiply each row by its expert's matrix. Last rows with the id `len(stack)` give zeros."""
     counts = (owners == jnp.arange(len(stack))[:, None]).sum(1, dtype=jnp.int32)
-    # So that the grid is never empty. A device with no row waits for the others anyway.
+    # With no rows, read one expert so that the grid is not empty: this device would wait anyway.
     counts = counts.at[0].add(owners[0] == len(stack))
     # megablox takes no precision of its own.
     precision = "highest" if x.dtype == jnp.float32 else "default"
     with jax.default_matmul_precision(precision), jax.named_scope(NAME):
-        products = megablox.gmm(
+        results = megablox.gmm(
             jnp.pad(x, ((0, -len(x) % tiling.rows), (0, 0))),
             stack,
             counts,
@@ -81,4 +82,4 @@ def multiply(
             transpose_rhs=True,
             interpret=interpret,
         )
-    return jnp.where(owners[:, None] < len(stack), products[: len(x)], 0)  # or they are unwritten
+    return jnp.where(owners[:, None] < len(stack), results[: len(x)], 0)  # others are unwritten

@@ -1,4 +1,4 @@
-"""Each row times its own expert's matrix, as a Pallas Triton kernel.
+"""The experts' grouped matmul on a GPU, as a Pallas Triton kernel.
 
 The rows are sorted by expert. One program takes a block of outputs and a *tile*, a few rows that
 share an expert, so an expert that owns no row is never read. The block sizes were tuned on an H100.
@@ -23,7 +23,7 @@ Owners = Int32[Array, "rows"]
 Stack = Float[Array, "experts out in"]
 
 NAME = "experts_product"
-MIN_BLOCK = 16  # the least that Triton multiplies, along any axis
+MIN_BLOCK = 16  # the smallest size that Triton's dot takes, along any axis
 MANY_ROWS, MAX_ROWS = 64, 128  # of a tile
 
 
@@ -35,7 +35,7 @@ class Tiling:
 
     @classmethod
     def of(cls, x: Rows, stack: Stack, tile_rows: int) -> "Tiling":
-        """With few rows, long steps keep memory busy. With many, wide blocks reread fewer."""
+        """Few rows get long steps, to keep memory busy; many get wide blocks, to reread x less."""
         rows = min(max(pl.next_power_of_2(tile_rows), MIN_BLOCK), MAX_ROWS)
         outputs, step_bytes = (64, 256) if rows < MANY_ROWS else (128, 128)
         inputs = step_bytes // max(x.dtype.itemsize, stack.dtype.itemsize)
@@ -43,7 +43,7 @@ class Tiling:
 
 
 class Tiles(NamedTuple):
-    """Those past the last real one have no rows."""
+    """Each tile's expert and rows. Tiles past the last real one have no rows."""
 
     expert: Int32[Array, "tiles"]
     first_row: Int32[Array, "tiles"]
@@ -70,10 +70,10 @@ def unsupported_reason(x: Rows, stack: Stack) -> str | None:
 def multiply(
     x: Rows, owners: Owners, stack: Stack, dtype: DTypeLike, tiling: Tiling, interpret: bool = False
 ) -> Float[Array, "rows out"]:
-    """The last rows may be owned by `len(stack)`, which is no expert. They give zeros."""
+    """Multiply each row by its expert's matrix. Last rows with the id `len(stack)` give zeros."""
     experts, outputs, _ = stack.shape
     tiles = Tiles.of(owners, experts, tiling.rows)
-    products = pl.pallas_call(
+    results = pl.pallas_call(
         partial(_kernel, tiling=tiling),
         out_shape=jax.ShapeDtypeStruct((len(x), outputs), dtype),
         grid=(outputs // tiling.outputs, len(tiles.expert)),
@@ -83,10 +83,10 @@ def multiply(
         interpret=interpret,
         name=NAME,
     )(tiles, x, stack)
-    return jnp.where(owners[:, None] < experts, products, 0)
+    return jnp.where(owners[:, None] < experts, results, 0)
 
 
-def _kernel(tiles: Tiles, x: Ref, stack: Ref, products: Ref, *, tiling: Tiling) -> None:
+def _kernel(tiles: Tiles, x: Ref, stack: Ref, results: Ref, *, tiling: Tiling) -> None:
     output_block, tile = map(pl.program_id, range(2))
     expert, first_row, end_row = (column[tile] for column in tiles)
 
@@ -106,4 +106,4 @@ def _kernel(tiles: Tiles, x: Ref, stack: Ref, products: Ref, *, tiling: Tiling) 
         zeros = jnp.zeros((tiling.outputs, tiling.rows), jnp.float32)
         sums = lax.fori_loop(0, x.shape[1] // tiling.inputs, add, zeros).T
         is_own = jnp.broadcast_to(rows < end_row, sums.shape)
-        pltriton.store(products.at[rows, outputs[None]], sums.astype(products.dtype), mask=is_own)
+        pltriton.store(results.at[rows, outputs[None]], sums.astype(results.dtype), mask=is_own)

@@ -1,4 +1,4 @@
-// Paged tree attention, cut into pieces for the threads. eaglejax/pallas/layout.py defines the
+// Paged tree attention, cut into pieces for the threads. ops/attention/layout.py defines the
 // pool and what a query sees.
 #pragma once
 

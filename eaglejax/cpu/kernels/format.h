@@ -1,4 +1,4 @@
-// How a packed matrix lies in memory. eaglejax/packed.py and eaglejax/cpu/panels.py define it.
+// How a packed matrix lies in memory. quantised.py and cpu/prepack.py define it.
 #pragma once
 
 #include <numeric>

@@ -26,7 +26,7 @@ void project_as(Matrix x, ffi::RemainingArgs weights, ffi::RemainingRets outs) {
   Product<Weight>(x.typed_data(), x.dimensions()[0], x.dimensions()[1]).run(projections);
 }
 
-// product.py has checked the shapes, and that all the weights have one type.
+// ops/matmul has checked the shapes, and that all the weights have one type.
 ffi::Error project(Matrix x, ffi::RemainingArgs weights, ffi::RemainingRets outs) {
   bool narrow = weights.get<ffi::AnyBuffer>(0)->element_type() == ffi::BF16;
   (narrow ? project_as<BFloat16> : project_as<float>)(x, weights, outs);
@@ -50,7 +50,7 @@ void project_experts_as(Matrix x, Indices owners, ffi::AnyBuffer stack, float* o
   }
 }
 
-// experts.py has checked the shapes and types.
+// matmul.py has checked the shapes and types.
 ffi::Error project_experts(Matrix x, Indices owners, ffi::AnyBuffer stack,
                            ffi::Result<Matrix> out) {
   auto as = stack.element_type() == ffi::BF16 ? project_experts_as<BFloat16>
@@ -59,7 +59,7 @@ ffi::Error project_experts(Matrix x, Indices owners, ffi::AnyBuffer stack,
   return ffi::Error::Success();
 }
 
-// packed.py has checked the shapes, and that all the weights have one format. Each is either one
+// matmul.py has checked the shapes, and that all the weights have one format. Each is either one
 // argument, the store of its panels, or three: scales, zeros and codes.
 ffi::Error project_packed(Matrix x, ffi::RemainingArgs parts, ffi::Span<const int64_t> first_lines,
                           int64_t code, int64_t groups, int64_t scale_bytes, int64_t zero_bytes,

@@ -48,8 +48,8 @@ def _attend(
     backend: str,
     value_size: int | None,
 ) -> Array:
-    seen = AttentionMetadata(*fields)
-    return choose(backend, platform, pool, seen, value_size)(q, pool, seen, scale)
+    metadata = AttentionMetadata(*fields)
+    return choose(backend, platform, pool, metadata, value_size)(q, pool, metadata, scale)
 
 
 def _result(q: Any, *_: Any, value_size: int | None, **__: Any) -> Any:

@@ -39,7 +39,11 @@ def check_backend(name: str) -> None:
 
 
 def choose(
-    backend: str, platform: str, pool: Pool, seen: AttentionMetadata, value_size: int | None = None
+    backend: str,
+    platform: str,
+    pool: Pool,
+    metadata: AttentionMetadata,
+    value_size: int | None = None,
 ) -> Attend:
     """Return the attention function for `backend` on `platform`. Only the arrays' shapes matter.
 
@@ -52,7 +56,7 @@ def choose(
             kernel = PLATFORM_KERNELS[platform][0]
             warn_once(f"attention runs in plain XLA, not the {kernel!r} kernel: {HALVES_ONLY}")
         return partial(_without_pallas(backend, platform, pool), value_size=value_size)
-    if compiled := kernel_on(platform, backend, pool, seen):
+    if compiled := kernel_on(platform, backend, pool, metadata):
         return kernel_attend(compiled)
     if backend not in ("auto", "xla"):
         return partial(_import_kernel(backend).attend, interpret=True)
@@ -75,15 +79,15 @@ def _without_pallas(backend: str, platform: str, pool: Pool) -> Callable[..., Ar
     return xla.attend
 
 
-def kernel_on(platform: str, backend: str, pool: Pool, seen: AttentionMetadata) -> str | None:
+def kernel_on(platform: str, backend: str, pool: Pool, metadata: AttentionMetadata) -> str | None:
     """Name the Pallas kernel that the device would compile, if any.
 
     Raise if `backend` names a kernel that cannot run.
     """
     own = PLATFORM_KERNELS.get(platform, ())
     if backend == "auto":
-        return _first_supported(own, platform, pool, seen)
-    if backend != "xla" and (reason := _unsupported_reason(backend, platform, pool, seen)):
+        return _first_supported(own, platform, pool, metadata)
+    if backend != "xla" and (reason := _unsupported_reason(backend, platform, pool, metadata)):
         raise _cannot_run(backend, reason)
     return backend if backend in own else None
 
@@ -93,11 +97,11 @@ def kernel_attend(kernel: str) -> Attend:
 
 
 def _first_supported(
-    kernels: Iterable[str], platform: str, pool: Pool, seen: AttentionMetadata
+    kernels: Iterable[str], platform: str, pool: Pool, metadata: AttentionMetadata
 ) -> str | None:
     causes = []
     for kernel in kernels:
-        if not (reason := _unsupported_reason(kernel, platform, pool, seen)):
+        if not (reason := _unsupported_reason(kernel, platform, pool, metadata)):
             return kernel
         causes.append(f"the {kernel!r} kernel: {reason}")
     if causes:
@@ -106,27 +110,27 @@ def _first_supported(
 
 
 def _attend_natively(
-    q: Array, pool: Pool, seen: AttentionMetadata, scale: float, value_size: int | None = None
+    q: Array, pool: Pool, metadata: AttentionMetadata, scale: float, value_size: int | None = None
 ) -> Array:
-    return cpu.attend(q, pool, **vars(seen), scale=scale, value_size=value_size)
+    return cpu.attend(q, pool, **vars(metadata), scale=scale, value_size=value_size)
 
 
 def _unsupported_reason(
-    kernel: str, platform: str, pool: Pool, seen: AttentionMetadata
+    kernel: str, platform: str, pool: Pool, metadata: AttentionMetadata
 ) -> str | None:
     try:
         module = _import_kernel(kernel)
     except ImportError as error:
         return f"JAX {jax.__version__} lacks its Pallas back end ({error})"
     if kernel == "mosaic":  # even its interpreter takes only what the card does
-        return _mosaic_unsupported_reason(platform) or module.unsupported_reason(pool, seen)
+        return _mosaic_unsupported_reason(platform) or module.unsupported_reason(pool, metadata)
     if kernel not in PLATFORM_KERNELS.get(platform, ()):
         return None  # the interpreter takes any shape
     if pool.dtype not in KERNEL_DTYPES[kernel]:
         return f"the cache is {pool.dtype}, not {' or '.join(KERNEL_DTYPES[kernel])}"
     if kernel == "gpu" and (reason := triton_unsupported_reason(platform, module.__name__)):
         return reason
-    return module.unsupported_reason(pool, seen)
+    return module.unsupported_reason(pool, metadata)
 
 
 def _mosaic_unsupported_reason(platform: str) -> str | None:

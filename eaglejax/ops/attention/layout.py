@@ -1,12 +1,10 @@
-"""What every attention back end agrees on: how a pool is laid out, and what a query sees.
+"""What every attention back end agrees on: how a KV pool is laid out, and what a query sees.
 
 A pool is `[pages, kv_heads, page_size, row_size]`, each row a key beside its value. So one
 copy fetches a page for all heads, and a head of size 64 still fills a TPU's 128 lanes.
 The value may have another width. If a row is only as wide as a key, its value is that key's start.
 A *slot* is a place in one sequence's cache: slot s is row `s % page_size` of the sequence's page
-`s // page_size`.
-
-Writing and moving single tokens' rows of a pool. A donated pool is updated in place.
+`s // page_size`. Slots and page-table entries that no query sees may hold anything, even NaN.
 """
 
 from dataclasses import dataclass
@@ -16,6 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int32, UInt32
 
 Pool = Float[Array, "pages kv_heads page_size row_size"]
+Indices = Int32[Array, "tokens"]
 
 MAX_PAGE_BYTES = 2**21  # the TPU kernel copies whole pages to its vector memory
 WORD_BITS = 32
@@ -30,6 +29,7 @@ class AttentionMetadata:
     from `query_starts[-1]` on are padding. A query sees the slots from `first_visible` up to
     `tree_start`, and slot `tree_start + i` if bit i of its `ancestors` is set. A prompt token is
     a tree of one node: its `tree_start` is its own slot, and only bit 0 is set.
+    That covers causal attention, sliding windows and draft trees with no mask in memory.
     """
 
     query_starts: Int32[Array, "sequences+1"]
@@ -41,7 +41,7 @@ class AttentionMetadata:
 
 
 def value_columns(pool: Pool, head_size: int, value_size: int) -> slice:
-    """Where each row has its value."""
+    """The columns of a pool's row that hold the value."""
     row_size = pool.shape[-1]
     if 0 < value_size <= head_size == row_size:
         return slice(0, value_size)
@@ -55,13 +55,11 @@ def page_bytes(pool: Pool) -> int:
 
 
 def pack_bits(flags: Bool[Array, "*batch nodes"]) -> UInt32[Array, "*batch words"]:
+    """Pack flags 32 to a word, as `AttentionMetadata.ancestors` holds them."""
     *batch, nodes = flags.shape
     padded = jnp.pad(flags, [(0, 0)] * len(batch) + [(0, -nodes % WORD_BITS)])
     words = padded.reshape(*batch, -1, WORD_BITS).astype(jnp.uint32)
     return (words << jnp.arange(WORD_BITS, dtype=jnp.uint32)).sum(-1, dtype=jnp.uint32)
-
-
-Indices = Int32[Array, "tokens"]
 
 
 def write_rows(
@@ -71,7 +69,10 @@ def write_rows(
     keys: Float[Array, "tokens kv_heads head_size"],
     values: Float[Array, "tokens kv_heads value_size"],
 ) -> Pool:
-    """Store each token's key and value. A page past the pool's end drops that write."""
+    """Store each token's key and value, in place if the pool is donated.
+
+    A page past the pool's end drops that write.
+    """
     rows = jnp.concatenate([keys, values], axis=-1).astype(pool.dtype)
     return pool.at[_row_index(pool, pages, offsets)].set(rows, mode="drop")
 
@@ -79,7 +80,7 @@ def write_rows(
 def move_rows(
     pool: Pool, from_pages: Indices, from_offsets: Indices, to_pages: Indices, to_offsets: Indices
 ) -> Pool:
-    """Read all rows, then write them. A page past the pool's end drops that write."""
+    """Copy rows within a pool, reading all first. A page past the pool's end drops that write."""
     rows = pool.at[_row_index(pool, from_pages, from_offsets)].get(mode="clip")
     return pool.at[_row_index(pool, to_pages, to_offsets)].set(rows, mode="drop")
 

@@ -74,8 +74,8 @@ def _checked(
 
 def _failure(backend: str, shape: AttentionShape, device: Any, graph_loops: bool) -> str | None:
     """Self-test the kernel that `backend` selects for one shape. Return why it failed, or None."""
-    _, pool, seen = next(selftest_cases(shape))
-    if (kernel := backends.kernel_on(_platform(device), backend, pool, seen)) is None:
+    _, pool, metadata = next(selftest_cases(shape))
+    if (kernel := backends.kernel_on(_platform(device), backend, pool, metadata)) is None:
         return None
 
     def attempt() -> Fault | None:
@@ -88,7 +88,7 @@ def _failure(backend: str, shape: AttentionShape, device: Any, graph_loops: bool
 
 
 def _scaled(attend: backends.Attend) -> Callable[..., Array]:
-    return lambda q, pool, seen: attend(q, pool, seen, q.shape[-1] ** -0.5)
+    return lambda q, pool, metadata: attend(q, pool, metadata, q.shape[-1] ** -0.5)
 
 
 def _platform(device: Any) -> str:
@@ -147,7 +147,7 @@ def _batch(
     first_visible, tree_start, paths = zip(*queries, strict=True)
     shifts = range(0, shape.tree_size, WORD_BITS)
     words = [[(path >> shift) % 2**WORD_BITS for shift in shifts] for path in paths]
-    seen = AttentionMetadata(
+    metadata = AttentionMetadata(
         query_starts=_host(np.cumsum([0, *map(len, runs)])),
         page_table=_host(table),
         kv_lengths=_host(lengths),
@@ -156,7 +156,7 @@ def _batch(
         ancestors=_host(words, np.uint32),
     )
     q = SHARPNESS * rng.standard_normal((len(queries), shape.heads, shape.head_size))
-    return q.astype(dtype), pool, seen
+    return q.astype(dtype), pool, metadata
 
 
 def _host(values: Any, dtype: type = np.int32) -> Any:

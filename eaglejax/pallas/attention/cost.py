@@ -1,4 +1,4 @@
-"""What a kernel tells XLA about its cost."""
+"""The cost estimate that an attention kernel gives XLA. Triton ignores it."""
 
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float
@@ -7,12 +7,12 @@ from eaglejax.ops.attention.layout import AttentionMetadata, Pool, page_bytes
 
 
 def cost_bound(
-    q: Float[Array, "tokens heads head_size"], pool: Pool, seen: AttentionMetadata
+    q: Float[Array, "tokens heads head_size"], pool: Pool, metadata: AttentionMetadata
 ) -> pl.CostEstimate:
-    """Lengths are data, so this takes each sequence to be as long as its table and pool allow."""
+    """Bound the cost from shapes alone, taking each sequence as long as table and pool allow."""
     tokens, heads, head_size = q.shape
     pages, _, page_size, _ = pool.shape
-    sequences, max_pages = seen.page_table.shape
+    sequences, max_pages = metadata.page_table.shape
     scores = tokens * heads * min(max_pages, pages) * page_size
     pages_read = min(min(sequences, tokens) * max_pages, pages)
     return pl.CostEstimate(

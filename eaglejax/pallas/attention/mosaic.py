@@ -1,4 +1,4 @@
-"""Paged tree attention for Hopper GPUs, in Mosaic GPU: what it takes, and how its work is shared.
+"""Paged tree attention for Hopper GPUs, in Mosaic GPU: the shapes it takes, and its launch.
 
 Each tile's slots are cut into *splits*, so that a few queries over a long context still fill the
 device. XLA then merges the splits' softmaxes. The kernel itself is in `mosaic_kernel.py`.
@@ -29,7 +29,7 @@ MAX_PROGRAMS = 264  # an H100 holds two on each multiprocessor, at head size 128
 _ONE_INTERPRETER = threading.Lock()  # its simulated memory is global
 
 
-def unsupported_reason(pool: Pool, seen: AttentionMetadata) -> str | None:
+def unsupported_reason(pool: Pool, metadata: AttentionMetadata) -> str | None:
     """Why the kernel cannot run on these shapes, if it cannot."""
     _, _, page_size, width = pool.shape
     if pool.dtype != jnp.bfloat16:
@@ -45,28 +45,28 @@ def unsupported_reason(pool: Pool, seen: AttentionMetadata) -> str | None:
 def attend(
     q: Float[Array, "tokens heads head_size"],
     pool: Pool,
-    seen: AttentionMetadata,
+    metadata: AttentionMetadata,
     scale: float,
     interpret: Any = False,
 ) -> Float[Array, "tokens heads head_size"]:
-    """`interpret` is a flag, or the interpreter's parameters."""
+    """Run the kernel. `interpret` is a flag, or the interpreter's parameters."""
     if interpret is True:
-        return _interpret(q, pool, seen, scale)
+        return _interpret(q, pool, metadata, scale)
     _, kv_heads, page_size, _ = pool.shape
-    rows, sights, tiles = split_into_tiles(q, kv_heads, seen, BLOCK_ROWS)
-    max_slots = seen.page_table.shape[1] * page_size
+    rows, masks, tiles = split_into_tiles(q, kv_heads, metadata, BLOCK_ROWS)
+    max_slots = metadata.page_table.shape[1] * page_size
     splits = Splits.of(tiles, kv_heads, rows.shape[1] // BLOCK_ROWS, max_slots)
-    spans = find_spans(tiles, sights, BLOCK_SLOTS)
+    spans = find_spans(tiles, masks, BLOCK_SLOTS)
     rows = rows.astype(pool.dtype)
-    inputs = Inputs(tiles, spans, splits.count, seen.page_table, rows, sights.T, pool)
+    inputs = Inputs(tiles, spans, splits.count, metadata.page_table, rows, masks.T, pool)
     parts = _attend_splits(inputs, q.shape, splits.room, scale, interpret)
-    return rows_to_tokens(splits.merge(*parts), q, seen)
+    return rows_to_tokens(splits.merge(*parts), q, metadata)
 
 
 def _attend_splits(
     inputs: Inputs, q_shape: tuple[int, ...], most_splits: int, scale: float, interpret: Any
 ) -> tuple[Array, Array]:
-    """What `Splits.merge` takes, where a tile owns the row."""
+    """Launch the kernel, and return `Splits.merge`'s arguments. Only tiles' rows are written."""
     tokens, heads, key_size = q_shape
     pages, kv_heads, page_size, width = inputs.pool.shape
     group = heads // kv_heads
@@ -102,22 +102,22 @@ def _attend_splits(
 
 
 def interpreter(**options: Any) -> Any:
-    """The parameters of JAX's interpreter, which is private."""
+    """Make the parameters of JAX's Mosaic GPU interpreter, which has no public name."""
     from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 
     return InterpretGPUParams(**options)
 
 
-def _interpret(q: Array, pool: Pool, seen: AttentionMetadata, scale: float) -> Array:
-    """The interpreter has side effects, which attention does not declare: run it on its own."""
+def _interpret(q: Array, pool: Pool, metadata: AttentionMetadata, scale: float) -> Array:
+    """Interpret the kernel in a callback: attention does not declare the interpreter's effects."""
 
     def run(*arrays: Any) -> Array:
         with _ONE_INTERPRETER:
             return jax.block_until_ready(_interpreted(*arrays, scale))
 
-    return jax.pure_callback(run, jax.ShapeDtypeStruct(q.shape, q.dtype), q, pool, seen)
+    return jax.pure_callback(run, jax.ShapeDtypeStruct(q.shape, q.dtype), q, pool, metadata)
 
 
 @partial(jax.jit, static_argnums=3)
-def _interpreted(q: Array, pool: Pool, seen: AttentionMetadata, scale: float) -> Array:
-    return attend(q, pool, seen, scale, interpreter())
+def _interpreted(q: Array, pool: Pool, metadata: AttentionMetadata, scale: float) -> Array:
+    return attend(q, pool, metadata, scale, interpreter())

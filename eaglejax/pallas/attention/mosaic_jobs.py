@@ -1,7 +1,7 @@
 """The Mosaic GPU kernel's inputs, and how a program finds a job in them.
 
 A *job* is one tile, one KV head and one *split*, an equal share of the tile's blocks of slots.
-A *step* is one of those blocks.
+A *step* is one of those blocks. A fixed number of programs take the jobs in turn.
 """
 
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Int32
 
-from eaglejax.ops.attention.tiling import FIRST_VISIBLE, TREE_START, Index, Sights, Tiles, nth_job
+from eaglejax.ops.attention.tiling import FIRST_VISIBLE, TREE_START, Index, RowMasks, Tiles, nth_job
 
 Ref = Any
 
@@ -21,6 +21,8 @@ BLOCK_ROWS = 64  # what one wgmma multiplies
 
 @dataclass(frozen=True)
 class Sizes:
+    """The kernel's static parameters."""
+
     pages: int
     kv_heads: int
     page_size: int
@@ -46,12 +48,14 @@ class Spans(NamedTuple):
 
 
 class Inputs(NamedTuple):
+    """The kernel's operands: arrays outside it, and references inside."""
+
     tiles: Tiles
     spans: Spans
     splits: Ref
     table: Ref
     q: Ref  # [kv_heads, rows, key_size]
-    sights: Ref  # [fields, rows]
+    masks: Ref  # [fields, rows]
     pool: Ref  # in the kernel, [copies, copy_slots, key_size + value_size]
 
 
@@ -69,18 +73,19 @@ class Job(NamedTuple):
     steps: Index
 
     def first_slot(self, step: Index, sizes: Sizes) -> Index:
-        """Steps start at the clear blocks and wrap around, so that the masked ones are together."""
+        """Locate a step. Steps start at the clear blocks and wrap, so masked ones come last."""
         block = self.first_clear + step
         wraps = block >= self.first + self.steps
         return lax.select(wraps, block - self.steps, block) * sizes.block_slots
 
 
-def find_spans(tiles: Tiles, sights: Sights, block_slots: int) -> Spans:
-    sight = sights.reshape(-1, BLOCK_ROWS, sights.shape[1])[tiles.block]
+def find_spans(tiles: Tiles, masks: RowMasks, block_slots: int) -> Spans:
+    """Find the blocks of slots that each tile reads, and which of them are clear."""
+    fields = masks.reshape(-1, BLOCK_ROWS, masks.shape[1])[tiles.block]
     rows = tiles.block[:, None] * BLOCK_ROWS + jnp.arange(BLOCK_ROWS)
     owned = (rows >= tiles.first_row[:, None]) & (rows < tiles.end_row[:, None])
-    first_clear = jnp.where(owned, sight[..., FIRST_VISIBLE], 0).max(1)
-    end_clear = jnp.where(owned, sight[..., TREE_START], tiles.end_slot[:, None]).min(1)
+    first_clear = jnp.where(owned, fields[..., FIRST_VISIBLE], 0).max(1)
+    end_clear = jnp.where(owned, fields[..., TREE_START], tiles.end_slot[:, None]).min(1)
     return Spans(
         first=tiles.first_slot // block_slots,
         first_clear=pl.cdiv(first_clear, block_slots),

@@ -2,7 +2,7 @@
 
 Hopper's copy engine (TMA) brings whole pages to shared memory, some blocks ahead of the tensor
 cores (`wgmma`), which read them there. Both run beside the program: a barrier tells it that a copy
-has landed, and reading an accumulator waits for its product.
+has landed, and reading an accumulator waits for its matmul.
 """
 
 import math
@@ -21,7 +21,7 @@ from eaglejax.pallas.attention.mosaic_jobs import BLOCK_ROWS, Inputs, Job, Ref, 
 
 Shape = tuple[int, ...]
 
-MASK_ROWS = 8  # asked at a time which values they see; more would take too many registers
+MASK_ROWS = 8  # rows whose masks are expanded at a time; more would take too many registers
 TOTAL_WIDTH = 32  # a row's total is repeated, to fill the 128 bytes that a copy must start on
 MATRIX = plgpu.Layout.WGMMA
 SWIZZLED = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))  # as wgmma reads
@@ -36,7 +36,7 @@ class Running(NamedTuple):
 
 
 def barriers(sizes: Sizes) -> list[Any]:
-    """One for the queries, and one for each stage's copies."""
+    """Make a barrier for the queries' copy, and one for each stage's copies."""
     copies = sizes.block_slots // sizes.copy_slots
     return [plgpu.Barrier(), plgpu.Barrier(num_arrivals=copies, num_barriers=sizes.stages)]
 
@@ -75,7 +75,7 @@ def _attend(
     q: Ref,
     stages: Ref,
 ) -> Running:
-    """Each step below `job.steps` is fetched once and awaited once, and no other step is."""
+    """Attend over a job's slots. Each of its steps, and no other, is fetched and awaited once."""
     fetch = partial(_fetch, inputs, job, sizes, stages, landed)
     own_rows = inputs.q.at[job.head, pl.ds(job.block_start, BLOCK_ROWS)]
     plgpu.copy_gmem_to_smem(own_rows, q.at[0], q_landed)
@@ -90,13 +90,13 @@ def _attend(
         if masked:
             _zero_unseen(inputs, job, first_slot, values)
 
-        def score(product: Ref) -> Array:
-            # The index is 0. Were that plain, the compiler would keep the address of each part of
-            # the queries in registers throughout, and at head size 256 there are none to spare.
+        def score(accumulator: Ref) -> Array:
+            # The index is 0, disguised. Otherwise the compiler would keep the address of each part
+            # of the queries in registers throughout, and at head size 256 there are none to spare.
             queries = q.at[lax.shift_right_logical(first_slot, 31)]
-            plgpu.wgmma(product, queries, keys.transpose((1, 0)))
+            plgpu.wgmma(accumulator, queries, keys.transpose((1, 0)))
             fetch(step + sizes.stages - 1)  # meanwhile, into the stage that the last step read
-            return product[...]
+            return accumulator[...]
 
         scores = pl.run_scoped(score, plgpu.ACC((BLOCK_ROWS, sizes.block_slots), jnp.float32))
         if masked:
@@ -112,7 +112,7 @@ def _attend(
 
 
 def _fetch(inputs: Inputs, job: Job, sizes: Sizes, stages: Ref, landed: Ref, step: Index) -> None:
-    """Start a step's copies. An entry that no row sees may be anything: any page will do for it."""
+    """Start a step's copies. Unseen page-table entries may be anything, so they are clipped."""
 
     def source(slot: Index) -> Index:
         entry, offset = divide(slot, sizes.page_size)
@@ -134,15 +134,15 @@ def _fetch(inputs: Inputs, job: Job, sizes: Sizes, stages: Ref, landed: Ref, ste
 def _sees(
     inputs: Inputs, job: Job, first_row: Index, first_slot: Index, shape: Shape, row_axis: int
 ) -> Bool[Array, "_ _"]:
-    """Which rows see which slots, with the rows on either axis: registers cannot be transposed."""
+    """Mask rows against slots, with the rows on either axis: registers cannot be transposed."""
 
     def field(index: int) -> Array:
-        ref = inputs.sights.at[index, pl.ds(first_row, shape[row_axis])]
+        ref = inputs.masks.at[index, pl.ds(first_row, shape[row_axis])]
         return _spread(_load(ref, MATRIX.reduce(1 - row_axis)), shape, row_axis)
 
     slots = first_slot + _iota(shape, 1 - row_axis)
-    sight = [field(index) for index in range(inputs.sights.shape[0])]
-    return visible(sight, slots) & (slots < job.end_slot)
+    fields = [field(index) for index in range(inputs.masks.shape[0])]
+    return visible(fields, slots) & (slots < job.end_slot)
 
 
 def _zero_unseen(inputs: Inputs, job: Job, first_slot: Index, values: Ref) -> None:
@@ -172,8 +172,8 @@ def _absorb(
     total = decay * running.total + weights.sum(1)
     weighted = running.weighted * _spread(decay, running.weighted.shape)
     weights = weights.astype(values.dtype)
-    # `run_state` waits for the product, after which the stage may be filled again.
-    add = pl.run_state(lambda product: plgpu.wgmma(product, weights, values))
+    # `run_state` waits for the matmul, after which the stage may be filled again.
+    add = pl.run_state(lambda accumulator: plgpu.wgmma(accumulator, weights, values))
     return Running(peak, total, add(plgpu.ACC.init(weighted)))
 
 

@@ -1,7 +1,7 @@
 """Paged tree attention as a Pallas TPU kernel.
 
-The grid runs over live tiles, in order. The pool stays in HBM, and its pages are copied into two
-buffers in turn: while one is attended to, the other fills, across the ends of tiles too.
+The grid runs over live tiles, in order. The pool stays in HBM, and each page arrives by one copy
+for all heads. Copies are double-buffered, across the ends of tiles too.
 """
 
 from collections.abc import Callable
@@ -34,7 +34,7 @@ ROW_BLOCK_BYTES = 2**20
 SLOT_BLOCK_BYTES = MAX_PAGE_BYTES
 
 
-def unsupported_reason(pool: Pool, seen: AttentionMetadata) -> str | None:
+def unsupported_reason(pool: Pool, metadata: AttentionMetadata) -> str | None:
     """Why a real TPU cannot run the kernel on these shapes, if it cannot."""
     _, _, page_size, width = pool.shape
     with suppress(ValueError):  # it is being lowered for no chip in particular
@@ -46,7 +46,7 @@ def unsupported_reason(pool: Pool, seen: AttentionMetadata) -> str | None:
         return f"page size {page_size} is not a multiple of {SUBLANES}"
     if page_bytes(pool) > SLOT_BLOCK_BYTES:
         return f"page size {page_size} makes a page larger than {SLOT_BLOCK_BYTES >> 20} MiB"
-    if seen.page_table.shape[1] > MAX_TABLE_WIDTH:
+    if metadata.page_table.shape[1] > MAX_TABLE_WIDTH:
         return f"page size {page_size} gives a sequence more than {MAX_TABLE_WIDTH} pages"
     return None
 
@@ -54,16 +54,16 @@ def unsupported_reason(pool: Pool, seen: AttentionMetadata) -> str | None:
 def attend(
     q: Float[Array, "tokens heads head_size"],
     pool: Pool,
-    seen: AttentionMetadata,
+    metadata: AttentionMetadata,
     scale: float,
     interpret: bool | pltpu.InterpretParams = False,
 ) -> Float[Array, "tokens heads head_size"]:
     kv_heads = pool.shape[1]
-    block_rows, block_pages = _block_sizes(q, pool, seen)
-    rows, sights, tiles = split_into_tiles(q, kv_heads, seen, block_rows)
+    block_rows, block_pages = _block_sizes(q, pool, metadata)
+    rows, masks, tiles = split_into_tiles(q, kv_heads, metadata, block_rows)
     # The whole table can outgrow scalar memory, so a tile gets its own row and the next tile's.
     # Entries that no query uses may be garbage, and a stray copy would halt the device.
-    tables = jnp.clip(seen.page_table[tiles.sequence, None], 0, len(pool) - 1)
+    tables = jnp.clip(metadata.page_table[tiles.sequence, None], 0, len(pool) - 1)
     table_spec = partial(pl.BlockSpec, (None, *tables.shape[1:]), memory_space=pltpu.SMEM)
     block = kv_heads, block_rows, q.shape[2]
     rows_spec = pl.BlockSpec(block, lambda tile, tiles: (0, tiles.block[tile], 0))
@@ -75,7 +75,7 @@ def attend(
             table_spec(lambda tile, _: (tile, 0, 0)),
             table_spec(lambda tile, _: (jnp.minimum(tile + 1, len(tables) - 1), 0, 0)),
             rows_spec,
-            pl.BlockSpec((block_rows, sights.shape[1]), lambda tile, tiles: (tiles.block[tile], 0)),
+            pl.BlockSpec((block_rows, masks.shape[1]), lambda tile, tiles: (tiles.block[tile], 0)),
             pl.BlockSpec(memory_space=pl.ANY),
         ],
         out_specs=rows_spec,
@@ -91,26 +91,26 @@ def attend(
         out_shape=jax.ShapeDtypeStruct(rows.shape, q.dtype),
         grid_spec=grid_spec,
         compiler_params=pltpu.CompilerParams(dimension_semantics=("arbitrary",)),
-        cost_estimate=cost_bound(q, pool, seen),
+        cost_estimate=cost_bound(q, pool, metadata),
         interpret=interpret,
         name="paged_tree_attention",
-    )(tiles, tables, tables, rows, sights, pool)
-    return rows_to_tokens(out, q, seen)
+    )(tiles, tables, tables, rows, masks, pool)
+    return rows_to_tokens(out, q, metadata)
 
 
-def _block_sizes(q: Array, pool: Pool, seen: AttentionMetadata) -> tuple[int, int]:
-    """Rows to a block, and pages to a buffer."""
+def _block_sizes(q: Array, pool: Pool, metadata: AttentionMetadata) -> tuple[int, int]:
+    """Choose the rows in a block and the pages in a buffer, within the vector memory."""
     tokens, heads, head_size = q.shape
     _, kv_heads, page_size, _ = pool.shape
     row_bytes = kv_heads * max(head_size, LANES) * jnp.dtype(jnp.float32).itemsize
     rows = min(tokens * heads // kv_heads, MAX_BLOCK_ROWS, ROW_BLOCK_BYTES // row_bytes)
-    max_pages = seen.page_table.shape[1]
+    max_pages = metadata.page_table.shape[1]
     pages = min(max_pages, MAX_BLOCK_SLOTS // page_size, SLOT_BLOCK_BYTES // page_bytes(pool))
     return pl.cdiv(rows, ROW_MULTIPLE) * ROW_MULTIPLE, max(pages, 1)
 
 
 class _Stream(NamedTuple):
-    """A tile's live pages, on their way from the pool to a buffer, one bufferful a step."""
+    """Copies a tile's live pages from the pool to a buffer, one bufferful a step."""
 
     pool: Ref
     buffers: Ref  # [2, block_pages, kv_heads, page_size, width]
@@ -126,7 +126,7 @@ class _Stream(NamedTuple):
         return first, pl.cdiv(self.end_slot, page_size) - first
 
     def steps(self) -> Array:
-        """At least one, since a tile's last step starts the next tile's copies."""
+        """Count the steps: at least one, since a tile's last starts the next tile's copies."""
         return jnp.maximum(pl.cdiv(self.pages(0)[1], self.buffers.shape[1]), 1)
 
     def slots(self, step: Array) -> Array:
@@ -154,7 +154,7 @@ def _kernel(
     table: Ref,
     next_table: Ref,
     q: Ref,
-    sights: Ref,
+    masks: Ref,
     pool: Ref,
     out: Ref,
     softmax: Softmax,
@@ -189,8 +189,8 @@ def _kernel(
         pl.when(has_successor)(lambda: stream_of(tile + 1, next_table).start(0, other))
 
         slots = stream.slots(step)
-        sight = [sights[:, field : field + 1] for field in range(sights.shape[1])]
-        sees = visible(sight, slots) & owned & (slots < stream.end_slot)
+        fields = [masks[:, field : field + 1] for field in range(masks.shape[1])]
+        sees = visible(fields, slots) & owned & (slots < stream.end_slot)
         stream.wait(step, side)
         _absorb(softmax, q, buffers.at[side], sees, scale)
 

@@ -31,13 +31,13 @@ from eaglejax.pallas.attention.cost import cost_bound
 
 Ref = Any
 
-MIN_BLOCK = 16  # the least that Triton multiplies, along any axis
+MIN_BLOCK = 16  # the smallest size that Triton's dot takes, along any axis
 MAX_BLOCK = 64
 MAX_HEAD_SIZE = 512
 BLOCK_BYTES = 2**14  # of queries, keys or values; several such blocks lie in shared memory
 
 
-def unsupported_reason(pool: Pool, seen: AttentionMetadata) -> str | None:
+def unsupported_reason(pool: Pool, metadata: AttentionMetadata) -> str | None:
     """Why a real GPU cannot run the kernel on these shapes, if it cannot."""
     head_size = pool.shape[3] // 2
     if head_size.bit_count() != 1 or not MIN_BLOCK <= head_size <= MAX_HEAD_SIZE:
@@ -48,17 +48,17 @@ def unsupported_reason(pool: Pool, seen: AttentionMetadata) -> str | None:
 def attend(
     q: Float[Array, "tokens heads head_size"],
     pool: Pool,
-    seen: AttentionMetadata,
+    metadata: AttentionMetadata,
     scale: float,
     interpret: bool = False,
 ) -> Float[Array, "tokens heads head_size"]:
     tokens, heads, head_size = q.shape
     _, kv_heads, page_size, _ = pool.shape
     block_slots = _block_size(BLOCK_BYTES // (head_size * pool.dtype.itemsize))
-    # A few queries are likely to be of as many sequences, each of which computes a whole block.
+    # A few queries probably belong to as many sequences, and each sequence computes a whole block.
     block_rows = MIN_BLOCK if tokens * heads // kv_heads <= MAX_BLOCK else block_slots
-    rows, sights, tiles = split_into_tiles(q, kv_heads, seen, block_rows)
-    max_slots = seen.page_table.shape[1] * page_size
+    rows, masks, tiles = split_into_tiles(q, kv_heads, metadata, block_rows)
+    max_slots = metadata.page_table.shape[1] * page_size
     splits = Splits.of(tiles, kv_heads, rows.shape[1] // block_rows, max_slots)
     out = partial(jax.ShapeDtypeStruct, dtype=jnp.float32)
     each_split = *rows.shape[:2], splits.room
@@ -67,11 +67,11 @@ def attend(
         out_shape=(out(each_split), out((*each_split, head_size))),
         grid=(splits.most_jobs(len(tiles.block), kv_heads),),
         compiler_params=pltriton.CompilerParams(num_warps=4, num_stages=2),
-        cost_estimate=cost_bound(q, pool, seen),
+        cost_estimate=cost_bound(q, pool, metadata),
         interpret=interpret,
         name="paged_tree_attention",
-    )(tiles, splits.count, seen.page_table, rows, sights, pool)
-    return rows_to_tokens(splits.merge(*parts), q, seen)
+    )(tiles, splits.count, metadata.page_table, rows, masks, pool)
+    return rows_to_tokens(splits.merge(*parts), q, metadata)
 
 
 def _block_size(wanted: int) -> int:
@@ -83,7 +83,7 @@ def _kernel(
     splits: Ref,
     table: Ref,
     q: Ref,
-    sights: Ref,
+    masks: Ref,
     pool: Ref,
     log_totals: Ref,
     results: Ref,
@@ -98,28 +98,28 @@ def _kernel(
     def attend_split() -> None:
         block = pl.ds(tiles.block[tile] * block_rows, block_rows)
         owned = tiles.owned_rows(tile, block_rows)
-        sight = [sights[block, field][:, None] for field in range(sights.shape[1])]
-        queries, oldest = q[head, block], sight[FIRST_VISIBLE]
+        fields = [masks[block, field][:, None] for field in range(masks.shape[1])]
+        queries, oldest = q[head, block], fields[FIRST_VISIBLE]
         load = partial(_load_slots, pool, table, tiles.sequence[tile], head)
         first_slot, end_slot = tiles.first_slot[tile], tiles.end_slot[tile]
 
-        def absorb_text(step: Array, softmax: Softmax) -> Softmax:
-            """Before any tree, every slot is written. Loads with no mask can run ahead."""
+        def absorb_prefix(step: Array, softmax: Softmax) -> Softmax:
+            """Add a block before any tree. It is all written, and unmasked loads run ahead."""
             slots = first_slot + step * block_slots + jnp.arange(block_slots)
             return softmax.absorb(queries, *load(slots), slots[None] >= oldest, scale)
 
         def absorb_trees(step: Array, softmax: Softmax) -> Softmax:
             slots = first_slot + step * block_slots + jnp.arange(block_slots)
-            sees = visible(sight, slots[None]) & owned & (slots[None] < end_slot)
+            sees = visible(fields, slots[None]) & owned & (slots[None] < end_slot)
             is_seen = sees.astype(jnp.int32).max(0) > 0
             return softmax.absorb(queries, *load(slots, is_seen), sees, scale)
 
         steps = pl.cdiv(end_slot - first_slot, block_slots)
         first, end = (lax.div(steps * edge, splits[0]) for edge in (split, split + 1))
-        text_slots = jnp.where(owned, sight[TREE_START], end_slot).min(0).min(0) - first_slot
-        text_end = jnp.clip(lax.div(text_slots, block_slots), first, end)
-        softmax = lax.fori_loop(first, text_end, absorb_text, Softmax.empty(*queries.shape))
-        softmax = lax.fori_loop(text_end, end, absorb_trees, softmax)
+        prefix_slots = jnp.where(owned, fields[TREE_START], end_slot).min(0).min(0) - first_slot
+        prefix_end = jnp.clip(lax.div(prefix_slots, block_slots), first, end)
+        softmax = lax.fori_loop(first, prefix_end, absorb_prefix, Softmax.empty(*queries.shape))
+        softmax = lax.fori_loop(prefix_end, end, absorb_trees, softmax)
         pltriton.store(log_totals.at[head, block, pl.ds(split, 1)], softmax.log_total(), mask=owned)
         pltriton.store(results.at[head, block, split], softmax.result(), mask=owned)
 
@@ -127,7 +127,7 @@ def _kernel(
 def _load_slots(
     pool: Ref, table: Ref, sequence: Array, head: Array, slots: Array, wanted: Array | None = None
 ) -> tuple[Float[Array, "slots head_size"], Float[Array, "slots head_size"]]:
-    """One head's keys and values, zero where not wanted. Each slot looks up its own page."""
+    """Load one head's keys and values, zero where not wanted. Each slot looks up its own page."""
     _, _, page_size, width = pool.shape
 
     def load(ref: Ref, mask: Array | None) -> Array:
