@@ -1,7 +1,8 @@
 PYTHON ?= python3
 # The second pass: the newest JAX needs Python 3.12. pyenv's shim needs to be told which to run.
 PYTHON_312 ?= PYENV_VERSION=$$(pyenv versions --bare 2>/dev/null | grep '^3\.12' | tail -n 1) python3.12
-PYTEST_FLAGS = -q -n 2 --dist loadfile --max-worker-restart 0
+# Each worker takes a run of neighbouring tests, which share programs, and steals more when idle.
+PYTEST_FLAGS = -q -n 2 --dist worksteal --max-worker-restart 0 --durations 15
 DEMO_PROMPT = Write a Python function that checks whether a number is prime, and explain it.
 COMPILE = bin/eaglejax compile --batch 1 --batch 16
 
@@ -22,31 +23,31 @@ NEWEST_JAX_TESTS = tests/test_sampling.py tests/test_package.py tests/cpu/test_m
 	tests/compile/test_lowering.py tests/compile/test_cache.py \
 	tests/pallas/test_mosaic.py tests/pallas/test_attention.py -k "mosaic or not test_attention.py"
 
-# Files of a few long tests. pytest-xdist would start them last, and leave a core idle.
-LONG_TESTS = tests/train/test_processes.py tests/examples/test_scripts.py
-
-.PHONY: demo test test-one-device test-sharding test-long test-exhaustive test-peft lint test-newest-jax
+.PHONY: demo test test-one-device test-sharding test-exhaustive test-peft lint test-newest-jax
 .PHONY: test-speculators test-tunix test-tpu-compile test-gpu-compile compile-presets accelerator-check
 
 demo: .venv/.installed
 	.venv/bin/eaglejax generate --compare --color --temperature 0 --max-tokens 200 "$(DEMO_PROMPT)"
 
-test: test-one-device test-sharding test-long
+# EXHAUSTIVE=1 adds the tests marked `exhaustive`, such as every family in every way of decoding.
+# CI sets it.
+test: test-one-device test-sharding
 
+test-one-device test-sharding: PYTEST_FLAGS += $(if $(EXHAUSTIVE),-m "")
 test-one-device test-sharding: export QUICK_EMITTERS = 1
+# XLA's compiler makes many small allocations, which a larger per-thread cache serves sooner.
+test-one-device test-sharding test-newest-jax: \
+	export GLIBC_TUNABLES = glibc.malloc.tcache_count=4096:glibc.malloc.mxfast=0
+
 test-one-device: .venv/.dev-installed
-	.venv/bin/python -m pytest $(PYTEST_FLAGS) $(addprefix --ignore ,tests/sharding $(LONG_TESTS))
+	.venv/bin/python -m pytest $(PYTEST_FLAGS) --ignore tests/sharding
 
-test-long: .venv/.dev-installed
-	.venv/bin/python -m pytest -q $(LONG_TESTS)
-
+# These need 8 CPU devices, and so processes of their own.
 test-sharding: .venv/.dev-installed
-	.venv/bin/python -m pytest -q tests/sharding
+	.venv/bin/python -m pytest $(PYTEST_FLAGS) tests/sharding
 
-# The slow checks of which `test` has only a few, such as every family in every way of decoding.
-test-exhaustive: .venv/.dev-installed
-	.venv/bin/python -m pytest -q -m exhaustive --ignore tests/sharding
-	.venv/bin/python -m pytest -q -m exhaustive tests/sharding
+test-exhaustive:
+	$(MAKE) test EXHAUSTIVE=1
 
 # LoRA adapters against PEFT itself, which nothing else needs. CI does not run it.
 test-peft: .venv/.dev-installed

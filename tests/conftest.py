@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import gc
 import glob
 import importlib.metadata
 import importlib.util
@@ -9,6 +10,7 @@ import os
 import shutil
 import tempfile
 from functools import cache
+from pathlib import Path
 
 import pytest
 
@@ -18,10 +20,18 @@ with contextlib.suppress(ImportError):
     settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
     settings.load_profile("seeded")
 
+# Kept between runs: the native kernels and JAX's compilation cache. Both are keyed by the code that
+# was compiled, so a stale entry is a miss. The folder can be deleted at any time between runs.
+KEPT = Path(__file__).parents[1] / ".test-cache"
+
 if not os.environ.get("EAGLEJAX_CACHE_DIR"):
-    # Never the user's own. Workers and subprocesses inherit it, and reuse each other's programs.
+    # The engine's programs last for one run, since their keys do not cover what a test defines or
+    # patches. Workers and subprocesses inherit the folder, and reuse each other's programs.
     os.environ["EAGLEJAX_CACHE_DIR"] = tempfile.mkdtemp(prefix="eaglejax-tests-")
     atexit.register(shutil.rmtree, os.environ["EAGLEJAX_CACHE_DIR"], ignore_errors=True)
+    with contextlib.suppress(OSError):  # a read-only checkout builds the kernels in each run
+        (KEPT / "kernels").mkdir(mode=0o700, parents=True, exist_ok=True)
+        Path(os.environ["EAGLEJAX_CACHE_DIR"], "kernels").symlink_to(KEPT / "kernels")
 
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # or libtpu asks a cloud metadata server for its topology
 if glob.glob("/dev/nvidia[0-9]*") and importlib.util.find_spec("jax_plugins"):
@@ -33,10 +43,15 @@ if glob.glob("/dev/nvidia[0-9]*") and importlib.util.find_spec("jax_plugins"):
 elif importlib.util.find_spec("libtpu") is None:
     # Tiny models spend their time compiling. This skips LLVM's passes only, not XLA's own.
     flags = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
-    # XLA's older emitters compile a quarter sooner. Only `make test` asks, for its tiny models.
+    # XLA's older emitters compile two to three times as fast. `make test` asks for them.
     if os.environ.get("QUICK_EMITTERS") and importlib.metadata.version("jaxlib") == "0.10.2":
         flags += " --xla_cpu_use_fusion_emitters=false"
     os.environ.setdefault("XLA_FLAGS", flags)
+    os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")  # source lines slow a compile
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(KEPT / "jax"))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    # Some tests read the names of a compiled program's operations.
+    os.environ.setdefault("JAX_COMPILATION_CACHE_INCLUDE_METADATA_IN_KEY", "true")
 elif not glob.glob("/dev/accel*") + glob.glob("/dev/vfio/[0-9]*"):  # libtpu, but no TPU
     os.environ.update(
         TPU_ACCELERATOR_TYPE="v5litepod-4",
@@ -44,6 +59,36 @@ elif not glob.glob("/dev/accel*") + glob.glob("/dev/vfio/[0-9]*"):  # libtpu, bu
         TPU_LOG_DIR="disabled",
         JAX_PLATFORMS="cpu",
     )
+
+# On tiny matrices, the oracles' threads only spin on the core that the other worker needs.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Tracing makes millions of small objects, which the default thresholds scan again and again.
+gc.set_threshold(50_000, 20, 100)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _freeze_survivors():
+    """Frees the last module's garbage, and hides what is left (JAX's caches) from later scans."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _engine_programs_skip_jaxs_cache():
+    """The engine marks each program as unique, so JAX would store it and never find it again."""
+    from jax._src.config import persistent_cache_min_compile_time_secs as least_seconds
+
+    from eaglejax.compile.cache import CompileCache
+
+    program = CompileCache.program
+
+    def unstored(*arguments, **options):
+        with least_seconds(float("inf")):
+            return program(*arguments, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(CompileCache, "program", unstored)
+        yield
 
 
 def pytest_runtest_setup(item):
