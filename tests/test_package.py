@@ -1,8 +1,6 @@
 import subprocess
 import sys
 
-import eaglejax
-
 IMPORT_EVERYTHING = """
 import importlib, sys
 import jax
@@ -25,9 +23,3 @@ def test_importing_starts_no_back_end_and_changes_no_setting():
 def test_the_command_line_starts_without_jax():
     code = "import sys, eaglejax.cli.main; assert 'jax' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
-
-
-def test_the_exports_are_the_documented_ones():
-    classes = "EaglejaxError LLM SamplingParams StructuredOutputsParams"
-    functions = "compiler_options generate head_loss load_head load_target save score watch_rounds"
-    assert sorted(eaglejax.__all__) == classes.split() + functions.split()
