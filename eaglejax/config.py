@@ -1,4 +1,4 @@
-"""`speculative_config`: its keys, and the tree shape that they state."""
+"""Parses and checks `speculative_config`, and describes the shape of a draft tree."""
 
 import math
 import os
@@ -30,14 +30,17 @@ MTP_ALIASES = tuple(
 
 @dataclass(frozen=True)
 class TreeShape:
+    """The limits of a draft tree. A chain has width 1, and plain decoding size 1."""
+
     depth: int  # the longest draft
     width: int  # children of a node, and nodes that get children, at each level
     size: int  # nodes that the target scores, the root included
-    min_probability: float = 0.0  # a less likely guess is not worth a node
+    min_probability: float = 0.0  # a less likely candidate is not worth a node
     block: int = 0  # the slots that drafting writes, if it is one pass and not one for each level
 
     @property
     def floor(self) -> float:
+        """`min_probability` as a logprob."""
         return math.log(self.min_probability) if self.min_probability else -math.inf
 
     @property
@@ -47,7 +50,7 @@ class TreeShape:
 
     @property
     def lookahead(self) -> int:
-        """How many slots past the end of the text a round may write."""
+        """How many slots past a sequence's last token a round may write."""
         return max(self.size, self.block or self.draft_slots)
 
 
@@ -56,6 +59,8 @@ PLAIN = TreeShape(depth=0, width=1, size=1)
 
 @dataclass(frozen=True)
 class SpeculativeConfig:
+    """The keys of `speculative_config`, checked. None leaves the choice to eaglejax."""
+
     method: str | None = None
     parallel_drafting: bool | None = None
     model: str | os.PathLike[str] | None = None
@@ -98,7 +103,7 @@ class SpeculativeConfig:
 
     @property
     def shape(self) -> TreeShape | None:
-        """The stated tree, or None if the choice is left to eaglejax."""
+        """The configured tree, or None if the choice is left to eaglejax."""
         if (depth := self.num_speculative_tokens) is None:
             return None
         width = self.eagle_topk or 1
@@ -136,14 +141,14 @@ class SpeculativeConfig:
 
 @dataclass(frozen=True)
 class Eager:
-    """Which models run op by op."""
+    """Which of the two models run op by op, uncompiled."""
 
     target: bool
     drafter: bool
 
     @classmethod
     def of(cls, enforce_eager: bool, config: SpeculativeConfig | None) -> "Eager":
-        """The drafter follows the target, unless it has a setting of its own."""
+        """Resolve `enforce_eager`. The drafter follows the target, unless it has its own value."""
         own = None if config is None else config.enforce_eager
         return cls(enforce_eager, enforce_eager if own is None else own)
 

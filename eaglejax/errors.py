@@ -1,7 +1,4 @@
-"""The exception that stands for a user's mistake, and how it is worded.
-
-Range checks on settings, each failing with a line that names the setting.
-"""
+"""The exceptions that users see, and checks on settings that fail with the setting's name."""
 
 import difflib
 import math
@@ -11,39 +8,13 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+FLOAT32_MAX = 3.4e38
+INT32_MAX = 2**31 - 1
+UNSEEDED = (None, -1)  # as in vLLM
+
 
 class EaglejaxError(ValueError):
     """Bad input. The message is one line that names the cause."""
-
-
-def unknown_name(kind: str, name: object, known: Iterable[str]) -> EaglejaxError:
-    """The error for a misspelt key or choice, pointing at the nearest real one."""
-    names = sorted(known)
-    nearest = difflib.get_close_matches(str(name), names, n=1, cutoff=0)[0]
-    return EaglejaxError(
-        f"unknown {kind} {name!r}; did you mean {nearest!r}? (known: {', '.join(names)})"
-    )
-
-
-def check_names(kind: str, names: Iterable[object], known: Sequence[str]) -> None:
-    for name in names:
-        if name not in known:
-            raise unknown_name(kind, name, known)
-
-
-def one_line(error: object) -> str:
-    return " ".join(str(error).split())
-
-
-@contextmanager
-def about(source: str | None) -> Iterator[None]:
-    """Say which of several inputs an error inside is about."""
-    try:
-        yield
-    except EaglejaxError as error:
-        if source is None:
-            raise
-        raise EaglejaxError(f"{source}: {error}") from error
 
 
 class AnswerError(EaglejaxError):
@@ -53,7 +24,7 @@ class AnswerError(EaglejaxError):
 
 
 class GrammarError(AnswerError):
-    """A grammar did not compile, or failed on the way."""
+    """A grammar did not compile, or failed during decoding."""
 
     @classmethod
     def because(cls, cause: str, whose: str | None = None) -> "GrammarError":
@@ -81,9 +52,34 @@ class InvalidTokenError(AnswerError):
         )
 
 
-FLOAT32_MAX = 3.4e38
-INT32_MAX = 2**31 - 1
-UNSEEDED = (None, -1)  # as in vLLM
+def unknown_name(kind: str, name: object, known: Iterable[str]) -> EaglejaxError:
+    """The error for a misspelt key or choice, pointing at the nearest real one."""
+    names = sorted(known)
+    nearest = difflib.get_close_matches(str(name), names, n=1, cutoff=0)[0]
+    return EaglejaxError(
+        f"unknown {kind} {name!r}; did you mean {nearest!r}? (known: {', '.join(names)})"
+    )
+
+
+def check_names(kind: str, names: Iterable[object], known: Sequence[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise unknown_name(kind, name, known)
+
+
+def one_line(error: object) -> str:
+    return " ".join(str(error).split())
+
+
+@contextmanager
+def about(source: str | None) -> Iterator[None]:
+    """Prefix any `EaglejaxError` raised inside with `source`, to say which input it is about."""
+    try:
+        yield
+    except EaglejaxError as error:
+        if source is None:
+            raise
+        raise EaglejaxError(f"{source}: {error}") from error
 
 
 def check_flag(name: str, value: object) -> None:
@@ -113,7 +109,7 @@ def check_number(
 
 
 def check_seed(seed: object) -> None:
-    """Any of 64 bits, signed or not."""
+    """Require None, or an integer of 64 bits, signed or not."""
     if seed is not None:
         check_integer("seed", seed, -(2**63), 2**64 - 1)
 

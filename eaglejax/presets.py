@@ -1,4 +1,4 @@
-"""Config files, and the presets among them: known pairs of target and head."""
+"""Reads config files, and presets: the bundled config files for known targets and heads."""
 
 import re
 from dataclasses import dataclass
@@ -54,7 +54,7 @@ def preset_for(model: str) -> str | None:
 
 
 def read_config(name: str) -> ConfigFile:
-    """A YAML or JSON file, or a preset by name. Keys may be spelt as flags are, with hyphens."""
+    """Read a YAML or JSON file, or a preset by name. Keys may have hyphens, as flags do."""
     path = _locate(name)
     values = _parse(path)
     if not isinstance(values, dict):
@@ -62,11 +62,11 @@ def read_config(name: str) -> ConfigFile:
     # A setting left blank takes its default, but a null `speculative_config` means plain decoding.
     arguments = {
         key: value
-        for key, value in _respelt(values, path).items()
+        for key, value in _normalise_keys(values, path).items()
         if value is not None or key == "speculative_config"
     }
     if isinstance(arguments.get("speculative_config"), dict):
-        arguments["speculative_config"] = _respelt(arguments["speculative_config"], path)
+        arguments["speculative_config"] = _normalise_keys(arguments["speculative_config"], path)
     if (version := arguments.pop("version", FORMAT_VERSION)) != FORMAT_VERSION:
         raise EaglejaxError(
             f"{path} has version {version!r}, and this eaglejax reads version {FORMAT_VERSION}"
@@ -88,7 +88,7 @@ def _locate(name: str) -> Path:
 def _parse(path: Path) -> Any:
     text = read_text(path)
     try:
-        # JSON is nearly YAML, but YAML does not take its tabs.
+        # JSON first: it is nearly YAML, but YAML does not allow its tabs.
         return parse_json(text)
     except RepeatedKeyError as error:
         raise EaglejaxError(f"{path}: {error}") from error
@@ -104,7 +104,7 @@ def _parse(path: Path) -> Any:
         raise EaglejaxError(f"{path} is neither JSON nor YAML: {one_line(error)}") from error
 
 
-def _respelt(values: dict[Any, Any], path: Path) -> dict[str, Any]:
+def _normalise_keys(values: dict[Any, Any], path: Path) -> dict[str, Any]:
     names = (str(key).strip().lower().replace("-", "_") for key in values)
     with about(str(path)):
         return unique_dict(zip(names, values.values(), strict=True))

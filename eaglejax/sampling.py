@@ -1,8 +1,22 @@
-"""Sampling that speculation cannot disturb.
+"""Samples tokens so that speculative decoding gives exactly the tokens of plain decoding.
 
-The token at position t is `argmax(processed logits + gumbel(key, t))`. The noise depends on the
-key, the position and the token's id alone, so the same token wins whenever and in whatever batch
-that position is scored. Nothing here sorts the vocabulary.
+The token at position t is `argmax(processed logits + gumbel(key, t, token id))`. That is the
+Gumbel-max trick, which gives an exact sample from the softmax. The noise is a hash of those three
+values, not a stream of random numbers, so once a request has its key, each token is a function of
+the tokens before it. Batch, tree and schedule do not appear in the formula.
+
+So verification needs no rejection sampling. The target samples at every tree node, and accepts a
+draft token only if it equals the sample at its parent. Every emitted token is the target's own
+sample, whatever was drafted, up to rounding in the logits.
+
+To be accepted often, the drafter adds the same noise to its own logits (`Sampler.perturb`), and so
+predicts the sample rather than the likeliest token. At temperature 1:
+
+    token    noise    target's logit    drafter's logit
+    sky       0.1      2.0 -> 2.1        1.8 -> 1.9
+    sun       0.9      1.5 -> 2.4        1.4 -> 2.3       both pick "sun", so it is accepted
+
+Top-k and top-p take a few passes over the logits. Nothing here sorts the vocabulary.
 """
 
 import math
@@ -18,81 +32,83 @@ from jaxtyping import Array, Bool, Float, Int32, UInt32
 
 Scores = Float[Array, "rows vocab"]
 Mask = Bool[Array, "rows vocab"]
+Ints = Int32[Array, "rows"]
+Floats = Float[Array, "rows"]
+TopK = tuple[Float[Array, "rows k"], Int32[Array, "rows k"]]  # scores and ids, best first
 Values = TypeVar("Values", np.ndarray, Array)
 Carry = TypeVar("Carry")
 
 MIN_TEMPERATURE = 0.01  # vLLM lifts a lower one to this
-MAX_TEMPERATURE = 1e12  # all is flat by now; much higher, and float32 loses the tokens' order
-MAX_ITERATIONS = 2**30  # no search comes near it
-MAX_UNROLLED = 16  # argmaxes: the program grows with each
+MAX_TEMPERATURE = 1e12  # already uniform; much higher, and float32 loses the tokens' order
+MAX_ITERATIONS = 2**30  # for `_while_any`; no search comes near it
+MAX_UNROLLED = 16  # argmaxes in `top_k`: the program grows with each
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Sampler:
-    """Each row's settings. They apply in vLLM's order: temperature, min-p, top-k, top-p."""
+    """Sampling settings by row of logits, in vLLM's order: temperature, min-p, top-k, top-p."""
 
     key: UInt32[Array, "rows 2"]
-    temperature: Float[Array, "rows"]  # from `usable_temperature`
-    top_k: Int32[Array, "rows"]  # 0 or less: no limit
-    top_p: Float[Array, "rows"]
-    min_p: Float[Array, "rows"]
+    temperature: Floats  # from `usable_temperature`
+    top_k: Ints  # 0 or less: no limit
+    top_p: Floats
+    min_p: Floats
 
     def take(self, rows: Int32[Array, "picked"]) -> "Sampler":
         return jax.tree.map(lambda setting: setting[rows], self)
 
-    def sample(self, logits: Scores, positions: Int32[Array, "rows"]) -> Int32[Array, "rows"]:
+    def sample(self, logits: Scores, positions: Ints) -> Ints:
+        """Sample the token at each row's position. A row at temperature 0 takes its argmax."""
         return jax.lax.cond(
             (self.temperature > 0).any(),
             lambda: self._draw(logits, positions),
             lambda: argmax(logits),
         )
 
-    def perturb(
-        self, logits: Scores, positions: Int32[Array, "rows"], token_ids: Int32[Array, "vocab"]
-    ) -> Scores:
-        """A drafter's logits plus the verifier's noise, so that both favour the same token."""
+    def perturb(self, logits: Scores, positions: Ints, token_ids: Int32[Array, "vocab"]) -> Scores:
+        """Add the target's noise to a drafter's logits, so that both favour the same token."""
         return jax.lax.cond(
             (self.temperature > 0).any(),
             lambda: logits + self.temperature[:, None] * gumbel(self.key, positions, token_ids),
             lambda: logits,
         )
 
-    def distribution(self, logits: Scores, drawn: Int32[Array, "rows"]) -> Scores:
-        """The logits that `sample` drew from: minus infinity for the tokens that were cut.
+    def distribution(self, logits: Scores, drawn: Ints) -> Scores:
+        """Return the processed logits that `sample` drew from, with cut tokens at minus infinity.
 
         Nothing is cut from a greedy row, as in vLLM.
         """
         return _cut_to_nucleus(self._scores(logits), drawn, self._top_p)
 
-    def _draw(self, logits: Scores, positions: Int32[Array, "rows"]) -> Int32[Array, "rows"]:
+    def _draw(self, logits: Scores, positions: Ints) -> Ints:
         scores = self._scores(logits)
         noise = gumbel(self.key, positions, jnp.arange(logits.shape[-1]))
         noisy = scores + jnp.where(self.temperature[:, None] > 0, noise, 0)
         return _best_in_nucleus(scores, noisy, self._top_p)
 
     def _scores(self, logits: Scores) -> Scores:
-        """After all but top-p. The best is 0."""
-        warm = self.temperature > 0
+        """Apply temperature, min-p and top-k, with the best score shifted to 0."""
+        warm = self.temperature > 0  # not greedy
         scores = logits - logits.max(-1, keepdims=True)
         scores /= jnp.where(warm, self.temperature, 1)[:, None]
         floor = jnp.maximum(jnp.log(self.min_p * warm), _kth_largest(scores, self.top_k * warm))
         return jnp.where(scores >= floor[:, None], scores, -jnp.inf)
 
     @property
-    def _top_p(self) -> Float[Array, "rows"]:
+    def _top_p(self) -> Floats:
         return jnp.where(self.temperature > 0, self.top_p, 1)
 
 
 def usable_temperature(temperature: Values) -> Values:
-    """0 stays greedy. Apply it before narrowing to float32, which would take 1e-50 for 0."""
+    """Clip a temperature above 0. Do it before narrowing to float32, which takes 1e-50 for 0."""
     return temperature.clip(MIN_TEMPERATURE, MAX_TEMPERATURE) * (temperature > 0)
 
 
 def gumbel(
-    key: UInt32[Array, "rows 2"], positions: Int32[Array, "rows"], token_ids: Int32[Array, "vocab"]
+    key: UInt32[Array, "rows 2"], positions: Ints, token_ids: Int32[Array, "vocab"]
 ) -> Scores:
-    """Noise for the given token ids only, so a head with a small vocabulary makes no more."""
+    """Gumbel noise for each row and token id. A head with a small vocabulary pays only for that."""
     keys = jax.vmap(jax.random.fold_in)(
         jax.random.wrap_key_data(key, impl="threefry2x32"), positions
     )
@@ -100,13 +116,13 @@ def gumbel(
     bits = _mix(_mix(token_ids.astype(jnp.uint32) + words[:, :1]) ^ words[:, 1:])
     # Large noise comes from small numbers here, where float32 keeps all 32 bits of the tail.
     uniform = jnp.minimum((bits.astype(jnp.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
-    # This is -log1p(-uniform), which a CPU would take three times as long over.
+    # The `where` below is -log1p(-uniform), which would take a CPU three times as long.
     series = uniform * (1 + uniform * (1 / 2 + uniform * (1 / 3 + uniform / 4)))
     return -jnp.log(jnp.where(uniform < 2.0**-5, series, -jnp.log(1 - uniform)))
 
 
-def argmax(scores: Scores) -> Int32[Array, "rows"]:
-    """A CPU vectorises only a plain maximum. On a TPU, cutting rows into blocks copies them."""
+def argmax(scores: Scores) -> Ints:
+    """Each row's argmax. By blocks on a CPU, which vectorises only a max; a TPU would copy them."""
 
     def by_blocks() -> Array:
         rows, size = len(scores), math.gcd(scores.shape[-1], 256)
@@ -118,10 +134,8 @@ def argmax(scores: Scores) -> Int32[Array, "rows"]:
     return best.astype(jnp.int32)
 
 
-def largest(
-    scores: Scores, room: int, count: Int32[Array, ""] | int
-) -> tuple[Float[Array, "rows room"], Int32[Array, "rows room"]]:
-    """The `count` best scores and their ids, best first, in arrays with `room` for that many."""
+def largest(scores: Scores, room: int, count: Int32[Array, ""] | int) -> TopK:
+    """Each row's `count` best scores and ids, in arrays `room` wide: `count` may be traced."""
 
     def take_next(place: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
         values, ids = found
@@ -136,18 +150,16 @@ def largest(
     return values[:, 1:], ids[:, 1:]
 
 
-def top_k(scores: Scores, k: int) -> tuple[Float[Array, "rows k"], Int32[Array, "rows k"]]:
-    """Each row's k best scores and their ids, best first. An NVIDIA GPU needs no loop for it."""
+def top_k(scores: Scores, k: int) -> TopK:
+    """Each row's k best scores and their ids. On an NVIDIA GPU, a small k needs no loop."""
     looped = partial(largest, scores, k, k)
     if k > MAX_UNROLLED:
         return looped()
     return jax.lax.platform_dependent(cuda=partial(_unrolled_top_k, scores, k), default=looped)
 
 
-def _unrolled_top_k(
-    scores: Scores, k: int
-) -> tuple[Float[Array, "rows k"], Int32[Array, "rows k"]]:
-    """One argmax after another. For a draft's few long rows, that beats XLA's top-k kernel."""
+def _unrolled_top_k(scores: Scores, k: int) -> TopK:
+    """Take one argmax after another. For a draft's few long rows, that beats XLA's top-k kernel."""
     values, ids = [], []
     for _ in range(k):
         values.append(scores.max(-1))
@@ -157,16 +169,16 @@ def _unrolled_top_k(
 
 
 def all_finite(scores: Scores) -> Bool[Array, "rows"]:
-    """As a sum, which a CPU vectorises. Only what is not finite, times zero, is not zero."""
+    """Whether each row is finite. A CPU vectorises this sum, and only inf or NaN spoils it."""
     return (scores * 0).sum(-1) == 0
 
 
-def pick(scores: Scores, ids: Int32[Array, "rows"]) -> Float[Array, "rows"]:
+def pick(scores: Scores, ids: Ints) -> Floats:
     return jnp.take_along_axis(scores, ids[:, None], axis=-1, mode="clip")[:, 0]
 
 
 def _mix(bits: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
-    """MurmurHash3's finaliser: each input bit flips each output bit half the time."""
+    """Hash bits with MurmurHash3's finaliser: an input bit flips each output bit half the time."""
     bits = (bits ^ (bits >> 16)) * jnp.uint32(0x85EBCA6B)
     bits = (bits ^ (bits >> 13)) * jnp.uint32(0xC2B2AE35)
     return bits ^ (bits >> 16)
@@ -175,7 +187,7 @@ def _mix(bits: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
 def _while_any(
     pending: Callable[[Carry], Bool[Array, "*shape"]], body: Callable[[Carry], Carry], start: Carry
 ) -> Carry:
-    """Repeats `body` while any element of `pending(carry)` is true.
+    """Repeat `body` while any element of `pending(carry)` is true.
 
     The counter makes the condition need a kernel. For one row, `any()` alone compiles to none, and
     a CUDA graph then starts the loop before its inputs are written.
@@ -188,8 +200,8 @@ def _while_any(
     return carry
 
 
-def _kth_largest(scores: Scores, k: Int32[Array, "rows"]) -> Float[Array, "rows"]:
-    """A floor that the k best scores and their ties reach, by bisection. No score exceeds 0."""
+def _kth_largest(scores: Scores, k: Ints) -> Floats:
+    """Bisect for a threshold that only the k best scores and their ties reach. None exceeds 0."""
 
     def halve(bounds: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         low, high, searching = bounds
@@ -206,10 +218,8 @@ def _kth_largest(scores: Scores, k: Int32[Array, "rows"]) -> Float[Array, "rows"
     return _while_any(lambda bounds: bounds[2], halve, start)[0]
 
 
-def _best_in_nucleus(
-    scores: Scores, noisy: Scores, top_p: Float[Array, "rows"]
-) -> Int32[Array, "rows"]:
-    """The best noisy score among the likeliest tokens that make up `top_p` of the mass.
+def _best_in_nucleus(scores: Scores, noisy: Scores, top_p: Floats) -> Ints:
+    """Sample under top-p: the best noisy score among the likeliest tokens with that much mass.
 
     The nucleus is never built. If the winner turns out to lie outside it, so does every less
     likely token, and the rest compete again. That takes about 1 / top_p passes.
@@ -224,10 +234,8 @@ def _best_in_nucleus(
     return _while_any(lambda state: state[1], check, (argmax(noisy), top_p < 1))[0]
 
 
-def _cut_to_nucleus(
-    scores: Scores, member: Int32[Array, "rows"], top_p: Float[Array, "rows"]
-) -> Scores:
-    """Quickselect, from a known member: each pivot settles all the tokens on one side of it."""
+def _cut_to_nucleus(scores: Scores, member: Ints, top_p: Floats) -> Scores:
+    """Set scores outside top-p to minus infinity, by quickselect from a known `member` of it."""
     ids = jnp.arange(scores.shape[-1], dtype=jnp.int32)
     shuffled = _mix(ids.astype(jnp.uint32)).astype(jnp.float32)
 
@@ -245,15 +253,14 @@ def _cut_to_nucleus(
     return jnp.where(cut, -jnp.inf, scores)
 
 
-def _ahead_of(scores: Scores, token: Int32[Array, "rows"]) -> Mask:
-    """What a stable sort would put before it. Top-p cuts through a tie, unlike top-k."""
+def _ahead_of(scores: Scores, token: Ints) -> Mask:
+    """The tokens that a stable sort puts before `token`. Top-p cuts through a tie, unlike top-k."""
     own = pick(scores, token)[:, None]
     return (scores > own) | ((scores == own) & (jnp.arange(scores.shape[-1]) < token[:, None]))
 
 
-def _fills_nucleus(
-    scores: Scores, chosen: Mask, top_p: Float[Array, "rows"]
-) -> Bool[Array, "rows"]:
+def _fills_nucleus(scores: Scores, chosen: Mask, top_p: Floats) -> Bool[Array, "rows"]:
+    """Whether the `chosen` tokens already hold `top_p` of the mass."""
     weights = jnp.exp(scores)
     mass = jnp.where(chosen, weights, 0).sum(-1)
     return (top_p < 1) & (mass > 0) & (mass >= top_p * weights.sum(-1))

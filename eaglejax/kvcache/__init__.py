@@ -1,1 +1,1 @@
-"""The paged KV cache that target and head share."""
+"""The paged KV cache that target and drafter share. Start at `manager.py`, then `paged.py`."""

@@ -1,8 +1,16 @@
-"""A flat token axis on which each sequence owns a run of rows.
+"""How a forward pass writes and reads the paged cache, and how accepted drafts are committed.
 
-A model's view of the cache during one pass: write this pass's KV, then attend; or recur.
+A pass has one flat token axis (`Ragged`). Each token has a *slot* in its sequence's cache, which
+lies at offset `slot % page_size` of page `table[sequence, slot // page_size]`. A draft tree takes
+the slots after the known tokens in node order, so a node's slot may differ from its position:
 
-Making an accepted path final, in rows or in states.
+    token       the   sky   sun   is       "the" is the root, "sky" and "sun" are its children,
+    slot         9    10    11    12       and "is" follows "sky"
+    position     9    10    10    11
+
+Each layer calls `PagedAttend`, which writes these tokens' KV and then attends: to the slots before
+the tree, and to a node's own ancestors. If "sky" and "is" are accepted, `Accepted` moves the KV of
+"is" from slot 12 to slot 11. Rejected nodes need no clean-up: later tokens overwrite them.
 """
 
 from collections.abc import Callable
@@ -15,23 +23,29 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Bool, Float, Int32, Shaped
 
-from eaglejax.kvcache import recurrence
-from eaglejax.kvcache.recurrence import Pending, Runs, recur
+from eaglejax.kvcache.recurrence import Pending, Runs, fold, recur
 from eaglejax.kvcache.specs import KVSpec, PoolSizes, Spec, StateSpec
 from eaglejax.mesh import always_compiled, maybe_shard_map, mesh_of
 from eaglejax.ops.attention import paged_attention
 from eaglejax.ops.attention.layout import AttentionMetadata, Pool, move_rows, pack_bits, write_rows
 
+PageTable = Int32[Array, "sequences max_pages"]
+PageTables = Int32[Array, "tables sequences max_pages"]  # in the order that `PoolSizes` gives
+Places = tuple[Int32[Array, "tokens"], Int32[Array, "tokens"]]  # each slot's page and offset
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Ragged:
-    """Runs packed from the start of the axis; the rows after the last run are padding."""
+    """A flat token axis on which each sequence has a run of tokens. Padding follows the last.
+
+    Counts [3, 0, 2] on an axis of 6 give starts [0, 3, 3, 5] and sequence [0, 0, 0, 2, 2, 0].
+    """
 
     starts: Int32[Array, "sequences+1"]
-    sequence: Int32[Array, "tokens"]  # who owns each row
-    offset: Int32[Array, "tokens"]  # the row's place in its run
-    live: Bool[Array, "tokens"]
+    sequence: Int32[Array, "tokens"]  # each token's sequence
+    offset: Int32[Array, "tokens"]  # the token's index in its run
+    live: Bool[Array, "tokens"]  # false for padding
 
     @classmethod
     def pack(cls, counts: Int32[Array, "sequences"], tokens: int) -> "Ragged":
@@ -50,17 +64,12 @@ class Ragged:
         return padded[self.sequence, self.offset]
 
     def zero_padding(self, rows: Shaped[Array, "tokens width"]) -> Shaped[Array, "tokens width"]:
-        """Rows of zeros stay zero from layer to layer, and the CPU product skips them."""
+        """Zero the padding. It stays zero from layer to layer, and the CPU matmul skips it."""
         return jnp.where(self.live[:, None], rows, 0)
 
 
-PageTable = Int32[Array, "sequences max_pages"]
-PageTables = Int32[Array, "tables sequences max_pages"]  # in the order that `PoolSizes` gives
-Places = tuple[Int32[Array, "tokens"], Int32[Array, "tokens"]]  # each slot's page and offset
-
-
 class Attend(Protocol):
-    """How a layer attends. `memory` is whatever holds its earlier keys: a pool, or nothing.
+    """What a layer calls to attend. `memory` holds its earlier KV: a pool, or None if uncached.
 
     A layer that shares another's KV passes that layer's memory, and no `k` or `v`.
     """
@@ -76,7 +85,7 @@ class Attend(Protocol):
 
 
 class KVWriter(Protocol):
-    """How a layer remembers keys and values that no query comes with."""
+    """Writes keys and values that come with no query, as a block head's context does."""
 
     def keep(self, spec: KVSpec, memory: Any, k: Array, v: Array) -> Any: ...
 
@@ -84,17 +93,18 @@ class KVWriter(Protocol):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Queries:
-    """Where the tokens of one pass lie in their sequences' caches."""
+    """The cache slot of each token in one pass, and what each may attend to."""
 
     rows: Ragged
     slots: Int32[Array, "tokens"]
     writes: Bool[Array, "tokens"]  # false for padding, and where a shared page has the KV already
-    tree_start: Int32[Array, "tokens"]
+    tree_start: Int32[Array, "tokens"]  # its root's slot; outside a tree, its own
     ancestors: Bool[Array, "tokens nodes"]  # among the slots from `tree_start`; itself included
     window_end: Int32[Array, "tokens"]  # the slot from which a sliding window counts back
-    first_slot: int = field(default=0, metadata={"static": True})
+    first_slot: int = field(default=0, metadata={"static": True})  # earlier slots are masked
 
-    def visibility(self, page_table: PageTable, window: int | None) -> AttentionMetadata:
+    def metadata(self, page_table: PageTable, window: int | None) -> AttentionMetadata:
+        """Describe these queries to the attention kernel, for layers with this window."""
         oldest = jnp.full_like(self.slots, self.first_slot)
         ancestors = self.ancestors
         if window is not None:
@@ -115,23 +125,24 @@ class Queries:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Pages:
-    """The page tables, and what it takes to read and write through them."""
+    """The page tables on the device, and the settings for reading and writing through them."""
 
     tables: PageTables
     sizes: PoolSizes = field(metadata={"static": True})
     backend: str = field(metadata={"static": True})
-    lanes: int = field(default=1, metadata={"static": True})  # states that are worked on at once
+    lanes: int = field(default=1, metadata={"static": True})  # recurrent states updated at once
 
     def table(self, window: int | None) -> PageTable:
         """The table of every layer with this window, whichever model it belongs to."""
         return self.tables[self.sizes.table_of(window)]
 
     def attend(self, queries: Queries) -> "PagedAttend":
+        """Build the `Attend` that every layer of one pass calls."""
         places = self.locate(queries.rows, queries.slots, queries.writes)
         return PagedAttend(self, queries, places)
 
     def runs(self, queries: Queries) -> Runs:
-        """Where no root has come yet, the last row stands for one."""
+        """Lay out a pass for recurrent layers. In mid-prefill, the last token acts as the root."""
         starts, counts = queries.rows.starts, queries.rows.counts
         start, root = queries.slots[starts[:-1]], queries.tree_start[starts[1:] - 1]
         certain = jnp.where(counts > 0, root - start, 0)
@@ -142,7 +153,7 @@ class Pages:
     def locate(
         self, rows: Ragged, slots: Int32[Array, "tokens"], wanted: Bool[Array, "tokens"]
     ) -> list[Places]:
-        """The slots' places in each table. Unwanted ones point past the pool, where writes drop."""
+        """Find slots' places in each table. Unwanted ones point past the pool, so writes drop."""
         entries, offsets = slots // self.sizes.page_size, slots % self.sizes.page_size
         return [
             (jnp.where(wanted, self.table(window)[rows.sequence, entries], pages), offsets)
@@ -153,7 +164,7 @@ class Pages:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class PagedAttend:
-    """The `Attend` of one pass. It is a pytree, so that it can be handed to each device."""
+    """Writes a layer's KV to its pool, and attends. A pytree, so that `shard_map` can take it."""
 
     pages: Pages
     queries: Queries
@@ -163,9 +174,9 @@ class PagedAttend:
         self, spec: KVSpec, memory: Pool, q: Array, k: Array | None, v: Array | None
     ) -> tuple[Array, Pool]:
         pool = memory if k is None or v is None else self.keep(spec, memory, k, v)
-        seen, scale = self._visibility(spec.window), spec.head_size**-0.5
+        metadata, scale = self._metadata(spec.window), spec.head_size**-0.5
         options = {"backend": self.pages.backend, "value_size": spec.value_size}
-        return paged_attention(q, pool, seen, scale=scale, **options), pool
+        return paged_attention(q, pool, metadata, scale=scale, **options), pool
 
     def keep(self, spec: KVSpec, memory: Pool, k: Array, v: Array) -> Pool:
         places = self.places[self.pages.sizes.table_of(spec.window)]
@@ -179,13 +190,17 @@ class PagedAttend:
         return self.pages.runs(self.queries)
 
     @cached_property
-    def _visibility(self) -> Callable[[int | None], AttentionMetadata]:
-        """Worked out once for all layers with the same window."""
-        return cache(lambda window: self.queries.visibility(self.pages.table(window), window))
+    def _metadata(self) -> Callable[[int | None], AttentionMetadata]:
+        """The kernel's metadata by window, computed once for all layers that share it."""
+        return cache(lambda window: self.queries.metadata(self.pages.table(window), window))
 
 
 def ring_tables(sizes: PoolSizes, sequences: int) -> PageTables:
-    """With no allocator: each sequence owns an equal run of each pool, and goes round and round."""
+    """Build fixed page tables for `generate`, which has no allocator.
+
+    Each sequence owns an equal share of each pool. In a sliding pool that is a ring of about 1.5
+    windows, so its prompt is prefilled half a window at a time.
+    """
     rows, entries = jnp.indices((sequences, sizes.pages // sequences), jnp.int32)
     runs = [pages // sequences for _, pages in sizes.tables]
     return jnp.stack([rows * run + entries % run for run in runs])
@@ -193,15 +208,16 @@ def ring_tables(sizes: PoolSizes, sequences: int) -> PageTables:
 
 @dataclass(frozen=True)
 class Accepted:
-    """The `AcceptedPath` of one pass."""
+    """Commits each sequence's accepted path to the cache, after a pass over the trees."""
 
     pages: Pages
     queries: Queries
     kept: Ragged  # each sequence's known tokens and accepted drafts
-    source: Int32[Array, "tokens"]  # the row of `queries` that each of those came from
+    source: Int32[Array, "tokens"]  # the index in `queries` of each of those
     positions: Int32[Array, "tokens"]
 
     def compact(self, spec: KVSpec, pools: list[Pool]) -> list[Pool]:
+        """Move each accepted node's KV from its slot in the tree to the slot of its position."""
         if min(self.queries.ancestors.shape) == 1:  # there is no room for a draft
             return pools
         slots, table = self.queries.slots[self.source], self.pages.sizes.table_of(spec.window)
@@ -210,27 +226,28 @@ class Accepted:
         new = self.pages.locate(self.kept, self.positions, moves)[table]
 
         def move(_: Array, pools: list[Pool]) -> list[Pool]:
-            return _anywhere(_move, spec, pools, old, new)
+            return _commit(_move, spec, pools, old, new)
 
-        # Most steps move nothing. A loop of no or one turn skips them, and copies no pool.
+        # Most steps move nothing. A loop of zero or one iterations skips them, and copies no pool.
         return jax.lax.fori_loop(0, moves.any().astype(jnp.int32), move, pools)
 
-    def fold(self, spec: StateSpec, pending: list[recurrence.Pending]) -> list[Any]:
+    def fold(self, spec: StateSpec, pending: list[Pending]) -> list[Any]:
+        """Advance each recurrent state along its accepted path."""
         runs, last = self.pages.runs(self.queries), self.source[self.kept.starts[1:] - 1]
         paths = self.queries.ancestors[last, : runs.tree_size] & (self.kept.counts > 0)[:, None]
-        return _anywhere(_fold, spec, pending, runs, paths)
+        return _commit(_fold, spec, pending, runs, paths)
 
 
 def _move(spec: KVSpec, pools: list[Pool], old: Places, new: Places) -> list[Pool]:
     return [move_rows(pool, *old, *new) for pool in pools]
 
 
-def _fold(spec: StateSpec, pending: list[recurrence.Pending], *shared: Any) -> list[Any]:
-    return [recurrence.fold(spec, layer, *shared) for layer in pending]
+def _fold(spec: StateSpec, pending: list[Pending], *shared: Any) -> list[Any]:
+    return [fold(spec, layer, *shared) for layer in pending]
 
 
-def _anywhere(commit: Any, spec: Spec, group: list[Any], *shared: Any) -> list[Any]:
-    """`commit(spec, group, *shared)`, on each device's heads if there is a mesh."""
+def _commit(commit: Any, spec: Spec, group: list[Any], *shared: Any) -> list[Any]:
+    """Call `commit(spec, group, *shared)`: on each device's heads, if there is a mesh."""
     return _on_mesh(commit, spec, group, shared) if mesh_of(group) else commit(spec, group, *shared)
 
 

@@ -1,4 +1,4 @@
-"""The device side of the cache: one pool a layer, in groups of layers with equal specs."""
+"""The cache's arrays on the device: a pool for each layer, grouped by equal specs."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from eaglejax.ops.attention.layout import Pool
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class KVCache:
-    """Every pool of target and head. A page id means the same tokens in all those of one table."""
+    """The pools of target and drafter. A page id means the same tokens in all of one table."""
 
     groups: tuple[tuple[Any, ...], ...]
     group_specs: tuple[Spec, ...] = field(metadata={"static": True})
@@ -26,7 +26,7 @@ class KVCache:
     def abstract(
         cls, layers: Sequence[Spec], sizes: PoolSizes, mesh: AnyMesh | None = None
     ) -> "KVCache":
-        """A shape, dtype and sharding in place of each pool."""
+        """A cache with a shape, dtype and sharding in place of each pool."""
         counts = Counter(layers)
         groups: Any = tuple(
             (spec.abstract_pool(sizes, mesh),) * count for spec, count in counts.items()
@@ -55,7 +55,7 @@ class KVCache:
         return [next(unclaimed[spec]) for spec in layers]
 
     def with_pools(self, layers: Sequence[Spec], pools: Sequence[Any]) -> "KVCache":
-        """The inverse of `pools`. Other models' groups stay as they are."""
+        """Return the cache with one model's pools replaced: the inverse of `pools`."""
         groups = tuple(
             tuple(pool for layer, pool in zip(layers, pools, strict=True) if layer == spec) or group
             for spec, group in zip(self.group_specs, self.groups, strict=True)
@@ -65,18 +65,18 @@ class KVCache:
     def committed(
         self, layers: Sequence[Spec], memories: Sequence[Any], path: AcceptedPath
     ) -> "KVCache":
-        """After a model's pass over a tree. Each of its groups commits the path in its own way."""
+        """Return the cache after a model's pass over a tree, keeping only the accepted path."""
         both = zip(self.group_specs, self.with_pools(layers, memories).groups, strict=True)
         groups = (spec.commit(list(own), path) if spec in layers else own for spec, own in both)
         return replace(self, groups=tuple(map(tuple, groups)))
 
     def lent_pools(self) -> dict[int | None, Pool]:
-        """The target's last pool of each window that the drafter reads."""
+        """The target's pools that the drafter reads: the last of each window that it asked for."""
         groups = zip(self.group_specs, self.groups, strict=True)
         return {spec.window: group[-1] for spec, group in groups if self._lends(spec)}
 
     def draft_part(self) -> "KVCache":
-        """The drafter's groups, and of the target's only the pools that it lends."""
+        """The part of the cache that drafting needs: the drafter's pools, and `lent_pools`."""
         groups = tuple(
             group if spec.is_draft else group[-1:] if self._lends(spec) else ()
             for spec, group in zip(self.group_specs, self.groups, strict=True)

@@ -1,10 +1,9 @@
-"""How many pages the pools have: one count, and one page table, for each window.
+"""What each layer keeps in the cache, and how large the pools are.
 
-What a layer keeps: rows for each token, or one state for each sequence.
-
-A spec says how large that is, how devices share it, and how an accepted path is committed to it.
-That also settles where a prefix hit may end. Rows serve a hit of any length, if its window is still
-there. A state cannot be rewound, so a hit needs a snapshot of it.
+An attention layer keeps KV for each token (`KVSpec`), and a recurrent layer one state for each
+sequence (`StateSpec`). A spec says how large that is, how devices share it, and how an accepted
+path is committed to it. KV allows a prefix hit of any length, if its window is still cached. A
+state cannot be rewound, so a hit needs a snapshot of it.
 """
 
 import math
@@ -32,16 +31,18 @@ def window_slots(window: int) -> int:
 
 
 def oldest_needed(computed: int, window: int) -> int:
-    """No round reads an earlier slot, once `computed` tokens are in the cache."""
+    """The first slot that a round may still read, once `computed` tokens are in the cache."""
     return max(computed - window_slots(window), 0)
 
 
 @dataclass(frozen=True)
 class PoolSizes:
-    """Table 0 covers every token of every sequence, whether or not some layer attends to all.
+    """The page tables, and how many pages each has.
 
-    A window that is not listed in `sliding` uses table 0, and is only a mask. A pool of states has
-    a slot for each of `sequences`, and then the `snapshots`, whose table comes last.
+    Table 0 covers every token, even if no layer attends to them all. Each window in `sliding` has a
+    table that holds only `window_slots` and what the next rounds may write. Any other window uses
+    table 0, and is only a mask. A pool of recurrent states has a slot for each of `sequences`, and
+    then the `snapshots`, whose table comes last.
     """
 
     page_size: int
@@ -49,11 +50,11 @@ class PoolSizes:
     sliding: tuple[tuple[int, int], ...] = ()  # a window, and the pages of its table
     sequences: int = 1
     snapshots: int = 0
-    rerun_tokens: int = 1  # of a prefix hit, whose states the drafter needs
+    rerun_tokens: int = 1  # at the end of a prefix hit: see `resumes_at`
 
     @classmethod
     def of(cls, page_size: int, pages: int, sliding: Iterable[tuple[int, int]]) -> "PoolSizes":
-        """A window gets a table of its own only if that makes its pools smaller."""
+        """Build the sizes, giving a window its own table only if that makes its pools smaller."""
         return cls(page_size, pages, tuple(sorted(own for own in sliding if own[1] < pages)))
 
     @property
@@ -65,7 +66,7 @@ class PoolSizes:
         return -(-slots // self.page_size)
 
     def resumes_at(self, hits: int) -> int:
-        """The end of a hit runs again: the drafter needs its states for the row after it."""
+        """The first token to run after a hit, whose end is rerun for the drafter's inputs."""
         return max(hits * self.page_size - self.rerun_tokens, 0)
 
     def table_of(self, window: int | None) -> int:
@@ -76,7 +77,7 @@ class PoolSizes:
 
 
 class AcceptedPath(Protocol):
-    """The nodes that a verify step keeps, and the two ways of committing them to a group."""
+    """Commits the nodes that verification accepted: `compact` for KV, and `fold` for states."""
 
     def compact(self, spec: "KVSpec", pools: list[Any]) -> list[Any]: ...
 
@@ -97,14 +98,14 @@ class KVSpec:
     values_in_keys: bool = False  # a value is the start of its key, and is not stored again
 
     bytes_per_sequence: ClassVar = 0
-    bytes_per_node: ClassVar = 0  # a node's row is in the pool already
+    bytes_per_node: ClassVar = 0  # a tree node's KV is in the pool already
 
     @property
     def value_size(self) -> int:
         return self.own_value_size or self.head_size
 
     def share(self, devices: int) -> "KVSpec":
-        """What each of that many devices keeps. KV heads are repeated until they divide."""
+        """The spec of one device's part of the layer. KV heads are repeated until they divide."""
         if devices == 1 or self.parts % devices:
             return self
         return replace(self, kv_heads=math.lcm(self.kv_heads, devices) // devices, parts=1)
@@ -127,32 +128,32 @@ class KVSpec:
         return math.prod(self.pool_shape(PoolSizes(1, 1))) * jnp.dtype(self.dtype).itemsize
 
     def commit(self, pools: list[Any], path: AcceptedPath) -> list[Any]:
-        """A node was stored by its index in the tree, and belongs at its depth."""
+        """Move accepted KV into place: a node is stored by its index, but belongs at its depth."""
         return path.compact(self, pools)
 
 
 class Rule(Protocol):
-    """One head of a recurrent layer. States, weights, rows and traces are pytrees of its own.
+    """The update rule of one head of a recurrent layer. It must be hashable.
 
-    It must be hashable. A *trace* is what each row leaves for `fold`, and is far smaller than a
-    state.
+    States, weights, rows (each token's inputs) and traces are pytrees of its own. A *trace* is what
+    `read` saves of each token for `fold`, and is far smaller than a state.
     """
 
     @property
     def state_shapes(self) -> Any:
-        """A sequence starts with zeros of these."""
+        """The shapes of a state. A sequence starts with zeros."""
 
     @property
     def trace_shapes(self) -> Any:
-        """Of one row."""
+        """The shapes of one token's trace."""
 
     def read(
         self, state: Any, weights: Any, rows: Any, ancestors: Bool[Array, "rows rows"]
     ) -> tuple[Array, Any]:
-        """Each row's output, after the state and its ancestors alone; and the rows' trace."""
+        """Return each token's output, given the state and its ancestors alone, and the trace."""
 
     def fold(self, state: Any, trace: Any, path: Bool[Array, "rows"]) -> Any:
-        """The state after these rows, of which each is the child of the one before."""
+        """Return the state after the tokens of `path`, each the child of the one before."""
 
 
 @dataclass(frozen=True)
@@ -189,11 +190,11 @@ class StateSpec:
 
     @property
     def bytes_per_node(self) -> int:
-        """Held from a pass until its commit."""
+        """The size of a tree node's trace, which is held from a pass until its commit."""
         return self.heads * _bytes(self.rule.trace_shapes)
 
     def commit(self, pending: list[Any], path: AcceptedPath) -> list[Any]:
-        """The pass left each state at its tree's root."""
+        """Advance each state along its accepted path, from the root where the pass left it."""
         return path.fold(self, pending)
 
 

@@ -1,1 +1,1 @@
-"""Layers, the target decoder, and checkpoint loading."""
+"""The target model, and the layers that it shares with drafters. Start at `target.py`."""

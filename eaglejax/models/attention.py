@@ -1,6 +1,6 @@
-"""A layer's attention: its projections, norms and rotation. `attend` does the rest.
+"""An attention layer's projections, norms and RoPE. The `attend` that it is given does the rest.
 
-Attention with no cache: whole sequences at once, and differentiable.
+That is `PagedAttend` when decoding, and `attend_causally` for a differentiable pass with no cache.
 """
 
 from dataclasses import replace
@@ -10,30 +10,33 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
 from eaglejax.kvcache.paged import Attend
 from eaglejax.kvcache.specs import KVSpec
 from eaglejax.mesh import MODEL
 from eaglejax.models.config import LayerConfig
-from eaglejax.models.layers import Hidden, Linear, RMSNorm, normalise, project_all
+from eaglejax.models.layers import Hidden, Input, Linear, OutDtype, RMSNorm, normalise, project_all
 from eaglejax.models.rope import Rotation
 from eaglejax.models.sharding import INPUTS, OUTPUTS, Split
 
 Heads = Float[Array, "*tokens _heads head_size"]
+Keys = Float[Array, "batch length kv_heads head_size"]
+Values = Float[Array, "batch length kv_heads value_size"]
 
 
 def contained(keys: Heads, values: Heads) -> tuple[Heads, Heads]:
-    """An overflow becomes a NaN key, which spoils just the queries that see it.
+    """Store an overflow as a NaN key beside a zero value, to spoil only the queries that see it.
 
     As a value it would spoil their neighbours too, since a weight of zero does not hide it.
     """
-    is_sound = jnp.isfinite(keys) & jnp.isfinite(values)
-    return jnp.where(is_sound, keys, jnp.nan), jnp.where(is_sound, values, 0)
+    is_finite = jnp.isfinite(keys) & jnp.isfinite(values)
+    return jnp.where(is_finite, keys, jnp.nan), jnp.where(is_finite, values, 0)
 
 
 class Attention(nnx.Module):
+    """Grouped-query attention. `memory` is the layer's KV pool, and is returned updated."""
+
     def __init__(
         self, config: LayerConfig, inputs: int, dtype: str, is_draft: bool, rngs: nnx.Rngs
     ) -> None:
@@ -56,20 +59,15 @@ class Attention(nnx.Module):
 
     @property
     def kv_spec(self) -> KVSpec:
-        """What the layer attends to; or, for one device's slice of it, that device's part."""
+        """The spec of the KV that the layer attends to: on a mesh, of this device's part."""
         split = self.q_proj.split
         spec = replace(self.whole_spec, parts=split.parts if split else 1)
         return spec.share(self.q_proj.slices)
 
     def __call__(
-        self,
-        x: Float[Array, "*tokens in"],
-        rotate: Rotation,
-        attend: Attend,
-        memory: Any,
-        dtype: DTypeLike | None = None,
+        self, x: Input, rotate: Rotation, attend: Attend, memory: Any, dtype: OutDtype = None
     ) -> tuple[Hidden, Any]:
-        q, *kv = self._products(x)
+        q, *kv = self._project(x)
         # Where one projection makes both, the first and the last are the same.
         k, v = self.keys_and_values(kv[0], kv[-1], rotate) if kv else (None, None)
         q, gates = self._by_head(q), None
@@ -83,22 +81,22 @@ class Attention(nnx.Module):
         return self.o_proj(attended.reshape(*x.shape[:-1], -1), dtype), memory
 
     def kv_weights(self) -> list[Linear]:
-        """All that a head reads to extend its KV."""
+        """The projections that a drafter needs in order to extend its KV."""
         return [layer for layer in (self.k_proj, self.v_proj) if layer is not None]
 
-    def _products(self, x: Float[Array, "*tokens in"]) -> list[Array]:
-        """A head that only extends its KV needs no queries. Apart, the compiler can drop them."""
+    def _project(self, x: Input) -> list[Array]:
+        """Project to q, k and v. A drafter's q is separate, so that XLA can drop it if unused."""
         kv = self.kv_weights()
         if self.whole_spec.is_draft and kv:
             return [*project_all(x, self.q_proj), *project_all(x, *kv)]
         return project_all(x, self.q_proj, *kv)
 
     def keys_and_values(self, k: Array, v: Array, rotate: Rotation) -> tuple[Heads, Heads]:
-        """From the products of `k_proj` and `v_proj`."""
+        """Split the outputs of `k_proj` and `v_proj` into heads, and apply norms and RoPE."""
         return contained(self._keys(self._by_head(k), rotate), self._values(self._by_head(v)))
 
-    def _by_head(self, product: Float[Array, "*tokens width"]) -> Heads:
-        return product.reshape(*product.shape[:-1], -1, self.config.head_size)
+    def _by_head(self, projected: Float[Array, "*tokens width"]) -> Heads:
+        return projected.reshape(*projected.shape[:-1], -1, self.config.head_size)
 
     def _queries(self, q: Heads, rotate: Rotation) -> Heads:
         q = q if self.q_norm is None else self.q_norm(q)
@@ -125,10 +123,6 @@ class Attention(nnx.Module):
         return x[..., (own * jax.lax.axis_index(MODEL) + jnp.arange(own)) // copies, :]
 
 
-Keys = Float[Array, "batch length kv_heads head_size"]
-Values = Float[Array, "batch length kv_heads value_size"]
-
-
 def causal_mask(length: int, window: int | None) -> Bool[Array, "length length"]:
     distance = jnp.arange(length)[:, None] - jnp.arange(length)
     return (distance >= 0) & (distance < (window or length))
@@ -141,12 +135,12 @@ def attend_causally(
     k: Keys | None,
     v: Values | None,
 ) -> tuple[Float[Array, "batch length heads value_size"], tuple[Keys, Values]]:
-    """The memory is the keys and values themselves, for any later layer that shares them."""
+    """Attend with no cache. The memory is the keys and values, for any layer that shares them."""
     if k is not None and v is not None:
         memory = k, v
     assert memory is not None
     mask = causal_mask(q.shape[1], spec.window)
-    # For float16, JAX asks for a product that only a GPU has.
+    # For float16, JAX asks for a matmul that only a GPU has.
     dtype = jnp.float32 if q.dtype == jnp.float16 else q.dtype
     # JAX wants one width for all three. Zeros change neither a score nor a result.
     head_size, value_size = q.shape[-1], memory[1].shape[-1]

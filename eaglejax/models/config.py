@@ -1,6 +1,6 @@
-"""The shape of a model. Everything here is hashable, and static under `jax.jit`.
+"""The configs that describe a model, and the rules for the `dtype` option.
 
-What the `dtype` option means, for arithmetic and for each weight.
+Configs are hashable, and static under `jax.jit`. Saved models store their class and field names.
 """
 
 from dataclasses import dataclass
@@ -15,6 +15,7 @@ from eaglejax.models.rope import Rope
 
 # As an aux layer: the target's last state *after* its final norm, which EAGLE-1 reads.
 FINAL_STATE = -1
+DTYPES = ("auto", "float32", "bfloat16", "float16", "half")
 
 
 @dataclass(frozen=True)
@@ -33,21 +34,21 @@ class ExpertsConfig:
 
 @dataclass(frozen=True)
 class LatentConfig:
-    """Attention whose keys and values are all made from one short row for each token.
+    """Multi-head latent attention (MLA): keys and values come from one short vector a token.
 
     The layer's `head_size` is then only the part of a query or key that is rotated.
     """
 
-    rank: int  # of that row, less its rotated key
+    rank: int  # of that vector, less its rotated key
     query_rank: int | None  # None: one projection makes the queries
     unrotated_size: int  # of a query or key
     value_size: int
-    interleaved: bool  # RoPE turns neighbours, not halves
+    interleaved: bool  # RoPE pairs neighbours, not halves
 
 
 @dataclass(frozen=True)
 class RecurrentConfig:
-    """A Gated DeltaNet in place of attention. A key head serves neighbouring value heads."""
+    """A Gated DeltaNet in place of attention. Neighbouring value heads share a key head."""
 
     key_heads: int
     value_heads: int
@@ -70,7 +71,7 @@ class LayerConfig:
     output_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
-    value_norm: bool = False  # one with no weight
+    value_norm: bool = False  # an RMS norm with no weight
     keys_as_values: bool = False  # one projection makes both
     shares_kv: bool = False  # it keeps no KV, and reads that of `TargetConfig.kv_source`
     score_scale: float | None = None  # of attention; None: head_size ** -0.5
@@ -96,7 +97,7 @@ class TargetConfig:
     embedding_scale: float | None = None
     logit_cap: float | None = None
     layer_input_vocab_size: int = 0  # the rows of the table of per-layer embeddings
-    mtp_layers: int = 0  # drafting layers that its checkpoint may hold after the last
+    mtp_layers: int = 0  # MTP layers that its checkpoint may hold after the last
     suppressed_ids: tuple[int, ...] = ()  # tokens that are never sampled
 
     @property
@@ -105,12 +106,12 @@ class TargetConfig:
 
     @property
     def overflows_float16(self) -> bool:
-        """Where a norm follows each branch, as in Gemma, nothing keeps the branches small."""
+        """Whether activations outgrow float16. With sandwich norms, nothing keeps them small."""
         return any(layer.sandwich for layer in self.layers)
 
     @property
     def kv_layers(self) -> tuple[LayerConfig, ...]:
-        """Those that keep KV or a state, and so have a pool."""
+        """The layers that keep KV or a state, and so have a pool."""
         return tuple(layer for layer in self.layers if not layer.shares_kv)
 
     def kv_source(self, reader: LayerConfig) -> int | None:
@@ -119,11 +120,8 @@ class TargetConfig:
         return max(alike, default=None)
 
 
-DTYPES = ("auto", "float32", "bfloat16", "float16", "half")
-
-
 def arithmetic_dtype(dtype: str, config: TargetConfig, native: str | None = None) -> str:
-    """The dtype of activations and KV. `native` is the device's own, if it is not this one."""
+    """The dtype of activations and KV. `native` overrides the default device's own dtype."""
     if (name := _checked("dtype", dtype)) != "auto":
         return name
     native = native or _native_dtype(jax.devices()[0])
@@ -131,9 +129,9 @@ def arithmetic_dtype(dtype: str, config: TargetConfig, native: str | None = None
 
 
 def with_param_dtype(dtype: str, arithmetic: str, param_dtype: DTypeLike | None) -> tuple[str, str]:
-    """The arithmetic's dtype, and the `dtype` option as it applies to the weights."""
-    stated = getattr(param_dtype, "__name__", param_dtype)  # Flax users pass `jnp.float32`
-    held = _checked("dtype", dtype) if stated is None else _checked("param_dtype", str(stated))
+    """Apply `param_dtype`: return the dtype of arithmetic, and the `dtype` option for weights."""
+    given = getattr(param_dtype, "__name__", param_dtype)  # Flax users pass `jnp.float32`
+    held = _checked("dtype", dtype) if given is None else _checked("param_dtype", str(given))
     if dtype != "auto" or arithmetic != "float16":
         return arithmetic, held
     # XLA would copy any other weights at every step; and in float16 their gradients underflow.
@@ -144,13 +142,14 @@ def weight_dtype(stored: np.dtype, dtype: str) -> np.dtype:
     """The dtype in which to hold a weight. "auto" rounds nothing."""
     if dtype != "auto":
         return jnp.dtype(dtype)
-    # The CPU product reads only bfloat16 and float32, and JAX has no float64 by default.
+    # The CPU matmul reads only bfloat16 and float32, and JAX has no float64 by default.
     if stored == np.float64 or (stored == np.float16 and jax.default_backend() == "cpu"):
         return np.dtype(np.float32)
     return stored
 
 
 def converted(values: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
+    """Cast a checkpoint's tensor, and refuse it if it overflows float16."""
     with np.errstate(over="ignore"):
         result = np.asarray(values, dtype, order="C")
     if dtype == np.float16 != values.dtype and np.isinf(result).any():
@@ -159,7 +158,7 @@ def converted(values: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
 
 
 def saturated(x: jax.Array, dtype: DTypeLike) -> jax.Array:
-    """As `dtype`, clipped to its range. For what a drafter reads, which need not be exact."""
+    """Cast to `dtype`, clipping if that is float16. A drafter's inputs need not be exact."""
     limit = float(jnp.finfo(dtype).max)
     return (x.clip(-limit, limit) if dtype == jnp.float16 else x).astype(dtype)
 

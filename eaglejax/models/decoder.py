@@ -1,4 +1,4 @@
-"""Decoder layers: where the norms stand around attention and the MLP.
+"""Decoder layers: attention or a DeltaNet, then an MLP, with their norms and residual sums.
 
 The residual stream keeps the dtype that it arrives in, which may be wider than the layer's own.
 The norm before a branch narrows it, and the branch's last operation returns it wide, so a wide
@@ -18,19 +18,19 @@ from eaglejax.kvcache.specs import KVSpec, StateSpec
 from eaglejax.models.attention import Attention
 from eaglejax.models.config import LayerConfig, RecurrentConfig
 from eaglejax.models.deltanet import DeltaNet
-from eaglejax.models.layers import MLP, Buffer, Hidden, Linear, RMSNorm
+from eaglejax.models.layers import MLP, Buffer, Hidden, Input, Linear, RMSNorm
 from eaglejax.models.mla import LatentAttention
 from eaglejax.models.moe import Experts, MoE, NormedRouter
 from eaglejax.models.rope import Rotation
 from eaglejax.ops.numerics import ACTIVATIONS
 
-LayerInput = Float[Array, "*tokens size"] | None
+LayerInput = Float[Array, "*tokens size"] | None  # Gemma's per-layer embedding
 
 
 class Block(nnx.Module):
-    """Attention, then an MLP or a mixture of them, each added to the residual stream.
+    """Attention, then an MLP or MoE, each added to the residual stream.
 
-    What attention reads is left to the caller, since that is where a head's first layer differs.
+    The caller supplies attention's input, since that is where an EAGLE head's first layer differs.
     """
 
     def __init__(
@@ -47,12 +47,7 @@ class Block(nnx.Module):
         return self.self_attn.kv_spec
 
     def update(
-        self,
-        residual: Hidden,
-        inputs: Float[Array, "*tokens in"],
-        rotate: Rotation,
-        attend: Attend,
-        memory: Any,
+        self, residual: Hidden, inputs: Input, rotate: Rotation, attend: Attend, memory: Any
     ) -> tuple[Hidden, Any]:
         attended, memory = self.self_attn(inputs, rotate, attend, memory, residual.dtype)
         x = residual + attended
@@ -60,7 +55,7 @@ class Block(nnx.Module):
 
 
 class DecoderLayer(Block):
-    """The ordinary pre-norm layer. It has no use for an input of its own."""
+    """The ordinary pre-norm layer, as in Llama. It ignores `own_input`."""
 
     def __init__(self, config: LayerConfig, dtype: str, is_draft: bool, rngs: nnx.Rngs) -> None:
         super().__init__(config, config.hidden_size, dtype, is_draft, rngs)
@@ -98,7 +93,7 @@ class RecurrentLayer(nnx.Module):
 
 
 class SandwichLayer(nnx.Module):
-    """A norm after each branch as well as before. Experts run beside the MLP, not in its place."""
+    """Gemma's layer, with a norm before and after each branch. Any experts run beside the MLP."""
 
     def __init__(self, config: LayerConfig, dtype: str, is_draft: bool, rngs: nnx.Rngs) -> None:
         self.config, self.dtype = config, dtype

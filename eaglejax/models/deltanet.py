@@ -1,14 +1,13 @@
-"""The gated delta rule for one key head, over a tree of rows in one pass.
+"""Gated DeltaNet, a recurrent layer, with a delta rule that runs a whole draft tree in one pass.
 
 A token decays the state S by e^g, and then adds k uᵀ, where u = b (v - e^g Sᵀk). Its output is Sᵀq.
 Unrolled along node i's path, with G the sum of its g's and D[i, j] the decay from ancestor j,
 
     S_i = e^G_i S + Σ_j D[i, j] k_j u_jᵀ
 
-So each u depends linearly on those of its ancestors, and one triangular system gives them all. A
-prompt's chunk is a tree with no branch, and plain decoding a tree of one node.
-
-A Gated DeltaNet: the projections, gates and norm around `DeltaRule`.
+So each u depends linearly on those of its ancestors, and one triangular system gives them all from
+the state before the root. The accepted path is then folded in with one matmul. A prefill chunk is
+a tree with no branch, and plain decoding a tree of one node.
 """
 
 from dataclasses import dataclass
@@ -19,20 +18,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int32
 
 from eaglejax.kvcache.paged import Attend, PagedAttend
 from eaglejax.kvcache.recurrence import recur_whole
 from eaglejax.kvcache.specs import StateSpec
 from eaglejax.models.config import LayerConfig, RecurrentConfig
-from eaglejax.models.layers import Hidden, Linear, RMSNorm, project_all
+from eaglejax.models.layers import Hidden, Linear, OutDtype, RMSNorm, project_all
 from eaglejax.models.sharding import INPUTS, OUTPUTS, Split, Splittable
 
 UNIT_EPS = 1e-6
 
 # A state sums thousands of tokens, so it is float32 whatever the model's dtype.
-_product = partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
+_matmul = partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
 
 
 class State(NamedTuple):
@@ -55,6 +53,8 @@ class Trace(NamedTuple):
 
 @dataclass(frozen=True)
 class DeltaRule:
+    """The gated delta rule for one key head. It implements `Rule`, of `kvcache/specs.py`."""
+
     group: int  # the value heads that share this key head
     key_size: int
     value_size: int
@@ -79,25 +79,25 @@ class DeltaRule:
         ancestors: Bool[Array, "rows rows"],
     ) -> tuple[Float[Array, "rows group value_size"], Trace]:
         # A weight of zero does not hide an overflow. So it is taken out, and then put back as NaN
-        # in just the rows that descend from it.
+        # in just the tokens that descend from it.
         parts = self._convolved(state, weights, rows, ancestors), rows.log_decay, rows.strength
-        is_sound = jnp.isfinite(jnp.concatenate(parts, axis=-1)).all(-1)
-        mixed, g, b = (jnp.where(is_sound[:, None], part, 0) for part in parts)
+        is_finite = jnp.isfinite(jnp.concatenate(parts, axis=-1)).all(-1)
+        mixed, g, b = (jnp.where(is_finite[:, None], part, 0) for part in parts)
         q, k, v = jnp.split(mixed, [self.key_size, 2 * self.key_size], axis=-1)
         q, k = _unit(q) * self.key_size**-0.5, _unit(k)
         v = v.reshape(len(v), self.group, -1).swapaxes(0, 1)
 
         # Summing the g's between two nodes is more exact than subtracting their totals.
         on_path = ancestors * g.T[:, None, :]
-        decay = jnp.exp(_product(on_path, 1.0 - ancestors.T)) * ancestors
+        decay = jnp.exp(_matmul(on_path, 1.0 - ancestors.T)) * ancestors
         from_state = jnp.exp(on_path.sum(-1, keepdims=True))
         both, b = jnp.concatenate([k, q]), b.T[..., None]
-        k_state, q_state = jnp.split(_product(self._for_each(both), state.matrix), 2, axis=1)
-        k_keys, q_keys = jnp.split(_product(both, k.T), 2)
+        k_state, q_state = jnp.split(_matmul(self._for_each(both), state.matrix), 2, axis=1)
+        k_keys, q_keys = jnp.split(_matmul(both, k.T), 2)
         updates = _solve(b * decay * k_keys, b * (v - from_state * k_state))
-        outputs = from_state * q_state + _product(decay * q_keys, updates)
+        outputs = from_state * q_state + _matmul(decay * q_keys, updates)
 
-        is_spoilt = (ancestors & ~is_sound).any(-1)[:, None, None]
+        is_spoilt = (ancestors & ~is_finite).any(-1)[:, None, None]
         outputs, updates = (
             jnp.where(is_spoilt, jnp.nan, x.swapaxes(0, 1)) for x in (outputs, updates)
         )
@@ -105,25 +105,25 @@ class DeltaRule:
 
     def fold(self, state: State, trace: Trace, path: Bool[Array, "rows"]) -> State:
         g, k = (jnp.where(path[:, None], x, 0) for x in (trace.log_decay, trace.keys))
-        to_end = jnp.exp(_product(np.tri(len(g), k=-1, dtype=np.float32).T, g))
+        to_end = jnp.exp(_matmul(np.tri(len(g), k=-1, dtype=np.float32).T, g))
         updates = jnp.where(path[:, None, None], trace.updates * to_end[..., None], 0)
         kept = jnp.exp(g.sum(0))[:, None, None] * state.matrix
         inputs = jnp.concatenate([state.recent, trace.inputs])
         recent = inputs[_last_on(path, self.taps - 1, saved=self.taps - 1)]
-        return State(kept + _product(self._for_each(k.T), updates.swapaxes(0, 1)), recent)
+        return State(kept + _matmul(self._for_each(k.T), updates.swapaxes(0, 1)), recent)
 
     @property
     def channels(self) -> int:
         return 2 * self.key_size + self.group * self.value_size
 
     def _for_each(self, shared: Array) -> Array:
-        """For each value head. Otherwise XLA would transpose the states, to make one product."""
+        """Broadcast to each value head, or XLA would transpose the states to make one matmul."""
         return jnp.broadcast_to(shared, (self.group, *shared.shape))
 
     def _convolved(
         self, state: State, weights: Array, rows: Rows, ancestors: Array
     ) -> Float[Array, "rows channels"]:
-        """A node's taps read its ancestors, and past the root the state's recent inputs."""
+        """Apply the causal convolution along each node's ancestors, then the state's inputs."""
         inputs = jnp.concatenate([state.recent, rows.inputs]).astype(jnp.float32)
         sources = _last_on(ancestors, self.taps, saved=self.taps - 1)
         taps = (inputs[sources[:, tap]] * weights[tap] for tap in range(self.taps))
@@ -131,7 +131,7 @@ class DeltaRule:
 
 
 def _last_on(path: Bool[Array, "*paths rows"], count: int, saved: int) -> Int32[Array, "*paths n"]:
-    """Where the last `count` rows of a path lie, oldest first, if `saved` rows precede them all."""
+    """The indices of a path's last `count` tokens, oldest first, if `saved` tokens come first."""
     ranks = path.cumsum(-1)
     wanted = ranks[..., -1:] + np.arange(1 - count, 1)
     rows = (ranks[..., None, :] < wanted[..., None]).sum(-1)
@@ -141,9 +141,9 @@ def _last_on(path: Bool[Array, "*paths rows"], count: int, saved: int) -> Int32[
 def _solve(
     matrix: Float[Array, "group rows rows"], right: Float[Array, "group rows value_size"]
 ) -> Float[Array, "group rows value_size"]:
-    """The x for which (I + L) x = `right`, where L is what lies below the matrix's diagonal.
+    """Solve (I + L) x = `right`, where L is what lies below the matrix's diagonal.
 
-    The inverse is built on ever larger diagonal blocks, by products alone. Unlike the series
+    The inverse is built on ever larger diagonal blocks, by matmuls alone. Unlike the series
     I - L + L² - ..., no step holds numbers larger than the result's.
     """
     i, j = np.indices(matrix.shape[1:])
@@ -154,8 +154,8 @@ def _solve(
 
     inverse = np.float32(i == j) - joining(1)
     for level in range(1, (len(i) - 1).bit_length()):
-        inverse -= _product(_product(inverse, joining(2**level)), inverse)
-    return _product(inverse, right)
+        inverse -= _matmul(_matmul(inverse, joining(2**level)), inverse)
+    return _matmul(inverse, right)
 
 
 def _unit(x: Float[Array, "rows key_size"]) -> Float[Array, "rows key_size"]:
@@ -167,7 +167,7 @@ def _shape(dtype: str, *sizes: int) -> Any:
 
 
 class Dynamics(Splittable):
-    """The weights that are not matrices. On a mesh, each device has those of its key heads."""
+    """The convolution and decay weights. On a mesh, each device has those of its key heads."""
 
     def __init__(self, config: RecurrentConfig, channels: int, rngs: nnx.Rngs) -> None:
         shape = config.key_heads, config.taps, channels
@@ -182,7 +182,10 @@ class Dynamics(Splittable):
 
 
 class DeltaNet(nnx.Module):
-    """The rows of `in_proj` lie by key head, so that a mesh can split them: see `delta_tensors`."""
+    """The projections, gates and norm around `DeltaRule`.
+
+    Loading regroups the rows of `in_proj` by key head, so that a mesh can split them.
+    """
 
     def __init__(
         self, layer: LayerConfig, config: RecurrentConfig, dtype: str, rngs: nnx.Rngs
@@ -204,13 +207,13 @@ class DeltaNet(nnx.Module):
 
     @property
     def kv_spec(self) -> StateSpec:
-        """What the layer keeps; or, for one device's slice of it, that device's part."""
+        """The spec of the layer's state: on a mesh, of this device's part."""
         split = self.in_proj.split
         spec = StateSpec(self.heads, self.rule, False, split.parts if split else 1)
         return spec.share(self.in_proj.slices)
 
     def __call__(
-        self, x: Hidden, attend: Attend, memory: Any, dtype: DTypeLike | None = None
+        self, x: Hidden, attend: Attend, memory: Any, dtype: OutDtype = None
     ) -> tuple[Hidden, Any]:
         spec, tokens = self.kv_spec, x.shape[:-1]
         inputs, z, b, a = project_all(

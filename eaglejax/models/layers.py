@@ -1,9 +1,7 @@
-"""The small parts of a model, for targets and heads alike.
+"""Linear layers, norms, the MLP and sharded logits, for targets and drafters alike.
 
 Attributes are named as in Hugging Face checkpoints, so a weight's path is its tensor's name.
 On a mesh, each device runs this same code on its slices of the weights (see `sharding.py`).
-
-Working on whole rows of logits, although each device makes only its own tokens' columns.
 """
 
 from collections.abc import Callable
@@ -25,14 +23,18 @@ from eaglejax.ops.numerics import ACTIVATIONS, branch_dtype
 from eaglejax.quantised import QuantisedWeight
 
 Hidden = Float[Array, "*tokens hidden"]
+Input = Float[Array, "*tokens in"]
+Output = Float[Array, "*tokens out"]
+OutDtype = DTypeLike | None  # of a layer's result; None: that of its input
+Result = TypeVar("Result")
 
 
 class Buffer(nnx.Variable):
-    """Part of a checkpoint, but not an `nnx.Param`: neither trained, nor rounded by `dtype`."""
+    """A checkpoint's tensor that is not an `nnx.Param`: neither trained, nor cast by `dtype`."""
 
 
 class Linear(Splittable):
-    """A matrix stored `[out, in]`. An embedding table is one too, with a row for each token."""
+    """A linear layer, stored `[out, in]`. An embedding table is one too, with a row a token."""
 
     def __init__(
         self,
@@ -47,33 +49,27 @@ class Linear(Splittable):
         self.weight = nnx.Param(jax.random.normal(rngs.params(), (outputs, inputs)) * inputs**-0.5)
         self.bias = nnx.Param(jnp.zeros(outputs, jnp.float32)) if bias else None
 
-    def __call__(
-        self, x: Float[Array, "*tokens in"], dtype: DTypeLike | None = None
-    ) -> Float[Array, "*tokens out"]:
-        """As `dtype`, or as `x` is. A sum over devices stays narrow, to spare their links."""
+    def __call__(self, x: Input, dtype: OutDtype = None) -> Output:
+        """Apply the layer. A sum over devices uses a narrow dtype, to spare their links."""
         summed = branch_dtype(x.dtype) if self.is_partial else dtype
-        (product,) = project(*self._operands(x), out_dtype=summed)
-        return self.finish(product).astype(dtype or x.dtype)
+        (y,) = project(*self._operands(x), out_dtype=summed)
+        return self.finish(y).astype(dtype or x.dtype)
 
-    def _operands(self, x: Float[Array, "*tokens in"]) -> tuple[Array, Array | QuantisedWeight]:
-        """A device's part of a packed matrix may need inputs that other devices made."""
+    def _operands(self, x: Input) -> tuple[Array, Array | QuantisedWeight]:
+        """The matmul's operands. A shard of a quantised weight may need other devices' inputs."""
         weight = self.weight[...]
-        if (
-            not isinstance(weight, QuantisedWeight)
-            or self.split is None
-            or self.split.axis != INPUTS
-        ):
+        if not (isinstance(weight, QuantisedWeight) and self.split and self.split.axis == INPUTS):
             return x, weight
         if self.is_partial and weight.order is not None:
             whole = jax.lax.all_gather(x, MODEL, axis=-1, tiled=True)
             return whole[..., weight.order], replace(weight, order=None)
-        if x.shape[-1] < weight.shape[INPUTS]:  # it could not be cut where the inputs are
+        if x.shape[-1] < weight.shape[INPUTS]:  # the weight could not be split as its inputs are
             return jax.lax.all_gather(x, MODEL, axis=-1, tiled=True), weight
         return x, weight
 
     @property
     def is_partial(self) -> bool:
-        """Whether each device's product is only a term of the whole."""
+        """Whether each device's matmul gives only a partial sum."""
         return self.split is not None and self.split.axis == INPUTS and self.slices > 1
 
     @property
@@ -85,6 +81,7 @@ class Linear(Splittable):
 
     @row_wise
     def rows(self, token_ids: Int32[Array, "*tokens"], dtype: str) -> Hidden:
+        """Look up the tokens' embeddings."""
         # In a loop on a CPU, XLA would otherwise widen the whole table to float32 beforehand.
         table, token_ids = jax.lax.optimization_barrier((self.weight[...], token_ids))
         if self.slices == 1:
@@ -99,37 +96,36 @@ class Linear(Splittable):
         return own if self.slices == 1 else jax.lax.all_gather(own, MODEL, axis=-1, tiled=True)
 
     def own_logits(self, x: Hidden) -> Float[Array, "*tokens own_vocab"]:
+        """The float32 logits for this device's part of the vocabulary."""
         return soft_cap(project(x, self.weight[...], out_dtype=jnp.float32)[0], self.logit_cap)
 
-    def finish(self, product: Float[Array, "*tokens out"]) -> Float[Array, "*tokens out"]:
-        """Sum the devices' partial products, and add the bias once."""
+    def finish(self, y: Output) -> Output:
+        """Add up the devices' partial sums, and add the bias once."""
         if self.is_partial:
-            product = jax.lax.psum(product, MODEL)
-        return product if self.bias is None else product + self.bias[...].astype(product.dtype)
+            y = jax.lax.psum(y, MODEL)
+        return y if self.bias is None else y + self.bias[...].astype(y.dtype)
 
 
 def token_table(hidden: int, vocab: int, rngs: nnx.Rngs, logit_cap: float | None = None) -> Linear:
-    """An embedding or an output layer."""
+    """Build an embedding or an output layer, which a mesh splits by vocabulary."""
     return Linear(hidden, vocab, rngs, split=Split(OUTPUTS, vocab), logit_cap=logit_cap)
 
 
 def soft_cap(logits: Array, cap: float | None) -> Array:
-    """An overflow stays in sight."""
-    return (
-        logits
-        if cap is None
-        else jnp.where(jnp.isinf(logits), logits, cap * jnp.tanh(logits / cap))
-    )
+    """Squash logits to within `cap`, but leave infinities, so that an overflow is detected."""
+    if cap is None:
+        return logits
+    return jnp.where(jnp.isinf(logits), logits, cap * jnp.tanh(logits / cap))
 
 
-def project_all(x: Float[Array, "*tokens in"], *layers: Linear) -> list[Array]:
-    """Several layers on one input, in one call: a CPU then wakes its threads once."""
-    products = project(x, *(layer.weight[...] for layer in layers))
-    return [layer.finish(product) for product, layer in zip(products, layers, strict=True)]
+def project_all(x: Input, *layers: Linear) -> list[Array]:
+    """Apply several layers to one input in one call, so that a CPU wakes its threads once."""
+    outputs = project(x, *(layer.weight[...] for layer in layers))
+    return [layer.finish(y) for y, layer in zip(outputs, layers, strict=True)]
 
 
 def normalise(x: Hidden, eps: float) -> Hidden:
-    """To a root mean square of 1, in float32."""
+    """Scale to a root mean square of 1, in float32."""
     wide = x.astype(jnp.float32)
     return wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)
 
@@ -148,7 +144,7 @@ class RMSNorm(nnx.Module):
         weight = self.weight[...].astype(jnp.float32)
         return weight + self.offset if self.offset else weight
 
-    def __call__(self, x: Hidden, dtype: DTypeLike | None = None) -> Hidden:
+    def __call__(self, x: Hidden, dtype: OutDtype = None) -> Hidden:
         return (normalise(x, self.eps) * self.gain).astype(dtype or x.dtype)
 
 
@@ -160,12 +156,9 @@ class MLP(nnx.Module):
         self.up_proj = Linear(hidden, inner, rngs, config.mlp_bias, Split(OUTPUTS, inner))
         self.down_proj = Linear(inner, hidden, rngs, config.mlp_bias, Split(INPUTS, inner))
 
-    def __call__(self, x: Hidden, dtype: DTypeLike | None = None) -> Hidden:
+    def __call__(self, x: Hidden, dtype: OutDtype = None) -> Hidden:
         gate, up = project_all(x, self.gate_proj, self.up_proj)
         return self.down_proj(ACTIVATIONS[self.activation](gate) * up, dtype)
-
-
-Result = TypeVar("Result")
 
 
 def map_logits(
@@ -176,22 +169,23 @@ def map_logits(
     shared: tuple = (),
     base: Float[Array, "groups vocab"] | None = None,
 ) -> Result:
-    """`function(layer.logits(x), *columns, *shared)`, for a function that works row by row.
+    """Compute `function(layer.logits(x), *columns, *shared)`, where it works row by row.
 
-    Devices trade columns for rows, and each works on its share of the rows. That moves a fraction
-    of what gathering the logits would, and `function` needs no collective. It may close over no
-    array: pass those as `shared`. Each row of `base` is added to an equal run of the logits' rows.
+    On a mesh, each device makes the logits of part of the vocabulary. An all-to-all then gives each
+    a share of whole rows. That moves a fraction of what an all-gather would, and `function` needs
+    no collective. It may close over no array: pass those as `shared`. Each row of `base` is added
+    to an equal run of the logits' rows.
     """
 
-    def based(logits: Array, base: Array | None) -> Array:
+    def with_base(logits: Array, base: Array | None) -> Array:
         return logits if base is None else logits + jnp.repeat(base, len(x) // len(base), axis=0)
 
     # Op by op, a loop cannot branch on each device's own values.
     if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
-        return function(based(layer.logits(x), base), *columns, *shared)
+        return function(with_base(layer.logits(x), base), *columns, *shared)
 
     def share_rows(layer: Linear, x: Array, base: Array, columns: tuple, shared: tuple) -> Result:
-        logits, devices = based(layer.own_logits(x), base), layer.slices
+        logits, devices = with_base(layer.own_logits(x), base), layer.slices
         if devices == 1:
             return function(logits, *columns, *shared)
         padded = jnp.pad(logits, ((0, -len(x) % devices), (0, 0)))
@@ -208,7 +202,7 @@ def map_logits(
 
 
 def split_logits(layer: Linear, x: Float[Array, "rows hidden"]) -> Float[Array, "rows vocab"]:
-    """Left on the devices that made them, to be a `base`."""
+    """Compute logits and leave them sharded by vocabulary, as a `base` for `map_logits`."""
     mesh = mesh_of(layer)
     specs = weight_specs(layer, mesh), P()
     return maybe_shard_map(Linear.own_logits, mesh, specs, _by_token(layer, mesh))(layer, x)

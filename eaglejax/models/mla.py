@@ -1,22 +1,25 @@
-"""Latent attention (MLA), in its absorbed form.
+"""Multi-head latent attention (MLA), in its absorbed form.
 
-A token keeps one row for all heads: its normed latent, then its rotated key. `kv_b_proj` would make
-each head's keys and values from the latent. Instead its key rows go into the queries, and its value
-rows come after attention. So there is one KV head, whose value is the start of its key.
+A token keeps one vector for all heads: its normed latent c, then its rotated key r. `kv_b_proj`
+would expand c into each head's keys (by Wk) and values (by Wv). Instead Wk goes into the queries
+and Wv comes after attention, so there is one KV head, whose value is the start of its key:
+
+    query = [q Wk ; rope(q_rot)], key = [c ; r], result = Wv (softmax(scale * query . key) c)
+
+`scale` is that of the expanded form, with YaRN's `mscale_all_dim`.
 """
 
 from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
-from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32
 
 from eaglejax.kvcache.paged import Attend
 from eaglejax.kvcache.specs import KVSpec
 from eaglejax.models.attention import Heads
 from eaglejax.models.config import LatentConfig, LayerConfig
-from eaglejax.models.layers import Hidden, Linear, RMSNorm, project_all
+from eaglejax.models.layers import Hidden, Input, Linear, OutDtype, RMSNorm, project_all
 from eaglejax.models.rope import Rotation
 from eaglejax.models.sharding import INPUTS, OUTPUTS, Split
 from eaglejax.ops.matmul.per_head import HeadRows, per_head_matmul
@@ -25,9 +28,9 @@ LATENT_NORM_EPS = 1e-6  # as in Transformers, whatever the other norms have
 
 
 class Expansion(Linear):
-    """For each head, the rows that make its keys and then those that make its values.
+    """`kv_b_proj`: for each head, the rows that make its keys, then those that make its values.
 
-    It is read by head and in both directions, so an engine leaves it out of its panels.
+    It is read by head and in both directions, so the engine does not prepack it.
     """
 
     def __init__(self, heads: int, latent: LatentConfig, rngs: nnx.Rngs) -> None:
@@ -39,7 +42,7 @@ class Expansion(Linear):
     def queries(
         self, q: Float[Array, "*tokens heads unrotated"]
     ) -> Float32[Array, "*tokens heads rank"]:
-        """Queries that score a latent as `q` would score its key."""
+        """Absorb Wk: return queries that score a latent as `q` would score its key."""
         return self._by_head(self.key_rows, q)
 
     def values(
@@ -53,7 +56,7 @@ class Expansion(Linear):
 
 
 class LatentAttention(nnx.Module):
-    """On a mesh each device has some of the heads, and computes and keeps every row itself."""
+    """An MLA layer. On a mesh, each device has some of the heads, and its own copy of all KV."""
 
     def __init__(
         self, config: LayerConfig, inputs: int, dtype: str, is_draft: bool, rngs: nnx.Rngs
@@ -84,50 +87,45 @@ class LatentAttention(nnx.Module):
         )
 
     def kv_weights(self) -> tuple[Linear, ...]:
-        """All that it takes to extend the KV."""
+        """The projections that a drafter needs in order to extend its KV."""
         return (self.kv_a_proj_with_mqa,)
 
     def __call__(
-        self,
-        x: Float[Array, "*tokens in"],
-        rotate: Rotation,
-        attend: Attend,
-        memory: Any,
-        dtype: DTypeLike | None = None,
+        self, x: Input, rotate: Rotation, attend: Attend, memory: Any, dtype: OutDtype = None
     ) -> tuple[Hidden, Any]:
-        q, kv = self._products(x)
-        k, v = self._row(kv[..., None, :], rotate)
+        q, kv = self._project(x)
+        k, v = self._key_and_value(kv[..., None, :], rotate)
         attended, memory = attend(self.kv_spec, memory, self._queries(q, rotate), k, v)
         values = self.kv_b_proj.values(attended)
         return self.o_proj(values.reshape(*x.shape[:-1], -1), dtype), memory
 
-    def _products(self, x: Float[Array, "*tokens in"]) -> list[Array]:
-        """A head that only extends its KV needs no queries. Apart, the compiler can drop them."""
+    def _project(self, x: Input) -> list[Array]:
+        """Project to q and kv. A drafter's q is separate, so that XLA can drop it if unused."""
         is_direct = self.latent.query_rank is None
         layers = self.q_proj if is_direct else self.q_a_proj, self.kv_a_proj_with_mqa
         q, kv = (each(x) for each in layers) if self.kv_spec.is_draft else project_all(x, *layers)
         return [q if is_direct else self.q_b_proj(self.q_a_layernorm(q)), kv]
 
-    def _row(self, product: Heads, rotate: Rotation) -> tuple[Heads, Heads]:
-        """The key and its value. As in `contained`, but the NaN must lie outside the value."""
-        latent, rotary = jnp.split(product, [self.latent.rank], axis=-1)
+    def _key_and_value(self, projected: Heads, rotate: Rotation) -> tuple[Heads, Heads]:
+        """Build the cached key and value. As in `contained`, an overflow's NaN avoids the value."""
+        latent, rotary = jnp.split(projected, [self.latent.rank], axis=-1)
         latent, rotary = self.kv_a_layernorm(latent), self._rotated(rotary, rotate)
-        is_sound = jnp.isfinite(jnp.concatenate([latent, rotary], axis=-1)).all(-1, keepdims=True)
-        value = jnp.where(is_sound, latent, 0)
-        return jnp.concatenate([value, jnp.where(is_sound, rotary, jnp.nan)], axis=-1), value
+        is_finite = jnp.isfinite(jnp.concatenate([latent, rotary], axis=-1)).all(-1, keepdims=True)
+        value = jnp.where(is_finite, latent, 0)
+        return jnp.concatenate([value, jnp.where(is_finite, rotary, jnp.nan)], axis=-1), value
 
-    def _queries(self, product: Float[Array, "*tokens width"], rotate: Rotation) -> Heads:
+    def _queries(self, projected: Float[Array, "*tokens width"], rotate: Rotation) -> Heads:
         size = self.latent.unrotated_size + self.config.head_size
-        by_head = product.reshape(*product.shape[:-1], -1, size)
+        by_head = projected.reshape(*projected.shape[:-1], -1, size)
         unrotated, rotary = jnp.split(by_head, [self.latent.unrotated_size], axis=-1)
         parts = self.kv_b_proj.queries(unrotated), self._rotated(rotary.astype(jnp.float32), rotate)
-        # Every `attend` scales by the row's width ** -0.5, so the queries make up the difference.
+        # Every `attend` scales by the key's width ** -0.5, so the queries make up the difference.
         gain = (self.config.score_scale or size**-0.5) * self.kv_spec.head_size**0.5
-        q = (jnp.concatenate(parts, axis=-1) * gain).astype(product.dtype)
+        q = (jnp.concatenate(parts, axis=-1) * gain).astype(projected.dtype)
         return jnp.where(jnp.isinf(q), jnp.nan, q)  # scores of minus infinity hide an overflow
 
     def _rotated(self, x: Heads, rotate: Rotation) -> Heads:
-        """Neighbours become halves. Queries and keys agree, so nothing need put them back."""
+        """Apply RoPE. Interleaved pairs are left as halves, since queries and keys agree."""
         if self.latent.interleaved:
             x = x.reshape(*x.shape[:-1], -1, 2).swapaxes(-1, -2).reshape(x.shape)
         return rotate(x)

@@ -1,7 +1,4 @@
-"""Which experts each token runs, and what each one's result counts for.
-
-A mixture of experts: many MLPs, of which each token runs a few.
-"""
+"""Mixture-of-experts layers: a router picks a few of many MLPs for each token, and weighs them."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -9,12 +6,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int32
 
 from eaglejax.mesh import MODEL
 from eaglejax.models.config import ExpertsConfig, LayerConfig
-from eaglejax.models.layers import MLP, Buffer, Hidden, Linear, normalise
+from eaglejax.models.layers import MLP, Buffer, Hidden, Linear, OutDtype, normalise
 from eaglejax.models.sharding import Split, Splittable
 from eaglejax.ops.moe import run_experts
 from eaglejax.ops.numerics import branch_dtype
@@ -29,6 +25,8 @@ class Routes(NamedTuple):
 
 
 class Router(Linear):
+    """Picks each token's top-k experts and their weights."""
+
     def __init__(self, hidden: int, config: ExpertsConfig, rngs: nnx.Rngs) -> None:
         super().__init__(hidden, config.count, rngs)
         self.config = config
@@ -42,10 +40,10 @@ class Router(Linear):
         held = jnp.float32 if isinstance(weight, QuantisedWeight) else weight.dtype
         logits = self.own_logits(x.astype(jnp.promote_types(x.dtype, held)))
         scores = jax.nn.sigmoid(logits) if config.sigmoid else jax.nn.softmax(logits)
-        ranks = scores + self.e_score_correction_bias[...] if config.sigmoid else scores
+        priority = scores + self.e_score_correction_bias[...] if config.sigmoid else scores
         if config.chosen_groups < config.groups:
-            ranks = _within_best_groups(ranks, config.groups, config.chosen_groups)
-        experts = jax.lax.top_k(ranks, config.chosen)[1]
+            priority = _within_best_groups(priority, config.groups, config.chosen_groups)
+        experts = jax.lax.top_k(priority, config.chosen)[1]
         weights = jnp.take_along_axis(scores, experts, axis=-1)
         if config.normalise:
             weights /= weights.sum(-1, keepdims=True) + 1e-20  # every sigmoid may underflow
@@ -53,7 +51,7 @@ class Router(Linear):
 
 
 class NormedRouter(nnx.Module):
-    """Reads the residual stream through a norm of its own, and has a gain for each expert."""
+    """Gemma's router, with its own norm of the residual stream and a gain for each expert."""
 
     def __init__(self, layer: LayerConfig, config: ExpertsConfig, rngs: nnx.Rngs) -> None:
         self.eps = layer.norm_eps
@@ -67,16 +65,16 @@ class NormedRouter(nnx.Module):
         return Routes(experts, weights * jnp.take(self.per_expert_scale[...], experts))
 
 
-def _within_best_groups(ranks: Scores, groups: int, chosen: int) -> Scores:
-    """A group is as good as its two best experts together."""
-    grouped = ranks.reshape(*ranks.shape[:-1], groups, -1)
+def _within_best_groups(priority: Scores, groups: int, chosen: int) -> Scores:
+    """Mask the experts outside the best groups. A group scores the sum of its two best experts."""
+    grouped = priority.reshape(*priority.shape[:-1], groups, -1)
     best = jax.lax.top_k(jax.lax.top_k(grouped, 2)[0].sum(-1), chosen)[1]
     is_best = (best[..., None] == jnp.arange(groups)).any(-2)
-    return jnp.where(is_best[..., None], grouped, -jnp.inf).reshape(ranks.shape)
+    return jnp.where(is_best[..., None], grouped, -jnp.inf).reshape(priority.shape)
 
 
 class Experts(Splittable):
-    """Stacked `[expert, out, in]`, gate above up. On a mesh, each device has some of them whole."""
+    """The expert MLPs, stacked `[expert, out, in]`, gate above up. A mesh splits them by expert."""
 
     def __init__(self, layer: LayerConfig, config: ExpertsConfig, rngs: nnx.Rngs) -> None:
         def stack(outputs: int, inputs: int) -> nnx.Param:
@@ -88,12 +86,12 @@ class Experts(Splittable):
         self.gate_up_proj = stack(2 * config.intermediate_size, layer.hidden_size)
         self.down_proj = stack(layer.hidden_size, config.intermediate_size)
 
-    def __call__(self, x: Hidden, routes: Routes, dtype: DTypeLike | None = None) -> Hidden:
+    def __call__(self, x: Hidden, routes: Routes, dtype: OutDtype = None) -> Hidden:
         own = self.down_proj.shape[0]
         experts = routes.experts
         if own < self.count:
             experts -= own * jax.lax.axis_index(MODEL)
-        # Padding is zeros, for which any expert gives zeros: it need not wake one.
+        # Padding is zeros, for which any expert gives zeros, so it is routed to none.
         is_wanted = (experts >= 0) & (experts < own) & (x != 0).any(-1, keepdims=True)
         results = run_experts(
             x.reshape(-1, x.shape[-1]),
@@ -109,7 +107,7 @@ class Experts(Splittable):
 
 
 class MoE(nnx.Module):
-    """Stands in for a layer's MLP."""
+    """A router, its experts and any shared expert, in place of a layer's MLP."""
 
     def __init__(self, layer: LayerConfig, config: ExpertsConfig, rngs: nnx.Rngs) -> None:
         self.gate = Router(layer.hidden_size, config, rngs)
@@ -121,7 +119,7 @@ class MoE(nnx.Module):
         self.shared_experts = None if gated else mlp
         self.shared_expert_gate = Linear(layer.hidden_size, 1, rngs) if gated else None
 
-    def __call__(self, x: Hidden, dtype: DTypeLike | None = None) -> Hidden:
+    def __call__(self, x: Hidden, dtype: OutDtype = None) -> Hidden:
         routed = self.experts(x, self.gate.route(x), dtype)
         if self.shared_expert is not None and self.shared_expert_gate is not None:
             share = jax.nn.sigmoid(self.shared_expert_gate(x, dtype))

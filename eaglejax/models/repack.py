@@ -1,8 +1,6 @@
-"""Reading and recutting the packed codes of quantised matrices.
+"""Converts and regroups the codes of quantised matrices on the host, changing no weight's value.
 
-Formats store a code plus half its range, so flipping its top bit makes it two's complement.
-
-Recutting packed matrices, with no change to a weight, so that they can be joined or shared.
+Checkpoints store a code plus half its range, so flipping its top bit makes it two's complement.
 """
 
 import logging
@@ -18,6 +16,8 @@ from jaxtyping import Int8, Int32, Shaped
 from eaglejax.errors import EaglejaxError
 from eaglejax.quantised import QuantisedWeight
 
+log = logging.getLogger(__name__)
+
 Words = Int32[np.ndarray, "rows words"]
 Codes = Shaped[np.ndarray, "out bytes"]
 
@@ -27,21 +27,22 @@ _LOW_NIBBLES = np.uint32(0x0F0F0F0F)
 
 
 def from_words(words: Words, bits: int) -> Codes:
-    """Each word holds neighbours in a row, from its low bits up."""
+    """Convert compressed-tensors' codes: each word holds a row's neighbours, low bits first."""
     stored = np.ascontiguousarray(words).view(np.uint8)
     return stored ^ np.uint8(0x88) if bits == 4 else (stored ^ np.uint8(0x80)).view(np.int8)
 
 
 def from_gptq(words: Int32[np.ndarray, "words out"], bits: int) -> Codes:
-    turned = np.empty(words.shape[::-1], words.dtype)
+    """Convert GPTQ's codes, which are those of `from_words` transposed."""
+    transposed = np.empty(words.shape[::-1], words.dtype)
     for start in range(0, len(words), _BAND):
-        turned[:, start : start + _BAND] = words[start : start + _BAND].T
-    turned.view(np.uint8)[...] ^= np.uint8(0x88 if bits == 4 else 0x80)
-    return turned.view(np.uint8 if bits == 4 else np.int8)
+        transposed[:, start : start + _BAND] = words[start : start + _BAND].T
+    transposed.view(np.uint8)[...] ^= np.uint8(0x88 if bits == 4 else 0x80)
+    return transposed.view(np.uint8 if bits == 4 else np.int8)
 
 
 def from_awq(words: Int32[np.ndarray, "in words"]) -> Codes:
-    """Each word holds eight outputs of one input, so a byte takes its nibbles from two words."""
+    """Convert AWQ's codes. A word holds eight outputs of one input, so a byte needs two words."""
     inputs, count = words.shape
     codes = np.empty((count, 8, inputs // 2), np.uint8)
     for start in range(0, inputs, 8 * _BAND):
@@ -56,7 +57,7 @@ def from_awq(words: Int32[np.ndarray, "in words"]) -> Codes:
 
 
 def signed_values(codes: Shaped[np.ndarray, "*rows bytes"]) -> Int8[np.ndarray, "*rows in"]:
-    """One integer code to a byte."""
+    """Unpack 4-bit codes to one int8 each. Other codes are returned as they are."""
     if codes.dtype != np.uint8:
         return codes
     signed = codes.view(np.int8)
@@ -64,23 +65,21 @@ def signed_values(codes: Shaped[np.ndarray, "*rows bytes"]) -> Int8[np.ndarray, 
 
 
 def with_columns(codes: Codes, columns: Int32[np.ndarray, "in"]) -> Codes:
+    """Reorder a matrix's columns, which may be packed two to a byte."""
     if codes.dtype != np.uint8:
         return codes.take(columns, axis=1)
     taken = np.empty_like(codes)
     places, shifts = columns // 2, (columns % 2 * 4).astype(np.uint8)
     for start in range(0, len(codes), _BAND):
-        # Once turned, a column is a run of bytes, which moves far faster than single ones.
-        turned = np.ascontiguousarray(codes[start : start + _BAND].T)
-        nibbles = turned.take(places, axis=0) >> shifts[:, None]
+        # Once transposed, a column is a run of bytes, which moves far faster than single ones.
+        transposed = np.ascontiguousarray(codes[start : start + _BAND].T)
+        nibbles = transposed.take(places, axis=0) >> shifts[:, None]
         taken[start : start + _BAND] = (nibbles[::2] & 15 | nibbles[1::2] << 4).T
     return taken
 
 
-log = logging.getLogger(__name__)
-
-
 def regrouped(weight: QuantisedWeight, size: int) -> QuantisedWeight:
-    """In groups of `size`, which divides their own. The parts may be only shapes."""
+    """Repeat scales and zeros for groups of `size`, a divisor of their own. Shapes work too."""
 
     def repeat(part: Any) -> Any:
         if isinstance(part, jax.ShapeDtypeStruct):
@@ -94,7 +93,7 @@ def regrouped(weight: QuantisedWeight, size: int) -> QuantisedWeight:
 
 
 def stacked(experts: Sequence[Sequence[QuantisedWeight]], name: str) -> QuantisedWeight:
-    """Each expert's matrices one above the other, in the narrowest form that holds them all."""
+    """Stack the experts' matrices into one weight, in the narrowest format that holds them all."""
     if not all(np.array_equal(_order(each), _order(own[0])) for own in experts for each in own):
         log.warning("%s differ in 'g_idx' within an expert, so each weight keeps a scale", name)
         experts = [[_unsorted(each) for each in own] for own in experts]
@@ -132,6 +131,7 @@ def _zeros(weight: QuantisedWeight) -> Any:
 
 
 def _unsorted(weight: QuantisedWeight) -> QuantisedWeight:
+    """Undo the column order of `g_idx`, at the price of a scale for each weight."""
     places = np.argsort(_order(weight))
     single = replace(regrouped(weight, 1), order=None)
     return jax.tree.map(lambda part: with_columns(part, places), single)

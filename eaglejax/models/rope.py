@@ -52,7 +52,7 @@ class YarnScaling:
 
 @dataclass(frozen=True)
 class Rotation:
-    """The angles of one pass, shared by all its layers."""
+    """Applies RoPE at one pass's positions. Its layers share the angles."""
 
     cos: Float[Array, "*tokens 1 pairs"]
     sin: Float[Array, "*tokens 1 pairs"]
@@ -69,13 +69,13 @@ class Rotation:
 
 @dataclass(frozen=True)
 class Rope:
-    """Each kind of scaling slows some share of each frequency by its `factor`."""
+    """RoPE's settings. Each scaling divides a `slowed_share` of each frequency by its `factor`."""
 
     theta: float = 10_000.0
     scaling: LinearScaling | Llama3Scaling | YarnScaling | None = None
     amplitude: float = 1.0  # YaRN's attention factor
     paired_share: float = 1.0  # of a head, from its start; the rest is left as it is
-    turning_share: float = 1.0  # of the pairs; the slowest stand still
+    turning_share: float = 1.0  # of the pairs; the slowest are not rotated
 
     def frequencies(self, head_size: int) -> Float[np.ndarray, "pairs"]:
         width = int(head_size * self.paired_share)
@@ -89,6 +89,6 @@ class Rope:
     def at(self, positions: Int32[Array, "*tokens"], head_size: int) -> Rotation:
         angles = positions[..., None, None].astype(jnp.float32) * self.frequencies(head_size)
         # XLA thinks a sine cheap, and would compute it again in every layer, for every head.
-        # A true division it never repeats; the barrier keeps it from becoming a product.
+        # A true division it never repeats; the barrier keeps it from becoming a multiply.
         divisor = jax.lax.optimization_barrier(jnp.full_like(angles, 1 / self.amplitude))
         return Rotation(jnp.cos(angles) / divisor, jnp.sin(angles) / divisor)

@@ -1,9 +1,9 @@
-"""How a model is laid out on a mesh, and how its methods come to run on each device.
+"""Tensor parallelism: how weights are laid out on a mesh, and how methods run on each device.
 
 The layout is Megatron's. Attention is split by head and the MLP by its inner width: the first
 matrices by output, the last by input, so each ends in one all-reduce. Embeddings and output layers
-are split by token, and routed experts are dealt out whole. All else is on every device, as is
-whatever does not divide. The parts of a packed matrix are split as the matrix would be.
+are split by vocabulary, and routed experts by expert. All else is replicated, as is whatever does
+not divide. The parts of a quantised matrix are split as the matrix would be.
 """
 
 import math
@@ -45,14 +45,14 @@ OUTPUTS, INPUTS = 0, 1  # the axes of a matrix
 
 @dataclass(frozen=True)
 class Split:
-    """Devices may share a matrix along `axis`, if each gets the same number of its `parts`."""
+    """How a matrix is sharded: along `axis`, if each device gets equally many of its `parts`."""
 
     axis: int
     parts: int
     part_size: int = 1
 
     def spec(self, array: Array | QuantisedWeight, mesh: AnyMesh | None) -> P:
-        """For the matrix or its bias, which has only the axis of outputs."""
+        """The `PartitionSpec` of the matrix, or of its bias, which has only the axis of outputs."""
         axis = split_if_even(mesh, MODEL, self.parts)
         return P(*[None] * self.axis, axis) if axis and self.axis < array.ndim else P()
 
@@ -74,12 +74,12 @@ def weight_specs(models: Any, mesh: AnyMesh | None) -> Any:
 
 
 def quantised_specs(weight: QuantisedWeight, spec: P, mesh: AnyMesh | None) -> QuantisedWeight:
-    """A spec in place of each part, given that of the matrix."""
+    """A `PartitionSpec` in place of each part of a quantised weight, given that of the matrix."""
     devices, groups = axis_size(mesh, MODEL), weight.scales.shape[-1]
     by_input = _splits_inputs(spec)
     if by_input and (weight.codes.shape[-1] % devices or (groups > 1 and groups % devices)):
         spec, by_input = P(), False  # a cut would fall inside a byte or a group
-    # One scale for a whole row serves each device's part of it.
+    # A single scale for a whole row is replicated.
     by_group = P() if by_input and groups == 1 else spec
     order = P(MODEL) if by_input else spec if weight.ndim > 2 else P()
     specs: dict[str, Any] = {"codes": spec, "scales": by_group, "zeros": by_group, "order": order}
@@ -87,18 +87,16 @@ def quantised_specs(weight: QuantisedWeight, spec: P, mesh: AnyMesh | None) -> Q
 
 
 def with_whole_groups(weight: Any, spec: P, mesh: AnyMesh) -> Any:
-    """A packed matrix in groups that no cut between devices crosses. Others are as they were."""
-    if (
-        not (isinstance(weight, QuantisedWeight) and _splits_inputs(spec))
-        or weight.scales.shape[-1] == 1
-    ):
+    """Regroup a quantised matrix so that no group spans two devices. Leave other weights alone."""
+    has_groups = isinstance(weight, QuantisedWeight) and weight.scales.shape[-1] > 1
+    if not (has_groups and _splits_inputs(spec)):
         return weight
     own_inputs = weight.shape[INPUTS] // axis_size(mesh, MODEL)
     return regrouped(weight, math.gcd(weight.group_size, own_inputs))
 
 
 def place(models: Tree, mesh: Mesh) -> Tree:
-    """The models as loading lays them out. Those from `abstract` only gain their shardings."""
+    """Shard models over a mesh, as loading does. Abstract weights only gain their shardings."""
 
     def move(weight: Any, spec: P) -> Any:
         sharding = NamedSharding(mesh, spec)
@@ -111,7 +109,7 @@ def place(models: Tree, mesh: Mesh) -> Tree:
 
 
 def unsplit(model: Tree) -> Tree:
-    """The same weights, in a model that every device holds and runs whole."""
+    """A copy of the model, with the same weights, that every device holds and runs whole."""
     copy = jax.tree.map(lambda weight: weight, model)
     for _, node in nnx.iter_graph(copy):
         if isinstance(node, Splittable):
@@ -131,7 +129,7 @@ def check_mesh(mesh: Mesh | None) -> None:
 
 
 def most_devices(layers: Sequence[LayerConfig]) -> int:
-    """Any divisor of this can share the layers."""
+    """The largest tensor-parallel size for these layers. Any divisor of it works too."""
     experts = (layer.experts.count for layer in layers if layer.experts)
     return math.gcd(*(math.gcd(each.heads, each.intermediate_size) for each in layers), *experts)
 
@@ -139,7 +137,7 @@ def most_devices(layers: Sequence[LayerConfig]) -> int:
 def check_divides(
     layers: Sequence[LayerConfig], devices: int, what: str, available: int | None = None
 ) -> None:
-    """Refuse to share these layers among `devices`, unless all heads, MLPs and experts divide."""
+    """Refuse a tensor-parallel size that does not divide all heads, MLP widths and experts."""
     most = most_devices(layers)
     sizes = [size for size in range(1, (available or most) + 1) if most % size == 0]
     if devices in sizes:
@@ -158,7 +156,7 @@ def check_divides(
 
 
 def row_wise(method: Method) -> Method:
-    """Run `method(model, rows, *static)` on each device. The data axis may split the rows."""
+    """Make `method(model, rows, *static)` run on each device. The data axis may split the rows."""
 
     @partial(always_compiled, static_argnums=2)
     def on_mesh(model: Any, rows: Array, static: tuple) -> Any:
@@ -177,7 +175,7 @@ def row_wise(method: Method) -> Method:
 
 
 def over_pools(run: Method) -> Method:
-    """Do `run(model, *inputs, attend, pools)` on each device, with its heads of each pool."""
+    """Make `run(model, *inputs, attend, pools)` run on each device, on its heads of each pool."""
 
     @always_compiled
     def on_mesh(model: Any, *arguments: Any) -> Any:
@@ -209,7 +207,7 @@ def bytes_on_each_device(tree: Any) -> int:
 
 
 def _map_weights(function: Callable[[Any, P], Any], models: Any, mesh: AnyMesh | None) -> Any:
-    """`function(weight, spec)` for each array, or packed or adapted matrix."""
+    """Map `function(weight, spec)` over each array, quantised matrix and LoRA matrix."""
 
     def in_module(node: Any) -> Any:
         split = node.split if isinstance(node, Splittable) else None

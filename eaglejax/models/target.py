@@ -18,18 +18,20 @@ from eaglejax.models.sharding import over_pools, row_wise
 
 
 class States(NamedTuple):
-    """The residual stream of one pass, in the dtype of its arithmetic."""
+    """The hidden states of one pass, in the dtype of its arithmetic."""
 
     entering: list[Hidden]  # entry i enters layer i; the last leaves the last layer
     final: Hidden  # after the final norm
 
     def features(self, aux_layers: Sequence[int]) -> Float[Array, "*tokens features"]:
-        """The states that a drafter asked for, side by side."""
+        """Concatenate the hidden states that a drafter asked for."""
         states = [self.final if i == FINAL_STATE else self.entering[i] for i in aux_layers]
         return jnp.concatenate(states, axis=-1) if states else self.final[..., :0]
 
 
 class Target(nnx.Module):
+    """The model whose output is wanted. `run` is the pass that prefill and verification use."""
+
     def __init__(self, config: TargetConfig, rngs: nnx.Rngs) -> None:
         self.config = config
         hidden, vocab, cap = config.hidden_size, config.vocab_size, config.logit_cap
@@ -53,7 +55,7 @@ class Target(nnx.Module):
 
     @property
     def kv_specs(self) -> tuple[Spec, ...]:
-        """One for each layer that keeps KV or a state."""
+        """The spec of each layer that keeps KV or a state."""
         return tuple(each.kv_spec for each in self.layers if not each.config.shares_kv)
 
     @property
@@ -61,7 +63,7 @@ class Target(nnx.Module):
         return self.embed_tokens if self.lm_head is None else self.lm_head
 
     def without_layers(self) -> "Target":
-        """The same embedding and output layer, for a caller that needs no more."""
+        """A copy with no decoder layers, for a caller that needs only embeddings and logits."""
         shell = jax.tree.map(lambda weight: weight, self)
         shell.layers = nnx.List()
         return shell
@@ -88,7 +90,7 @@ class Target(nnx.Module):
         attend: Attend,
         memories: Sequence[Any],
     ) -> tuple[States, list[Any]]:
-        """One pass through all layers. `memories` has an entry for each of `kv_specs`."""
+        """Run all layers. `memories` has a pool for each of `kv_specs`, and is returned updated."""
         entering, unused = [embedded], iter(memories)
         x = embedded.astype(jnp.float32)  # 16 bits would round the whole stream at every branch
         updated: list[Any] = []

@@ -1,9 +1,7 @@
-"""Messages as OpenAI's clients write them, in the form that chat templates expect.
+"""Normalises OpenAI-style messages, and renders them in the form that a chat template can read.
 
-Rendering a conversation in the form that the model's chat template can read.
-
-Templates differ in how they take content, tool-call arguments and roles, and most pass over what
-they do not know. Each question is settled by rendering a short conversation that holds a probe.
+Templates differ in how they take content, tool-call arguments and roles, and most ignore what they
+do not know. Each question is settled by rendering a short conversation that holds a probe string.
 """
 
 import json
@@ -16,13 +14,22 @@ from eaglejax.tokenizer.control_tokens import ControlTokens, unescaped
 
 Message = Mapping[str, Any]
 Tool = Mapping[str, Any]  # a function's JSON schema
+Turn = dict[str, Any]  # a copy of a message, as the template gets it
 
+_PROBE = "7305918264"  # which no template escapes
+_USER: Turn = {"role": "user", "content": "Hi"}
+_REPLY: Turn = {"role": "assistant", "content": "Hello"}
+_CALL_ID = "a" * 9  # Mistral's templates insist on that length
+_SCHEMA = {"type": "object", "properties": {"n": {"type": "string", "description": "N"}}}
+_TOOL = {"type": "function", "function": {"name": "f", "description": "F", "parameters": _SCHEMA}}
+# Transformers reads these itself, and shows them to no template.
+_OWN_OPTIONS = ("chat_template", "continue_final_message")
 # The kinds of part that hold text, each with the key that has it.
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 
 
 def normalised(messages: Sequence[Message]) -> list[dict[str, Any]]:
-    """Copies, as vLLM makes them: each content a string, and each call's arguments a dict."""
+    """Check and copy messages as vLLM does: content becomes a string, and call arguments a dict."""
     if not isinstance(messages, list | tuple) or not messages:
         raise EaglejaxError("a conversation is a list of at least one message")
     copies = []
@@ -86,18 +93,6 @@ def _parsed(arguments: Any) -> Any:
     return arguments or {}
 
 
-Turn = dict[str, Any]
-
-_PROBE = "7305918264"  # which no template escapes
-_USER: Turn = {"role": "user", "content": "Hi"}
-_REPLY: Turn = {"role": "assistant", "content": "Hello"}
-_CALL_ID = "a" * 9  # Mistral's templates insist on that length
-_SCHEMA = {"type": "object", "properties": {"n": {"type": "string", "description": "N"}}}
-_TOOL = {"type": "function", "function": {"name": "f", "description": "F", "parameters": _SCHEMA}}
-# Transformers reads these itself, and shows them to no template.
-_OWN_OPTIONS = ("chat_template", "continue_final_message")
-
-
 class ChatTemplate:
     """A Transformers tokenizer's template, with one call's `apply_chat_template` options."""
 
@@ -143,7 +138,7 @@ class ChatTemplate:
         return self._apply(turns, self._options)
 
     def render_escaped(self, turns: list[Turn], controls: ControlTokens) -> str:
-        """Render with each control token escaped that is not the template's own."""
+        """Render the turns, escaping every control token that the template did not write itself."""
         options = {
             name: value if name in _OWN_OPTIONS else controls.mark(value)
             for name, value in self._options.items()
@@ -176,12 +171,13 @@ class ChatTemplate:
 
     def _fit_roles(self, turns: list[Turn]) -> list[Turn]:
         """Make `developer` a system message if need be, and refuse a role that would be lost."""
-        if not all(self._knows_developer(at) for role, at in _places(turns) if role == "developer"):
+        places = (is_first for role, is_first in _unusual_roles(turns) if role == "developer")
+        if not all(map(self._knows_developer, places)):
             turns = [t | {"role": "system"} if t["role"] == "developer" else t for t in turns]
-            if ("system", False) in _places(turns) and not self._shows_two_system_messages():
+            if ("system", False) in _unusual_roles(turns) and not self._shows_two_system_messages():
                 turns = _with_one_system_message(turns)
-        for role, is_first in _places(turns):
-            # If the template raises, its own words will say more.
+        for role, is_first in _unusual_roles(turns):
+            # A template that raises is left to do so later, since its own error says more.
             if self._shows_content and self._shows(_with_role(role, is_first)) is False:
                 where = "" if is_first or role == "tool" else " after the first"
                 raise EaglejaxError(f"the chat template leaves out a {role!r} message{where}")
@@ -191,12 +187,12 @@ class ChatTemplate:
         return turns
 
     def _knows_developer(self, is_first: bool) -> bool:
-        """A template's `else` may show the message too, but as the assistant's."""
+        """Whether the template has this role. Its `else` may show one too, as the assistant's."""
         text, other = (self._probe(_with_role(role, is_first)) for role in ("developer", "other"))
         return text is not None and _PROBE in text and text != other
 
     def _shows_two_system_messages(self) -> bool | None:
-        """Some templates take one only at the start, and some keep only the last."""
+        """Whether both reach the prompt. Some templates take only a first, or keep the last."""
         turns = [{"role": "system", "content": _PROBE[::-1]}, *_with_role("system", False)]
         text = self._probe(turns)
         return None if text is None else _PROBE in text and _PROBE[::-1] in text
@@ -220,17 +216,17 @@ class ChatTemplate:
             raise EaglejaxError(f"the chat template failed: {cause}") from error
 
 
-def _places(turns: list[Turn]) -> list[tuple[str, bool]]:
+def _unusual_roles(turns: list[Turn]) -> list[tuple[str, bool]]:
     """Each role that a template may not know, and whether it opens the conversation."""
     places = dict.fromkeys((turn["role"], index == 0) for index, turn in enumerate(turns))
     return [place for place in places if place[0] not in ("user", "assistant")]
 
 
 def _with_one_system_message(turns: list[Turn]) -> list[Turn]:
-    orders = [turn for turn in turns if turn["role"] == "system"]
-    text = "\n\n".join("\n".join(text_parts(turn)) for turn in orders)
-    merged = orders[0] | {"content": text}
-    first = merged if isinstance(orders[0]["content"], str) else _as_one_part(merged)
+    system = [turn for turn in turns if turn["role"] == "system"]
+    text = "\n\n".join("\n".join(text_parts(turn)) for turn in system)
+    merged = system[0] | {"content": text}
+    first = merged if isinstance(system[0]["content"], str) else _as_one_part(merged)
     return [first, *(turn for turn in turns if turn["role"] != "system")]
 
 

@@ -1,4 +1,4 @@
-"""Keeping the control tokens that a caller spells apart from those that a chat template writes.
+"""Stops a message's text from injecting control tokens, such as `<|im_end|>`, into a prompt.
 
 A control token is a special token, or an added token that the template uses. The caller's strings
 get a `MARK` wherever one could begin or end. The template copies the marks, so any control token
@@ -43,9 +43,7 @@ class ControlTokens:
         self._unknown_id = backend.unk_token_id
         listed = backend.chat_control_tokens or ()
         added = (token.content for token in self._added.values())
-        self.of_template = {
-            token for token in added if token in listed or _is_used(token, template)
-        }
+        self.of_template = {each for each in added if each in listed or _is_used(each, template)}
         self._ids = {
             token.content: token_id
             for token_id, token in self._added.items()
@@ -69,7 +67,7 @@ class ControlTokens:
         self.not_in_replies = sorted(self._ids.keys() - (in_replies - special))
 
     def mark_message(self, message: Mapping[str, Any]) -> dict[str, Any]:
-        """Mark a message. Content that is no tool's keeps its markers of thoughts and calls."""
+        """Mark a message. Content keeps its thinking and tool-call tokens, except a tool's."""
         keeps_markers = message["role"] != "tool"
         return {
             self.mark(key): self.mark(value, keeps_markers and key == "content")
@@ -129,7 +127,7 @@ class ControlTokens:
 
     @cached_property
     def _forgeable(self) -> frozenset[int]:
-        """The unknown token is special, but any text may give it."""
+        """The control tokens' ids, less the unknown token, which any text may produce."""
         return frozenset(self._ids.values()) - {self._unknown_id}
 
     @cached_property

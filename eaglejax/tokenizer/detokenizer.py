@@ -1,10 +1,4 @@
-"""Tokens to text as vLLM does it, with `DecodeStream`, in time that is linear on any ids.
-
-That stream decodes again, at every step, all the tokens that have shown nothing yet. So it is never
-given a token that has no text, nor more of a long run of broken characters until the run ends.
-
-Stop strings, found such that what has been shown is never taken back.
-"""
+"""Turns an answer's tokens into text as they arrive, and finds stop strings in that text."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -21,6 +15,12 @@ _BYTE = re.compile("<0x[0-9A-Fa-f]{2}>")  # SentencePiece's spelling of what its
 
 
 class Detokenizer:
+    """Decodes incrementally with `DecodeStream`, as vLLM does, but in linear time on any ids.
+
+    That stream decodes again, at every step, all the tokens that have shown nothing yet. So it is
+    never given a token with no text, nor more of a long run of broken characters until that ends.
+    """
+
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special: bool) -> None:
         self._pipeline, self._skip_special = tokenizer.pipeline, skip_special
         self._skipped = tokenizer.special_ids if skip_special else frozenset()
@@ -35,7 +35,7 @@ class Detokenizer:
         self._spoilt = False  # by one bad byte, which turns its whole run of bytes into U+FFFD
 
     def add(self, token: int) -> str:
-        """The text that this token completes."""
+        """Take the next token, and return the text that it completes."""
         if not self._has_text(token):
             return ""
         self._unshown.append(token)
@@ -74,7 +74,7 @@ class Detokenizer:
         return not self._spoilt
 
     def _has_text(self, token: int) -> bool:
-        """A model may have more rows than its tokenizer has tokens."""
+        """Whether a token adds text. A model's vocabulary may be larger than its tokenizer's."""
         return token not in self._skipped and self._pipeline.id_to_token(token) is not None
 
     def _is_byte(self, token: int) -> bool:
@@ -91,7 +91,7 @@ class Detokenizer:
 
 
 class TextStream:
-    """Holds back whatever may yet become a stop string."""
+    """Finds stop strings, holding back text that may become one, so that none is retracted."""
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
@@ -100,7 +100,7 @@ class TextStream:
         self._reach = max(map(len, stops), default=1) - 1
 
     def add(self, new: str, may_stop: bool) -> str | None:
-        """Returns the stop string that one token's text completes, if any, and cuts the text there.
+        """Add a token's text. If it completes a stop string, cut the text there and return that.
 
         Of several, that is the one that ends first, and then the first in the list, as in vLLM.
         """
@@ -119,7 +119,7 @@ class TextStream:
         return stop
 
     def read(self, final: bool) -> str:
-        """The text that has become certain since the last call."""
+        """Return the text that has become certain since the last call."""
         certain = len(self._unread) - (0 if final else self._possible_stop())
         text, self._unread = self._unread[:certain], self._unread[certain:]
         return text

@@ -1,4 +1,4 @@
-"""Reading a folder's tokenizer as Transformers' `AutoTokenizer` does.
+"""Loads a folder's tokenizer as Transformers' `AutoTokenizer` does.
 
 `AutoTokenizer` itself imports torch if that is installed, which costs seconds. So its choice of
 class is repeated here for the supported families, and the tests compare the two.
@@ -58,7 +58,7 @@ def read_backend(folder: Path, class_name: str | None = None) -> Any:
 
 
 def fingerprint_text(folder: Path, backend: Any) -> str:
-    """The folder's pipeline as JSON, which stays the same when its family gets a class of its own.
+    """The tokenizer as JSON, for a corpus's fingerprint. A family's new class does not change it.
 
     `backend` is what `read_backend` gave, and saves reading the files again.
     """
@@ -69,13 +69,13 @@ def fingerprint_text(folder: Path, backend: Any) -> str:
 
 def tokenizer_eos_ids(folder: Path) -> tuple[int, ...]:
     """The tokenizer's EOS, if it has one. vLLM stops at it, whatever the configs say."""
-    stated = _settings(folder)
-    if "added_tokens_decoder" not in stated:
-        stated |= JsonConfig.read_optional(folder / "special_tokens_map.json")
-    eos = stated.values.get("eos_token")
+    given = _settings(folder)
+    if "added_tokens_decoder" not in given:
+        given |= JsonConfig.read_optional(folder / "special_tokens_map.json")
+    eos = given.values.get("eos_token")
     eos = eos.get("content") if isinstance(eos, dict) else eos
     # Importing Transformers takes a second, which `load_target` is spared if the files are plain.
-    if isinstance(eos, str) and (found := _listed_id(folder, stated, eos)) is not None:
+    if isinstance(eos, str) and (found := _listed_id(folder, given, eos)) is not None:
         return (found,)
     if not has_tokenizer(folder) or (eos is None and _class_name(folder) == GENERIC):
         return ()
@@ -88,7 +88,7 @@ def tokenizer_eos_ids(folder: Path) -> tuple[int, ...]:
 
 def _class_name(folder: Path, families: Collection[str] = _USUAL) -> str:
     config, settings = JsonConfig.read_optional(folder / "config.json"), _settings(folder)
-    family = stated if (stated := config.text("model_type", "")) in families else ""
+    family = given if (given := config.text("model_type", "")) in families else ""
     name = (config | settings).text("tokenizer_class", _USUAL.get(family, GENERIC))
     name = name.removesuffix("Fast")
     if not _maps_to_own_code(settings):  # then the files' label is believed
@@ -115,7 +115,7 @@ def _settings(folder: Path) -> JsonConfig:
 
 
 def _is_byte_level(folder: Path) -> bool:
-    """Llama 3's kind, which some checkpoints label with Llama 2's class."""
+    """Whether this is Llama 3's kind of tokenizer, which some files label with Llama 2's class."""
     path = folder / "tokenizer.json"
     return path.exists() and b'"ByteLevel"' in path.read_bytes()
 

@@ -1,4 +1,4 @@
-"""Text and conversations to token ids, and ids back to text."""
+"""The `Tokenizer`, which encodes prompts and conversations, and decodes answers."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache, partial
@@ -11,7 +11,7 @@ from eaglejax.tokenizer.chat_template import ChatTemplate, Message, Tool, text_p
 from eaglejax.tokenizer.control_tokens import MARK, ControlTokens, unescaped
 from eaglejax.tokenizer.files import has_tokenizer, read_backend
 
-# Text is tokenised outright up to this many characters for each token of the context, and in all.
+# `check_length` passes text of up to this many characters for each token of context, and in all.
 CHARACTERS_A_TOKEN, MOST_CHARACTERS = 16, 2**20
 CHUNK_CHARACTERS = 2**16  # of longer text, counted at a time
 CUT_TOKENS = 64  # far more than cutting text in two adds to its tokens
@@ -22,11 +22,13 @@ class TooLongError(EaglejaxError):
 
 
 class Tokenizer:
+    """Wraps a Transformers tokenizer, adding length limits and escaping of control tokens."""
+
     def __init__(self, backend: Any, folder: Path, trust_special_tokens: bool = False) -> None:
         self.backend = backend  # a transformers tokenizer
         self.folder = folder  # the model's, where its files are
         self.pipeline = backend.backend_tokenizer  # the `tokenizers.Tokenizer` inside it
-        self.trust_special_tokens = trust_special_tokens  # in what a chat template is given
+        self.trust_special_tokens = trust_special_tokens  # if so, messages are not escaped
         self._controls_under = lru_cache(maxsize=4)(partial(ControlTokens, backend))
 
     @cached_property
@@ -55,7 +57,7 @@ class Tokenizer:
         return decoder.decode(["a", token]).removeprefix("a")
 
     def check_length(self, text: str, context: int | None) -> None:
-        """Refuse text that is sure to exceed `context` tokens, reading no more than shows it.
+        """Refuse text that is sure to exceed `context` tokens, tokenising no more than proves it.
 
         Tokenising takes about a second and 140 MB for each megabyte. Text that passes may still
         be too long.
@@ -88,14 +90,14 @@ class Tokenizer:
     def render_chat(
         self, messages: Sequence[Message], /, tools: Sequence[Tool] | None = None, **options: Any
     ) -> str:
-        """The conversation as text to read. For token ids, start from `escape_chat`."""
+        """Render a conversation as text to read. For token ids, start from `escape_chat`."""
         template = ChatTemplate(self.backend, {**options, "tools": tools})
         return template.render(template.fit(messages))
 
     def escape_chat(
         self, messages: Sequence[Message], options: Mapping[str, Any], context: int | None = None
     ) -> str:
-        """The conversation as text for `encode_chat`, with the caller's control tokens escaped.
+        """Render a conversation for `encode_chat`, with the caller's control tokens escaped.
 
         `options` are `apply_chat_template`'s. By default the text ends where the assistant's
         answer begins. Given a `context`, text that far exceeds it is refused.
@@ -122,7 +124,7 @@ class Tokenizer:
         return escaped
 
     def encode_chat(self, escaped: str, options: Mapping[str, Any]) -> list[int]:
-        """The ids of what `escape_chat` returned, or of a part of it."""
+        """Encode what `escape_chat` returned, or a part of it."""
         token_ids = self.encode(unescaped(escaped), add_special_tokens=False)
         if self.trust_special_tokens:
             return token_ids
@@ -133,7 +135,7 @@ class Tokenizer:
         return token_ids
 
     def control_tokens(self, other_template: str | None = None) -> ControlTokens:
-        """Those of the model's own chat templates, and of one more."""
+        """The control tokens under the model's own chat templates and `other_template`."""
         own = self.backend.chat_template
         named = own.values() if isinstance(own, dict) else [own]
         templates = [*named, other_template]
@@ -146,7 +148,7 @@ def shared_start(first: str, second: str) -> int:
 
 
 def load_tokenizer(folder: Path, trust_special_tokens: bool = False) -> Tokenizer | None:
-    """The folder's tokenizer, or None if it has none."""
+    """Load the folder's tokenizer. Return None if it has none."""
     if not has_tokenizer(folder):
         return None
     return Tokenizer(read_backend(folder), folder, trust_special_tokens)
