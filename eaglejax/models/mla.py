@@ -107,7 +107,7 @@ class LatentAttention(nnx.Module):
         return [q if is_direct else self.q_b_proj(self.q_a_layernorm(q)), kv]
 
     def _key_and_value(self, projected: Heads, rotate: Rotation) -> tuple[Heads, Heads]:
-        """Build the cached key and value. As in `contained`, an overflow's NaN avoids the value."""
+        """Build the cached key and value. An overflow becomes a NaN in the key, past the value."""
         latent, rotary = jnp.split(projected, [self.latent.rank], axis=-1)
         latent, rotary = self.kv_a_layernorm(latent), self._rotated(rotary, rotate)
         is_finite = jnp.isfinite(jnp.concatenate([latent, rotary], axis=-1)).all(-1, keepdims=True)
