@@ -12,7 +12,7 @@ import numpy as np
 from eaglejax.checkpoint.tensors import QuantisedTensor, Tensor, Tensors
 from eaglejax.checkpoint.weights import check_tensors
 from eaglejax.models.config import LayerConfig, RecurrentConfig, TargetConfig
-from eaglejax.models.repack import stacked as stack_quantised
+from eaglejax.models.repack import stack_quantised
 from eaglejax.quantised import QuantisedWeight
 
 log = logging.getLogger(__name__)

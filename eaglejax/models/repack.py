@@ -92,7 +92,7 @@ def regrouped(weight: QuantisedWeight, size: int) -> QuantisedWeight:
     return replace(weight, scales=scales, zeros=zeros)
 
 
-def stacked(experts: Sequence[Sequence[QuantisedWeight]], name: str) -> QuantisedWeight:
+def stack_quantised(experts: Sequence[Sequence[QuantisedWeight]], name: str) -> QuantisedWeight:
     """Stack the experts' matrices into one weight, in the narrowest format that holds them all."""
     if not all(np.array_equal(_order(each), _order(own[0])) for own in experts for each in own):
         log.warning("%s differ in 'g_idx' within an expert, so each weight keeps a scale", name)
