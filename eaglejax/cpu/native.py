@@ -70,7 +70,7 @@ def _register() -> bool:
 def lazy_zeros_like(arrays: Arrays) -> Arrays:
     """Make zeros like one device's `arrays` that, on a CPU, take no memory until written.
 
-    Call it only if `serves()`.
+    Call it only once the kernels are available.
     """
     leaves, structure = jax.tree.flatten(arrays)
     shapes = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves]
