@@ -17,7 +17,7 @@ from tests import oracle
 from tests.draft.head_folders import AUX_KEY, eagle3_tensors, speculators
 from tests.goldens import golden, write_chat_model
 from tests.models.folders import llama, refused, write_folder
-from tests.rounding.reference import assert_same_weights, packed_of, write_dequantised
+from tests.quantised.int8 import assert_same_weights, packed_of, write_dequantised
 
 GREEDY = eaglejax.SamplingParams(temperature=0, max_tokens=20)
 SAMPLED = replace(GREEDY, temperature=0.8, seed=3)

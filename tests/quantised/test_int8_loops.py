@@ -17,8 +17,8 @@ from eaglejax.models.target import Target
 from tests import oracle
 from tests.draft.head_folders import AUX_KEY, eagle3_tensors, speculators
 from tests.goldens import golden
+from tests.quantised.int8 import dequantised, packed_of, weights_of, write_dequantised
 from tests.quantised.packers import gptq, write_both
-from tests.rounding.reference import dequantised, packed_of, weights_of, write_dequantised
 from tests.tiny import tiny_head, tiny_layer
 from tests.train.chat_model import write_chat_model
 

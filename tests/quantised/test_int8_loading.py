@@ -22,7 +22,7 @@ from eaglejax.utils.json_config import JsonConfig
 from tests.checkpoint.test_lora import CONFIG, QUERY, TENSORS, factors, unmerged, write_adapter
 from tests.goldens import golden
 from tests.models.folders import refused, write_folder
-from tests.rounding.reference import dequantised, packed_of, weights_of
+from tests.quantised.int8 import dequantised, packed_of, weights_of
 
 
 def values(packed):

@@ -6,7 +6,7 @@ import pytest
 
 import eaglejax
 from eaglejax.engine.weights import check_replaces, copied_like
-from tests.rounding.reference import assert_same_weights, dequantised, weights_of
+from tests.quantised.int8 import assert_same_weights, dequantised, weights_of
 from tests.sharding.meshes import auto_mesh, pair
 
 

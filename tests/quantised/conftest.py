@@ -2,7 +2,7 @@ import pytest
 
 import eaglejax
 from tests.goldens import golden
-from tests.rounding.reference import write_dequantised
+from tests.quantised.int8 import write_dequantised
 
 
 @pytest.fixture(scope="session")
