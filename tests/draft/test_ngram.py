@@ -1,9 +1,8 @@
-import time
+from dataclasses import replace
 from unittest import mock
 
 import jax
 import numpy as np
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -53,17 +52,28 @@ def test_it_copies_what_followed_the_longest_and_then_latest_match(text, depth):
     assert tree.parents[0, 1:size].tolist() == list(range(size - 1))
 
 
-@pytest.mark.cpu_only
+class CountedTexts:
+    """Stands in for the array of texts, and counts the tokens that are read from it."""
+
+    def __init__(self, capacity):
+        self.shape, self.tokens_read = (1, capacity), 0
+
+    def __getitem__(self, index):
+        tokens = np.zeros(self.shape, np.int32)[index]
+        self.tokens_read += tokens.size
+        return tokens
+
+
 def test_a_short_text_costs_little_in_a_large_capacity():
-    tokens = jax.device_put(np.zeros((1, 2**21), np.int32))
-    chain = jax.jit(lambda tokens, lengths: LOOKUP.chain(inputs(tokens, lengths)))
+    capacity = 2**16
 
-    def seconds(length):
-        started = time.perf_counter()
-        jax.block_until_ready(chain(tokens, np.int32([length])))
-        return time.perf_counter() - started
+    def tokens_read(length):
+        texts = CountedTexts(capacity)
+        with jax.disable_jit():  # so that only the chosen branch runs
+            LOOKUP.chain(replace(inputs([[]], np.int32([length])), texts=texts))
+        return texts.tokens_read
 
-    assert 10 * min(map(seconds, [100] * 20)) < min(map(seconds, [2**21] * 2))
+    assert 10 * tokens_read(100) < capacity <= tokens_read(capacity)
 
 
 class Fixed:

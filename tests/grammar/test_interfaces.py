@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import threading
 from dataclasses import fields, replace
 
 import pytest
@@ -12,12 +13,15 @@ from benchmarks import bad_grammars
 from benchmarks.structured import is_valid
 from eaglejax import EaglejaxError, SamplingParams, StructuredOutputsParams
 from eaglejax.cli.main import run
+from eaglejax.engine.grammars import Grammars
+from eaglejax.grammar.limits import COMPILE_SECONDS, COMPILES_SLOWLY
+from eaglejax.grammar.messages import Failure
 from eaglejax.presets import DEFAULT_MODEL
 from eaglejax.serve.client import Client
 from tests.goldens import ids_of, text_of
 from tests.grammar.languages import LANGUAGES
 from tests.manual import ROOT, run_section
-from tests.serve.servers import Running, answer, status, until
+from tests.serve.servers import PATIENCE, Running, answer, status, until
 
 GREEDY = SamplingParams(temperature=0, max_tokens=32)
 
@@ -125,14 +129,27 @@ def test_a_bad_grammar_is_its_senders_invalid_argument(server, expected):
         list(server.generate("Hi", choice={}))
 
 
-def test_slow_compiles_hold_up_only_one_another(server, expected):
-    slow = [
-        server.generate("Hi", json_schema=bad_grammars.optional_keys(12_000 + i)) for i in range(10)
-    ]
+def test_slow_compiles_hold_up_only_one_another(server, expected, monkeypatch):
+    """Each slow grammar runs out of the first, short limit, and then compiles until released."""
+    attempt, released = Grammars._try, threading.Event()
+
+    def scripted(grammars, grammar, seconds):
+        if "slow" not in repr(grammar):
+            return attempt(grammars, grammar, seconds)
+        if seconds == COMPILE_SECONDS:
+            released.wait(PATIENCE)
+        return Failure(COMPILES_SLOWLY)
+
+    monkeypatch.setattr(Grammars, "_try", scripted)
+    slow = [server.generate("Hi", regex=f"slow{i}") for i in range(10)]
     until(lambda: server.open_calls() == len(slow))
     good = server.generate("Hi", regex=f"{LANGUAGES['regex'].form.regex}()")  # not yet seen
     assert answer(good).output_ids == expected("regex")
-    assert sum(call.cancel() for call in slow) > len(slow) // 2
+    assert not any(call.done() for call in slow)
+    released.set()
+    for call in slow:
+        with status("INVALID_ARGUMENT", "seconds to compile"):
+            list(call)
 
 
 def test_the_command_takes_flags_and_files_as_people_save_them(command, expected, tmp_path):

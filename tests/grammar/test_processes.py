@@ -2,10 +2,10 @@
 
 import json
 import math
-import re
 import subprocess
 import sys
 from contextlib import closing
+from multiprocessing.connection import Connection
 
 import llguidance
 import numpy as np
@@ -20,7 +20,7 @@ from benchmarks.structured import schema_of
 from eaglejax import EaglejaxError, StructuredOutputsParams
 from eaglejax.engine.grammars import Grammars
 from eaglejax.grammar.client import GrammarClient, wait_for_any
-from eaglejax.grammar.messages import Offer
+from eaglejax.grammar.messages import Offer, Reply
 from eaglejax.grammar.params import WHITESPACE
 from eaglejax.tokenizer.tokenizer import load_tokenizer
 from tests.engine.smol import smol_folder
@@ -287,8 +287,7 @@ def test_ten_thousand_choices_and_128_tools_are_within_the_limits(grammars, toke
     [
         ({"json": bad_grammars.OVERFLOWS_THE_STACK}, "nest too deeply"),
         ({"json": bad_grammars.FAILS_AS_IF_FINISHED}, "allows no next token"),
-        ({"json": bad_grammars.COMPILES_SLOWLY}, "more than 2 seconds to compile"),
-        ({"regex": bad_grammars.MASKS_SLOWLY}, "more than 0.25 seconds"),
+        ({"regex": bad_grammars.MASKS_SLOWLY}, "more than 0.25 seconds"),  # a billion steps
         ({"json": '{"items":' * 100 + "{}" + "}" * 100}, "nests more than 100 deep"),
         ({"json": "[" * 100_000}, "nests more than 100 deep"),
         ({"json": '{"type": '}, "not JSON"),
@@ -318,21 +317,45 @@ def test_a_bad_grammar_is_refused_with_its_cause_and_harms_no_other(
         assert next_tokens(bystander) == sorted([*EOS_IDS, *digits])
 
 
-def test_a_grammar_that_grows_slow_first_loses_its_drafts_and_then_fails(grammars, tokenizer):
-    was_in_debt = False
-    with guide_for(grammars, text := [], grammar=bad_grammars.SLOWS_DOWN) as guide:
-        while next_tokens(guide) and len(text) < 500:
+def test_a_slow_compile_is_stopped_at_its_limit_and_harms_no_other(
+    grammars, tokenizer, monkeypatch
+):
+    """The schema takes seconds to compile, so that no machine meets a limit of milliseconds."""
+    slow, limit = StructuredOutputsParams(json=bad_grammars.COMPILES_SLOWLY).as_grammar(), 0.004
+    with guide_for(grammars, text := [], regex="[0-9]+") as bystander:
+        digits = next_tokens(bystander)
+        assert not grammars.check(slow, limit)  # undecided, since the full limit is higher
+        monkeypatch.setattr("eaglejax.engine.grammars.COMPILE_SECONDS", limit)
+        with pytest.raises(EaglejaxError, match="more than 2 seconds to compile"):
+            grammars.check(slow, limit)
+        text += tokenizer.encode("1")
+        assert next_tokens(bystander) == sorted([*EOS_IDS, *digits])
+
+
+def test_a_grammar_that_grows_slow_first_loses_its_drafts_and_then_fails(
+    grammars, tokenizer, monkeypatch
+):
+    """The replies' times are scripted: nothing for three tokens, and then 0.25 seconds each."""
+    receive, text, drafted = Connection.recv, [], []
+
+    def scripted(connection):
+        reply = receive(connection)
+        return reply._replace(seconds=0.25 * (len(text) >= 3)) if type(reply) is Reply else reply
+
+    monkeypatch.setattr(Connection, "recv", scripted)
+    with guide_for(grammars, text, regex="[a-z ]+") as guide:
+        while next_tokens(guide) and len(text) < 100:
             guide.offer(NO_GUESS)
-            was_in_debt |= not guide.busy and guide._drafts
-            answered(guide)
+            drafted.append(answered(guide).tree is not None)
             text += tokenizer.encode(" the")
-    assert was_in_debt
-    assert re.search("more than 0.(25|05) seconds", guide.failure.cause)
+    # After 13 tokens it has spent 11 * 0.25 seconds, and may spend 2 + 13 * 0.05.
+    assert drafted == [True] * 3 + [False] * 10
+    assert "more than 0.05 seconds a token" in guide.failure.cause
 
 
-def test_a_grammar_that_is_always_a_little_slow_fails_too(grammars, tokenizer, monkeypatch):
-    monkeypatch.setattr("eaglejax.grammar.client.ANSWER_SECONDS", 0.02)
-    monkeypatch.setattr("eaglejax.grammar.client.MEAN_TOKEN_SECONDS", 0.001)
+def test_the_time_that_masks_really_take_counts_against_the_limit(grammars, tokenizer, monkeypatch):
+    monkeypatch.setattr("eaglejax.grammar.client.ANSWER_SECONDS", 0)
+    monkeypatch.setattr("eaglejax.grammar.client.MEAN_TOKEN_SECONDS", 0)
     with guide_for(grammars, text := [], grammar=bad_grammars.SLOWS_DOWN) as guide:
         while next_tokens(guide):
             text += tokenizer.encode(" the")
