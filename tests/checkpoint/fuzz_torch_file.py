@@ -1,6 +1,6 @@
 """Damage a `.bin` file at random, and bound the time and memory that reading it takes.
 
-python -m tests.models.fuzz_torch_file [SECONDS] [SEED]
+python -m tests.checkpoint.fuzz_torch_file [SECONDS] [SEED]
 """
 
 import random

@@ -196,8 +196,7 @@ def test_a_head_is_not_a_target(head):
 def test_loading_compiles_nothing_and_imports_no_heavy_library():
     script = f"""
 import sys, jax
-from eaglejax.draft.load import load_head
-from eaglejax.models.load import load_target
+from eaglejax import load_head, load_target
 events = []
 jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: events.append(name))
 load_head({str(GOLDEN / "eagle3-original/head")!r}, load_target({str(GOLDEN / "targets/llama3")!r}))

@@ -59,7 +59,7 @@ def test_text_gets_autotokenizers_ids_whatever_class_the_files_name(tmp_path, fa
 @pytest.mark.exhaustive
 def test_no_tokenizer_imports_torch(tmp_path):
     code = (
-        "import sys, pathlib; from eaglejax.models.tokenizer import load_tokenizer\n"
+        "import sys, pathlib; from eaglejax.tokenizer.tokenizer import load_tokenizer\n"
         "for folder in pathlib.Path(sys.argv[1]).iterdir(): load_tokenizer(folder).encode('a')\n"
         "assert 'torch' not in sys.modules"
     )

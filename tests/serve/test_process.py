@@ -12,7 +12,7 @@ pytestmark = pytest.mark.usefixtures("warm_engine")  # so that the programs are 
 
 PATCHED = """
 import runpy, time
-from eaglejax.engine.core import Engine
+from eaglejax.engine.engine import Engine
 {}
 runpy.run_module("eaglejax.serve")
 """
