@@ -110,6 +110,17 @@ def test_a_head_finds_its_local_target_and_never_a_namesake(model, narrow, tmp_p
     assert load_models(model, {"model": str(head)}).head is not None
 
 
+def test_the_card_counts_all_but_the_borrowed_embedding(model, narrow, tmp_path, monkeypatch):
+    monkeypatch.setattr(loop, "learn", lambda learner, *_: (learner, 1.0))  # slow to compile
+    monkeypatch.setattr(evaluate, "tokens_a_round", lambda *_: 0.0)
+    train(tmp_path, model, data=narrow / "data.json", train_steps=1)
+    with safe_open(tmp_path / "model.safetensors", "numpy") as file:
+        own = set(file.keys()) - {"embed_tokens.weight", "d2t", "t2d"}
+        stored = sum(file.get_tensor(name).size for name in own)
+    card = (tmp_path / "README.md").read_text()
+    assert f"{stored:,} parameters (not counting the target's embedding)" in card
+
+
 def test_a_head_left_unpublished_goes_only_to_its_own_command(model, narrow, tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "learn", lambda learner, *_: (learner, 1.0))  # slow to compile
     monkeypatch.setattr(evaluate, "tokens_a_round", lambda *_: 0.0)

@@ -26,7 +26,7 @@ Made by eaglejax with:
 
     {command}
 
-The head has {weights} weights, in the {layout} layout, and drafts from {vocabulary} tokens.
+The head has {size}, in the {layout} layout, and drafts from {vocabulary} tokens.
 It is derived from the target's weights, so the target's licence applies.
 
 ![The loss and held-out acceptance, by step]({plot})
@@ -55,12 +55,14 @@ def card(
     progress: TrainProgress,
     evaluation: Evaluation,
 ) -> str:
-    weights = sum(weight.size for weight in jax.tree.leaves(nnx.state(head, nnx.Param)))
+    parameters = sum(weight.size for weight in jax.tree.leaves(nnx.state(head, nnx.Param)))
+    # The speculators layout may store a copy of a borrowed embedding, which the loader does count.
+    note = " (not counting the target's embedding)" if head.embed_tokens is None else ""
     return _TEMPLATE.format(
         title=head.config.title,
         model=public_name(job.model),
         command=job.command,
-        weights=f"{weights:,}",
+        size=f"{parameters:,} parameters{note}",
         layout=layout,
         vocabulary=f"{head.config.draft_vocab_size:,}",
         plot=PLOT,
