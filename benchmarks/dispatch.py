@@ -16,10 +16,10 @@ import jax
 import numpy as np
 
 from benchmarks.device.rig import STEPS, Decoder
-from eaglejax.cpu.prepack import distinct_arrays
+from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.loading import load_models
-from eaglejax.engine.programs import REGIONS, Step, models_for
-from eaglejax.engine.schedule import SchedulerOutput
+from eaglejax.engine.programs import FlatState, Step, step_weights
+from eaglejax.engine.scheduler_output import SchedulerOutput
 from eaglejax.presets import DEFAULT_MODEL
 from eaglejax.progress import progress_bar
 
@@ -34,10 +34,10 @@ def arrays_by_region(
     programs, found = decoder.runner.programs, {}
     run = programs.run
 
-    def watched(step: Step, size: int, *inputs: Any) -> Any:
-        weights = distinct_arrays(models_for(step, decoder.models))[0]
-        found[REGIONS[step]] = (*weights, *map(jax.numpy.array, jax.tree.leaves(inputs)))
-        return run(step, size, *inputs)
+    def watched(step: Step, size: int, state: FlatState, *inputs: Any) -> Any:
+        copies = map(jax.numpy.array, jax.tree.leaves((state.arguments(step), inputs)))
+        found[step.name] = (*step_weights(step, decoder.models), *copies)
+        return run(step, size, state, *inputs)
 
     with patch.object(programs, "run", watched):
         jax.block_until_ready(decoder.runner.dispatch(schedule))
@@ -54,7 +54,7 @@ def cold_seconds(call: Callable[[], object], sweep: np.ndarray) -> float:
 
 
 def main() -> None:
-    pair = load_models(DEFAULT_MODEL)
+    pair = load_models(EngineArgs(DEFAULT_MODEL))
     tree, sweep = pair.trees[-1], np.zeros(SWEEP_BYTES // 8, np.int64)
     decoder = Decoder(pair, tree, CONTEXT)
     regions = arrays_by_region(decoder, decoder.start(1, tree))

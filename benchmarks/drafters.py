@@ -21,11 +21,11 @@ import typer
 from eaglejax.cli.prompt_files import read_records
 from eaglejax.cli.terminal import show_table
 from eaglejax.config import SpeculativeConfig, TreeShape
+from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.engine import Engine
 from eaglejax.engine.loading import LoadedModels, load_models
-from eaglejax.engine.memory import EngineOptions
 from eaglejax.engine.params import SamplingParams
-from eaglejax.engine.programs import Step, check, draft
+from eaglejax.engine.programs import PROPOSE, VERIFY, Step
 from eaglejax.engine.prompts import Prompt
 from eaglejax.measure.bench import sized_for, sized_for_one
 from eaglejax.measure.equality import compare
@@ -36,7 +36,7 @@ from eaglejax.progress import progress_bar
 
 PLAIN, MAX_TOKENS = "Plain", 128
 PARAMS = SamplingParams(temperature=0, max_tokens=MAX_TOKENS)
-OPTIONS = EngineOptions(enable_prefix_caching=False)
+OPTIONS = EngineArgs(enable_prefix_caching=False)
 TREES = {
     "a chain": TreeShape(4, 1, 5),
     "6 nodes": TreeShape(4, 3, 6),
@@ -122,13 +122,13 @@ def grow_trees(
     }
     seconds = {name: timed_steps(engine) for name, engine in engines.items()}
     runs = in_turn(engines, prompts)
-    unit = statistics.median(seconds.pop(PLAIN)[check])
+    unit = statistics.median(seconds.pop(PLAIN)[VERIFY])
     rows = [
         [
             name,
             str(pairs[name].trees[-1].depth),
             f"{Acceptance.of(runs[name]).tokens_per_round:.2f}",
-            *(f"{statistics.median(steps[step]) / unit:.2f}" for step in (draft, check)),
+            *(f"{statistics.median(steps[step]) / unit:.2f}" for step in (PROPOSE, VERIFY)),
         ]
         for name, steps in seconds.items()
     ]
@@ -144,7 +144,7 @@ def main(
     speed: bool = True,
     trees: bool = True,
 ) -> None:
-    heads = {Path(path).name: load_models(model, {"model": path}) for path in folders}
+    heads = {Path(path).name: load_models(EngineArgs(model, {"model": path})) for path in folders}
     plain = next(iter(heads.values())).plain()
     sets = {
         path.stem: [record.prompt(plain) for record in read_records(path)[::every]]

@@ -19,11 +19,11 @@ from eaglejax.config import SpeculativeConfig, TreeShape
 from eaglejax.decode.state import Models
 from eaglejax.draft.base import Drafter
 from eaglejax.draft.tree import ROOT, DraftCandidates
+from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.batch import Batch
 from eaglejax.engine.engine import Engine
 from eaglejax.engine.loading import LoadedModels
-from eaglejax.engine.memory import EngineOptions
-from eaglejax.engine.programs import check
+from eaglejax.engine.programs import VERIFY
 from eaglejax.engine.prompts import Prompt
 from eaglejax.engine.weights import prepack_weights, runs_natively
 from eaglejax.measure.shapes import randomised, shaped_pair
@@ -73,7 +73,7 @@ def time_a_pass(target: Target, turns: int) -> None:
     if runs_natively(target):
         prepack_weights(target)
     prompt = np.random.default_rng(0).integers(0, target.config.vocab_size, PROMPT).tolist()
-    options = EngineOptions(max_model_len=1024)
+    options = EngineArgs(max_model_len=1024)
     plain = Engine(LoadedModels(target), options)
     tokens, _, _ = answer(plain, prompt)
     tree = Engine(Foretold(target, None, SIX_NODES, text=(*prompt, *tokens)), options)
@@ -99,10 +99,10 @@ def weigh_a_tree(target: Target, nodes: int = 32) -> float:
     shapes = abstract(partial(Target, config))
     bare = randomised(jax.tree.map(lambda weight: weight.update(dtype=jnp.bfloat16), shapes))
     chain = SpeculativeConfig(method="ngram", num_speculative_tokens=nodes - 1)
-    engine = Engine(LoadedModels(bare, None, chain), EngineOptions(max_model_len=1024))
-    assert engine.pair.trees == (TreeShape(nodes - 1, 1, nodes),)  # its parents are data
+    engine = Engine(LoadedModels(bare, None, chain), EngineArgs(max_model_len=1024))
+    assert engine.loaded.trees == (TreeShape(nodes - 1, 1, nodes),)  # its parents are data
     state = sum(spec.bytes_per_sequence for spec in bare.kv_specs)
-    (job,) = (job for job in engine.runner.compile_jobs() if job.args[:2] == (check, nodes))
+    (job,) = (job for job in engine.runner.compile_jobs() if job.args[:2] == (VERIFY, nodes))
     held = job().memory_analysis().temp_size_in_bytes
     print(
         f"A state: {state / 2**20:.1f} MiB. A step of {nodes} nodes: {held / 2**20:.1f} MiB more, "

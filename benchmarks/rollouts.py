@@ -24,6 +24,7 @@ import eaglejax
 from eaglejax.cli.prompt_files import read_records
 from eaglejax.cli.terminal import show_table
 from eaglejax.decode.generate import Generation
+from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.loading import LoadedModels, load_models
 from eaglejax.measure.prompts import built_in_prompts
 from eaglejax.presets import DEFAULT_MODEL
@@ -97,7 +98,10 @@ def main(
     # Not the engine's pair, whose weights are laid out for it alone.
     target = eaglejax.load_target(model)
     pair = LoadedModels(
-        target, eaglejax.load_head(None, target), None, load_models(model, None).tokenizer
+        target,
+        eaglejax.load_head(None, target),
+        None,
+        load_models(EngineArgs(model, None)).tokenizer,
     )
     read = [record.prompt(pair) for path in prompts or () for record in read_records(path)]
     token_ids = [list(prompt.token_ids) for prompt in read or built_in_prompts(pair)]

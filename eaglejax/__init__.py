@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from eaglejax.decode.watch import watch_rounds
     from eaglejax.draft.loading.load import load_head
     from eaglejax.draft.loading.save import save
+    from eaglejax.engine.async_llm import AsyncLLM
     from eaglejax.engine.llm import LLM
     from eaglejax.engine.params import SamplingParams
     from eaglejax.errors import EaglejaxError
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "LLM",
+    "AsyncLLM",
     "EaglejaxError",
     "SamplingParams",
     "StructuredOutputsParams",
@@ -36,6 +38,7 @@ __all__ = [
 ]
 
 _MODULES = {
+    "AsyncLLM": "engine.async_llm",
     "EaglejaxError": "errors",
     "LLM": "engine.llm",
     "SamplingParams": "engine.params",

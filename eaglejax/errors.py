@@ -17,6 +17,10 @@ class EaglejaxError(ValueError):
     """Bad input. The message is one line that names the cause."""
 
 
+class EngineDeadError(RuntimeError):
+    """The engine's thread has failed, so no request can finish. The cause is chained to this."""
+
+
 class AnswerError(EaglejaxError):
     """One answer could not be finished. Others in its batch were."""
 

@@ -4,9 +4,9 @@ Nothing stores a mesh: it is read from the arrays, so it follows them through `j
 optimisers.
 """
 
-from collections.abc import Callable
-from functools import wraps
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, TypeVar
 
 import jax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
@@ -15,7 +15,6 @@ MODEL = "model"  # splits weights and KV heads
 DATA = "data"  # splits a batch
 
 AnyMesh = Mesh | AbstractMesh
-Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
@@ -91,17 +90,11 @@ def typed_rows(array: Any) -> PartitionSpec:
     return PartitionSpec(DATA if DATA in jax.typeof(array).sharding.spec[:1] else None)
 
 
-def ignoring_set_mesh(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Make `function` ignore a caller's `jax.set_mesh`, for code that picks its own devices."""
-
-    @wraps(function)
-    def wrapper(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
-        if jax.sharding.get_abstract_mesh().empty:
-            return function(*arguments, **options)
-        with jax.set_mesh(None):
-            return function(*arguments, **options)
-
-    return wrapper
+@contextmanager
+def without_mesh() -> Iterator[None]:
+    """Ignore a caller's `jax.set_mesh`, in a block or a function that picks its own devices."""
+    with nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None):
+        yield
 
 
 def _non_manual_axes(mesh: AnyMesh) -> list[str]:

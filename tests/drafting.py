@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from eaglejax.config import TreeShape
-from eaglejax.decode.round import propose, verify_and_extend
+from eaglejax.decode.round import propose, verify
 from eaglejax.decode.state import DraftPlan, Models, RoundSettings, Sequences, State, VerifyPlan
 from eaglejax.draft import growth
 from eaglejax.draft.block import drafter
 from eaglejax.draft.registry import drafter_of
 from eaglejax.draft.tree import Tree
-from eaglejax.engine.programs import draft, whole
+from eaglejax.engine.programs import PROPOSE
 from eaglejax.kvcache.specs import PoolSizes
 from eaglejax.sampling import Sampler
 from tests import oracle
@@ -46,7 +46,7 @@ def _propose(*arguments, settings):
         return propose(*arguments, settings)
 
 
-_verify_and_extend = jax.jit(verify_and_extend, static_argnames="settings")
+_verify = jax.jit(verify, static_argnames="settings")
 
 
 class Stepper:
@@ -105,10 +105,10 @@ class Stepper:
     def verify(self, tree, known=1):
         """How many drafts were accepted."""
         plan = VerifyPlan(np.int32([known]), np.array([False]), np.int32(0), CHUNK)
-        self.state, outcome = _verify_and_extend(
+        self.state, output = _verify(
             self.models, self.state, self.tables, tree, plan, self.settings
         )
-        return int(outcome.accepted[0])
+        return int(output.accepted[0])
 
     def draft_kv(self):
         """The head's rows for the text so far: `[slots, kv_heads, 2 * head_size]`."""
@@ -169,8 +169,8 @@ def watch_trees(llm, monkeypatch):
 
     def watched(step, size, *inputs):
         results = run(step, size, *inputs)
-        if step is draft:
-            sequences, tree = jax.device_get((whole(inputs[1]), results[1]))
+        if step is PROPOSE:
+            sequences, tree = jax.device_get((inputs[0].unflatten().sequences, results))
             for row in np.flatnonzero(tree.sizes > 1):
                 text = sequences.tokens[row, : sequences.lengths[row]].tolist()
                 seen.append((text, paths_of(tree, row)))

@@ -78,7 +78,7 @@ def test_json_equals_transformers_under_a_fresh_matcher_and_its_punctuation_is_d
 
 
 def test_the_preset_has_the_bundled_heads_shape(llm):
-    pair = llm._engine.pair
+    pair = llm._engine.loaded
     assert (
         head_config(read_config("smollm2-135m").shapes["head"], pair.target.config)
         == pair.head.config

@@ -17,7 +17,8 @@ from benchmarks.device.report import Row
 from benchmarks.device.rig import engine_options, medians, seconds_a_call, side_by_side
 from benchmarks.device.sizes import Sizes
 from eaglejax.config import PLAIN
-from eaglejax.engine.memory import EngineOptions
+from eaglejax.engine.args import EngineArgs
+from eaglejax.engine.memory import fit_capacity
 from eaglejax.errors import one_line
 from eaglejax.measure.shapes import randomised, shaped_pair
 from eaglejax.ops.attention import paged_attention
@@ -52,7 +53,7 @@ class Bench:
 
     def __init__(self, sizes: Sizes) -> None:
         models = shaped_pair(sizes.large, None, "auto").models
-        capacity, self.layers = EngineOptions().fit(models, [PLAIN]), sizes.attention_layers
+        capacity, self.layers = fit_capacity(EngineArgs(), models, [PLAIN]), sizes.attention_layers
         self.rows, self.config = capacity.sequences, models.target.config.layers[-1]
         self.width = capacity.sizes.pages_for(max(sizes.attention_contexts))
         pools = replace(capacity.sizes, pages=16 * self.width, sliding=())

@@ -18,10 +18,10 @@ from benchmarks.device.rig import (
 )
 from benchmarks.device.sizes import Sizes
 from eaglejax.config import PLAIN
-from eaglejax.decode.round import propose, verify_and_extend
+from eaglejax.decode.round import propose, verify
 from eaglejax.decode.state import Models, State
 from eaglejax.draft.tree import Tree
-from eaglejax.engine.inputs import summarise
+from eaglejax.engine.inputs import plan_key
 
 
 def measure(sizes: Sizes) -> Iterator[Row]:
@@ -60,7 +60,7 @@ def _seconds_to_dispatch(decoder: Decoder) -> float:
 def _loop_on_device(decoder: Decoder) -> Callable[[], float]:
     """The same rounds, on the same arrays, in one call."""
     runner, inputs, shape = decoder.runner, decoder.inputs, decoder.largest
-    planned = inputs.plans(*summarise(decoder.start(1, shape)))
+    planned = inputs.plans(*plan_key(decoder.start(1, shape)))
     roots = Tree.roots(decoder.capacity.sequences, shape.size)
 
     def rounds(models: Models, state: State, tables: jax.Array, plans: tuple) -> State:
@@ -68,7 +68,7 @@ def _loop_on_device(decoder: Decoder) -> Callable[[], float]:
             tree = roots
             if shape.size > 1:
                 state, tree = propose(models, state, tables, plans[0], runner.settings)
-            return verify_and_extend(models, state, tables, tree, plans[1], runner.settings)[0]
+            return verify(models, state, tables, tree, plans[1], runner.settings)[0]
 
         return jax.lax.fori_loop(0, STEPS, one_round, state)
 

@@ -11,7 +11,7 @@ from benchmarks.device.rig import TREES, Decoder, medians, random_pair, side_by_
 from benchmarks.device.rollouts import Rollout
 from benchmarks.device.sizes import Sizes
 from eaglejax.compile.options import GPU_OPTIONS, GRAPH_LOOPS
-from eaglejax.engine.programs import Step, lower, models_for
+from eaglejax.engine.programs import FlatState, Step, lower, step_weights
 
 Options = dict[str, Any]
 
@@ -32,10 +32,12 @@ class Recompiled:
 
     def __init__(self, decoder: Decoder, programs: dict[Step, Callable]) -> None:
         self._decoder, self._programs = decoder, programs
-        self._weights = {s: jax.tree.leaves(models_for(s, decoder.models)) for s in programs}
+        self._weights = {s: step_weights(s, decoder.models) for s in programs}
 
-    def run(self, step: Step, size: int, *inputs: Any) -> Any:
-        return self._programs[step](self._weights[step], *inputs)
+    def run(self, step: Step, size: int, state: FlatState, *inputs: Any) -> Any:
+        written, result = self._programs[step](self._weights[step], *state.arguments(step), *inputs)
+        state.update(step, written)
+        return result
 
     def seconds_a_round(self) -> float:
         self._decoder.runner.programs = self

@@ -16,16 +16,20 @@ from eaglejax import SamplingParams
 from eaglejax.compile.key import step_options
 from eaglejax.config import COMPILED, MAX_TREE_SIZE, TreeShape
 from eaglejax.decode.setup import ACCELERATOR
+from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.graph_selftest import graph_loops_work
 from eaglejax.engine.inputs import StepInputs, bucket
 from eaglejax.engine.loading import LoadedModels
-from eaglejax.engine.memory import EngineOptions
-from eaglejax.engine.programs import check, draft, seat
+from eaglejax.engine.memory import fit_capacity
+from eaglejax.engine.programs import ADD_REQUEST, PROPOSE, VERIFY
 from eaglejax.engine.request import RequestRules
 from eaglejax.engine.runner import Runner, read_results
-from eaglejax.engine.schedule import RunningRequest, ScheduledRequest, SchedulerOutput
-from eaglejax.kvcache.manager import SequencePages
-from eaglejax.kvcache.snapshots import SnapshotPlan
+from eaglejax.engine.scheduler_output import (
+    NewRequest,
+    ScheduledRequest,
+    SchedulerOutput,
+    TableUpdate,
+)
 from eaglejax.measure.shapes import own_speculation, randomised, shaped_pair
 from eaglejax.utils.system import usable_cores
 
@@ -91,7 +95,7 @@ class Decoder:
         backend: str = "auto",
     ) -> None:
         self.models, self.largest, self.context = pair.models, largest, context
-        fitted = EngineOptions().fit(self.models, [largest])
+        fitted = fit_capacity(EngineArgs(), self.models, [largest])
         longest = context + (STEPS + 2) * largest.size
         self._pages_each = fitted.sizes.pages_for(longest)
         pages = max(most * self._pages_each, fitted.sizes.pages_for(fitted.longest))
@@ -100,7 +104,9 @@ class Decoder:
         self._rules = RequestRules(pair.target.config.vocab_size, (), longest, longest, None)
         self.runner = Runner(self.models, self.capacity, largest, backend, COMPILED)
         if self.runner.settings.attention_backend != backend:
-            raise SystemExit("The kernel failed its trial, so these times would be plain XLA's.")
+            raise SystemExit(
+                "The kernel failed its self-test, so these times would be plain XLA's."
+            )
         state = self.runner.state
         for pool in jax.tree.leaves(state.cache):
             pool.delete()  # or the old and the new would both count towards the peak
@@ -108,23 +114,25 @@ class Decoder:
 
     def compile_jobs(self, rounds: Iterable[tuple[int, TreeShape]]) -> list[Callable[[], object]]:
         """Of the runner's jobs, those that rounds of these batches and trees need."""
-        needed = {(seat, 1)}
+        needed = {(ADD_REQUEST, 1)}
         for batch, tree in rounds:
-            needed.add((check, bucket(batch * tree.size, self.inputs.token_buckets)))
+            needed.add((VERIFY, bucket(batch * tree.size, self.inputs.token_buckets)))
             if tree.size > 1:
-                needed.add((draft, bucket(batch, self.inputs.drafting_buckets)))
+                needed.add((PROPOSE, bucket(batch, self.inputs.drafting_buckets)))
         return [job for job in self.runner.compile_jobs() if job.args[:2] in needed]
 
     def start(
         self, batch: int, tree: TreeShape, params: SamplingParams = GREEDY
     ) -> SchedulerOutput:
-        """Seat new sequences and run their first round. The result is each later one."""
-        seats = [self._seat(row, params) for row in range(batch)]
-        step = SchedulerOutput(
-            [], [ScheduledRequest(each, tree_size=tree.size) for each in seats], tree
-        )
-        jax.block_until_ready(self.runner.dispatch(replace(step, admitted=seats)))
-        return step
+        """Add new sequences and run their first round. Return the step of each later round."""
+        rows, each = range(batch), self._pages_each
+        new = [self._new_request(row, params) for row in rows]
+        pages = [TableUpdate(0, row, 0, range(row * each, (row + 1) * each)) for row in rows]
+        scheduled = [
+            ScheduledRequest(row, row, 1, tree.size, None, params.logprobs) for row in rows
+        ]
+        jax.block_until_ready(self.runner.dispatch(SchedulerOutput(new, pages, scheduled, tree)))
+        return SchedulerOutput([], [], scheduled, tree)
 
     def seconds_a_round(
         self, batch: int, tree: TreeShape, params: SamplingParams = GREEDY
@@ -137,14 +145,7 @@ class Decoder:
         read_results(step, report)
         return (time.perf_counter() - start) / STEPS
 
-    def _seat(self, row: int, params: SamplingParams) -> RunningRequest:
+    def _new_request(self, row: int, params: SamplingParams) -> NewRequest:
         prompt = np.random.default_rng(row).integers(0, self._rules.vocab_size, self.context)
         (request,) = self._rules.samples(prompt.tolist(), params)
-        page_ids = list(range(row * self._pages_each, (row + 1) * self._pages_each))
-        known = self.context  # as if all cached: only the last token is still to run
-        pages = SequencePages(
-            [page_ids], first_held=[0], num_cached=0, snapshots=SnapshotPlan(0, 0, set())
-        )
-        return RunningRequest(
-            request, row, pages, known, known - 1, prefilled=known, prefill_length=known
-        )
+        return request.for_device(row, self.context - 1, self.context)  # as if all were cached

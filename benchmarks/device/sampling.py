@@ -14,9 +14,9 @@ import eaglejax
 from benchmarks.device.report import Row
 from benchmarks.device.rig import STEPS, TURNS, random_pair
 from benchmarks.device.sizes import Sizes
+from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.batch import Batch
 from eaglejax.engine.engine import Engine
-from eaglejax.engine.memory import EngineOptions
 from eaglejax.engine.programs import Programs
 from eaglejax.engine.prompts import Prompt
 
@@ -29,7 +29,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
 
 def measure(sizes: Sizes) -> Iterator[Row]:
     pair = random_pair(sizes.small).plain()
-    engine = Engine(pair, EngineOptions(max_model_len=2 * NEW_TOKENS, enable_prefix_caching=False))
+    engine = Engine(pair, EngineArgs(max_model_len=2 * NEW_TOKENS, enable_prefix_caching=False))
     runner = engine.runner
     usual = runner.programs
     without_loops = Programs(pair.models, replace(runner.settings, graph_loops=False))

@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding, Sharding
 
 from eaglejax.checkpoint.tensors import Filler, QuantisedTensor, Tensor, Tensors, is_code
 from eaglejax.errors import EaglejaxError
-from eaglejax.mesh import ignoring_set_mesh
+from eaglejax.mesh import without_mesh
 from eaglejax.models.config import converted
 from eaglejax.models.sharding import place, quantised_specs, with_whole_groups
 from eaglejax.quantised import QuantisedWeight
@@ -90,7 +90,7 @@ def check_tensors(expected: dict[str, Spec], tensors: Tensors, source: object) -
         raise EaglejaxError(f"{source}: {'; '.join(problems)}")
 
 
-@ignoring_set_mesh
+@without_mesh()
 def on_host(array: jax.Array) -> np.ndarray:
     """Copy a whole array to the host. If it spans processes, they must all call this."""
     if isinstance(array, jax.Array) and not array.is_fully_addressable:

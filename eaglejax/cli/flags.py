@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, fields, is_dataclass
+from dataclasses import asdict, dataclass, fields, is_dataclass, replace
 from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from eaglejax.cli.terminal import notes
+from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.params import SamplingParams, with_defaults
 from eaglejax.errors import EaglejaxError, check_names
 from eaglejax.presets import DEFAULT_MODEL, preset_names, read_config
@@ -17,7 +18,6 @@ from eaglejax.utils.keys import parse_json
 
 if TYPE_CHECKING:
     from eaglejax.engine.loading import LoadedModels
-    from eaglejax.engine.memory import EngineOptions
     from eaglejax.models.target import Target
 
 AsJson = Annotated[bool, Option("--json", help="Report as JSON.")]
@@ -34,18 +34,6 @@ Revision = Annotated[str | None, Option(help="The model's branch, tag or commit 
 TrustSpecialTokens = Annotated[
     bool | None, Option(help="Read special tokens spelt in a message as tokens, not as text.")
 ]
-
-OF_THE_PAIR = {
-    "model",
-    "revision",
-    "trust_remote_code",
-    "speculative_config",
-    "dtype",
-    "quantization",
-    "tensor_parallel_size",
-    "override_generation_config",
-    "trust_special_tokens",
-}
 
 
 @dataclass(frozen=True)
@@ -97,23 +85,19 @@ class ModelFlags:
             arguments["override_generation_config"] = _parse_overrides(text)
         return arguments
 
-    def load(self, **defaults: Any) -> tuple["LoadedModels", "EngineOptions"]:
+    def load(self, **defaults: Any) -> tuple["LoadedModels", EngineArgs]:
         from eaglejax.engine.loading import load_models
-        from eaglejax.engine.memory import EngineOptions
 
         notes.listen()
-        arguments = defaults | self.arguments()
-        what = {name: arguments.pop(name) for name in arguments.keys() & OF_THE_PAIR}
-        options = EngineOptions(**arguments)
-        return load_models(**what), options
+        args = EngineArgs(**defaults | self.arguments())
+        return load_models(args), args
 
     def load_unrounded(self) -> "Target":
         """The same target, as its checkpoint holds it."""
         from eaglejax.engine.loading import load_models
 
-        what = {name: value for name, value in self.arguments().items() if name in OF_THE_PAIR}
-        what.update(speculative_config=None, quantization=None)
-        return load_models(**what).target
+        args = replace(EngineArgs(**self.arguments()), speculative_config=None, quantization=None)
+        return load_models(args).target
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,8 @@ from eaglejax.errors import UNSEEDED, EaglejaxError
 from eaglejax.utils.tables import TABLE_SUFFIXES
 
 if TYPE_CHECKING:
+    from eaglejax.engine.args import EngineArgs
     from eaglejax.engine.loading import LoadedModels
-    from eaglejax.engine.memory import EngineOptions
     from eaglejax.engine.prompts import Prompt
 
 
@@ -88,7 +88,7 @@ def generate(
 
 def _compare(
     pair: "LoadedModels",
-    options: "EngineOptions",
+    options: "EngineArgs",
     prompt: "Prompt",
     params: SamplingParams,
     show: Callable[[CompletionOutput], None],

@@ -1,4 +1,4 @@
-"""Checks on the arguments of decoding: shapes always, and values unless they are traced."""
+"""Checking the arguments of `generate` and `score`: shapes always, and values unless traced."""
 
 import math
 from collections.abc import Callable, Mapping, Set
@@ -48,7 +48,7 @@ def checked_models(
     speculative_config: Mapping[str, Any] | None,
     prompt_ids: ArrayLike = 0,
 ) -> tuple[Models, TokenBudget]:
-    """The target with its drafter, and how much to draft: for these prompts, or else for one."""
+    """Pair the target with its drafter, and choose the token budget for these prompts."""
     if not isinstance(target, Target) or not isinstance(head, AnyHead | None):
         raise EaglejaxError(f"{caller} takes what load_target and load_head return")
     check_32_bits()
@@ -63,14 +63,14 @@ def checked_models(
         check_pair(head.config, target.config, "head")
         check_borrower(head.config, config, model_devices(target))
     check_draft_size(config, model_devices(target))
-    drafter, stated = select_drafter(config, head), PLAIN if config is None else config.shape
+    drafter, configured = select_drafter(config, head), PLAIN if config is None else config.shape
     models = Models(target, drafter)
     batch = _rows_on_a_device(models, prompt_ids)
-    return models, token_budget(models, stated, batch, device_defaults())
+    return models, token_budget(models, configured, batch, device_defaults())
 
 
 def _rows_on_a_device(models: Models, prompt_ids: ArrayLike) -> int:
-    """Each index of a mesh's data axis reads the weights for its own rows alone."""
+    """Count the rows that share one read of the weights: those at one index of the data axis."""
     tokens = jnp.atleast_2d(as_array("prompt_ids", prompt_ids))  # `checked_prompts` judges them
     return max(math.ceil(len(tokens) / axis_size(mesh_of((models, tokens)), DATA)), 1)
 
@@ -120,7 +120,7 @@ def checked_stop_ids(eos_token_ids: Any, config: TargetConfig) -> Int32[Array, "
 
 
 def checked_pad_id(pad_token_id: ArrayLike) -> Int32[Array, ""]:
-    """It need not be a token: -100 is common."""
+    """Check the padding id, which need not be a token: -100 is common."""
     if (known := known_value(pad_token_id)) is not None:
         check_integer("pad_token_id", known.tolist(), -INT32_MAX - 1, INT32_MAX)
     if (pad_id := jnp.asarray(pad_token_id, jnp.int32)).ndim:
@@ -136,6 +136,8 @@ def batch_sampler(
     top_p: ArrayLike,
     min_p: ArrayLike,
 ) -> Sampler:
+    """Check the sampling settings, and give each row its own settings and key."""
+
     def per_row(name: str, setting: ArrayLike, dtype: Any) -> Array:
         return checked_per_row(name, setting, SAMPLING_CHECKS[name], dtype, batch, "prompts")
 
@@ -169,7 +171,7 @@ def checked_per_row(
     batch: int,
     rows_are: str,
 ) -> Shaped[Array, "batch"]:
-    """From one value, or one for each row. `rows_are` is the caller's word for them."""
+    """Check one value, or one for each row, and broadcast it. Errors call the rows `rows_are`."""
     bound = BOUNDS.get(name, lambda values: values)
     if (known := known_value(setting)) is None:
         values = bound(jnp.asarray(setting, dtype))
@@ -192,11 +194,12 @@ def as_array(name: str, value: Any) -> Array:
 
 
 def known_value(value: ArrayLike) -> np.ndarray | None:
+    """Return the value as a NumPy array, or None if this process cannot read it."""
     return np.asarray(value) if all(map(_is_readable, jax.tree.leaves(value))) else None
 
 
 def _is_readable(leaf: Any) -> bool:
-    """Not if it is traced, or partly in another process."""
+    """False if the array is traced, or lies partly in another process."""
     if isinstance(leaf, jax.core.Tracer):
         return False
     return not isinstance(leaf, jax.Array) or leaf.is_fully_addressable or leaf.is_fully_replicated

@@ -22,9 +22,9 @@ from eaglejax.decode.arguments import (
     checked_stop_ids,
     known_value,
 )
-from eaglejax.decode.round import propose, verify_and_extend
+from eaglejax.decode.round import propose, verify
 from eaglejax.decode.sample import outside_vocabulary, sampling_error
-from eaglejax.decode.setup import DeviceDefaults, device_defaults, trusted_backend
+from eaglejax.decode.setup import DeviceDefaults, device_defaults, initial_state, round_settings
 from eaglejax.decode.state import (
     RAW,
     Models,
@@ -57,11 +57,13 @@ from eaglejax.ops.attention import check_backend
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Generation:
+    """What `generate` returns: each prompt's new tokens, padded on the right."""
+
     tokens: Int32[Array, "batch new"]
     logprobs: Float[Array, "batch new"]  # as `logprobs_mode` says; 0 in the padding
     lengths: Int32[Array, "batch"]  # new tokens, EOS included
-    rounds: Int32[Array, "batch"]  # after the prompt's pass
-    failed: Bool[Array, "batch"]  # no valid token could be drawn: it has none, and NaN logprobs
+    rounds: Int32[Array, "batch"]  # after the prefill
+    failed: Bool[Array, "batch"]  # no valid token could be sampled: it has none, and NaN logprobs
 
 
 # The result, and the first invalid id of each failed row, from which its error is chosen.
@@ -69,10 +71,10 @@ Decoded = tuple[Generation, Int32[Array, "batch"]]
 
 
 class Loop(NamedTuple):
-    """What goes from one pass of the target to the next."""
+    """The carry of the decoding loops."""
 
     state: State
-    logprobs: Float[Array, "batch capacity"]  # entry t rates token t + 1
+    logprobs: Float[Array, "batch capacity"]  # entry t is for token t + 1
     rounds: Int32[Array, "batch"]
 
     @property
@@ -102,7 +104,7 @@ def generate(
 
     The sampling settings may be traced, and may be one value or one for each row. The tokens are
     those of plain decoding (`head=None`), whatever the head and the tree. With
-    `logprobs_mode="processed_logprobs"`, each is rated by the distribution that it was drawn from.
+    `logprobs_mode="processed_logprobs"`, logprobs are from the distribution that was sampled.
     Logits that are not finite, or an id outside the vocabulary, raise an error; under a trace,
     which cannot, they set `failed`.
     """
@@ -110,23 +112,17 @@ def generate(
     check_backend(attention_backend)
     check_logprobs_mode(logprobs_mode)
     check_integer("max_new_tokens", max_new_tokens, 1)
-    defaults, shape = device_defaults(), budget.largest
+    defaults = device_defaults()
 
     tokens, lengths = checked_prompts(prompt_ids, prompt_lengths, max_new_tokens, target.config)
     stop_ids = checked_stop_ids(eos_token_ids, target.config)
     sampler = batch_sampler(len(lengths), key, temperature, top_k, top_p, min_p)
     sequences = Sequences.of_prompts(tokens, lengths, max_new_tokens, stop_ids, sampler)
-    backend = trusted_backend(attention_backend, models, defaults.page_size, shape)
+    settings = round_settings(models, budget.largest, defaults, attention_backend, logprobs_mode)
     # Under any transformation that compiles, even constant prompts are traced by now.
     is_outermost = not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(sequences))
     out, invalid_ids = _jitted(is_outermost)(
-        models,
-        sequences,
-        checked_pad_id(pad_token_id),
-        RoundSettings(shape, backend, defaults.logit_rows, 0, logprobs_mode, defaults.state_lanes),
-        budget,
-        max_new_tokens,
-        defaults,
+        models, sequences, checked_pad_id(pad_token_id), settings, budget, max_new_tokens, defaults
     )
     if (failed := known_value(out.failed)) is not None and failed.any():
         row = failed.argmax()
@@ -150,7 +146,7 @@ def _generate(
     new_tokens: int,
     defaults: DeviceDefaults,
 ) -> Decoded:
-    """On a mesh, each index of the data axis decodes its own rows, in pools of its own.
+    """Run `_decode`. On a mesh, each index of the data axis decodes its own rows, in its own pools.
 
     The results are whole on every device, so that any process can read them, unless the prompts'
     type states a split.
@@ -186,34 +182,29 @@ def _decode(
     new_tokens: int,
     defaults: DeviceDefaults,
 ) -> Decoded:
-    """Prefill; plain steps while too many rows are unfinished for drafts to pay; then trees."""
+    """Prefill, decode plainly while too many rows are unfinished for drafts to pay, then draft."""
     batch, capacity = prompts.tokens.shape
     width, page_size = capacity - new_tokens, defaults.page_size
     sizes, chunk = _rings(models.windows, batch, width, capacity, settings.largest, page_size)
-    tables, roots, ones = (
-        ring_tables(sizes, batch),
-        Tree.roots(batch, 1),
-        jnp.ones(batch, jnp.int32),
-    )
+    tables = ring_tables(sizes, batch)
+    roots, ones = Tree.roots(batch, 1), jnp.ones(batch, jnp.int32)
 
     def advance(loop: Loop, tree: Tree, chunks: Array, tokens: int) -> Loop:
-        plan = VerifyPlan(chunks, jnp.zeros(batch, bool), jnp.int32(0), tokens)
+        plan = VerifyPlan.of(chunks, tokens, alternatives=0)
         computed = loop.state.sequences.computed
-        state, outcome = verify_and_extend(models, loop.state, tables, tree, plan, settings)
-        rows = Ragged.pack(jnp.diff(outcome.starts), plan.tokens)
+        state, output = verify(models, loop.state, tables, tree, plan, settings)
+        rows = Ragged.pack(jnp.diff(output.starts), plan.tokens)
         places = jnp.where(rows.live, computed[rows.sequence] + rows.offset, capacity)
-        logprobs = loop.logprobs.at[rows.sequence, places].set(
-            outcome.choices.logprobs, mode="drop"
-        )
+        logprobs = loop.logprobs.at[rows.sequence, places].set(output.sampled.logprobs, mode="drop")
         return Loop(state, logprobs, loop.rounds)
 
-    def unread(loop: Loop) -> Int32[Array, "batch"]:
+    def to_prefill(loop: Loop) -> Int32[Array, "batch"]:
         return jnp.clip(prompts.lengths - loop.state.sequences.computed, 0, chunk)
 
     def prefill(loop: Loop) -> Loop:
         """Prompts fill each pass in turn, so their padding costs neither time nor memory."""
         tokens = min(batch * chunk, defaults.max_num_batched_tokens)
-        ends = jnp.minimum(unread(loop).cumsum(), tokens)
+        ends = jnp.minimum(to_prefill(loop).cumsum(), tokens)
         return advance(loop, roots, jnp.diff(ends, prepend=0), tokens)
 
     def plain_step(loop: Loop) -> Loop:
@@ -231,9 +222,9 @@ def _decode(
 
         return jax.lax.while_loop(lambda loop: loop.unfinished.sum() > rows, counted, start)
 
-    state = State(prompts, models.empty_cache(sizes), models.drafter.empty_state(batch))
+    state = initial_state(models, prompts, sizes)
     loop = Loop(state, jnp.zeros((batch, capacity), jnp.float32), 0 * ones)
-    loop = jax.lax.while_loop(lambda loop: unread(loop).sum() > 0, prefill, loop)
+    loop = jax.lax.while_loop(lambda loop: to_prefill(loop).sum() > 0, prefill, loop)
     if budget.drafting_rows < batch:
         loop = until_unfinished(budget.drafting_rows, plain_step, loop)
     if budget.drafting_rows > 0:
@@ -250,6 +241,7 @@ def _results(
     new_tokens: int,
     vocab_size: int,
 ) -> Decoded:
+    """Cut each row's new tokens and logprobs out of the final state."""
     done = loop.state.sequences
     places, each = starts[:, None] + jnp.arange(new_tokens), jnp.arange(len(starts))[:, None]
     tokens, written = done.tokens[each, places], places < done.lengths[:, None]
@@ -269,9 +261,10 @@ def _results(
 def _rings(
     windows: Collection[int], batch: int, width: int, slots: int, shape: TreeShape, page_size: int
 ) -> tuple[PoolSizes, int]:
-    """Pools for prompts of `width` that grow to `slots`, and how much of a prompt one pass takes.
+    """Size the pools for prompts of `width` that grow to `slots`, and choose the prefill chunk.
 
-    A ring holds its window and all that one pass writes, so long prompts are read in chunks.
+    There is no allocator here: a sliding-window layer reuses a fixed ring of pages. The ring holds
+    the window and all that one pass writes, so long prompts are prefilled in chunks.
     """
 
     def pages(slots_each: int) -> int:

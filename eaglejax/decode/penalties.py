@@ -1,4 +1,4 @@
-"""Biases and penalties, applied at each tree node as if its path were already text."""
+"""Biases and penalties, applied at each tree node as if its path were already output."""
 
 from dataclasses import dataclass
 
@@ -21,7 +21,7 @@ def suppress(logits: Scores, token_ids: tuple[int, ...]) -> Scores:
 
 @dataclass(frozen=True)
 class Histories:
-    """The text behind each row of logits: its sequence's known tokens, then its drafts."""
+    """The tokens before each row of logits: its sequence's own, then the drafts on its path."""
 
     tokens: Int32[Array, "sequences capacity"]
     sequence: Int32[Array, "rows"]
@@ -34,7 +34,7 @@ class Histories:
         return self.lengths + self.on_path.sum(-1)
 
     def count(self, start: Int32[Array, "rows"], vocab: int) -> Int32[Array, "rows vocab"]:
-        """How often each token occurs from `start` on. Work follows the text, not the capacity."""
+        """Count each token from position `start` on, in time that follows the true lengths."""
         each = jnp.arange(len(start))[:, None]
 
         def add_block(block: Array, counts: Array) -> Array:
@@ -50,10 +50,10 @@ class Histories:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Penalties:
-    """vLLM's meanings. `min_tokens` is a bias of minus infinity on the stop ids, that expires.
+    """Each sequence's logit biases and penalties, with vLLM's meanings.
 
-    Biases come before the penalties, but for the last. That one is a nudge to the finished score,
-    with which a measurement can ask how near a tie was.
+    `min_tokens` is a bias of minus infinity on the stop ids, which expires. Biases apply before the
+    penalties, except the last: `measure.equality` adds it to the final score, to find near ties.
     """
 
     bias_ids: Int32[Array, "sequences biases"]

@@ -1,7 +1,14 @@
-"""One round: `propose` a tree; then `verify_and_extend` checks it and updates the drafter.
+"""One round of speculative decoding: `propose` a tree of draft tokens, then `verify` it.
 
-These two pure functions are all the decoding there is. `generate` runs them in a loop on the
-device; the engine compiles each and dispatches them back to back.
+These two pure functions are all the decoding there is. The engine compiles each and dispatches them
+back to back. `generate` runs them in a `lax.while_loop`, and `watch_rounds` one round at a time.
+Plain decoding and prefill are `verify` on trees that have only a root.
+
+The examples follow one sequence. It ends in "the", which the target sampled in the last round and
+has not run yet. The drafter proposes this tree:
+
+    the ─┬─ sky ─── is
+         └─ sun
 """
 
 from dataclasses import dataclass, replace
@@ -10,61 +17,44 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int32
 
+from eaglejax.decode.accept import TreePath, VerifyInputs, accept
 from eaglejax.decode.sample import SampledTokens, sample_nodes
-from eaglejax.decode.state import (
-    DraftPlan,
-    Models,
-    RoundSettings,
-    Sequences,
-    State,
-    Texts,
-    VerifyPlan,
-)
-from eaglejax.decode.verify import Nodes, TreePath, accept
-from eaglejax.draft.base import Committed, DrafterState, DraftInputs
+from eaglejax.decode.state import DraftPlan, Models, RoundSettings, Sequences, State, VerifyPlan
+from eaglejax.draft.base import Committed, DraftInputs
 from eaglejax.draft.tree import Tree
 from eaglejax.kvcache.paged import Accepted, PageTables, Ragged
-from eaglejax.kvcache.pools import KVCache
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class RoundOutput:
-    """What a round did. Sequence b's part of `choices` ends with its `emitted[b]` new tokens."""
+    """What `verify` did. Sequence b's part of `sampled` ends with its `emitted[b]` new tokens."""
 
-    starts: Int32[Array, "sequences+1"]
-    choices: SampledTokens  # the token after each committed position
-    emitted: Int32[Array, "sequences"]
+    starts: Int32[Array, "sequences+1"]  # where each sequence's part of `sampled` begins
+    sampled: SampledTokens  # the token after each committed position
+    emitted: Int32[Array, "sequences"]  # accepted draft tokens, plus the bonus token
     accepted: Int32[Array, "sequences"]
-    drafted: Int32[Array, "sequences"]  # the guesses that the target scored
+    drafted: Int32[Array, "sequences"]  # draft tokens that the target scored
+    committed: Committed  # the target's hidden states at the committed positions
 
 
 def propose(
     models: Models, state: State, tables: PageTables, plan: DraftPlan, settings: RoundSettings
 ) -> tuple[State, Tree]:
-    """Grow a tree for each sequence of the plan. The others get a bare root."""
-    texts = state.sequences.texts
-    cache, tree = draft(models, state.cache, texts, state.carry, tables, plan, settings)
-    return replace(state, cache=cache), tree
+    """Draft a tree for each sequence in `plan`. Every other sequence gets only a root.
 
-
-def draft(
-    models: Models,
-    cache: KVCache,
-    texts: Texts,
-    carry: DrafterState,
-    tables: PageTables,
-    plan: DraftPlan,
-    settings: RoundSettings,
-) -> tuple[KVCache, Tree]:
-    """`propose`, given no more than it reads. The cache may be just its `draft_part`."""
+    The drafter offers candidates, each scored by the log-probability of its path, and the best
+    become the tree. In the example, that is nodes ["the", "sky", "sun", "is"] with parents
+    [0, 0, 0, 1]. Only the drafter's own KV changes in `state`.
+    """
+    sequences, cache = state.sequences, state.cache
     inputs = DraftInputs(
-        texts=texts.tokens,
+        texts=sequences.tokens,
         rows=plan.rows,
-        lengths=texts.lengths[plan.rows],
-        sampler=texts.sampler.take(plan.rows),
-        drafter_state=carry[plan.rows],
-        sizes=jnp.where(texts.finished[plan.rows], 1, plan.sizes),
+        lengths=sequences.lengths[plan.rows],
+        sampler=sequences.sampler.take(plan.rows),
+        drafter_state=state.drafter_state[plan.rows],
+        sizes=jnp.where(sequences.finished[plan.rows], 1, plan.sizes),
         depth=plan.depth,
         floor=plan.floor,
         largest=settings.largest,
@@ -74,11 +64,11 @@ def draft(
     specs, pages = models.drafter.kv_specs, settings.pages(tables[:, plan.rows], cache)
     candidates, pools = models.drafter.propose(models.target, inputs, pages, cache.pools(specs))
     tree = jax.tree.map(
-        lambda bare, grown: bare.at[plan.rows].set(grown, mode="drop"),
-        Tree.roots(len(texts.lengths), settings.largest.size),
+        lambda roots, drafted: roots.at[plan.rows].set(drafted, mode="drop"),
+        Tree.roots(len(sequences.lengths), settings.largest.size),
         candidates.best(settings.largest.size, inputs.sizes, plan.floor),
     )
-    return cache.with_pools(specs, pools), tree
+    return replace(state, cache=cache.with_pools(specs, pools)), tree
 
 
 def verify(
@@ -88,77 +78,74 @@ def verify(
     tree: Tree,
     plan: VerifyPlan,
     settings: RoundSettings,
-) -> tuple[State, RoundOutput, Committed]:
-    """Score all prompts and trees in one pass, accept a path in each, and commit it."""
+    extend_drafter: bool = True,
+) -> tuple[State, RoundOutput]:
+    """Run the target once on all prompts and trees, accept a path in each tree, and commit it.
+
+    In the example the target samples "sky" after "the", "is" after "sky" and "blue" after "is". So
+    the round emits "sky is blue": two accepted draft tokens and the bonus token, which is the next
+    root. The KV of "is" moves up to follow that of "sky", over the rejected "sun".
+
+    Without `extend_drafter` the caller must call `extend` itself. `enforce_eager` needs that, to
+    compile one model and not the other.
+    """
     target, sequences = models.target, state.sequences
-    nodes = Nodes.lay_out(sequences, tree, plan)
+
+    # 1. One forward pass. Each node attends to its sequence's cached tokens and its own ancestors.
+    inputs = VerifyInputs.lay_out(sequences, tree, plan)
     pages = settings.pages(tables, state.cache)
-    states, memories = target.run(
-        nodes.tokens,
-        nodes.rows.zero_padding(target.embed(nodes.tokens)),
-        nodes.positions,
-        pages.attend(nodes.queries),
+    hidden, pools = target.run(
+        inputs.tokens,
+        inputs.rows.zero_padding(target.embed(inputs.tokens)),
+        inputs.positions,
+        pages.attend(inputs.queries),
         state.cache.pools(target.kv_specs),
     )
-    choices = sample_nodes(target, states.final, nodes, sequences, plan, settings)
-    path = accept(nodes, choices.tokens, sequences)
 
-    kept, source = _kept_rows(nodes, path)
-    positions = nodes.positions[source]
-    accepted = Accepted(pages, nodes.queries, kept, source, positions)
-    cache = state.cache.committed(target.kv_specs, memories, accepted)
-    choices = jax.tree.map(lambda column: column[source], choices)
-    features = kept.zero_padding(states.features(models.drafter.aux_layers)[source])
+    # 2. Sample the target's next token at each node, and follow the children that match.
+    sampled = sample_nodes(target, hidden.final, inputs, sequences, plan, settings)
+    path = accept(inputs, sampled.tokens, sequences)
 
-    outcome = RoundOutput(
-        starts=kept.starts,
-        choices=choices,
-        emitted=path.lengths,
-        accepted=path.accepted,
-        drafted=jnp.where(nodes.has_root, tree.sizes - 1, 0),
-    )
+    # 3. Keep the KV, samples and hidden states of the known tokens and of the accepted path.
+    kept, source = _kept_rows(inputs, path)
+    positions = inputs.positions[source]
+    accepted = Accepted(pages, inputs.queries, kept, source, positions)
+    cache = state.cache.committed(target.kv_specs, pools, accepted)
+    sampled = jax.tree.map(lambda column: column[source], sampled)
+    features = kept.zero_padding(hidden.features(models.drafter.aux_layers)[source])
+    drafted = jnp.where(inputs.has_root, tree.sizes - 1, 0)
     slots = positions + models.drafter.token_shift
     writes = kept.live & (slots >= sequences.shared[kept.sequence])
-    return (
-        State(_advance(sequences, kept, path), cache, state.carry),
-        outcome,
-        Committed(kept, positions, choices.tokens, features, slots, writes),
-    )
+    committed = Committed(kept, positions, sampled.tokens, features, slots, writes)
+    state = State(_append(sequences, kept, path), cache, state.drafter_state)
+
+    # 4. The drafter catches up even after a step with no drafts, so that it can always resume.
+    if extend_drafter:
+        state = extend(models, state, tables, committed, settings)
+    return state, RoundOutput(kept.starts, sampled, path.lengths, path.accepted, drafted, committed)
 
 
 def extend(
     models: Models, state: State, tables: PageTables, committed: Committed, settings: RoundSettings
 ) -> State:
-    """Let the drafter catch up with what `verify` committed."""
+    """Write the drafter's KV for the committed tokens, from the target's true hidden states."""
     specs, pages = models.drafter.kv_specs, settings.pages(tables, state.cache)
-    carry, pools = models.drafter.extend(
-        models.target, committed, state.carry, pages, state.cache.pools(specs)
+    drafter_state, pools = models.drafter.extend(
+        models.target, committed, state.drafter_state, pages, state.cache.pools(specs)
     )
-    return State(state.sequences, state.cache.with_pools(specs, pools), carry)
+    return State(state.sequences, state.cache.with_pools(specs, pools), drafter_state)
 
 
-def verify_and_extend(
-    models: Models,
-    state: State,
-    tables: PageTables,
-    tree: Tree,
-    plan: VerifyPlan,
-    settings: RoundSettings,
-) -> tuple[State, RoundOutput]:
-    """The drafter catches up after every step, whether or not that step had drafts."""
-    state, outcome, committed = verify(models, state, tables, tree, plan, settings)
-    return extend(models, state, tables, committed, settings), outcome
-
-
-def _kept_rows(nodes: Nodes, path: TreePath) -> tuple[Ragged, Int32[Array, "tokens"]]:
-    """The known tokens and accepted drafts, packed together, and the row that each came from."""
-    kept = Ragged.pack(nodes.known + jnp.maximum(path.lengths - 1, 0), len(nodes.tokens))
-    step = kept.offset - (nodes.known[kept.sequence] - 1)
+def _kept_rows(inputs: VerifyInputs, path: TreePath) -> tuple[Ragged, Int32[Array, "tokens"]]:
+    """Pack the known tokens and accepted drafts together, and give the row that each came from."""
+    kept = Ragged.pack(inputs.known + jnp.maximum(path.lengths - 1, 0), len(inputs.tokens))
+    step = kept.offset - (inputs.known[kept.sequence] - 1)
     from_root = jnp.where(step > 0, path.nodes[kept.sequence, jnp.maximum(step, 0)], step)
-    return kept, nodes.root_rows[kept.sequence] + from_root
+    return kept, inputs.root_rows[kept.sequence] + from_root
 
 
-def _advance(sequences: Sequences, kept: Ragged, path: TreePath) -> Sequences:
+def _append(sequences: Sequences, kept: Ragged, path: TreePath) -> Sequences:
+    """Add each path's tokens to its sequence."""
     (count, capacity), step = sequences.tokens.shape, jnp.arange(path.tokens.shape[1])
     places = jnp.where(step < path.lengths[:, None], sequences.lengths[:, None] + step, capacity)
     return replace(

@@ -1,7 +1,4 @@
-"""From the target's final states to the token that it would put after each node.
-
-Turning an id that is not a token into an error, so that it never becomes output.
-"""
+"""Sampling the target's next token after each node, with its logprobs."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int32
 
+from eaglejax.decode.accept import VerifyInputs
 from eaglejax.decode.penalties import Histories, suppress
 from eaglejax.decode.state import (
     NO_LOGPROBS,
@@ -21,7 +19,6 @@ from eaglejax.decode.state import (
     Sequences,
     VerifyPlan,
 )
-from eaglejax.decode.verify import Nodes
 from eaglejax.errors import AnswerError, InvalidTokenError, NonFiniteError
 from eaglejax.kvcache.paged import Ragged
 from eaglejax.models.config import TargetConfig
@@ -29,11 +26,13 @@ from eaglejax.models.layers import map_logits
 from eaglejax.models.target import Target
 from eaglejax.sampling import Scores, all_finite, largest, pick
 
+Ids = TypeVar("Ids", int, np.ndarray, Array)
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class SampledTokens:
-    """The token after each row, and how the logits rate it."""
+    """The token that follows each row of the token axis, with its logprobs."""
 
     tokens: Int32[Array, "tokens"]  # NO_TOKEN where the logits were not finite
     logprobs: Float[Array, "tokens"]
@@ -42,8 +41,10 @@ class SampledTokens:
     top_logprobs: Float[Array, "tokens alternatives"]
 
     @classmethod
-    def unrated(cls, tokens: Int32[Array, "tokens"], room: int) -> "SampledTokens":
-        one, top = len(tokens), (len(tokens), room)
+    def without_logprobs(
+        cls, tokens: Int32[Array, "tokens"], max_alternatives: int
+    ) -> "SampledTokens":
+        one, top = len(tokens), (len(tokens), max_alternatives)
         return cls(
             tokens,
             logprobs=jnp.zeros(one, jnp.float32),
@@ -56,110 +57,130 @@ class SampledTokens:
 def sample_nodes(
     target: Target,
     final: Float[Array, "tokens hidden"],
-    nodes: Nodes,
+    inputs: VerifyInputs,
     sequences: Sequences,
     plan: VerifyPlan,
     settings: RoundSettings,
 ) -> SampledTokens:
-    """Logits are made a block at a time, and only for the rows that need them."""
-    owners, size = nodes.rows.sequence, min(settings.logit_rows, plan.tokens)
-    needed = nodes.in_tree | (nodes.rows.live & plan.score_prompt[owners])
+    """Sample the next token after each node. After a prompt token, report the known next one.
+
+    Logits are as wide as the vocabulary, so they are computed `logit_rows` rows at a time, and only
+    for the rows that need them.
+    """
+    owners, size = inputs.rows.sequence, min(settings.logit_rows, plan.tokens)
+    needed = inputs.in_tree | (inputs.rows.live & plan.score_prompt[owners])
     packed = Ragged.pack(needed.astype(jnp.int32), plan.tokens + -plan.tokens % size)
     needed_rows = jnp.where(packed.live, packed.sequence, plan.tokens)
 
-    def choose_block(block: Array, choices: SampledTokens) -> SampledTokens:
+    def sample_block(block: Array, sampled: SampledTokens) -> SampledTokens:
         places = jax.lax.dynamic_slice_in_dim(needed_rows, block * size, size)
         live = places < plan.tokens
         rows = jnp.where(live, places, places[0])
         states = jnp.where(live[:, None], final[rows], 0)
         suppressed = target.config.suppressed_ids
-        choose_rows = partial(_choose_rows, settings=settings, suppressed=suppressed)
-        shared = nodes, sequences, plan
-        rated = map_logits(choose_rows, target.output_layer, states, rows, live, shared=shared)
-        return jax.tree.map(lambda old, new: old.at[places].set(new, mode="drop"), choices, rated)
+        sample_rows = partial(_sample_rows, settings=settings, suppressed=suppressed)
+        shared = inputs, sequences, plan
+        new = map_logits(sample_rows, target.output_layer, states, rows, live, shared=shared)
+        return jax.tree.map(lambda old, part: old.at[places].set(part, mode="drop"), sampled, new)
 
-    unrated = SampledTokens.unrated(_known_next(nodes, sequences), settings.max_alternatives)
+    known = SampledTokens.without_logprobs(
+        _known_next(inputs, sequences), settings.max_alternatives
+    )
     # A count that the compiler knows leaves no loop.
     blocks = 1 if size == plan.tokens else (needed.sum() + size - 1) // size
-    return jax.lax.fori_loop(0, blocks, choose_block, unrated)
+    return jax.lax.fori_loop(0, blocks, sample_block, known)
 
 
-def _choose_rows(
+def _sample_rows(
     logits: Scores,
     rows: Int32[Array, "rows"],
     live: Bool[Array, "rows"],
-    nodes: Nodes,
+    inputs: VerifyInputs,
     sequences: Sequences,
     plan: VerifyPlan,
     settings: RoundSettings,
     suppressed: tuple[int, ...],
 ) -> SampledTokens:
-    """A CPU pays for each row, so it goes in order and passes over the drafts that have lost."""
-    known_next, parent_rows = _known_next(nodes, sequences), nodes.parent_rows
-    room = settings.max_alternatives
+    """Sample from one block of logits: all rows at once, or on a CPU one after another.
 
-    def choose_at(logits: Scores, rows: Array) -> SampledTokens:
-        owners = nodes.rows.sequence[rows]
+    A CPU pays for each row, so it skips a draft whose parent has sampled another token.
+    """
+    known_next, parent_rows = _known_next(inputs, sequences), inputs.parent_rows
+    max_alternatives = settings.max_alternatives
+
+    def sample_at(logits: Scores, rows: Array) -> SampledTokens:
+        owners = inputs.rows.sequence[rows]
         sampler = sequences.sampler.take(owners)
-        scores = suppress(_penalised(logits, rows, nodes, sequences), suppressed)
+        scores = suppress(_penalised(logits, rows, inputs, sequences), suppressed)
         if plan.allowed is not None:
-            scores = plan.allowed.apply(scores, logits, owners, nodes.indices[rows])
-        drawn = sampler.sample(scores, nodes.positions[rows] + 1)
-        sound = jnp.where(all_finite(logits), drawn, NO_TOKEN)
-        tokens = jnp.where(nodes.in_tree[rows], sound, known_next[rows])
+            scores = plan.allowed.apply(scores, logits, owners, inputs.indices[rows])
+        token = sampler.sample(scores, inputs.positions[rows] + 1)
+        checked = jnp.where(all_finite(logits), token, NO_TOKEN)
+        tokens = jnp.where(inputs.in_tree[rows], checked, known_next[rows])
 
-        def rate() -> SampledTokens:
-            rated = logits
-            if settings.logprobs_mode == PROCESSED:  # but a prompt's tokens were not drawn
-                processed = sampler.distribution(scores, drawn)
-                rated = jnp.where(nodes.in_tree[rows, None], processed, logits)
-            return _compute_logprobs(rated, tokens, room, plan.alternatives)
+        def with_logprobs() -> SampledTokens:
+            scored = logits
+            if settings.logprobs_mode == PROCESSED:  # but a prompt's tokens were not sampled
+                processed = sampler.distribution(scores, token)
+                scored = jnp.where(inputs.in_tree[rows, None], processed, logits)
+            return _compute_logprobs(scored, tokens, max_alternatives, plan.alternatives)
 
         return jax.lax.cond(
-            plan.alternatives == NO_LOGPROBS, lambda: SampledTokens.unrated(tokens, room), rate
+            plan.alternatives == NO_LOGPROBS,
+            lambda: SampledTokens.without_logprobs(tokens, max_alternatives),
+            with_logprobs,
         )
 
-    def add_row(index: Array, choices: SampledTokens) -> SampledTokens:
+    def add_row(index: Array, sampled: SampledTokens) -> SampledTokens:
         row, is_parent = rows[index], live & (rows == parent_rows[rows[index]])
         one = jax.lax.cond(
-            (is_parent & (choices.tokens != nodes.tokens[row])).any(),
-            lambda: SampledTokens.unrated(jnp.full(1, NO_TOKEN, jnp.int32), room),
-            lambda: choose_at(logits[index][None], row[None]),
+            (is_parent & (sampled.tokens != inputs.tokens[row])).any(),
+            lambda: SampledTokens.without_logprobs(
+                jnp.full(1, NO_TOKEN, jnp.int32), max_alternatives
+            ),
+            lambda: sample_at(logits[index][None], row[None]),
         )
-        return jax.tree.map(lambda old, new: old.at[index].set(new[0]), choices, one)
+        return jax.tree.map(lambda old, new: old.at[index].set(new[0]), sampled, one)
 
     return jax.lax.platform_dependent(
-        cpu=lambda: jax.lax.fori_loop(0, live.sum(), add_row, SampledTokens.unrated(rows, room)),
-        default=lambda: choose_at(logits, rows),
+        cpu=lambda: jax.lax.fori_loop(
+            0, live.sum(), add_row, SampledTokens.without_logprobs(rows, max_alternatives)
+        ),
+        default=lambda: sample_at(logits, rows),
     )
 
 
-def _known_next(nodes: Nodes, sequences: Sequences) -> Int32[Array, "tokens"]:
-    return sequences.tokens[nodes.rows.sequence, nodes.positions + 1]
+def _known_next(inputs: VerifyInputs, sequences: Sequences) -> Int32[Array, "tokens"]:
+    return sequences.tokens[inputs.rows.sequence, inputs.positions + 1]
 
 
 def _penalised(
-    logits: Scores, rows: Int32[Array, "rows"], nodes: Nodes, sequences: Sequences
+    logits: Scores, rows: Int32[Array, "rows"], inputs: VerifyInputs, sequences: Sequences
 ) -> Scores:
     if sequences.penalties is None:
         return logits
-    owners = nodes.rows.sequence[rows]
+    owners = inputs.rows.sequence[rows]
     histories = Histories(
         tokens=sequences.tokens,
         sequence=owners,
         lengths=sequences.lengths[owners],
-        drafts=nodes.tree.tokens[owners, 1:],
-        on_path=nodes.queries.ancestors[rows, 1:],
+        drafts=inputs.tree.tokens[owners, 1:],
+        on_path=inputs.queries.ancestors[rows, 1:],
     )
     return sequences.penalties.apply(logits, histories)
 
 
 def _compute_logprobs(
-    logits: Scores, tokens: Int32[Array, "rows"], room: int, alternatives: Int32[Array, ""]
+    logits: Scores,
+    tokens: Int32[Array, "rows"],
+    max_alternatives: int,
+    alternatives: Int32[Array, ""],
 ) -> SampledTokens:
     normaliser = jax.nn.logsumexp(logits, axis=-1)
     chosen = pick(logits, tokens)
-    top_logits, top_ids = largest(logits, room, jnp.minimum(alternatives, logits.shape[-1]))
+    top_logits, top_ids = largest(
+        logits, max_alternatives, jnp.minimum(alternatives, logits.shape[-1])
+    )
     return SampledTokens(
         tokens=tokens,
         logprobs=chosen - normaliser,
@@ -169,22 +190,19 @@ def _compute_logprobs(
     )
 
 
-Ids = TypeVar("Ids", int, np.ndarray, Array)
-
-
 def outside_vocabulary(ids: Ids, vocab_size: int) -> Ids:
     """True for each id that is not a token, NO_TOKEN included."""
     return (ids < 0) | (ids >= vocab_size)
 
 
 def sampling_error(invalid_id: int, config: TargetConfig, whose: str) -> AnswerError:
-    """The error for an id that a round returned in place of a token."""
+    """Make the error for an id that a round returned in place of a token."""
     if invalid_id == NO_TOKEN:
         return NonFiniteError.in_dtype(config.dtype, whose)
     return InvalidTokenError.of(invalid_id, config.vocab_size, whose)
 
 
 def check_sampled(ids: Int32[np.ndarray, "tokens"], config: TargetConfig, whose: str) -> None:
-    """Raises the error for the first id that is not a token."""
+    """Raise the error for the first id that is not a token."""
     if (invalid := ids[outside_vocabulary(ids, config.vocab_size)]).size:
         raise sampling_error(int(invalid[0]), config, whose)

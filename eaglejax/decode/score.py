@@ -25,7 +25,7 @@ LOGIT_ROWS = 256
 def score(
     target: Target, token_ids: ArrayLike, lengths: ArrayLike, temperature: ArrayLike = 1.0
 ) -> Float[Array, "batch length"]:
-    """log p(token t | the tokens before it) for right-padded rows; 0 at t = 0 and in the padding.
+    """Return log p(token t | earlier tokens) for right-padded rows: 0 at t = 0 and in the padding.
 
     Works inside `jax.jit` and `jax.grad`. `temperature` is one value, or one for each row. At 1,
     the results are `generate`'s raw log-probabilities. At the rollout's, they are its processed
@@ -67,11 +67,11 @@ def _score_rows(
     divisors = jnp.broadcast_to(jnp.where(temperatures > 0, temperatures, 1)[:, None], tokens.shape)
 
     @jax.checkpoint  # or the gradient would keep every block's logits
-    def rate_block(block: list[Array]) -> Array:
+    def score_block(block: list[Array]) -> Array:
         return map_logits(_logprob, target.output_layer, *block)
 
-    rated = jax.lax.map(rate_block, [_in_blocks(each) for each in (before, tokens, divisors)])
-    return jnp.where(live & (places > 0), rated.ravel()[: tokens.size].reshape(tokens.shape), 0)
+    logprobs = jax.lax.map(score_block, [_in_blocks(each) for each in (before, tokens, divisors)])
+    return jnp.where(live & (places > 0), logprobs.ravel()[: tokens.size].reshape(tokens.shape), 0)
 
 
 def _logprob(
@@ -82,7 +82,7 @@ def _logprob(
 
 
 def _in_blocks(values: Array) -> Array:
-    """From [batch, length, ...] to [blocks, rows, ...], filled up with copies of the last row."""
+    """Reshape [batch, length, ...] to [blocks, rows, ...], padding with copies of the last row."""
     flat = values.reshape(-1, *values.shape[2:])
     size = min(LOGIT_ROWS, len(flat))
     filled = jnp.pad(flat, [(0, -len(flat) % size)] + [(0, 0)] * (flat.ndim - 1), mode="edge")

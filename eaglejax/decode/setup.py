@@ -1,6 +1,6 @@
-"""What suits each kind of device, where the user has not said.
+"""Setting up the round: each device's defaults, the static settings and the first state.
 
-The attention back end that a pair of models may trust, on the device where they are.
+The engine, `generate`, `watch_rounds` and the trainer's recorder all start here.
 """
 
 from collections.abc import Iterator
@@ -11,7 +11,8 @@ from typing import Any
 import jax
 
 from eaglejax.config import TreeShape
-from eaglejax.decode.state import Models
+from eaglejax.decode.state import RAW, Models, RoundSettings, Sequences, State
+from eaglejax.kvcache.specs import PoolSizes
 from eaglejax.models.attention import Attention
 from eaglejax.models.mla import LatentAttention
 from eaglejax.models.sharding import model_devices
@@ -20,11 +21,13 @@ from eaglejax.ops.attention.selftest import AttentionShape, checked_backend
 
 @dataclass(frozen=True)
 class DeviceDefaults:
+    """The sizes that suit a kind of device, for those that the user does not set."""
+
     trees: tuple[TreeShape, ...]  # small to large, all of one width
-    logit_rows: int
+    logit_rows: int  # these two are as in `RoundSettings`
+    state_lanes: int
     max_num_seqs: int
     max_num_batched_tokens: int
-    state_lanes: int
     token_budget: int  # the tree nodes that `generate` verifies a round, in all rows
     page_size: int = 16
 
@@ -52,16 +55,39 @@ def device_defaults() -> DeviceDefaults:
     return CPU if jax.default_backend() == "cpu" else ACCELERATOR
 
 
-def trusted_backend(
-    backend: str, models: Models, page_size: int, largest: TreeShape, graph_loops: bool = False
-) -> str:
-    """The attention back end to use, once its kernel has been checked at these models' shapes."""
-    shapes = _shapes(models, page_size, max(largest.size, largest.block))
-    return checked_backend(backend, shapes, local_device(models), graph_loops)
+def round_settings(
+    models: Models,
+    largest: TreeShape,
+    defaults: DeviceDefaults,
+    attention_backend: str = "auto",
+    logprobs_mode: str = RAW,
+    max_alternatives: int = 0,
+    graph_loops: bool = False,
+) -> RoundSettings:
+    """Make the round's static settings, after a self-test of the attention kernel.
+
+    The test runs at these models' shapes. If the kernel fails it, "auto" falls back to XLA.
+    """
+    shapes = _attention_shapes(models, defaults.page_size, max(largest.size, largest.block))
+    return RoundSettings(
+        largest,
+        checked_backend(attention_backend, shapes, local_device(models), graph_loops),
+        defaults.logit_rows,
+        max_alternatives,
+        logprobs_mode,
+        defaults.state_lanes,
+        graph_loops,
+    )
 
 
-def _shapes(models: Models, page_size: int, tree_size: int) -> Iterator[AttentionShape]:
-    """One device's part of each layer."""
+def initial_state(models: Models, sequences: Sequences, sizes: PoolSizes) -> State:
+    """Make the state before the first round, with empty KV pools where the weights are."""
+    drafter_state = models.drafter.empty_state(len(sequences.lengths))
+    return State(sequences, models.empty_cache(sizes), drafter_state)
+
+
+def _attention_shapes(models: Models, page_size: int, tree_size: int) -> Iterator[AttentionShape]:
+    """Yield the shape of one device's part of each attention layer."""
     devices = model_devices(models)
     for node in jax.tree.leaves(models, is_leaf=_attends):
         if _attends(node):
@@ -78,7 +104,7 @@ def _attends(node: Any) -> bool:
 
 
 def local_device(models: Models) -> Any:
-    """This process's first device with weights on it. For traced weights, the default device."""
+    """Return this process's first device with weights on it, or the default if they are traced."""
     weight = models.target.norm.weight.get_value()
     if isinstance(weight, jax.Array) and not isinstance(weight, jax.core.Tracer):
         return min(weight.sharding.addressable_devices, key=attrgetter("id"))

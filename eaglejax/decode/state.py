@@ -1,10 +1,10 @@
-"""The tokens that a grammar allows after each node of a tree.
+"""The round's inputs: the models, the state that stays on the device, and each step's plan.
 
-Everything that stays on the device from one round to the next, and what a step is told.
+Whatever differs between requests is an array here, so only `RoundSettings` and the size of the
+token axis cause a compile.
 """
 
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,39 +21,9 @@ from eaglejax.mesh import mesh_of
 from eaglejax.models.target import Target
 from eaglejax.sampling import Sampler, Scores
 
-FREE = -1  # as a sequence's first row: it has no grammar
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class GrammarBitmask:
-    """A sequence's nodes have consecutive rows, each with a bit for each token."""
-
-    first_rows: Int32[Array, "sequences"]
-    bits: UInt32[Array, "rows words"]
-
-    def apply(
-        self,
-        scores: Scores,
-        logits: Scores,
-        owners: Int32[Array, "rows"],
-        nodes: Int32[Array, "rows"],
-    ) -> Scores:
-        """If `min_tokens` has banned from `scores` all that is allowed, the grammar wins."""
-        first = self.first_rows[owners]
-
-        def mask() -> Scores:
-            words = self.bits[first + nodes, :, None] >> jnp.arange(32, dtype=jnp.uint32)
-            bits = (words & 1).reshape(len(scores), -1)[:, : scores.shape[-1]]
-            allowed = (bits == 1) | (first == FREE)[:, None]
-            is_stuck = jnp.where(allowed, scores, -jnp.inf).max(-1, keepdims=True) == -jnp.inf
-            return jnp.where(allowed, jnp.where(is_stuck, logits, scores), -jnp.inf)
-
-        return jax.lax.cond((first != FREE).any(), mask, lambda: scores)
-
-
-NO_TOKEN = -1  # at the end of a text: the logits were not finite, and the sequence has failed
-NO_LOGPROBS = -1  # as `alternatives`: nobody wants log-probabilities
+NO_TOKEN = -1  # as a sequence's last token: the logits were not finite, and it has failed
+NO_LOGPROBS = -1  # as `VerifyPlan.alternatives`: no request wants logprobs
+NO_GRAMMAR = -1  # as an entry of `GrammarBitmask.first_rows`
 
 RAW, PROCESSED = LOGPROBS_MODES = "raw_logprobs", "processed_logprobs"
 
@@ -66,6 +36,8 @@ def check_logprobs_mode(mode: str) -> None:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Models:
+    """The target and its drafter. It is a pytree, so new weights need no new compile."""
+
     target: Target
     drafter: Drafter
 
@@ -79,7 +51,7 @@ class Models:
 
     @property
     def has_states(self) -> bool:
-        """Whether a sequence's cache can only move forward."""
+        """Whether any layer is recurrent, so that a sequence's cache cannot be rewound."""
         return any(spec.bytes_per_sequence for spec in self.kv_specs)
 
     def empty_cache(self, sizes: PoolSizes) -> KVCache:
@@ -92,19 +64,13 @@ class Models:
         return replace(cache, lent_windows=self.drafter.borrowed_windows)
 
 
-class Texts(NamedTuple):
-    """The part of `Sequences` that a drafter reads."""
-
-    tokens: Int32[Array, "sequences capacity"]
-    lengths: Int32[Array, "sequences"]
-    finished: Bool[Array, "sequences"]
-    sampler: Sampler
-
-
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Sequences:
-    """One row a sequence. It is decoding once all but its last token are computed."""
+    """The batch, with one row for each sequence.
+
+    A sequence is in prefill until all but its last token are computed, and then it decodes.
+    """
 
     tokens: Int32[Array, "sequences capacity"]  # the prompt, then the output
     lengths: Int32[Array, "sequences"]
@@ -116,10 +82,6 @@ class Sequences:
     sampler: Sampler
     penalties: Penalties | None = None
 
-    @property
-    def texts(self) -> Texts:
-        return Texts(self.tokens, self.lengths, self.finished, self.sampler)
-
     @classmethod
     def of_prompts(
         cls,
@@ -129,7 +91,7 @@ class Sequences:
         stop_ids: Int32[Array, "stops"],
         sampler: Sampler,
     ) -> "Sequences":
-        """With nothing computed yet, and room for `new_tokens` after each."""
+        """Make sequences with nothing computed, and room for `new_tokens` after each prompt."""
         return cls(
             tokens=jnp.pad(tokens, ((0, 0), (0, new_tokens))),
             lengths=lengths,
@@ -145,9 +107,11 @@ class Sequences:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class State:
+    """Everything that stays on the device from one round to the next."""
+
     sequences: Sequences
     cache: KVCache
-    carry: DrafterState
+    drafter_state: DrafterState
 
 
 @jax.tree_util.register_dataclass
@@ -158,30 +122,68 @@ class DraftPlan:
     rows: Int32[Array, "drafting"]  # an index past the last sequence is padding
     sizes: Int32[Array, "drafting"]
     depth: Int32[Array, ""]
-    floor: Float[Array, ""]  # the log-probability that a guess must beat
+    floor: Float[Array, ""]  # the log-probability that a draft token must beat
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class GrammarBitmask:
+    """The tokens that each sequence's grammar allows after each node of its tree.
+
+    A sequence's nodes have consecutive rows of `bits`, with one bit for each token.
+    """
+
+    first_rows: Int32[Array, "sequences"]
+    bits: UInt32[Array, "rows words"]
+
+    def apply(
+        self,
+        scores: Scores,
+        logits: Scores,
+        owners: Int32[Array, "rows"],
+        nodes: Int32[Array, "rows"],
+    ) -> Scores:
+        """Mask `scores`. If `min_tokens` has banned all that is allowed, the grammar wins."""
+        first = self.first_rows[owners]
+
+        def mask() -> Scores:
+            words = self.bits[first + nodes, :, None] >> jnp.arange(32, dtype=jnp.uint32)
+            bits = (words & 1).reshape(len(scores), -1)[:, : scores.shape[-1]]
+            allowed = (bits == 1) | (first == NO_GRAMMAR)[:, None]
+            is_stuck = jnp.where(allowed, scores, -jnp.inf).max(-1, keepdims=True) == -jnp.inf
+            return jnp.where(allowed, jnp.where(is_stuck, logits, scores), -jnp.inf)
+
+        return jax.lax.cond((first != NO_GRAMMAR).any(), mask, lambda: scores)
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class VerifyPlan:
-    """What the target runs in this round, besides the drafts."""
+    """Which known tokens the target runs in this round, and which logprobs it reports."""
 
     chunks: Int32[Array, "sequences"]  # known tokens: 0 to sit out, 1 to decode, or a prompt's part
     score_prompt: Bool[Array, "sequences"]  # report log-probabilities for known tokens too
     alternatives: Int32[Array, ""]  # how many of the likeliest tokens to report
     tokens: int = field(metadata={"static": True})  # the size of the flat token axis
-    allowed: GrammarBitmask | None = None  # after each node
+    allowed: GrammarBitmask | None = None
+
+    @classmethod
+    def of(
+        cls, chunks: Int32[Array, "sequences"], tokens: int, alternatives: int = NO_LOGPROBS
+    ) -> "VerifyPlan":
+        """Make a plan with no grammars and no prompt logprobs."""
+        return cls(chunks, jnp.zeros(len(chunks), bool), jnp.int32(alternatives), tokens)
 
 
 @dataclass(frozen=True)
 class RoundSettings:
-    """The static part of a round."""
+    """The static arguments of a round. `setup.round_settings` makes them."""
 
-    largest: TreeShape
+    largest: TreeShape  # the tree that sizes the arrays
     attention_backend: str
     logit_rows: int  # how many rows of logits exist at a time
     max_alternatives: int = 0
-    logprobs_mode: str = RAW  # PROCESSED rates a drawn token by the distribution it came from
+    logprobs_mode: str = RAW  # PROCESSED: from the distribution that a token was sampled from
     state_lanes: int = 1  # how many sequences a recurrent layer works on at once
     graph_loops: bool = False  # whether the engine compiles loops into a GPU's CUDA graphs
 

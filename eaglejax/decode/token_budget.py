@@ -43,7 +43,7 @@ class TokenBudget:
         return max(self.trees, key=lambda tree: (tree.size, tree.depth), default=PLAIN)
 
     def plan(self, unfinished: Bool[Array, "batch"]) -> DraftPlan:
-        """What the unfinished rows draft. There must be at most `drafting_rows` of them."""
+        """Plan the unfinished rows' drafts. There must be at most `drafting_rows` of them."""
         rows = Ragged.pack(unfinished.astype(jnp.int32), self.drafting_rows)
         entry = unfinished.sum() - 1
         size, depth = jnp.int32([(tree.size, tree.depth) for tree in self.trees])[entry]
@@ -56,17 +56,17 @@ class TokenBudget:
 
 
 def token_budget(
-    models: Models, stated: TreeShape | None, batch: int, defaults: DeviceDefaults
+    models: Models, configured: TreeShape | None, batch: int, defaults: DeviceDefaults
 ) -> TokenBudget:
-    """The budget for `batch` rows that share each pass. A stated tree is drafted by every row."""
-    if stated == PLAIN:
+    """Choose the budget for a batch. A configured tree is drafted by every row."""
+    if configured == PLAIN:
         return TokenBudget(batch, ())
-    target, shapes = models.target, models.drafter.shapes(stated, defaults.trees)
-    if stated is not None:
+    target, shapes = models.target, models.drafter.shapes(configured, defaults.trees)
+    if configured is not None:
         return TokenBudget(batch * shapes[0].size, (shapes[0],) * batch)
 
     verifying = bytes_by_rows(target.layers, [target.output_layer])
-    # A token is multiplied only by the experts that it chose, so a mixture has room for more.
+    # A token is multiplied only by the experts that it chose, so an MoE has room for more.
     limit = int(defaults.token_budget * verifying(math.inf) / verifying(1))
     has_experts = any(layer.experts for layer in target.config.layers)
 
@@ -75,15 +75,15 @@ def token_budget(
         cost = models.drafter.cost(target, tree)
         return _reads([*cost.extend, *cost.propose])
 
-    def tokens_a_byte(rows: int, tree: TreeShape) -> float:
-        """KV is left out, since lengths are data."""
+    def tokens_per_byte(rows: int, tree: TreeShape) -> float:
+        """Estimate tokens per byte of weights read. KV is left out, since lengths are data."""
         passes = *drafting(tree), (tree.size, verifying)
         return expected_tokens(tree) / sum(read(rows * each) for each, read in passes)
 
     def tree_for(rows: int) -> TreeShape:
         fitting = [tree for tree in shapes if rows * tree.size <= limit]
         if has_experts:  # each node may wake more of them, so a few rows do best with small trees
-            return max(fitting, key=partial(tokens_a_byte, rows))
+            return max(fitting, key=partial(tokens_per_byte, rows))
         # A row with likely drafts may take more nodes than an equal share.
         return replace(fitting[-1], size=min(shapes[-1].size, limit - rows + 1))
 
@@ -101,17 +101,20 @@ def _reads(passes: Sequence[Pass]) -> list[tuple[int, Callable[[float], float]]]
 
 
 def expected_tokens(tree: TreeShape) -> float:
-    """Of a round: 2.8 for 6 nodes and 4.5 for 32, where a small EAGLE-3 head gives 2.9 and 3.8."""
+    """Estimate a tree's acceptance length.
+
+    This gives 2.8 for 6 nodes and 4.5 for 32, where a small EAGLE-3 head reaches 2.9 and 3.8.
+    """
     return 1 + math.log(tree.size)
 
 
 def share_unread(experts: ExpertsConfig, rows: float) -> float:
-    """Of the experts, those that no row chooses, if rows choose evenly and independently."""
+    """Return the share of experts that no row chooses, if rows choose evenly and independently."""
     return (1 - experts.chosen / experts.count) ** rows
 
 
 def bytes_by_rows(layers: Sequence[Any], others: Sequence[Any]) -> Callable[[float], float]:
-    """How much of these weights one pass reads, for any number of rows."""
+    """Return a function from a number of rows to the bytes of these weights that one pass reads."""
     total = _bytes([*layers, *others])
     stacks = [
         (layer.config.experts, _bytes(module))
@@ -126,5 +129,5 @@ def _is_experts(node: Any) -> bool:
 
 
 def _bytes(weights: Any) -> int:
-    """Whole, since a traced array may not show its split, and `jit` must not change the tree."""
+    """Count unsharded bytes: a tracer may hide its sharding, and `jit` must not change the tree."""
     return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(weights))

@@ -1,4 +1,4 @@
-"""Greedy decoding a round at a time, keeping each round's draft tree for a person to look at."""
+"""`eaglejax.watch_rounds`: greedy decoding one round at a time, showing each draft tree."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,9 +16,9 @@ from eaglejax.decode.arguments import (
     checked_prompts,
     checked_stop_ids,
 )
-from eaglejax.decode.round import propose, verify_and_extend
+from eaglejax.decode.round import propose, verify
 from eaglejax.decode.sample import check_sampled
-from eaglejax.decode.setup import device_defaults, trusted_backend
+from eaglejax.decode.setup import device_defaults, initial_state, round_settings
 from eaglejax.decode.state import (
     DraftPlan,
     Models,
@@ -37,11 +37,14 @@ from eaglejax.models.target import Target
 
 @dataclass(frozen=True)
 class Round:
-    """Node 0 is the last token of the text so far. Parents precede their children."""
+    """One round's draft tree, and the tokens that it emitted.
+
+    Node 0 is the last token so far. Parents precede their children.
+    """
 
     tokens: list[int]
     parents: list[int]
-    emitted: list[int]  # the accepted drafts, then the target's own token
+    emitted: list[int]  # the accepted drafts, then the bonus token
 
     @property
     def path(self) -> list[int]:
@@ -61,20 +64,18 @@ def watch_rounds(
     speculative_config: Mapping[str, Any],
     max_new_tokens: int,
 ) -> Iterator[Round]:
-    """Each round after the prompt's pass. Far slower than `generate`, as the host reads each."""
+    """Yield each round after the prefill. The host reads each, so `generate` is far faster."""
     models, budget = checked_models("watch_rounds", target, head, speculative_config)
     check_integer("max_new_tokens", max_new_tokens, 1)
     defaults, shape = device_defaults(), budget.largest
     sequences = _one_sequence(target, prompt_ids, max_new_tokens)
     pages = -(-(sequences.tokens.size + shape.lookahead) // defaults.page_size)
-    cache = models.empty_cache(PoolSizes(defaults.page_size, pages))
-    state = State(sequences, cache, models.drafter.empty_state(1))
-    backend = trusted_backend("auto", models, defaults.page_size, shape)
+    state = initial_state(models, sequences, PoolSizes(defaults.page_size, pages))
     advance = partial(
         _advance,
-        tables=ring_tables(cache.sizes, 1),
-        settings=RoundSettings(shape, backend, defaults.logit_rows),
-        room=max(len(prompt_ids), shape.size),
+        tables=ring_tables(state.cache.sizes, 1),
+        settings=round_settings(models, shape, defaults),
+        tokens_per_step=max(len(prompt_ids), shape.size),
     )
 
     state, _ = advance(models, state, known=len(prompt_ids), size=1)
@@ -102,7 +103,7 @@ def _one_sequence(target: Target, prompt_ids: Sequence[int], new_tokens: int) ->
     return Sequences.of_prompts(tokens, lengths, new_tokens, stop_ids, greedy)
 
 
-@partial(jax.jit, static_argnames=("settings", "room"))
+@partial(jax.jit, static_argnames=("settings", "tokens_per_step"))
 def _advance(
     models: Models,
     state: State,
@@ -110,11 +111,12 @@ def _advance(
     known: Int32[Array, ""],
     size: Int32[Array, ""],
     settings: RoundSettings,
-    room: int,
+    tokens_per_step: int,
 ) -> tuple[State, Tree]:
-    """With a tree of `size` 1 nothing is drafted, so one program serves the prompt too."""
+    """Run one round. A tree of `size` 1 drafts nothing, so the prefill uses the same program."""
     one, shape = jnp.ones(1, jnp.int32), settings.largest
     draft = DraftPlan(0 * one, size * one, jnp.int32(shape.depth), jnp.float32(shape.floor))
     state, tree = propose(models, state, tables, draft, settings)
-    verify = VerifyPlan(known * one, jnp.zeros(1, bool), jnp.int32(0), room)
-    return verify_and_extend(models, state, tables, tree, verify, settings)[0], tree
+    return verify(
+        models, state, tables, tree, VerifyPlan.of(known * one, tokens_per_step), settings
+    )[0], tree

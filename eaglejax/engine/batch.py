@@ -1,27 +1,28 @@
 """One call's requests: checked together, run together, and cancelled together."""
 
 from collections import deque
-from collections.abc import Generator, Sequence
-from contextlib import closing
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from eaglejax.decode.sample import sampling_error
 from eaglejax.engine.engine import Engine
 from eaglejax.engine.outputs import FAILED, CompletionOutput, RequestOutput
 from eaglejax.engine.params import SamplingParams
 from eaglejax.engine.prompts import Prompt
 from eaglejax.engine.request import Request
-from eaglejax.errors import EaglejaxError, GrammarError, about
+from eaglejax.errors import EaglejaxError, about
 from eaglejax.progress import progress_bar
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 class Batch:
+    """The requests of one blocking call. The calling thread steps the engine for them."""
+
     def __init__(self, engine: Engine, prompts: Sequence[Prompt], params: Params) -> None:
-        """Refuses a bad request, before any is queued."""
-        params = engine.pair.default_params if params is None else params
+        """Check all the requests, so that a bad one raises before any is queued."""
+        params = engine.loaded.default_params if params is None else params
         each: Any = params if isinstance(params, list | tuple) else [params] * len(prompts)
         if len(each) != len(prompts):
             raise EaglejaxError(f"there are {len(prompts)} prompts but {len(each)} SamplingParams")
@@ -34,9 +35,13 @@ class Batch:
         self.requests = [request for samples in self._samples for request in samples]
 
     def rounds(self) -> Generator[CompletionOutput, None, None]:
-        """What each round adds to each request. Leaving early, or a failure, cancels them all."""
-        with closing(self._deltas()) as deltas:
-            for delta in deltas:
+        """Yield what each round adds to each request. Leaving early, or a failure, cancels all."""
+        unfinished = len(self.requests)
+        with self._submitted() as unread:
+            while unfinished:
+                self._engine.step_until(unread)
+                delta = unread.popleft()
+                unfinished -= delta.finish_reason is not None
                 if delta.finish_reason != FAILED:
                     yield delta
                     continue
@@ -45,36 +50,28 @@ class Batch:
                 self._raise_any_failure()
 
     def results(self, show_progress: bool = False) -> Generator[RequestOutput, None, None]:
-        """Each prompt's result, in order, as soon as it is whole. A failure is raised last."""
+        """Yield each prompt's result, in order, once it is whole. A failure is raised last."""
         bar = progress_bar(show_progress and len(self.requests) > 1)
         task = bar.add_task("Generating", total=len(self.requests))
-        with bar, closing(self._deltas()) as deltas:
+        with bar, self._submitted() as unread:
             for prompt, samples in zip(self._prompts, self._samples, strict=True):
                 for request in samples:
                     while not request.finished:
-                        if next(deltas).finish_reason:
+                        self._engine.step_until(unread)
+                        if unread.popleft().finish_reason:
                             bar.advance(task)
-                yield RequestOutput(
-                    prompt=prompt.text,
-                    prompt_token_ids=samples[0].token_ids[: samples[0].prompt_length],
-                    outputs=[_answer(request) for request in samples],
-                    num_cached_tokens=samples[0].cached_tokens or 0,
-                    prompt_logprobs=samples[0].prompt_logprobs,
-                )
+                yield request_output(prompt, samples[0], list(map(_answer, samples)))
         self._raise_any_failure()
 
-    def _deltas(self) -> Generator[CompletionOutput, None, None]:
+    @contextmanager
+    def _submitted(self) -> Iterator[deque[CompletionOutput]]:
+        """Queue the requests, and give the queue that their rounds go to. Leaving cancels them."""
         unread: deque[CompletionOutput] = deque()
         for request in self.requests:
             request.on_round = unread.append
-        unfinished = len(self.requests)
         try:
             self._engine.submit(self.requests)
-            while unfinished:
-                self._engine.step_until(unread)
-                delta = unread.popleft()
-                unfinished -= delta.finish_reason is not None
-                yield delta
+            yield unread
         finally:
             for request in self.requests:
                 request.cancel()
@@ -92,13 +89,24 @@ class Batch:
         first, *others = failed
         whose = self._prompts[first].source or (f"prompt {first}" if is_many else "the prompt")
         whose += f" and {len(others)} more" if others else ""
-        if (cause := failed[first].grammar_failure) is not None:
-            raise GrammarError.because(cause, whose)
-        raise sampling_error(failed[first].invalid_id, self._engine.pair.target.config, whose)
+        raise failed[first].error(self._engine.loaded.target.config, whose)
+
+
+def request_output(
+    prompt: Prompt, first: Request, outputs: list[CompletionOutput]
+) -> RequestOutput:
+    """Put a prompt's outputs together with what its `first` sample learnt of the prompt."""
+    return RequestOutput(
+        prompt=prompt.text,
+        prompt_token_ids=first.token_ids[: first.prompt_length],
+        outputs=outputs,
+        num_cached_tokens=first.cached_tokens or 0,
+        prompt_logprobs=first.prompt_logprobs,
+    )
 
 
 def _answer(request: Request) -> CompletionOutput:
-    """Of a request that failed there is none: its text would pass for a whole one."""
+    """Return a request's output. A failed one's is emptied, or it would pass for a whole answer."""
     if request.output.finish_reason != FAILED:
         return request.output
     return replace(request.blank_output(request.output.index), finish_reason=FAILED)

@@ -1,6 +1,6 @@
-"""Keeping Ctrl-C out of the few lines that cannot be redone.
+"""The engine's loop: schedule a step, dispatch it, and only then read the step before.
 
-The engine's loop: schedule, dispatch, and only then read the step before.
+So the host plans and detokenises while the device computes.
 """
 
 import signal
@@ -10,49 +10,35 @@ from collections.abc import Iterable, Iterator, Sized
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
 
 from eaglejax.config import Eager
 from eaglejax.decode.arguments import check_32_bits
 from eaglejax.draft.registry import AnyHead
-from eaglejax.engine.grammars import Grammars
-from eaglejax.engine.loading import LoadedModels
-from eaglejax.engine.memory import EngineOptions
+from eaglejax.engine.args import EngineArgs
+from eaglejax.engine.grammars import Grammars, constrain_trees
+from eaglejax.engine.loading import LoadedModels, load_models
+from eaglejax.engine.memory import Capacity, fit_capacity
 from eaglejax.engine.policy import SpeculationPolicy
 from eaglejax.engine.programs import StepOutput
 from eaglejax.engine.request import Request, RequestRules, seed_source
-from eaglejax.engine.runner import Runner, read_results
-from eaglejax.engine.schedule import SchedulerOutput
+from eaglejax.engine.runner import Constrain, Runner, read_results
 from eaglejax.engine.scheduler import Scheduler
+from eaglejax.engine.scheduler_output import SchedulerOutput
 from eaglejax.engine.weights import (
     check_replaces,
     copied_like,
+    deleted_on_failure,
     has_prepacked_weights,
     outline,
     prepack_weights,
 )
 from eaglejax.errors import EaglejaxError
-from eaglejax.mesh import ignoring_set_mesh
+from eaglejax.mesh import without_mesh
 from eaglejax.models.target import Target
 from eaglejax.progress import progress_bar, reported
 from eaglejax.utils.system import usable_cores
-
-
-@contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Ctrl-C during the block takes effect at its end. Only the main thread ever gets one."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    caught = []
-    signal.signal(signal.SIGINT, lambda *received: caught.append(received))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if caught:
-            handler(*caught[0])
-
 
 # Each compile at once adds about 0.25 GB to the peak, and keeps more than one core busy.
 COMPILE_THREADS, CORES_PER_COMPILE = 4, 2
@@ -60,38 +46,78 @@ COMPILE_THREADS, CORES_PER_COMPILE = 4, 2
 
 @dataclass(frozen=True)
 class InFlight:
-    schedule: SchedulerOutput
-    report: StepOutput
+    """A step that has been dispatched, and not yet read."""
+
+    step: SchedulerOutput
+    output: StepOutput
     dispatched: float
 
 
+class EngineStats(NamedTuple):
+    """An engine's load at one moment."""
+
+    running: int
+    waiting: int
+    kv_cache_usage: float  # of the fullest page table. Cached pages that no request holds are free
+    kv_cache_tokens: int  # the slots of the full table that requests hold
+    programs: int  # compiled or loaded so far
+
+
 class Engine:
-    @ignoring_set_mesh
-    def __init__(self, pair: LoadedModels, options: EngineOptions) -> None:
+    """Runs requests on loaded models. `LLM` and `AsyncLLM` are its two front ends.
+
+    Any thread may call its methods: they take turns under one lock.
+    """
+
+    def __init__(self, loaded: LoadedModels, args: EngineArgs) -> None:
         check_32_bits()
-        models, trees, config = pair.models, pair.trees, pair.target.config
-        eager = Eager.of(options.enforce_eager, pair.config)
-        capacity = options.fit(models, trees, eager)
-        self.pair = pair
-        self.grammars = Grammars(pair.tokenizer, config.vocab_size, config.eos_token_ids)
+        config, self.loaded = loaded.target.config, loaded
+        self.grammars = Grammars(loaded.tokenizer, config.vocab_size, config.eos_token_ids)
+        with without_mesh():
+            models, trees = loaded.models, loaded.trees
+            eager = Eager.of(args.enforce_eager, loaded.config)
+            capacity = fit_capacity(args, models, trees, eager)
+            self.runner = Runner(
+                models, capacity, trees[-1], args.attention_backend, eager, args.logprobs_mode
+            )
         self.rules = RequestRules(
             config.vocab_size,
             config.eos_token_ids,
             capacity.max_model_len,
             capacity.pool_tokens,
-            pair.tokenizer,
-            seeds=seed_source(options.seed),
+            loaded.tokenizer,
+            seeds=seed_source(args.seed),
             check_grammar=self.grammars.check,
         )
-        self.scheduler = Scheduler(capacity, options.enable_prefix_caching)
-        self.runner = Runner(
-            models, capacity, trees[-1], options.attention_backend, eager, options.logprobs_mode
-        )
+        self.scheduler = Scheduler(capacity, args.enable_prefix_caching)
         self.policy = SpeculationPolicy(trees)
         self._lock = threading.RLock()
         self._in_flight: InFlight | None = None
         self._last_arrival = self._last_return = 0.0
         self._interrupted = self._closed = False
+
+    @classmethod
+    def from_args(cls, args: EngineArgs) -> "Engine":
+        """Load the models that `args` names, and make an engine that owns them."""
+        loaded = load_models(args)
+        with deleted_on_failure((loaded.target, loaded.head)):
+            return cls(loaded, args)
+
+    @property
+    def capacity(self) -> Capacity:
+        return self.scheduler.capacity
+
+    def stats(self) -> EngineStats:
+        """Report the load. This takes no lock, so it never waits for a step."""
+        scheduler = self.scheduler
+        used, tables = scheduler.kv_manager.used_pages, scheduler.kv_manager.sizes.tables
+        return EngineStats(
+            running=len(scheduler.running),
+            waiting=scheduler.queued,
+            kv_cache_usage=max(n / pages for n, (_, pages) in zip(used, tables, strict=True)),
+            kv_cache_tokens=used[0] * scheduler.capacity.page_size,
+            programs=len(self.runner.programs),
+        )
 
     @property
     def busy(self) -> bool:
@@ -108,7 +134,7 @@ class Engine:
                 self._closed, self._in_flight = True, None
                 self.grammars.close()
                 self.runner.close()
-                self.pair.delete()
+                self.loaded.delete()
 
     def submit(self, requests: Iterable[Request]) -> None:
         with self._lock:
@@ -126,25 +152,40 @@ class Engine:
                     raise RuntimeError("the request was lost when another call was interrupted")
                 self.step()
 
-    @ignoring_set_mesh
     def step(self) -> None:
-        with self._lock:
+        """Dispatch the next step, and hand the results of the one before to their requests."""
+        with self._lock, without_mesh():
             self.check_open()
             if self._interrupted:
                 self._restart()
             # Ctrl-C can strike between any two lines, or while the state is donated.
             self._interrupted = True
             away = time.perf_counter() - self._last_return
-            if self._in_flight is not None and self._in_flight.schedule.guided:
-                self._complete(self._in_flight, away)  # the next masks depend on its tokens
-                self._in_flight = None
-            previous, self._in_flight = self._in_flight, self._dispatch()
+            previous = self._in_flight
+            if previous is not None and previous.step.is_constrained:
+                self._complete(previous, away)  # the next masks depend on its tokens
+                previous = None
+
+            began, programs = time.perf_counter(), len(self.runner.programs)
+            step = self._schedule()
+            output = self.runner.dispatch(step, self._constrainer(step))
+            self._in_flight = None if output is None else InFlight(step, output, began)
+            if len(self.runner.programs) > programs:
+                self._last_arrival = float("inf")  # compiling spoilt the timing of `previous`
+
             if previous is not None:
                 self._complete(previous, away)
-            elif self._in_flight is None:
+            elif output is None:
                 self.grammars.idle()
             self._last_return = time.perf_counter()
             self._interrupted = False
+
+    def abort(self, requests: Iterable[Request]) -> None:
+        """Cancel requests, and free what they hold at once."""
+        with self._lock:
+            for request in requests:
+                request.cancel()
+            self.scheduler.drop_cancelled()
 
     def settle(self) -> None:
         """Step until nothing is queued, running or in flight."""
@@ -152,6 +193,7 @@ class Engine:
             self.step()
 
     def warm_up(self, threads: int = COMPILE_THREADS) -> None:
+        """Compile or load every program that a step can need."""
         with self._lock, progress_bar() as bar:
             self.check_open()
             if self._interrupted:
@@ -170,12 +212,11 @@ class Engine:
             finally:
                 pool.shutdown(cancel_futures=True)
 
-    @ignoring_set_mesh
     def replace_weights(self, target: Target | None = None, head: AnyHead | None = None) -> None:
-        """Unfinished requests keep their text, and compute its KV again."""
-        with self._lock:
+        """Copy in new weights. Unfinished requests keep their tokens, and recompute their KV."""
+        with self._lock, without_mesh():
             self.check_open()
-            old = self.pair
+            old = self.loaded
             given = {k: new for k, new in {"target": target, "head": head}.items() if new}
             held = {name: outline(getattr(old, name)) for name in given}
             for name, new in given.items():
@@ -188,20 +229,20 @@ class Engine:
                 if has_prepacked_weights(getattr(old, name)):
                     prepack_weights(copy)
             with uninterrupted():
-                self.pair = replace(old, **copies)
-                self.runner.programs.replace_weights(self.pair.models)
+                self.loaded = replace(old, **copies)
+                self.runner.programs.replace_weights(self.loaded.models)
                 for request in self.scheduler.requests:
                     request.forget_partial_scores()
             del old, held  # the new pools need its room
             self._restart()
 
     def drop_prefixes(self) -> None:
+        """Empty the prefix cache."""
         with self._lock:
             self.check_open()
             self._interrupted = True
             self._restart()
 
-    @ignoring_set_mesh
     def _restart(self) -> None:
         """Forget all KV. Unfinished requests go back in the queue, and resume as if preempted."""
         old = self.scheduler
@@ -210,34 +251,53 @@ class Engine:
         scheduler.waiting.extend(dict.fromkeys(old.requests))
         self.scheduler, self._in_flight = scheduler, None
         self.grammars.prepare(())
-        self.runner.reset()
+        with without_mesh():
+            self.runner.reset()
         self._interrupted = False
 
-    def _dispatch(self) -> InFlight | None:
-        scheduler, began = self.scheduler, time.perf_counter()
+    def _schedule(self) -> SchedulerOutput:
+        scheduler = self.scheduler
         self.grammars.prepare(scheduler.upcoming)
         tree = self.policy.choose(len(scheduler.decoding), measurable=not scheduler.has_prompts)
-        schedule = scheduler.schedule(tree)
-        if not schedule.work:
-            if schedule.admitted:  # each is waiting for its first mask
-                self.runner.seat(schedule.admitted)
-            return None
-        programs = len(self.runner.programs)
-        report = self.runner.dispatch(schedule)
-        if len(self.runner.programs) > programs:
-            self._last_arrival = float("inf")  # compiling spoilt the timing of the step in flight
-        return InFlight(schedule, report, began)
+        return scheduler.schedule(tree)
 
-    def _complete(self, step: InFlight, away: float) -> None:
-        """`away` is the time that the caller kept since this step was dispatched."""
-        results = read_results(step.schedule, step.report)
+    def _constrainer(self, step: SchedulerOutput) -> Constrain | None:
+        if not step.is_constrained:
+            return None
+        clients = {each.row: each.request.grammar_client for each in self.scheduler.running}
+        return partial(constrain_trees, {row: client for row, client in clients.items() if client})
+
+    def _complete(self, in_flight: InFlight, away: float) -> None:
+        """Read a step's results, and time it for the policy.
+
+        `away` is the time since `step` last returned. If that was long, the timing is void.
+        """
+        step = in_flight.step
+        results = read_results(step, in_flight.output)
         arrived = time.perf_counter()
-        seconds = arrived - max(step.dispatched, self._last_arrival)
+        seconds = arrived - max(in_flight.dispatched, self._last_arrival)
         self._last_arrival = arrived
 
         emitted = [len(result.emitted) for result in results]
         batch = len(emitted) - emitted.count(0)  # some may have ended before their round ran
-        if step.schedule.only_decodes and seconds > 2 * away and 2 * batch > len(emitted):
-            self.policy.observe(step.schedule.shape, batch, sum(emitted), seconds)
+        if step.only_decodes and seconds > 2 * away and 2 * batch > len(emitted):
+            self.policy.observe(step.shape, batch, sum(emitted), seconds)
         with uninterrupted():  # `_restart` rebuilds everything but the requests
-            self.scheduler.complete(step.schedule, results)
+            self.scheduler.complete(step, results)
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Ctrl-C during the block takes effect at its end. Only the main thread ever gets one."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    caught = []
+    signal.signal(signal.SIGINT, lambda *received: caught.append(received))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if caught:
+            handler(*caught[0])

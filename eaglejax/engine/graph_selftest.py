@@ -1,8 +1,8 @@
-"""Checks on the user's GPU that loops inside CUDA graphs give the right tokens.
+"""A self-test on the user's GPU that loops inside CUDA graphs give the right tokens.
 
 XLA leaves loops out of its graphs by default, and can start a captured one before its inputs are
 written. So a tiny model decodes under XLA's defaults and under the engine's options, and the engine
-captures loops only if the two agree. The verdict is kept in the compile cache.
+captures loops only if the two agree. The result is kept in the compile cache.
 """
 
 import logging
@@ -20,7 +20,8 @@ from jaxtyping import Float, Int32
 from eaglejax.checkpoint.weights import abstract
 from eaglejax.compile.key import step_options
 from eaglejax.config import SpeculativeConfig, TreeShape
-from eaglejax.decode.round import RoundOutput, propose, verify_and_extend
+from eaglejax.decode.round import RoundOutput, propose, verify
+from eaglejax.decode.setup import initial_state
 from eaglejax.decode.state import PROCESSED, DraftPlan, Models, RoundSettings, State, VerifyPlan
 from eaglejax.draft.eagle.model import EagleHead, HeadConfig
 from eaglejax.draft.registry import select_drafter
@@ -109,7 +110,7 @@ def _attempt(device: Any) -> Fault | None:
 
 
 def _compile(models: Models, platform: str) -> dict[Size, Rounds]:
-    """Compiles a round of each size under both sets of options, in parallel."""
+    """Compile a round of each size under both sets of options, in parallel."""
     both_options = [{}, step_options(platform, graph_loops=True)]
     with ThreadPoolExecutor() as threads:
         compiling = {}
@@ -120,7 +121,7 @@ def _compile(models: Models, platform: str) -> dict[Size, Rounds]:
 
 
 def _compare(models: Models, rounds: dict[Size, Rounds]) -> Fault | None:
-    """Finds the first case in which captured loops change the output, if there is one."""
+    """Find the first case in which captured loops change the output, if there is one."""
     for size, (name, params) in product(SIZES, SAMPLING.items()):
         default, captured = rounds[size]
         inputs = _inputs(models, size, params)
@@ -131,12 +132,12 @@ def _compare(models: Models, rounds: dict[Size, Rounds]) -> Fault | None:
 
 
 def _decode(run_round: Callable, models: Models, inputs: Inputs) -> Output:
-    """Runs a few rounds back to back, as the engine dispatches them."""
-    (state, *plans), outcomes = jax.device_put(inputs), []
+    """Run a few rounds back to back, as the engine dispatches them."""
+    (state, *plans), outputs = jax.device_put(inputs), []
     for _ in range(ROUNDS):
-        state, outcome = run_round(models, state, *plans)
-        outcomes.append(outcome)
-    logprobs = [each.choices.top_logprobs[: each.starts[-1]] for each in jax.device_get(outcomes)]
+        state, output = run_round(models, state, *plans)
+        outputs.append(output)
+    logprobs = [each.sampled.top_logprobs[: each.starts[-1]] for each in jax.device_get(outputs)]
     return Output(np.asarray(state.sequences.tokens), np.vstack(logprobs))
 
 
@@ -144,13 +145,13 @@ def _decode(run_round: Callable, models: Models, inputs: Inputs) -> Output:
 def _round(
     models: Models, state: State, draft_plan: DraftPlan, verify_plan: VerifyPlan
 ) -> tuple[State, RoundOutput]:
-    tables = ring_tables(state.cache.sizes, len(state.carry))
+    tables = ring_tables(state.cache.sizes, len(state.drafter_state))
     state, tree = propose(models, state, tables, draft_plan, SETTINGS)
-    return verify_and_extend(models, state, tables, tree, verify_plan, SETTINGS)
+    return verify(models, state, tables, tree, verify_plan, SETTINGS)
 
 
 def _tiny_models() -> Models:
-    """A one-layer target with an EAGLE-3 head and lookup. NumPy's weights need no compile."""
+    """Make a one-layer target with an EAGLE-3 head and lookup. NumPy's weights need no compile."""
     layers = (LayerConfig(HIDDEN, HIDDEN, 2, 1, HIDDEN // 2, 1e-6, Rope()),)
     target_config = TargetConfig(layers, VOCAB, MAX_LENGTH, tied_embeddings=False)
     head_config = HeadConfig("eagle3", layers, (0, 1), HIDDEN, VOCAB, VOCAB)
@@ -166,20 +167,18 @@ def _tiny_models() -> Models:
 
 
 def _inputs(models: Models, size: Size, params: SamplingParams) -> Inputs:
-    """Host arrays for sequences whose prompts are one token each, and so need no prefill."""
+    """Make host arrays for sequences whose prompts are one token each, and so need no prefill."""
     count, tokens = size.sequences, size.sequences * size.nodes
     capacity = Capacity(MAX_LENGTH, count, tokens, PAGE_SIZE, count * MAX_LENGTH // PAGE_SIZE)
     rules = RequestRules(VOCAB, (), MAX_LENGTH, MAX_LENGTH, None)
     requests = [rules.samples([token], params)[0] for token in range(count)]
-    rows = [sequence_row(request, 0, 0, MAX_LENGTH) for request in requests]
+    rows = [sequence_row(request.for_device(0, 0, 0), MAX_LENGTH) for request in requests]
     sequences = jax.tree.map(lambda *column: np.stack(column), *rows)
-    shapes = jax.eval_shape(
-        lambda: (models.empty_cache(capacity.sizes), models.drafter.empty_state(count))
-    )
-    cache, carry = jax.tree.map(lambda shaped: np.zeros(shaped.shape, shaped.dtype), shapes)
+    shapes = jax.eval_shape(lambda: initial_state(models, sequences, capacity.sizes))
+    zeros = jax.tree.map(lambda shaped: np.zeros(shaped.shape, shaped.dtype), shapes)
 
     inputs, trees = StepInputs(capacity, TREE, VOCAB), [(row, size.nodes) for row in range(count)]
     parts = [(row, 1, nodes, False) for row, nodes in trees]
     # Grammars' masks add no loop.
     verify_plan = replace(inputs.verify_plan(tokens, parts, ALTERNATIVES), allowed=None)
-    return State(sequences, cache, carry), inputs.draft_plan(count, trees, TREE), verify_plan
+    return replace(zeros, sequences=sequences), inputs.draft_plan(count, trees, TREE), verify_plan

@@ -1,6 +1,6 @@
-"""The sizes that the engine's steps come in, and the plan of each.
+"""The arrays that the engine sends to the device: each step's plans, and each new request's row.
 
-A seated request as one row of the device's `Sequences`.
+Steps are padded to a short list of sizes (buckets), so that few programs are compiled.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -13,7 +13,7 @@ import numpy as np
 from eaglejax.config import PLAIN, TreeShape
 from eaglejax.decode.penalties import Penalties
 from eaglejax.decode.state import (
-    FREE,
+    NO_GRAMMAR,
     NO_LOGPROBS,
     NO_TOKEN,
     DraftPlan,
@@ -22,9 +22,8 @@ from eaglejax.decode.state import (
     VerifyPlan,
 )
 from eaglejax.engine.memory import Capacity
-from eaglejax.engine.params import MAX_BIASES, MAX_STOP_IDS, SamplingParams
-from eaglejax.engine.request import Request, RequestRules
-from eaglejax.engine.schedule import SchedulerOutput
+from eaglejax.engine.params import MAX_BIASES, MAX_STOP_IDS
+from eaglejax.engine.scheduler_output import NewRequest, SchedulerOutput
 from eaglejax.errors import INT32_MAX
 from eaglejax.grammar.messages import mask_words
 from eaglejax.sampling import Sampler, usable_temperature
@@ -33,7 +32,7 @@ SMALL_STEP = 8  # tokens: about as many as a CPU scores in the time that it read
 TOKEN_BUCKETS = tuple(2**power for power in range(4, 20))
 DRAFTING_BUCKETS = tuple(4**power for power in range(10))
 
-Part = tuple[int, int, int, bool]  # a row, its known tokens, its tree's size; whether it is scored
+Part = tuple[int, int, int, bool]  # row, known tokens, tree size, wants prompt logprobs
 
 
 class Plans(NamedTuple):
@@ -43,11 +42,14 @@ class Plans(NamedTuple):
 
 
 def bucket(needed: int, buckets: Iterable[int]) -> int:
+    """Return the smallest of the ascending `buckets` that holds `needed`."""
     return next(size for size in buckets if size >= needed)
 
 
 @dataclass(frozen=True)
 class StepInputs:
+    """Makes the plans of an engine with this capacity and largest tree."""
+
     capacity: Capacity
     largest: TreeShape
     vocab_size: int
@@ -81,7 +83,7 @@ class StepInputs:
     def draft_plan(
         self, size: int, trees: Sequence[tuple[int, int]] = (), shape: TreeShape = PLAIN
     ) -> DraftPlan:
-        """`trees` holds each one's row and size."""
+        """Plan a `propose` of `size` sequences. `trees` holds each one's row and tree size."""
         padded = [*trees, *[(self.capacity.sequences, 1)] * (size - len(trees))]
         host: Any = *np.array(padded, np.int32).T, np.int32(shape.depth), np.float32(shape.floor)
         return self.send(DraftPlan(*host))
@@ -95,98 +97,80 @@ class StepInputs:
             chunks[row], score_prompt[row] = known, is_scored
         count: Any = np.int32(alternatives)
         if size not in self._resident:
-            self._resident[size] = self.send(self.unconstrained(size))
+            self._resident[size] = self.send(self.empty_masks(size))
         plan = self.send(VerifyPlan(chunks, score_prompt, count, size))
         return replace(plan, allowed=self._resident[size])
 
-    def unconstrained(self, size: int) -> GrammarBitmask:
-        """Host arrays, with a row for every node that a step of this size can hold."""
+    def empty_masks(self, size: int) -> GrammarBitmask:
+        """Make a bitmask on the host, with a row for every node that a step of `size` can hold."""
         sequences = self.capacity.sequences
         shape = min(size, sequences * self.largest.size), mask_words(self.vocab_size)
-        host: Any = np.full(sequences, FREE, np.int32), np.zeros(shape, np.uint32)
+        host: Any = np.full(sequences, NO_GRAMMAR, np.int32), np.zeros(shape, np.uint32)
         return GrammarBitmask(*host)
 
     def close(self) -> None:
         self._resident.clear()
 
 
-def summarise(schedule: SchedulerOutput) -> tuple[tuple[Part, ...], int, TreeShape]:
-    """All that `StepInputs.plans` needs to know, in a form that can be a key."""
+def plan_key(step: SchedulerOutput) -> tuple[tuple[Part, ...], int, TreeShape]:
+    """Reduce a step to the arguments of `StepInputs.plans`, which are hashable."""
     parts, alternatives = [], NO_LOGPROBS
-    for work in schedule.work:
-        request = work.seat.request
-        is_scored, params = request.scores_prompt, request.params
-        parts.append((work.seat.row, work.known, work.tree_size, is_scored))
-        for asked in (params.logprobs, params.prompt_logprobs if is_scored else None):
+    for each in step.scheduled:
+        parts.append((each.row, each.known, each.tree_size, each.prompt_logprobs is not None))
+        for asked in (each.logprobs, each.prompt_logprobs):
             if asked is not None and asked > alternatives:
                 alternatives = asked
-    return tuple(parts), alternatives, schedule.shape
+    return tuple(parts), alternatives, step.shape
 
 
 def _up_to(most: int, steps: Iterable[int]) -> tuple[int, ...]:
     return (*sorted(size for size in steps if size < most), most)
 
 
-def sequence_row(request: Request, computed: int, shared: int, capacity: int) -> Sequences:
-    """Host arrays, without the leading axis."""
-    params = request.params
+def sequence_row(new: NewRequest, capacity: int) -> Sequences:
+    """Make one row of the device's `Sequences`: host arrays, without the leading axis."""
+    biases = np.zeros((MAX_BIASES + MAX_STOP_IDS + 1, 3))
+    biases[: len(new.biases)] = np.reshape(new.biases, (-1, 3))
+    if new.nudge:
+        biases[-1] = *new.nudge, new.max_length  # the last applies after the penalties
+    bias_ids, bias_values, bias_until = biases.T
     return Sequences(
-        tokens=_padded(request.token_ids, capacity, np.int32),
-        lengths=_array(len(request.token_ids), np.int32),
-        computed=_array(computed, np.int32),
-        shared=_array(shared, np.int32),
-        finished=_array(request.finished, np.bool_),
-        max_lengths=_array(request.max_length, np.int32),
-        stop_ids=_padded(request.stop_ids, MAX_STOP_IDS, np.int32, NO_TOKEN),
+        tokens=_padded(new.token_ids, capacity, 0),
+        lengths=_array(len(new.token_ids), np.int32),
+        computed=_array(new.computed, np.int32),
+        shared=_array(new.shared, np.int32),
+        finished=_array(new.finished, np.bool_),
+        max_lengths=_array(new.max_length, np.int32),
+        stop_ids=_padded(new.stop_ids, MAX_STOP_IDS, NO_TOKEN),
         sampler=Sampler(
-            key=_array(request.key, np.uint32),
-            temperature=_array(
-                usable_temperature(_array(params.temperature, np.float64)), np.float32
-            ),
-            top_k=_array(min(params.top_k, INT32_MAX), np.int32),
-            top_p=_array(params.top_p, np.float32),
-            min_p=_array(params.min_p, np.float32),
+            key=_array(new.key, np.uint32),
+            temperature=_array(usable_temperature(_array(new.temperature, np.float64)), np.float32),
+            top_k=_array(min(new.top_k, INT32_MAX), np.int32),
+            top_p=_array(new.top_p, np.float32),
+            min_p=_array(new.min_p, np.float32),
         ),
-        penalties=_penalties(request),
+        penalties=Penalties(
+            bias_ids=_array(bias_ids, np.int32),
+            bias_values=_array(bias_values, np.float32),
+            bias_until=_array(bias_until, np.int32),
+            repetition=_array(new.repetition_penalty, np.float32),
+            frequency=_array(new.frequency_penalty, np.float32),
+            presence=_array(new.presence_penalty, np.float32),
+            prompt_lengths=_array(new.prompt_length, np.int32),
+        ),
     )
 
 
 def vacant_row(capacity: int) -> Sequences:
-    rules = RequestRules(1, (), capacity, capacity, None)
-    request = Request([0], SamplingParams(temperature=0), 0, 0, b"", rules)
-    request.cancel()
-    return sequence_row(request, 0, 0, capacity)
-
-
-def _penalties(request: Request) -> Penalties:
-    params = request.params
-    biases = [
-        (token, bias, request.max_length) for token, bias in (params.logit_bias or {}).items()
-    ]
-    min_length = min(request.prompt_length + params.min_tokens, request.max_length)
-    biases += [(token, -np.inf, min_length) for token in {*request.stop_ids, *request.eos_ids}]
-    columns = np.zeros((MAX_BIASES + MAX_STOP_IDS + 1, 3))
-    columns[: len(biases)] = np.reshape(biases, (-1, 3))
-    if request.nudge:
-        columns[-1] = *request.nudge, request.max_length  # the last applies after the penalties
-    ids, values, until = columns.T
-    return Penalties(
-        bias_ids=_array(ids, np.int32),
-        bias_values=_array(values, np.float32),
-        bias_until=_array(until, np.int32),
-        repetition=_array(params.repetition_penalty, np.float32),
-        frequency=_array(params.frequency_penalty, np.float32),
-        presence=_array(params.presence_penalty, np.float32),
-        prompt_lengths=_array(request.prompt_length, np.int32),
-    )
+    """Make the row of `Sequences` that stands where there is no request."""
+    return sequence_row(NewRequest(0, [0], 1, capacity, finished=True), capacity)
 
 
 def _array(value: object, dtype: type) -> Any:
     return np.asarray(value, dtype)
 
 
-def _padded(values: Iterable[float], size: int, dtype: type, fill: int = 0) -> Any:
-    listed = list(values)
-    padded: Any = np.full(size, fill, dtype)
-    padded[: len(listed)] = listed
+def _padded(ids: Sequence[int], size: int, fill: int) -> Any:
+    padded = np.full(size, fill, np.int32)
+    padded[: len(ids)] = ids
     return padded

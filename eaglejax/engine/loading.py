@@ -1,4 +1,4 @@
-"""From `model` and `speculative_config` to a loaded target and its drafter."""
+"""Loading the target, the drafter and the tokenizer that `EngineArgs` names."""
 
 import logging
 from collections.abc import Mapping
@@ -13,9 +13,9 @@ import numpy as np
 from jax.sharding import Mesh
 
 from eaglejax.checkpoint.generation_config import sampling_defaults
-from eaglejax.checkpoint.hub import ModelName, Repository, find_repository
+from eaglejax.checkpoint.hub import Repository, find_repository
 from eaglejax.checkpoint.load import load_target, read_target_config
-from eaglejax.checkpoint.quantised.rounding import INT8, check_quantization_name
+from eaglejax.checkpoint.quantised.rounding import INT8
 from eaglejax.checkpoint.source import Source, find_source
 from eaglejax.config import PLAIN, SpeculativeConfig, TreeShape
 from eaglejax.decode.setup import DeviceDefaults, device_defaults
@@ -31,6 +31,7 @@ from eaglejax.draft.registry import (
     check_draft_size,
     select_drafter,
 )
+from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.params import SamplingParams
 from eaglejax.engine.weights import (
     delete_models,
@@ -38,8 +39,8 @@ from eaglejax.engine.weights import (
     prepack_weights,
     runs_natively,
 )
-from eaglejax.errors import EaglejaxError, about, check_flag, check_integer
-from eaglejax.mesh import MODEL, ignoring_set_mesh
+from eaglejax.errors import EaglejaxError, about
+from eaglejax.mesh import MODEL, without_mesh
 from eaglejax.models.config import TargetConfig
 from eaglejax.models.sharding import check_divides
 from eaglejax.models.target import Target
@@ -55,6 +56,8 @@ Speculation = str | Mapping[str, Any] | None
 
 @dataclass(frozen=True)
 class LoadedModels:
+    """A target, its head and its tokenizer, with the settings that came with them."""
+
     target: Target
     head: AnyHead | None = None
     config: SpeculativeConfig | None = None  # None for plain decoding
@@ -71,7 +74,7 @@ class LoadedModels:
         return self.trees_for(device_defaults())
 
     def trees_for(self, defaults: DeviceDefaults) -> tuple[TreeShape, ...]:
-        """Those that the engine may choose from, small to large."""
+        """Return the tree shapes that the engine may choose from, small to large."""
         if self.config is None:
             return (PLAIN,)
         own = self.models.drafter.shapes(self.config.shape, defaults.trees)
@@ -82,6 +85,7 @@ class LoadedModels:
         return SamplingParams(**self.sampling_defaults)
 
     def plain(self) -> "LoadedModels":
+        """Return the same target with no drafter."""
         return replace(self, head=None, config=None, reading=None)
 
     def delete(self) -> None:
@@ -93,47 +97,32 @@ class LoadedModels:
         return self.tokenizer
 
 
-@ignoring_set_mesh
-def load_models(
-    model: ModelName,
-    speculative_config: Speculation = "auto",
-    dtype: str = "auto",
-    tensor_parallel_size: int = 1,
-    revision: str | None = None,
-    trust_remote_code: bool = False,
-    quantization: str | None = None,
-    override_generation_config: Mapping[str, Any] | None = None,
-    trust_special_tokens: bool = False,
-) -> LoadedModels:
-    """`model` is a target, or a head that names its own. `revision` is that of `model`."""
-    config = parse_speculation(speculative_config)
-    check_integer("tensor_parallel_size", tensor_parallel_size, 1)
-    check_draft_size(config, tensor_parallel_size)
-    check_flag("trust_remote_code", trust_remote_code)  # either way, no model's code is run
-    check_flag("trust_special_tokens", trust_special_tokens)
-    check_quantization_name(quantization)
-    with reported(f"loading {model}"), ExitStack() as loaded:
-        source, named = _find_models(find_source(model, revision), config)
-        source = source.overriding(override_generation_config)
+def load_models(args: EngineArgs) -> LoadedModels:
+    """Load the target and its drafter. `args.model` is a target, or a head that names its own."""
+    config, dtype = parse_speculation(args.speculative_config), args.dtype
+    check_draft_size(config, args.tensor_parallel_size)
+    with without_mesh(), reported(f"loading {args.model}"), ExitStack() as on_failure:
+        source, named = _find_models(find_source(args.model, args.revision), config)
+        source = source.overriding(args.override_generation_config)
         # Whatever the small files can refuse is refused before the weights are downloaded.
         defaults = sampling_defaults(source.generation_settings())
         if named:
             refuse_files(named)
-        mesh = _mesh(source, named, dtype, config, tensor_parallel_size)
-        target = load_target(source, dtype, mesh, quantization=quantization)
-        loaded.enter_context(deleted_on_failure(target))
-        tokenizer = load_tokenizer(source.tokenizer_folder, trust_special_tokens)
-        pair = LoadedModels(target, None, config, tokenizer, None, defaults)
+        mesh = _mesh(source, named, dtype, config, args.tensor_parallel_size)
+        target = load_target(source, dtype, mesh, quantization=args.quantization)
+        on_failure.enter_context(deleted_on_failure(target))
+        tokenizer = load_tokenizer(source.tokenizer_folder, args.trust_special_tokens)
+        loaded = LoadedModels(target, None, config, tokenizer, None, defaults)
         if _takes_head(config) and (found := named or _own_head(source, target.config, config)):
-            head, reading = _read_head(found, target, config, dtype, quantization)
-            loaded.enter_context(deleted_on_failure(head))
-            check_borrower(head.config, config, tensor_parallel_size)
-            config = replace(config, model=config.model or (model if named else None))
-            pair = replace(pair, head=head, config=config, reading=reading)
+            head, reading = _read_head(found, target, config, dtype, args.quantization)
+            on_failure.enter_context(deleted_on_failure(head))
+            check_borrower(head.config, config, args.tensor_parallel_size)
+            config = replace(config, model=config.model or (args.model if named else None))
+            loaded = replace(loaded, head=head, config=config, reading=reading)
         if runs_natively(target):
-            for loaded_model in filter(None, (pair.target, pair.head)):
-                prepack_weights(loaded_model)
-    return pair
+            for model in filter(None, (loaded.target, loaded.head)):
+                prepack_weights(model)
+    return loaded
 
 
 def _takes_head(config: SpeculativeConfig | None) -> TypeGuard[SpeculativeConfig]:
@@ -147,7 +136,7 @@ def _read_head(
     dtype: str,
     quantization: str | None,
 ) -> tuple[AnyHead, HeadReading]:
-    # A draft never changes the answer. But whoever states its shape gets the head as it is.
+    # A draft never changes the answer. So the head is int8, unless a tree is configured.
     is_free = config.shape is None and dtype == "auto" and runs_natively(target)
     return read_head(
         found,
@@ -161,7 +150,7 @@ def _read_head(
 def _find_models(
     given: Source, config: SpeculativeConfig | None
 ) -> tuple[Source, Repository | None]:
-    """The target, and the head if one is named. The Hub is asked once about each."""
+    """Find the target, and the head if one is named. The Hub is asked once about each."""
     stated = config.model if config else None
     if (target_name := named_target(given.folder)) is None:
         return given, None if stated is None else find_repository(stated)
@@ -173,7 +162,7 @@ def _find_models(
 
 
 def _own_head(source: Source, target: TargetConfig, config: SpeculativeConfig) -> Path | None:
-    """The bundled head, else the target's MTP layers. None means lookup."""
+    """Find the bundled head, or else the target's MTP layers. None means n-gram lookup."""
     kind = own_head(target, config.method, partial(has_mtp_layers, source.folder, target))
     if kind == "bundled":
         bundled = bundled_folder(target)
@@ -200,7 +189,7 @@ def _mesh(
     config: SpeculativeConfig | None,
     size: int,
 ) -> Mesh | None:
-    """This process's first `size` devices, once the configs alone show that so many can work."""
+    """Make a mesh of `size` local devices, after checking that the configs can be split so."""
     if size == 1:
         return None
     target, devices = read_target_config(source, dtype)[0], jax.local_devices()
@@ -213,7 +202,7 @@ def _mesh(
 
 
 def _stated_head(head: Repository, target: TargetConfig) -> AnyConfig | None:
-    """As far as a head's config tells without its tensors. Loading reports what is amiss."""
+    """Read a head's config without its tensors. If that fails, loading will say why."""
     try:
         return stated_config(JsonConfig.read(head.folder / "config.json"), target)
     except EaglejaxError:

@@ -1,6 +1,6 @@
-"""Dividing one memory budget between the full table, each window, and recurrent states.
+"""Sizing the batch and the KV pools to the device's memory, where the user has not set them.
 
-How much the engine holds at once, fitted to the device where the user has not said.
+One budget is divided between the full page table, each sliding window, and recurrent states.
 """
 
 import logging
@@ -19,20 +19,26 @@ import jax
 
 from eaglejax.config import COMPILED, Eager, TreeShape
 from eaglejax.decode.setup import CPU, DeviceDefaults, device_defaults
-from eaglejax.decode.state import RAW, Models, check_logprobs_mode
+from eaglejax.decode.state import Models
+from eaglejax.engine.args import EngineArgs
 from eaglejax.errors import (
-    INT32_MAX,
     EaglejaxError,
-    check_flag,
-    check_integer,
-    check_number,
-    check_seed,
 )
 from eaglejax.kvcache.specs import PoolSizes, Spec, window_slots
 from eaglejax.models.sharding import bytes_on_each_device, model_devices
-from eaglejax.ops.attention import check_backend
 from eaglejax.ops.attention.layout import MAX_PAGE_BYTES
 
+log = logging.getLogger(__name__)
+
+CPU_POOL_BYTES = 384 * 2**20
+CPU_POOL_TOKENS = 4096  # the least, where the bytes above hold fewer
+CPU_SNAPSHOTS = 4  # likewise
+NODES_SHARE = 1 / 8  # of what the weights leave, for the traces of a step's nodes
+FEWEST_STEP_TOKENS = 128
+EAGER_COPIES = 3  # op by op, a pool is copied at each update, and is not updated in place
+TABLE_ENTRIES = 2**17  # half of a TPU's scalar memory
+FULLEST = 0.9  # of a device, counting other arrays too, unless `gpu_memory_utilization` is higher
+CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 # When memory is short, sliding pools are sized as if no sequence were longer than this many
 # windows. Sized for the longest context, they would let few short requests run at once.
 PLANNED_WINDOWS = 8
@@ -40,7 +46,7 @@ SPARE_SNAPSHOTS = 8  # beside a prefix cache's two for each sequence: its prompt
 
 
 def state_slots(affordable: int, sequences: int, prefix_caching: bool) -> tuple[int, int]:
-    """How many sequences and snapshots get a state. If short, snapshots keep a third."""
+    """Divide the states between sequences and snapshots. If they are few, snapshots get a third."""
     wanted = 2 * sequences * prefix_caching + SPARE_SNAPSHOTS
     slots = max(affordable, 2)
     snapshots = min(max(slots - sequences, -(-slots // 3)), wanted)
@@ -49,7 +55,7 @@ def state_slots(affordable: int, sequences: int, prefix_caching: bool) -> tuple[
 
 @dataclass(frozen=True)
 class Demand:
-    """What the engine could use, and what that costs."""
+    """The KV that the engine could use, and what pools of each size would cost in bytes."""
 
     token_bytes: Mapping[int | None, int]  # of all layers with each window, on each device
     page_size: int
@@ -59,11 +65,11 @@ class Demand:
     largest: TreeShape
 
     def affordable(self, budget: int, most: int) -> int:
-        """Pages of the full table, up to `most`, that leave the sliding pools their share."""
+        """Count the full table's pages, up to `most`, that leave sliding pools their share."""
         return bisect(range(1, most + 1), budget, key=self.cost)
 
     def sizes(self, pages: int, budget: int) -> PoolSizes:
-        """With the full table settled, the sliding pools take what they can use of the rest."""
+        """Size the sliding pools to what the full table's `pages` leave of the budget."""
         extent = bisect(range(1, pages + 1), budget, key=partial(self.cost, pages))
         return self._sizes(pages, extent)
 
@@ -83,28 +89,17 @@ class Demand:
         return PoolSizes.of(self.page_size, pages, ((w, sliding_pages(w)) for w in windows))
 
     def _needed(self, window: int, sequences: int) -> int:
-        """A window, the round in flight and the next one for each; and a chunk of some prompt."""
+        """Count pages for each sequence's window and two rounds, and for one prefill chunk."""
         slots = window_slots(window) + self.largest.size + self.largest.lookahead
         each = -(-slots // self.page_size) + 1  # a window need not start where a page does
         chunk = min(self.step_tokens, sequences * window // 2)
         return sequences * each + chunk // self.page_size
 
 
-log = logging.getLogger(__name__)
-
-CPU_POOL_BYTES = 384 * 2**20
-CPU_POOL_TOKENS = 4096  # the least, where the bytes above hold fewer
-CPU_SNAPSHOTS = 4  # likewise
-NODES_SHARE = 1 / 8  # of what the weights leave, for the traces of a step's nodes
-FEWEST_STEP_TOKENS = 128
-EAGER_COPIES = 3  # op by op, a pool is copied at each update, and is not updated in place
-TABLE_ENTRIES = 2**17  # half of a TPU's scalar memory
-FULLEST = 0.9  # of a device, counting other arrays too, unless `gpu_memory_utilization` is higher
-CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-
-
 @dataclass(frozen=True)
 class Capacity:
+    """How much an engine holds at once."""
+
     max_model_len: int
     sequences: int
     step_tokens: int
@@ -136,6 +131,8 @@ class Capacity:
 
 @dataclass(frozen=True)
 class Hardware:
+    """The devices that an engine is sized for."""
+
     defaults: DeviceDefaults
     memories: list[tuple[int, int]]  # the bytes that JAX has of each device, and those in use
 
@@ -146,7 +143,7 @@ class Hardware:
 
     @classmethod
     def of(cls, devices: Collection[Any]) -> "Hardware":
-        """CPU devices share the host's memory. Any other that reports no limit is left out."""
+        """Read the devices' memory. CPUs share the host's; others with no limit are left out."""
         memories = []
         for device in devices:
             if (report := device.memory_stats() or {}).get("bytes_limit"):
@@ -156,140 +153,114 @@ class Hardware:
         return cls(device_defaults(), memories)
 
 
-@dataclass(frozen=True)
-class EngineOptions:
-    """`LLM`'s arguments of these names."""
+def fit_capacity(
+    args: EngineArgs,
+    models: Models,
+    trees: Sequence[TreeShape],
+    eager: Eager = COMPILED,
+    hardware: Hardware | None = None,
+) -> Capacity:
+    """Choose the engine's sizes. `trees` are those that it may draft, small to large."""
+    hardware = hardware or Hardware.here(models)
+    defaults, positions = hardware.defaults, models.target.config.max_positions
+    context = args.max_model_len or positions
+    if context > positions:
+        raise EaglejaxError(f"max_model_len {context} exceeds the model's limit of {positions}")
+    sequences = args.max_num_seqs or defaults.max_num_seqs
+    step_tokens = args.max_num_batched_tokens or _step_tokens(
+        args, models, hardware, max(defaults.max_num_batched_tokens, 2 * sequences * trees[0].size)
+    )
+    page_size = args.block_size or _page_size(models, defaults.page_size, sequences * context)
+    token_bytes = _token_bytes(models, eager)
+    demand = Demand(token_bytes, page_size, sequences, context, step_tokens, trees[-1])
+    spare, snapshots = _spare_bytes(args, models, demand, hardware), 0
+    if models.has_states:
+        each = sum(spec.bytes_per_sequence for spec in _own_specs(models))
+        each *= EAGER_COPIES if eager.target else 1
+        sequences, snapshots = _state_slots(args, each, demand, spare, hardware)
+        spare -= (sequences + snapshots) * each
+    sizes = _pool_sizes(args, models, replace(demand, sequences=sequences), spare, hardware)
+    pools = page_size, sizes.pages, sizes.sliding, models.drafter.rerun_tokens, snapshots
+    return Capacity(context, sequences, step_tokens, *pools)
 
-    max_model_len: int | None = None
-    max_num_seqs: int | None = None
-    max_num_batched_tokens: int | None = None
-    block_size: int | None = None
-    num_blocks: int | None = None
-    gpu_memory_utilization: float = 0.9
-    enable_prefix_caching: bool = True
-    enforce_eager: bool = False
-    attention_backend: str = "auto"
-    seed: int | None = None
-    logprobs_mode: str = RAW
 
-    def __post_init__(self) -> None:
-        for name in ("max_num_seqs", "max_num_batched_tokens", "block_size", "num_blocks"):
-            if (value := getattr(self, name)) is not None:
-                check_integer(name, value, 1, INT32_MAX)
-        if self.max_model_len is not None:
-            check_integer("max_model_len", self.max_model_len, 2)
-        check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
-        check_flag("enable_prefix_caching", self.enable_prefix_caching)
-        check_flag("enforce_eager", self.enforce_eager)
-        check_backend(self.attention_backend)
-        check_logprobs_mode(self.logprobs_mode)
-        check_seed(self.seed)
+def _step_tokens(args: EngineArgs, models: Models, hardware: Hardware, tokens: int) -> int:
+    """Halve a step's tokens while recurrent layers would need too much memory for its nodes."""
+    smallest = min((total for total, _ in hardware.memories), default=sys.maxsize)
+    room = args.gpu_memory_utilization * smallest - bytes_on_each_device(models)
+    each = sum(spec.bytes_per_node for spec in _own_specs(models))
+    while each and tokens >= 2 * FEWEST_STEP_TOKENS and tokens * each > NODES_SHARE * room:
+        tokens //= 2
+    return tokens
 
-    def fit(
-        self,
-        models: Models,
-        trees: Sequence[TreeShape],
-        eager: Eager = COMPILED,
-        hardware: Hardware | None = None,
-    ) -> Capacity:
-        """`trees` are those that the engine may use, small to large."""
-        hardware = hardware or Hardware.here(models)
-        defaults, positions = hardware.defaults, models.target.config.max_positions
-        context = self.max_model_len or positions
-        if context > positions:
-            raise EaglejaxError(f"max_model_len {context} exceeds the model's limit of {positions}")
-        sequences = self.max_num_seqs or defaults.max_num_seqs
-        step_tokens = self.max_num_batched_tokens or self._step_tokens(
-            models, hardware, max(defaults.max_num_batched_tokens, 2 * sequences * trees[0].size)
-        )
-        page_size = self.block_size or _page_size(models, defaults.page_size, sequences * context)
-        token_bytes = _token_bytes(models, eager)
-        demand = Demand(token_bytes, page_size, sequences, context, step_tokens, trees[-1])
-        spare, snapshots = self._spare_bytes(models, demand, hardware), 0
-        if models.has_states:
-            each = sum(spec.bytes_per_sequence for spec in _own_specs(models))
-            each *= EAGER_COPIES if eager.target else 1
-            sequences, snapshots = self._state_slots(each, demand, spare, hardware)
-            spare -= (sequences + snapshots) * each
-        sizes = self._pool_sizes(models, replace(demand, sequences=sequences), spare, hardware)
-        pools = page_size, sizes.pages, sizes.sliding, models.drafter.rerun_tokens, snapshots
-        return Capacity(context, sequences, step_tokens, *pools)
 
-    def _step_tokens(self, models: Models, hardware: Hardware, tokens: int) -> int:
-        """Halved while a step's nodes would hold too much until their commit."""
-        smallest = min((total for total, _ in hardware.memories), default=sys.maxsize)
-        room = self.gpu_memory_utilization * smallest - bytes_on_each_device(models)
-        each = sum(spec.bytes_per_node for spec in _own_specs(models))
-        while each and tokens >= 2 * FEWEST_STEP_TOKENS and tokens * each > NODES_SHARE * room:
-            tokens //= 2
-        return tokens
+def _state_slots(
+    args: EngineArgs, each: int, demand: Demand, spare: int, hardware: Hardware
+) -> tuple[int, int]:
+    """Count the recurrent states that fit in half the budget, or in what `num_blocks` leaves."""
+    budget = spare - demand.cost(args.num_blocks) if args.num_blocks else spare // 2
+    sequences, snapshots = state_slots(budget // each, demand.sequences, args.enable_prefix_caching)
+    if sequences < demand.sequences:
+        log.info("memory holds the recurrent states of %d sequences at once", sequences)
+    if hardware.defaults is CPU:
+        snapshots = min(snapshots, max(CPU_POOL_BYTES // each, CPU_SNAPSHOTS))
+    return sequences, snapshots
 
-    def _state_slots(
-        self, each: int, demand: Demand, spare: int, hardware: Hardware
-    ) -> tuple[int, int]:
-        """States get half of the budget at most, or what a stated `num_blocks` leaves."""
-        budget = spare - demand.cost(self.num_blocks) if self.num_blocks else spare // 2
-        sequences, snapshots = state_slots(
-            budget // each, demand.sequences, self.enable_prefix_caching
-        )
-        if sequences < demand.sequences:
-            log.info("memory holds the recurrent states of %d sequences at once", sequences)
-        if hardware.defaults is CPU:
-            snapshots = min(snapshots, max(CPU_POOL_BYTES // each, CPU_SNAPSHOTS))
-        return sequences, snapshots
 
-    def _pool_sizes(
-        self, models: Models, demand: Demand, spare: int, hardware: Hardware
-    ) -> PoolSizes:
-        page_size = demand.page_size
-        each = demand.context + demand.largest.lookahead + page_size
-        pages = demand.affordable(spare, self.num_blocks or demand.sequences * each // page_size)
-        if pages < (self.num_blocks or 1):
-            raise self._no_room(pages, models, hardware)
-        if hardware.defaults is CPU and self.num_blocks is None:
-            modest = min(spare, CPU_POOL_BYTES // model_devices(models))
-            least = (self.max_model_len or CPU_POOL_TOKENS) // page_size + 1
-            pages = max(demand.affordable(modest, pages), min(least, pages))
-            spare = min(spare, max(modest, demand.cost(pages, CPU_POOL_TOKENS // page_size + 1)))
-        return demand.sizes(pages, spare)
+def _pool_sizes(
+    args: EngineArgs, models: Models, demand: Demand, spare: int, hardware: Hardware
+) -> PoolSizes:
+    page_size = demand.page_size
+    each = demand.context + demand.largest.lookahead + page_size
+    pages = demand.affordable(spare, args.num_blocks or demand.sequences * each // page_size)
+    if pages < (args.num_blocks or 1):
+        raise _no_room(args, pages, models, hardware)
+    if hardware.defaults is CPU and args.num_blocks is None:
+        modest = min(spare, CPU_POOL_BYTES // model_devices(models))
+        least = (args.max_model_len or CPU_POOL_TOKENS) // page_size + 1
+        pages = max(demand.affordable(modest, pages), min(least, pages))
+        spare = min(spare, max(modest, demand.cost(pages, CPU_POOL_TOKENS // page_size + 1)))
+    return demand.sizes(pages, spare)
 
-    def _no_room(self, pages: int, models: Models, hardware: Hardware) -> EaglejaxError:
-        total, in_use = min(hardware.memories, key=lambda memory: memory[0] - memory[1])
-        message = (
-            f"{self.num_blocks or 1} KV pages do not fit: gpu_memory_utilization "
-            f"{self.gpu_memory_utilization}, of the {total / 2**30:.1f} GiB that JAX has, "
-            f"leaves room for {pages} beside the weights"
-        )
-        if (others := in_use - bytes_on_each_device(models)) > total // 20:
-            message += f" and {others / 2**30:.1f} GiB of other arrays; close() any earlier LLM"
-        if models.has_states:
-            message += "; recurrent layers also need room for each of max_num_batched_tokens"
-        return EaglejaxError(message)
 
-    def _spare_bytes(self, models: Models, demand: Demand, hardware: Hardware) -> int:
-        """The allowed share of a device, less its part of the weights and a step's temporaries.
+def _no_room(args: EngineArgs, pages: int, models: Models, hardware: Hardware) -> EaglejaxError:
+    total, in_use = min(hardware.memories, key=lambda memory: memory[0] - memory[1])
+    message = (
+        f"{args.num_blocks or 1} KV pages do not fit: gpu_memory_utilization "
+        f"{args.gpu_memory_utilization}, of the {total / 2**30:.1f} GiB that JAX has, "
+        f"leaves room for {pages} beside the weights"
+    )
+    if (others := in_use - bytes_on_each_device(models)) > total // 20:
+        message += f" and {others / 2**30:.1f} GiB of other arrays; close() any earlier LLM"
+    if models.has_states:
+        message += "; recurrent layers also need room for each of max_num_batched_tokens"
+    return EaglejaxError(message)
 
-        As in vLLM the share is this engine's own, so a trainer's arrays do not count against it.
-        """
-        if not hardware.memories:
-            if self.num_blocks is None:
-                raise EaglejaxError(
-                    "the device reports no memory limit, as with XLA_PYTHON_CLIENT_ALLOCATOR="
-                    "platform, so gpu_memory_utilization cannot size the pools: state num_blocks"
-                )
-            return sys.maxsize
-        config, step_tokens = models.target.config, demand.step_tokens
-        widest = max(2 * layer.intermediate_size + 8 * layer.hidden_size for layer in config.layers)
-        drafted = demand.sequences * models.drafter.cost(models.target, demand.largest).logits
-        verified = 8 * min(hardware.defaults.logit_rows, step_tokens) * config.vocab_size
-        temporaries = 4 * (2 * step_tokens * widest + max(verified, drafted))
-        nodes = min(step_tokens, demand.sequences * demand.largest.size)
-        temporaries += nodes * sum(spec.bytes_per_node for spec in _own_specs(models))
-        weights, share = bytes_on_each_device(models), self.gpu_memory_utilization
-        return min(
-            int(min(share * total - weights, max(share, FULLEST) * total - in_use)) - temporaries
-            for total, in_use in hardware.memories
-        )
+
+def _spare_bytes(args: EngineArgs, models: Models, demand: Demand, hardware: Hardware) -> int:
+    """Return the bytes for pools: a device's allowed share, less weights and temporaries.
+
+    As in vLLM the share is this engine's own, so a trainer's arrays do not count against it.
+    """
+    if not hardware.memories:
+        if args.num_blocks is None:
+            raise EaglejaxError(
+                "the device reports no memory limit, as with XLA_PYTHON_CLIENT_ALLOCATOR="
+                "platform, so gpu_memory_utilization cannot size the pools: state num_blocks"
+            )
+        return sys.maxsize
+    config, step_tokens = models.target.config, demand.step_tokens
+    widest = max(2 * layer.intermediate_size + 8 * layer.hidden_size for layer in config.layers)
+    drafted = demand.sequences * models.drafter.cost(models.target, demand.largest).logits
+    verified = 8 * min(hardware.defaults.logit_rows, step_tokens) * config.vocab_size
+    temporaries = 4 * (2 * step_tokens * widest + max(verified, drafted))
+    nodes = min(step_tokens, demand.sequences * demand.largest.size)
+    temporaries += nodes * sum(spec.bytes_per_node for spec in _own_specs(models))
+    weights, share = bytes_on_each_device(models), args.gpu_memory_utilization
+    return min(
+        int(min(share * total - weights, max(share, FULLEST) * total - in_use)) - temporaries
+        for total, in_use in hardware.memories
+    )
 
 
 def _host_bytes() -> int:
@@ -301,12 +272,12 @@ def _host_bytes() -> int:
 
 
 def _own_specs(models: Models) -> list[Spec]:
-    """One device's part of each."""
+    """Return one device's part of each layer's cache spec."""
     return [spec.share(model_devices(models)) for spec in models.kv_specs]
 
 
 def _page_size(models: Models, size: int, table_tokens: int) -> int:
-    """Doubled until the page table is small, or a page is as large as a kernel can take."""
+    """Double the page size until the table is small, or a kernel could take no larger page."""
     widest = max(spec.bytes_per_token for spec in _own_specs(models))
     while table_tokens > TABLE_ENTRIES * size and 2 * size * widest <= MAX_PAGE_BYTES:
         size *= 2
@@ -314,7 +285,7 @@ def _page_size(models: Models, size: int, table_tokens: int) -> int:
 
 
 def _token_bytes(models: Models, eager: Eager) -> Counter[int | None]:
-    """What a token takes on each device, by window."""
+    """Return the bytes of KV that a token takes on each device, by window."""
     devices, token_bytes = model_devices(models), Counter[int | None]()
     for model, is_eager in ((models.target, eager.target), (models.drafter, eager.drafter)):
         for spec in model.kv_specs:

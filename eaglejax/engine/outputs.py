@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-FAILED = "error"  # no valid token could be drawn, or the grammar failed
+FAILED = "error"  # no valid token could be sampled, or the grammar failed
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class CompletionOutput:
     index: int
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
-    accepted: list[int] = field(default_factory=list)  # drafts emitted by each round
+    accepted: list[int] = field(default_factory=list)  # draft tokens accepted in each round
     logprobs: list[dict[int, Logprob]] | None = None
     finish_reason: str | None = None  # "stop", "length", or FAILED
     stop_reason: int | str | None = None  # the stop string or stop token id; None for EOS
@@ -34,15 +34,21 @@ class CompletionOutput:
 
 @dataclass
 class RequestOutput:
+    """A prompt and its `n` samples."""
+
     prompt: str | None
     prompt_token_ids: list[int]
     outputs: list[CompletionOutput]
     num_cached_tokens: int  # prompt tokens that the prefix cache spared the target
     prompt_logprobs: list[dict[int, Logprob] | None] | None = None
 
+    @property
+    def finished(self) -> bool:
+        return all(output.finish_reason for output in self.outputs)
+
 
 def extend(output: CompletionOutput, delta: CompletionOutput) -> None:
-    """Add what a later round brought, all but its ending."""
+    """Append a later round's tokens, text and logprobs to `output`, but not its finish reason."""
     output.text += delta.text
     output.token_ids += delta.token_ids
     output.accepted += delta.accepted

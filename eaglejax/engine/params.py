@@ -1,4 +1,4 @@
-"""What a user may ask of one request."""
+"""`SamplingParams`: the settings of one request, and their checks."""
 
 import numbers
 from collections.abc import Mapping, Sequence
@@ -27,7 +27,7 @@ MAX_SAMPLES = 16_384
 
 @dataclass(kw_only=True)
 class SamplingParams:
-    """vLLM's names and meanings, except that `max_tokens=None` is the default: no cap."""
+    """How to sample, with vLLM's names and meanings. But by default `max_tokens` is no cap."""
 
     n: int = 1  # sample i uses seed + i
     temperature: float = 1.0
@@ -96,7 +96,7 @@ class SamplingParams:
 
 
 def with_defaults(stated: Mapping[str, Any], defaults: Mapping[str, Any]) -> SamplingParams:
-    """The stated settings, and of the defaults those that do not overrule or contradict them."""
+    """Fill in a model's defaults, except those that would overrule or contradict `stated`."""
     inherited = dict(defaults)
     if "max_length" in stated:
         inherited["max_tokens"] = None
@@ -107,7 +107,7 @@ def with_defaults(stated: Mapping[str, Any], defaults: Mapping[str, Any]) -> Sam
 
 
 def _clamped(bias: Any) -> Any:
-    """Minus infinity is a usual way to ban a token. What is no number is left to be refused."""
+    """Clamp a bias, since minus infinity is a usual way to ban a token. Leave a non-number."""
     is_number = isinstance(bias, numbers.Real)
     if is_number and abs(bias) > MAX_BIAS:
         return MAX_BIAS if bias > 0 else -MAX_BIAS
@@ -119,7 +119,7 @@ def stop_strings(params: SamplingParams) -> tuple[str, ...]:
 
 
 def checked_copy(params: SamplingParams, vocab_size: int, eos_ids: Sequence[int]) -> SamplingParams:
-    """Checked against the model, for a request to keep: the caller may go on editing its own."""
+    """Check `params` against the model, and copy it: the caller may go on editing its own."""
     # NumPy's numbers would wrap in our sums. `replace` checks the fields again.
     plain = {name: value.item() for name, value in vars(params).items() if _is_numpy_number(value)}
     params = replace(params, **plain)

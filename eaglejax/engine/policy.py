@@ -1,4 +1,4 @@
-"""Choosing each step's tree, down to none, by the tokens a second that each is seen to give."""
+"""Adaptive speculation: choosing each step's tree, or none, by measured tokens per second."""
 
 import math
 import statistics
@@ -16,8 +16,8 @@ TIMINGS = 7
 
 
 @dataclass
-class Yield:
-    """Tokens a round for one tree. It hardly depends on the batch."""
+class Acceptance:
+    """One tree's acceptance length, as tokens over rounds. It hardly depends on the batch."""
 
     tokens: float = 0.0
     rounds: float = 0.0
@@ -25,7 +25,7 @@ class Yield:
 
 @dataclass
 class Cost:
-    """Seconds a sequence for one tree, at about one batch size."""
+    """One tree's seconds per sequence and step, at about one batch size."""
 
     timings: deque[float] = field(default_factory=lambda: deque(maxlen=TIMINGS))
     seconds: float = math.nan  # their median, which a stall does not move
@@ -33,21 +33,21 @@ class Cost:
 
 
 class SpeculationPolicy:
-    """Takes the best tree, and tries its rivals again as often as their shortfall allows."""
+    """Picks the fastest tree, and retries the others: the slower one is, the less often."""
 
     def __init__(self, trees: Sequence[TreeShape]) -> None:
         """`trees` go from small to large."""
         self._trees = list(trees)
-        self._yields = {tree: Yield() for tree in trees}
+        self._acceptance = {tree: Acceptance() for tree in trees}
         self._costs: dict[int, dict[TreeShape, Cost]] = defaultdict(
             lambda: {tree: Cost() for tree in trees}
         )
 
     def choose(self, batch: int, measurable: bool) -> TreeShape:
-        """Only a `measurable` step, one with no prompt in it, is spent on an experiment."""
+        """Choose a step's tree. Only a `measurable` step, one with no prefill, retries another."""
         costs = self._costs_at(batch)
         speeds = {
-            tree: self._yields[tree].tokens / self._yields[tree].rounds / cost.seconds
+            tree: self._acceptance[tree].tokens / self._acceptance[tree].rounds / cost.seconds
             for tree, cost in costs.items()
             if cost.timings
         }
@@ -66,18 +66,18 @@ class SpeculationPolicy:
             gap = min(max(lost_steps / PROBE_SHARE, MIN_PROBE_GAP), MAX_PROBE_GAP)
             return costs[tree].idle_steps >= gap
 
-        chosen = next(filter(is_due, self._rivals(best)), best)
+        chosen = next(filter(is_due, self._alternatives(best)), best)
         for tree, cost in costs.items():
             cost.idle_steps = 0 if tree == chosen else cost.idle_steps + 1
         return chosen
 
     def observe(self, tree: TreeShape, batch: int, tokens: int, seconds: float) -> None:
-        """A step of `batch` decoding sequences emitted `tokens`."""
-        for seen in self._yields.values():
+        """Record that a step of `batch` decoding sequences emitted `tokens` in `seconds`."""
+        for seen in self._acceptance.values():
             if seen.rounds > LEAST_MEMORY:  # an old estimate fades, but never to nothing
                 seen.tokens, seen.rounds = seen.tokens * MEMORY, seen.rounds * MEMORY
-        self._yields[tree].tokens += tokens
-        self._yields[tree].rounds += batch
+        self._acceptance[tree].tokens += tokens
+        self._acceptance[tree].rounds += batch
         cost = self._costs_at(batch)[tree]
         cost.timings.append(seconds / batch)
         cost.seconds = statistics.median_low(cost.timings)
@@ -85,8 +85,8 @@ class SpeculationPolicy:
     def _costs_at(self, batch: int) -> dict[TreeShape, Cost]:
         return self._costs[round(2 * math.log2(max(batch, 1)))]
 
-    def _rivals(self, best: TreeShape) -> list[TreeShape]:
-        """The next sizes down and up; and the smallest, so that nothing stays worse than that."""
+    def _alternatives(self, best: TreeShape) -> list[TreeShape]:
+        """Return the next sizes down and up, and the smallest, which is usually no tree."""
         place = self._trees.index(best)
         near = [self._trees[0], *self._trees[max(place - 1, 0) : place + 2]]
         return [tree for tree in near if tree != best]

@@ -18,14 +18,16 @@ PROMPT_FORMS = "a prompt is a string, {'prompt': '...'} or {'prompt_token_ids': 
 
 @dataclass(frozen=True)
 class Prompt:
+    """A tokenised prompt."""
+
     token_ids: Sequence[int]
     text: str | None = None
     source: str | None = None  # what to call it in an error
     cache_salt: str | None = None
 
 
-def read_prompt(pair: LoadedModels, prompt: object, context: int | None = None) -> Prompt:
-    """Text that far exceeds the `context` is refused without being tokenised to its end."""
+def read_prompt(loaded: LoadedModels, prompt: object, context: int | None = None) -> Prompt:
+    """Tokenise a string or a prompt dict. Text far longer than `context` is refused early."""
     stated = {"prompt": prompt} if isinstance(prompt, str) else prompt
     if not isinstance(stated, Mapping) or not stated:
         raise EaglejaxError(PROMPT_FORMS)
@@ -40,8 +42,8 @@ def read_prompt(pair: LoadedModels, prompt: object, context: int | None = None) 
     if token_ids is None:
         token_ids = []  # a tokenizer that adds a first token would hide an empty prompt
         if text:
-            pair.text_tokenizer().check_length(text, _context(pair, context))
-            token_ids = pair.text_tokenizer().encode(text)
+            loaded.text_tokenizer().check_length(text, _context(loaded, context))
+            token_ids = loaded.text_tokenizer().encode(text)
     token_ids = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
     if not isinstance(token_ids, list | tuple | range):
         raise EaglejaxError("prompt_token_ids must be a list of token ids")
@@ -49,35 +51,52 @@ def read_prompt(pair: LoadedModels, prompt: object, context: int | None = None) 
 
 
 def read_chat(
-    pair: LoadedModels,
+    loaded: LoadedModels,
     messages: Conversation,
     template_kwargs: Mapping[str, Any] | None = None,
     context: int | None = None,
     tools: Sequence[Tool] | None = None,
 ) -> Prompt:
+    """Render a conversation with the model's chat template, and tokenise it."""
     if not isinstance(template_kwargs, Mapping | None):
         raise EaglejaxError(f"chat_template_kwargs must be a dict, not {template_kwargs!r}")
     check_tools_once({"tools": tools, "chat_template_kwargs": template_kwargs})
-    tokenizer = pair.text_tokenizer()
+    tokenizer = loaded.text_tokenizer()
     options = {**(template_kwargs or {}), **({"tools": tools} if tools not in (None, []) else {})}
-    escaped = tokenizer.escape_chat(messages, options, _context(pair, context))
+    escaped = tokenizer.escape_chat(messages, options, _context(loaded, context))
     return Prompt(tokenizer.encode_chat(escaped, options), unescaped(escaped))
 
 
-def read_question(pair: LoadedModels, text: str) -> Prompt:
-    """Text as the user's turn, if the model has a chat template; otherwise as it is."""
-    if text and pair.text_tokenizer().has_chat_template:
-        return read_chat(pair, [{"role": "user", "content": text}])
-    return read_prompt(pair, text)
+def read_any(
+    loaded: LoadedModels,
+    prompt: object,
+    template_kwargs: Mapping[str, Any] | None,
+    context: int,
+    tools: Sequence[Tool] | None,
+) -> Prompt:
+    """Tokenise either a plain prompt or a conversation."""
+    if isinstance(prompt, list | tuple):
+        return read_chat(loaded, prompt, template_kwargs, context, tools)
+    if template_kwargs or tools:
+        name = "tools" if tools else "chat_template_kwargs"
+        raise EaglejaxError(f"{name} needs a list of messages, not a plain prompt")
+    return read_prompt(loaded, prompt, context)
+
+
+def read_question(loaded: LoadedModels, text: str) -> Prompt:
+    """Tokenise text as a user's turn, or as it is if the model has no chat template."""
+    if text and loaded.text_tokenizer().has_chat_template:
+        return read_chat(loaded, [{"role": "user", "content": text}])
+    return read_prompt(loaded, text)
 
 
 def is_conversation(messages: object) -> bool:
-    """As opposed to a list of conversations."""
+    """True for one conversation, and False for a batch of them."""
     return not (
         isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
     )
 
 
-def _context(pair: LoadedModels, stated: int | None) -> int | None:
-    """The engine's context if the caller knows it, or else the model's, which is no smaller."""
-    return stated or (None if pair.target is None else pair.target.config.max_positions)
+def _context(loaded: LoadedModels, stated: int | None) -> int | None:
+    """Return the engine's context if it is known, or else the model's, which is no smaller."""
+    return stated or (None if loaded.target is None else loaded.target.config.max_positions)

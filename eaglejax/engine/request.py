@@ -1,4 +1,4 @@
-"""One sample of one prompt, from its arrival to its last token."""
+"""A request: one sample of one prompt, from its arrival to its last token."""
 
 import math
 import random
@@ -6,43 +6,28 @@ import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from eaglejax.decode.sample import outside_vocabulary
+from eaglejax.decode.sample import outside_vocabulary, sampling_error
 from eaglejax.decode.state import NO_TOKEN
 from eaglejax.engine.outputs import FAILED, CompletionOutput, Logprob, extend
 from eaglejax.engine.params import SamplingParams, checked_copy, stop_strings
-from eaglejax.errors import UNSEEDED, EaglejaxError, check_token_ids
+from eaglejax.engine.scheduler_output import NewRequest, SampledToken
+from eaglejax.errors import UNSEEDED, AnswerError, EaglejaxError, GrammarError, check_token_ids
 from eaglejax.grammar.client import GrammarClient
 from eaglejax.grammar.messages import Grammar
 from eaglejax.kvcache.allocator import salt_hash
+from eaglejax.models.config import TargetConfig
 from eaglejax.tokenizer.detokenizer import Detokenizer, TextStream
 from eaglejax.tokenizer.tokenizer import Tokenizer
 
 
-@dataclass(frozen=True)
-class SampledToken:
-    """A token, and how the target rated it and the likeliest others."""
-
-    token: int
-    logprob: float
-    rank: int
-    likeliest: Sequence[tuple[int, float]]
-
-    def invalid_id(self, vocab_size: int) -> int | None:
-        """The first of its ids that is not a token, if there is one."""
-        for token in (self.token, *(token for token, _ in self.likeliest)):
-            if outside_vocabulary(token, vocab_size):
-                return token
-        return None
-
-
 def seed_source(seed: int | None = None) -> random.Random:
-    """Where the requests that state no seed get theirs, in the order that they arrive."""
+    """Return the generator from which unseeded requests get seeds, in order of arrival."""
     return random.SystemRandom() if seed in UNSEEDED else random.Random(int(seed or 0) % 2**64)
 
 
 @dataclass(frozen=True)
 class RequestRules:
-    """What the model and the pool allow."""
+    """Checks prompts and sampling parameters against the model and the KV pool."""
 
     vocab_size: int
     eos_ids: tuple[int, ...]
@@ -56,7 +41,7 @@ class RequestRules:
     def samples(
         self, prompt: Sequence[int], params: SamplingParams, cache_salt: str | None = None
     ) -> list["Request"]:
-        """The `n` requests for a prompt, or an error before any of them can be queued."""
+        """Make the `n` requests for a prompt. A mistake raises before any can be queued."""
         if not isinstance(params, SamplingParams):
             raise EaglejaxError(f"expected SamplingParams, not {type(params).__name__}")
         params = checked_copy(params, self.vocab_size, self.eos_ids)
@@ -86,6 +71,8 @@ class RequestRules:
 
 
 class Request:
+    """One sample's tokens, text and logprobs so far. It decides when the sample has ended."""
+
     def __init__(
         self,
         prompt: Sequence[int],
@@ -116,7 +103,7 @@ class Request:
         }
 
         self.grammar = grammar
-        self.guide: GrammarClient | None = None  # while it is in the batch, or about to be
+        self.grammar_client: GrammarClient | None = None  # while it is in the batch, or about to be
         self.grammar_failure: str | None = None
         self.invalid_id = NO_TOKEN  # the id that was not a token, if one ended the request
 
@@ -141,19 +128,50 @@ class Request:
 
     @property
     def has_mask(self) -> bool:
-        """Whether it is known what the next token may be."""
-        return self.grammar is None or (self.guide is not None and self.guide.ready)
+        """Whether its grammar, if it has one, has said which tokens may come next."""
+        return self.grammar is None or (
+            self.grammar_client is not None and self.grammar_client.ready
+        )
 
     @property
     def scores_prompt(self) -> bool:
         """Whether some of the prompt's log-probabilities are still owed."""
         return self.prompt_logprobs is not None and len(self.prompt_logprobs) < self.prompt_length
 
+    def for_device(self, row: int, computed: int, shared: int) -> NewRequest:
+        """Describe the request for the runner, as it enters a row of the batch."""
+        params = self.params
+        biases = [
+            (token, bias, self.max_length) for token, bias in (params.logit_bias or {}).items()
+        ]
+        min_length = min(self.prompt_length + params.min_tokens, self.max_length)
+        biases += [(token, -math.inf, min_length) for token in {*self.stop_ids, *self.eos_ids}]
+        return NewRequest(
+            row,
+            tuple(self.token_ids),
+            self.prompt_length,
+            self.max_length,
+            computed,
+            shared,
+            self.finished,
+            tuple(self.stop_ids),
+            self.key,
+            params.temperature,
+            params.top_k,
+            params.top_p,
+            params.min_p,
+            params.repetition_penalty,
+            params.frequency_penalty,
+            params.presence_penalty,
+            biases,
+            self.nudge,
+        )
+
     def blank_output(self, index: int) -> CompletionOutput:
         return CompletionOutput(index, logprobs=None if self.params.logprobs is None else [])
 
     def cancel(self) -> None:
-        """Safe at any moment: the scheduler frees the pages when it next looks."""
+        """Abort the request, from any thread. The scheduler frees its pages when it next looks."""
         self.output.finish_reason = self.output.finish_reason or "abort"
 
     def fail_grammar(self, cause: str) -> None:
@@ -162,37 +180,43 @@ class Request:
         self.on_round(delta)
         self.output.finish_reason = FAILED
 
+    def error(self, config: TargetConfig, whose: str | None = None) -> AnswerError:
+        """Make the error for a request that failed. Its message calls the request `whose`."""
+        if self.grammar_failure is not None:
+            return GrammarError.because(self.grammar_failure, whose)
+        return sampling_error(self.invalid_id, config, whose or "this request")
+
     def forget_partial_scores(self) -> None:
-        """New weights must not finish scoring a prompt that the old ones began."""
+        """Drop unfinished prompt logprobs, so that new weights do not add to the old ones'."""
         if self.scores_prompt:
             self.prompt_logprobs = [None]
 
-    def add_prompt_logprobs(self, position: int, choices: Sequence[SampledToken]) -> None:
-        """The choices are for `position` onward. After a preemption, some come a second time."""
-        invalid = [each for each in choices if each.invalid_id(self._vocab_size) is not None]
-        if not all(math.isfinite(choice.logprob) for choice in choices):
+    def add_prompt_logprobs(self, position: int, tokens: Sequence[SampledToken]) -> None:
+        """Record prompt logprobs from `position` on. After a preemption, some come twice."""
+        invalid = [each for each in tokens if self._invalid_id(each) is not None]
+        if not all(math.isfinite(sampled.logprob) for sampled in tokens):
             self.add_round([SampledToken(NO_TOKEN, math.nan, 0, ())], accepted=0, drafted=0)
         elif invalid:
             self.add_round(invalid, accepted=0, drafted=0)
         elif self.prompt_logprobs is not None:
-            new = choices[len(self.prompt_logprobs) - position :]
-            self.prompt_logprobs += [self._rated(c, self.params.prompt_logprobs) for c in new]
+            new = tokens[len(self.prompt_logprobs) - position :]
+            self.prompt_logprobs += [self._logprobs(c, self.params.prompt_logprobs) for c in new]
 
-    def add_round(self, choices: Sequence[SampledToken], accepted: int, drafted: int) -> None:
+    def add_round(self, tokens: Sequence[SampledToken], accepted: int, drafted: int) -> None:
         """Take a round's tokens one at a time, as plain decoding would, up to the first stop."""
         delta, output = self.blank_output(self.output.index), self.output
-        for choice in choices:
-            if (invalid_id := choice.invalid_id(self._vocab_size)) is not None:
+        for sampled in tokens:
+            if (invalid_id := self._invalid_id(sampled)) is not None:
                 self.invalid_id, delta.finish_reason = invalid_id, FAILED
                 break
-            self.token_ids.append(choice.token)
-            delta.token_ids.append(choice.token)
+            self.token_ids.append(sampled.token)
+            delta.token_ids.append(sampled.token)
             if delta.logprobs is not None:
-                delta.logprobs.append(self._rated(choice, self.params.logprobs))
-            delta.finish_reason, delta.stop_reason = self._ending(choice.token)
+                delta.logprobs.append(self._logprobs(sampled, self.params.logprobs))
+            delta.finish_reason, delta.stop_reason = self._ending(sampled.token)
             if delta.finish_reason:
                 break
-        if output.token_ids:  # the prompt's pass is not a round
+        if output.token_ids:  # the prefill is not a round
             delta.accepted.append(min(accepted, len(delta.token_ids)))
             self.drafted.append(drafted)
         delta.text = self._text.read(final=delta.finish_reason is not None)
@@ -202,7 +226,15 @@ class Request:
         if delta.finish_reason:
             output.stop_reason, output.finish_reason = delta.stop_reason, delta.finish_reason
 
+    def _invalid_id(self, sampled: SampledToken) -> int | None:
+        """Return the first of its ids that is not a token, if there is one."""
+        for token in (sampled.token, *(token for token, _ in sampled.top_logprobs)):
+            if outside_vocabulary(token, self._vocab_size):
+                return token
+        return None
+
     def _ending(self, token: int) -> tuple[str | None, int | str | None]:
+        """Add a token to the text, and return the finish reason and stop reason that it gives."""
         if token in self.stop_ids:
             return "stop", None if token in self.eos_ids and not self.params.ignore_eos else token
         may_stop = len(self.token_ids) - self.prompt_length > self.params.min_tokens
@@ -210,11 +242,11 @@ class Request:
             return "stop", stop
         return "length" if len(self.token_ids) >= self.max_length else None, None
 
-    def _rated(self, choice: SampledToken, alternatives: int | None) -> dict[int, Logprob]:
-        rated = {choice.token: (choice.logprob, choice.rank)}
-        for rank, (token, logprob) in enumerate(choice.likeliest[:alternatives], start=1):
-            rated[token] = logprob, rank
-        return {token: Logprob(*rating, self._spelling(token)) for token, rating in rated.items()}
+    def _logprobs(self, sampled: SampledToken, alternatives: int | None) -> dict[int, Logprob]:
+        ranked = {sampled.token: (sampled.logprob, sampled.rank)}
+        for rank, (token, logprob) in enumerate(sampled.top_logprobs[:alternatives], start=1):
+            ranked[token] = logprob, rank
+        return {token: Logprob(*entry, self._spelling(token)) for token, entry in ranked.items()}
 
     def _spelling(self, token: int) -> str | None:
         if self._tokenizer is None:

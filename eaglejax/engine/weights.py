@@ -1,7 +1,4 @@
-"""Taking in a trainer's weights, and giving memory back.
-
-An engine's weights are its own, so on a CPU it lays them out for the native kernel.
-"""
+"""The weights that an engine owns: replacing them, prepacking them on a CPU, and freeing them."""
 
 import ctypes
 import gc
@@ -31,6 +28,7 @@ KEPT_SETTINGS = ("dtype", "eos_token_ids", "suppressed_ids")  # the engine's own
 
 
 def check_replaces(old: Any, new: Any, name: str) -> None:
+    """Raise unless the model `new` can take the place of `old` in the compiled programs."""
     for setting in fields(old.config):
         differs = getattr(new.config, setting.name, None) != getattr(old.config, setting.name)
         if differs and setting.name not in KEPT_SETTINGS:
@@ -51,9 +49,9 @@ def check_replaces(old: Any, new: Any, name: str) -> None:
 
 
 def copied_like(old: Model, new: Any, arithmetic: str) -> Model:
-    """Copies, so that the trainer may go on to change or donate its own.
+    """Copy `new` into the dtypes and shardings of `old`. The trainer may then donate its own.
 
-    Where `old` is packed and `new` is not, the weight is rounded as loading would round it.
+    Where `old` is quantised and `new` is not, the weight is rounded as loading would round it.
     """
 
     def copy(held: jax.Array, weight: Any) -> jax.Array:
@@ -72,13 +70,13 @@ def copied_like(old: Model, new: Any, arithmetic: str) -> Model:
         packed = replace(regrouped(packed, held.group_size), rounds_inputs=held.rounds_inputs)
         return jax.tree.map(copy, held, packed)
 
-    weights, structure = jax.tree.flatten(old, _is_packed)
-    pairs = zip(weights, jax.tree.leaves(new, _is_packed), strict=True)
+    weights, structure = jax.tree.flatten(old, _is_quantised)
+    pairs = zip(weights, jax.tree.leaves(new, _is_quantised), strict=True)
     return jax.tree.unflatten(structure, [copy_whole(*both) for both in pairs])
 
 
 def delete_arrays(tree: Any) -> None:
-    """This frees them even if something still refers to them, as a notebook's traceback may."""
+    """Free the arrays, even if something still refers to them, as a notebook's traceback may."""
     for array in jax.tree.leaves(tree):
         if isinstance(array, jax.Array) and not array.is_deleted():
             array.delete()
@@ -100,22 +98,22 @@ def deleted_on_failure(tree: Any) -> Iterator[None]:
 
 
 def return_freed_memory() -> None:
-    """A compile or a model frees hundreds of megabytes in small pieces, which glibc would keep."""
+    """Make glibc give back the hundreds of megabytes that a compile frees in small pieces."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 
 
-def _is_packed(node: Any) -> bool:
+def _is_quantised(node: Any) -> bool:
     return isinstance(node, QuantisedWeight)
 
 
 def _weights(model: Any) -> dict[str, Any]:
-    found = jax.tree.leaves_with_path(model, _is_packed)
+    found = jax.tree.leaves_with_path(model, _is_quantised)
     return {jax.tree_util.keystr(path): weight for path, weight in found}
 
 
 def _misfit(held: Any, weight: Any) -> str | None:
-    """Why `weight` cannot take the place of `held`. Either may be None."""
+    """Say why `weight` cannot take the place of `held`. Either may be None."""
     wanted, found = (getattr(each, "shape", None) for each in (held, weight))
     if found != wanted:
         return f"has shape {found}, not {wanted}"
@@ -124,7 +122,7 @@ def _misfit(held: Any, weight: Any) -> str | None:
         return "is too large for float16" if overflows else None
     if isinstance(held, QuantisedWeight):
         # One row shows the format that rounding gives.
-        packed = weight if _is_packed(weight) else rounded_to_int8(np.zeros((1, held.shape[-1])))
+        packed = weight if _is_quantised(weight) else rounded_to_int8(np.zeros((1, held.shape[-1])))
         divides = packed.group_size % held.group_size == 0  # a mesh may have cut the groups
         if divides and _format(packed, held.group_size) == _format(held):
             return None
@@ -142,19 +140,23 @@ def _format(weight: Any, group_size: int | None = None) -> str:
 
 
 def runs_natively(model: Any) -> bool:
+    """Whether the model is on one CPU device, and the C++ kernels are built."""
     return mesh_of(model) is None and native.serves()
 
 
 def prepack_weights(model: nnx.Module) -> None:
-    """In place, freeing each matrix in turn. Routers, experts and float32 stay as they are."""
+    """Lay a model's matrices out for the CPU kernel, in place, freeing each in turn.
+
+    Routers, experts and float32 matrices stay as they are.
+    """
     matrices = [node.weight for _, node in nnx.iter_graph(model) if type(node) is Linear]
     if not (matrices := [each for each in matrices if Format.of(each.get_value()).is_readable]):
         return
     weights = [each.get_value() for each in matrices]
     with jax.default_device(*jax.tree.leaves(model)[0].devices()):
         moved = prepack(weights, lambda weight: delete_models(parts_of(weight)))
-    for matrix, panels in zip(matrices, moved, strict=True):
-        matrix.set_value(panels)
+    for matrix, prepacked in zip(matrices, moved, strict=True):
+        matrix.set_value(prepacked)
 
 
 def has_prepacked_weights(model: Any) -> bool:
@@ -168,7 +170,7 @@ def restored(model: Model) -> Model:
 
 
 def outline(model: Model) -> Model:
-    """The model as it was loaded, with shapes in place of the matrices that are now panels."""
+    """Return the model as it was loaded, with shapes in place of the prepacked matrices."""
 
     def shapes(weight: PrepackedWeight) -> Any:
         def placed(part: Any) -> jax.ShapeDtypeStruct:

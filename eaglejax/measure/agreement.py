@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int32
 
+from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.engine import Engine
 from eaglejax.engine.loading import LoadedModels
-from eaglejax.engine.memory import EngineOptions
 from eaglejax.engine.params import SamplingParams
 from eaglejax.engine.weights import delete_models, restored
 from eaglejax.measure.bench import sized_for
@@ -33,7 +33,7 @@ class Agreement:
 
 
 def measure_agreement(
-    pair: LoadedModels, options: EngineOptions, load_unrounded: Callable[[], Target]
+    pair: LoadedModels, options: EngineArgs, load_unrounded: Callable[[], Target]
 ) -> Agreement:
     """On the rounded target's greedy answers. This deletes `pair`, to make room for the other.
 
@@ -54,7 +54,7 @@ def measure_agreement(
 
 
 def _answers(
-    pair: LoadedModels, options: EngineOptions
+    pair: LoadedModels, options: EngineArgs
 ) -> tuple[list[Row], Bool[np.ndarray, "texts length"]]:
     """Texts padded to one length, and the positions whose next token is part of an answer."""
     prompts = built_in_prompts(pair)

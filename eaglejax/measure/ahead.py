@@ -13,20 +13,12 @@ from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
 from eaglejax.config import TreeShape
 from eaglejax.decode.setup import ACCELERATOR
 from eaglejax.decode.state import RoundSettings
+from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.inputs import StepInputs, bucket, vacant_row
 from eaglejax.engine.loading import LoadedModels
-from eaglejax.engine.memory import EngineOptions, Hardware
+from eaglejax.engine.memory import Hardware, fit_capacity
 from eaglejax.engine.params import MAX_LOGPROBS
-from eaglejax.engine.programs import (
-    REGIONS,
-    FlatState,
-    StateShape,
-    Step,
-    blank,
-    check,
-    draft,
-    lower,
-)
+from eaglejax.engine.programs import INIT_STATE, PROPOSE, VERIFY, FlatState, StateShape, Step, lower
 from eaglejax.errors import EaglejaxError, one_line
 from eaglejax.measure.bounds import Bound, Workload, own_shape, shard_shapes, whole_weights
 from eaglejax.measure.devices import Accelerator
@@ -77,7 +69,7 @@ class AbsentEngine:
     """The shapes that an `Engine` would have on these devices."""
 
     def __init__(
-        self, pair: LoadedModels, options: EngineOptions, kind: Accelerator, devices: Sequence[Any]
+        self, pair: LoadedModels, options: EngineArgs, kind: Accelerator, devices: Sequence[Any]
     ) -> None:
         self._kind, self._mesh = kind, Mesh(np.array(devices), (MODEL,))
         self.abstract_mesh = self._mesh.abstract_mesh  # from which kernels learn the device's kind
@@ -89,7 +81,7 @@ class AbsentEngine:
         self._pair = replace(pair, target=self._placed(target), head=self._placed(head))
         self._models, trees = self._pair.models, pair.trees_for(ACCELERATOR)
         hardware = Hardware(ACCELERATOR, [(kind.memory, 0)])
-        self._capacity = capacity = options.fit(self._models, trees, hardware=hardware)
+        self._capacity = capacity = fit_capacity(options, self._models, trees, hardware=hardware)
         self._inputs = StepInputs(capacity, trees[-1], pair.target.config.vocab_size)
         self._settings = RoundSettings(
             trees[-1],
@@ -100,9 +92,9 @@ class AbsentEngine:
             ACCELERATOR.state_lanes,
             graph_loops=True,
         )
-        room = StateShape(capacity.sequences, capacity.sizes)
-        make = partial(blank, room=room, settings=self._settings)
-        state, self._roots = jax.eval_shape(make, self._models, vacant=vacant_row(capacity.longest))
+        inputs = StateShape(capacity.sequences, capacity.sizes), vacant_row(capacity.longest)
+        init_state = partial(INIT_STATE.function, settings=self._settings)
+        _, (state, self._roots) = jax.eval_shape(init_state, self._models, None, *inputs)
         cache = self._models.abstract_cache(capacity.sizes)
         self._state = self._placed(replace(state, cache=cache))
 
@@ -121,39 +113,41 @@ class AbsentEngine:
                 f"{max(batches)} sequences of {context:,} tokens do not fit: the context limit is "
                 f"{capacity.max_model_len:,}, and the pool holds {capacity.pool_tokens:,}{sliding}"
             )
-        steps: tuple[Step, ...] = (draft, check) if tree.size > 1 else (check,)
+        steps: tuple[Step, ...] = (PROPOSE, VERIFY) if tree.size > 1 else (VERIFY,)
         return [(step, batch) for batch in batches for step in steps]
 
     def lower(self, step: Step, batch: int) -> jax.stages.Lowered:
-        inputs, flat, tables = self._inputs, FlatState(self._state), self._inputs.blank_tables()
+        inputs, state, tables = self._inputs, FlatState(self._state), self._inputs.blank_tables()
         arguments: tuple
-        if step is draft:
+        if step is PROPOSE:
             size = bucket(batch, inputs.drafting_buckets)
-            arguments = *flat.for_drafting(), tables, inputs.draft_plan(size)
+            arguments = tables, inputs.draft_plan(size)
         else:
             size = bucket(batch * inputs.largest.size, inputs.token_buckets)
-            arguments = flat.all, tables, self._roots, inputs.verify_plan(size)
+            arguments = tables, self._roots, inputs.verify_plan(size)
         with jax.sharding.use_abstract_mesh(self.abstract_mesh):
             placed, platform = self._placed(arguments), self._kind.platform
-            return lower(step, self._models, self._settings, *placed, platform=platform)
+            return lower(step, self._models, self._settings, state, *placed, platform=platform)
 
     def pools(self, step: Step) -> list[tuple[int, ...]]:
         """The shapes, on one device, of those that the step is given."""
-        return shard_shapes(self._state.cache.draft_part() if step is draft else self._state.cache)
+        return shard_shapes(
+            self._state.cache.draft_part() if step is PROPOSE else self._state.cache
+        )
 
     def compile(self, step: Step, batch: int, context: int) -> StepReport:
         lowered, work = self.lower(step, batch), self._workload(batch, context)
-        bound, tree = work.propose if step is draft else work.verify, self._inputs.largest
+        bound, tree = work.propose if step is PROPOSE else work.verify, self._inputs.largest
         try:
             compiled: Any = lowered.compile()
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
-            raise EaglejaxError(f"{REGIONS[step]} does not fit: {one_line(error)[:300]}") from error
+            raise EaglejaxError(f"{step.name} does not fit: {one_line(error)[:300]}") from error
         program, pools = Program(compiled.as_text()), self.pools(step)
         products = program.kernels(named="packed_product") + program.kernels("experts_product")
         return StepReport(
-            REGIONS[step],
+            step.name,
             batch,
             bound(self._models, tree),
             temporary_bytes=compiled.memory_analysis().temp_size_in_bytes,

@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 from itertools import cycle, islice
 
 from eaglejax.decode.setup import device_defaults
+from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.batch import Batch
 from eaglejax.engine.engine import Engine
 from eaglejax.engine.inputs import SMALL_STEP
 from eaglejax.engine.loading import LoadedModels
-from eaglejax.engine.memory import EngineOptions
+from eaglejax.engine.memory import fit_capacity
 from eaglejax.engine.params import SamplingParams
 from eaglejax.engine.prompts import Prompt
 from eaglejax.measure.equality import Equality, compare
@@ -52,7 +53,7 @@ class Comparison:
 class Rivals:
     """Two engines on one set of weights, alike but for the drafter."""
 
-    def __init__(self, pair: LoadedModels, options: EngineOptions) -> None:
+    def __init__(self, pair: LoadedModels, options: EngineArgs) -> None:
         self.speculative, self.plain = Engine(pair, options), Engine(pair.plain(), options)
 
     def warm_up(self) -> None:
@@ -109,19 +110,22 @@ def _seconds_a_token(runs: Sequence[Run]) -> float:
     return decoding / sum(run.tokens for run in runs)
 
 
-def sized_for(options: EngineOptions, pair: LoadedModels, lengths: Sequence[int]) -> EngineOptions:
+def sized_for(options: EngineArgs, pair: LoadedModels, lengths: Sequence[int]) -> EngineArgs:
     """Room for sequences of these lengths at once and no more, since there will be two pools."""
     sequences = options.max_num_seqs or max(device_defaults().max_num_seqs, len(lengths))
     options = replace(options, max_num_seqs=sequences)
-    capacity, lookahead = options.fit(pair.models, pair.trees), 3 * pair.trees[-1].lookahead
+    capacity, lookahead = (
+        fit_capacity(options, pair.models, pair.trees),
+        3 * pair.trees[-1].lookahead,
+    )
     slots = (min(length, capacity.max_model_len) + lookahead for length in lengths)
     pages = sum(map(capacity.sizes.pages_for, slots))
     return replace(options, num_blocks=options.num_blocks or pages)
 
 
 def sized_for_one(
-    options: EngineOptions, pair: LoadedModels, prompts: Sequence[Prompt], params: SamplingParams
-) -> EngineOptions:
+    options: EngineArgs, pair: LoadedModels, prompts: Sequence[Prompt], params: SamplingParams
+) -> EngineArgs:
     """For a short job, one prompt at a time: small steps leave few shapes to compile."""
     longest = max(len(prompt.token_ids) for prompt in prompts)
     step_tokens = max(pair.trees[-1].size, SMALL_STEP) if longest <= 16 * SMALL_STEP else None
@@ -136,7 +140,7 @@ def sized_for_one(
 
 def bench(
     pair: LoadedModels,
-    options: EngineOptions,
+    options: EngineArgs,
     prompt_sets: Mapping[str, Sequence[Prompt]],
     params: SamplingParams,
     concurrencies: Sequence[int],

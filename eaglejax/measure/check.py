@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from eaglejax.draft.loading.load import HeadReading, read_head
+from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.engine import Engine
 from eaglejax.engine.loading import LoadedModels
-from eaglejax.engine.memory import EngineOptions
 from eaglejax.engine.params import SamplingParams
 from eaglejax.engine.weights import restored
 from eaglejax.errors import EaglejaxError
@@ -38,7 +38,7 @@ class HeadCheck:
     near_zero: bool  # even with those
 
 
-def check_head(pair: LoadedModels, options: EngineOptions) -> HeadCheck:
+def check_head(pair: LoadedModels, options: EngineArgs) -> HeadCheck:
     """Greedy, with the head alone: a chain of three, unless a tree is stated."""
     if pair.reading is None or pair.config is None:
         raise EaglejaxError(

@@ -65,7 +65,7 @@ def _could_win(engine: Engine, request: Request, position: int, token: int, riva
     Raising the token settles a tie, or lets it through a filter. Only lowering the rival undoes a
     win that a filter barely allowed.
     """
-    tolerance = near_tie(engine.pair.target.config.dtype)
+    tolerance = near_tie(engine.loaded.target.config.dtype)
     return any(
         _draw(engine, request, position, top_p, nudge) == token
         for top_p in _top_ps(request.params, tolerance)

@@ -5,9 +5,9 @@ import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.engine import Engine
 from eaglejax.engine.loading import LoadedModels
-from eaglejax.engine.memory import EngineOptions
 from eaglejax.engine.outputs import CompletionOutput
 from eaglejax.engine.params import SamplingParams
 from eaglejax.engine.prompts import Prompt
@@ -40,7 +40,7 @@ class Growth:
 Sample = tuple[Run, int]  # with the most memory that was resident during it
 
 
-def scaling(pair: LoadedModels, options: EngineOptions) -> list[Growth]:
+def scaling(pair: LoadedModels, options: EngineArgs) -> list[Growth]:
     config, rng = pair.target.config, random.Random(0)
     longest = min(CONTEXTS[1], (options.max_model_len or config.max_positions) - ANSWER)
     if longest < 10:

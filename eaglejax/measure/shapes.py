@@ -12,7 +12,7 @@ from flax import nnx
 from eaglejax.checkpoint.families import target_config
 from eaglejax.checkpoint.quantised.config import read_scheme
 from eaglejax.checkpoint.quantised.rounding import INT8, check_quantization_name, held_tensors
-from eaglejax.checkpoint.quantised.scheme import Layout, Scheme, packed_shapes, with_packed_shapes
+from eaglejax.checkpoint.quantised.scheme import Scheme, packed_shapes, with_packed_shapes
 from eaglejax.checkpoint.tensors import QuantisedTensor, Tensor
 from eaglejax.checkpoint.weights import abstract, named_variables
 from eaglejax.config import COMPILED, Eager, SpeculativeConfig
@@ -20,23 +20,19 @@ from eaglejax.draft.loading.load import stated_config
 from eaglejax.draft.loading.locate import bundled_folder, own_head
 from eaglejax.draft.mtp.checkpoint import mtp_config
 from eaglejax.draft.registry import AnyConfig, build_head, check_borrower, check_draft_size
+from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.loading import LoadedModels, parse_speculation
-from eaglejax.engine.memory import EngineOptions
-from eaglejax.errors import EaglejaxError, check_integer
+from eaglejax.errors import EaglejaxError
 from eaglejax.models.config import TargetConfig, arithmetic_dtype
 from eaglejax.models.sharding import check_divides, unsplit
 from eaglejax.models.target import Target
 from eaglejax.presets import read_config
-from eaglejax.quantised import INT8_GROUP, QuantisedWeight
+from eaglejax.quantised import QuantisedWeight
 from eaglejax.utils.json_config import JsonConfig
 
 Tree = TypeVar("Tree")
 Model = TypeVar("Model", bound=nnx.Module)
 
-_ABOUT_FILES = (  # and none is read here
-    *("model", "revision", "trust_remote_code"),
-    *("override_generation_config", "trust_special_tokens"),
-)
 _ROUNDED = Layout("plain", columns=INT8_GROUP)
 
 
@@ -118,22 +114,20 @@ def _head(
 
 def shaped_engine(
     preset: str, arguments: Mapping[str, Any], native: str = "bfloat16"
-) -> tuple[LoadedModels, EngineOptions, int]:
+) -> tuple[LoadedModels, EngineArgs, int]:
     """`LLM`'s arguments as an accelerator would take them; the last result counts its devices."""
-    options = {name: value for name, value in arguments.items() if name not in _ABOUT_FILES}
-    speculation = parse_speculation(options.pop("speculative_config", "auto"))
-    dtype, devices = options.pop("dtype", "auto"), options.pop("tensor_parallel_size", 1)
-    check_integer("tensor_parallel_size", devices, 1)
+    args = EngineArgs(**arguments)
+    speculation, devices = parse_speculation(args.speculative_config), args.tensor_parallel_size
     check_draft_size(speculation, devices)
-    if Eager.of(options.get("enforce_eager", False), speculation) != COMPILED:
+    if Eager.of(args.enforce_eager, speculation) != COMPILED:
         raise EaglejaxError("enforce_eager leaves nothing to compile")
-    pair = shaped_pair(preset, speculation, dtype, native, options.pop("quantization", None))
+    pair = shaped_pair(preset, speculation, args.dtype, native, args.quantization)
     check_divides(pair.target.config.layers, devices, "the target")
     if pair.head is not None and speculation is not None:
         check_borrower(pair.head.config, speculation, devices)
         if speculation.draft_tensor_parallel_size == 1:
             pair = replace(pair, head=unsplit(pair.head))
-    return pair, EngineOptions(**options), devices
+    return pair, args, devices
 
 
 def randomised(shapes: Tree, seed: int = 0) -> Tree:

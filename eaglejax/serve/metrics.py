@@ -9,9 +9,9 @@ from typing import Any
 import jax.monitoring
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from eaglejax.engine.engine import Engine
+from eaglejax.engine.async_llm import AsyncLLM
+from eaglejax.engine.call import Sample
 from eaglejax.engine.outputs import CompletionOutput
-from eaglejax.serve.call import Sample
 
 SECONDS = [digit * 10**power / 1000 for power in range(6) for digit in (1, 2, 3, 5, 7.5)]
 RECENT_SECONDS = 5
@@ -57,26 +57,29 @@ class Metrics:
         return sum(tokens) / RECENT_SECONDS
 
     @contextmanager
-    def watching(self, engine: Engine) -> Iterator[None]:
-        """For an engine that is already warm."""
+    def watching(self, llm: AsyncLLM) -> Iterator[None]:
+        """Report on an engine, which must be warm already, until the block ends."""
         gauges = {
-            "vllm:num_requests_running": ("In the batch.", lambda: len(engine.scheduler.running)),
-            "vllm:num_requests_waiting": ("In the queue.", lambda: engine.scheduler.queued),
-            "vllm:kv_cache_usage_perc": ("Pages held, 0 to 1.", lambda: cache_usage(engine)),
-            "eaglejax:programs": ("Compiled or loaded.", lambda: len(engine.runner.programs)),
+            "vllm:num_requests_running": ("In the batch.", lambda: llm.stats().running),
+            "vllm:num_requests_waiting": ("In the queue.", lambda: llm.stats().waiting),
+            "vllm:kv_cache_usage_perc": ("Pages held, 0 to 1.", lambda: llm.stats().kv_cache_usage),
+            "eaglejax:programs": ("Compiled or loaded.", lambda: llm.stats().programs),
         }
         for name, (meaning, read) in gauges.items():
             self._family(Gauge, name, meaning).labels(self._model_name).set_function(read)
-        depths = range(engine.pair.trees[-1].size - 1)
+        depths = range(llm.loaded.trees[-1].size - 1)
         self._positions = [self._by_position.labels(self._model_name, depth) for depth in depths]
+        llm.on_round = self._count
         jax.monitoring.register_event_duration_secs_listener(self._on_jax_event)
         try:
             yield
         finally:
             jax.monitoring.unregister_event_duration_listener(self._on_jax_event)
 
-    def count(self, sample: Sample, delta: CompletionOutput, arrived_at: float, now: float) -> None:
-        """`delta` is one round at most, and is not yet part of `sample`."""
+    def _count(
+        self, sample: Sample, delta: CompletionOutput, arrived_at: float, now: float
+    ) -> None:
+        """Count `delta`, which is one round at most, and is not yet part of `sample`."""
         request = sample.request
         if delta.accepted:
             self._between.observe(now - sample.last_round_at)
@@ -119,12 +122,3 @@ class Metrics:
 
     def _family(self, kind: Any, name: str, meaning: str, *labels: str, **options: Any) -> Any:
         return kind(name, meaning, ("model_name", *labels), registry=self.registry, **options)
-
-
-def cache_usage(engine: Engine) -> float:
-    """Of the fullest page table. Cached prefixes that no request holds count as free."""
-    kv_manager = engine.scheduler.kv_manager
-    return max(
-        n / pages
-        for n, (_, pages) in zip(kv_manager.used_pages, kv_manager.sizes.tables, strict=True)
-    )

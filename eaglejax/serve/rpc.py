@@ -10,13 +10,13 @@ from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 from grpc import StatusCode
 
-from eaglejax.errors import EaglejaxError, one_line
+from eaglejax.errors import AnswerError, EaglejaxError, EngineDeadError, GrammarError, one_line
 
 MAX_DETAILS = 500  # characters: a client drops a status whose text is too long
 
 
 class RpcError(Exception):
-    """Ends a call with this status. An `EaglejaxError` does too, as INVALID_ARGUMENT."""
+    """Ends a call with this gRPC status."""
 
     def __init__(self, code: StatusCode, details: str) -> None:
         super().__init__(details)
@@ -78,13 +78,21 @@ def _handler(method: Any, answer: Callable[[Any], Any], write_seconds: float) ->
     return grpc.unary_unary_rpc_method_handler(_with_status(unary))
 
 
+def _status_of(error: Exception) -> StatusCode:
+    if isinstance(error, RpcError):
+        return error.code
+    # A gateway takes a worker that answers INTERNAL out of service, so a bad grammar must not.
+    if isinstance(error, AnswerError | EngineDeadError) and not isinstance(error, GrammarError):
+        return StatusCode.INTERNAL
+    return StatusCode.INVALID_ARGUMENT
+
+
 def _with_status(handle: Callable[[bytes, Any], Awaitable[Any]]) -> Any:
     async def handled(data: bytes, context: Any) -> Any:
         try:
             return await handle(data, context)
-        except (RpcError, EaglejaxError) as error:
-            code = error.code if isinstance(error, RpcError) else StatusCode.INVALID_ARGUMENT
-            details = one_line(error)[:MAX_DETAILS]
+        except (RpcError, EaglejaxError, EngineDeadError) as error:
+            code, details = _status_of(error), one_line(error)[:MAX_DETAILS]
         # Out here the traceback is gone, and with it whatever the call held.
         await context.abort(code, details)
 

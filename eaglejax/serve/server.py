@@ -3,8 +3,7 @@
 import asyncio
 import logging
 import traceback
-from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import astuple, dataclass
 from functools import partial
 from typing import Any
@@ -13,11 +12,8 @@ from grpc import StatusCode
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from eaglejax.engine.batch import Batch
-from eaglejax.engine.engine import Engine
-from eaglejax.engine.params import SamplingParams
-from eaglejax.engine.prompts import Prompt
-from eaglejax.errors import EaglejaxError
+from eaglejax.engine.async_llm import AsyncLLM, LoadEngine
+from eaglejax.errors import EaglejaxError, EngineDeadError
 from eaglejax.serve import v1, vllm_service
 from eaglejax.serve.calls import Calls
 from eaglejax.serve.gateway import Gateway, GatewayFailure
@@ -26,7 +22,6 @@ from eaglejax.serve.metrics import Metrics
 from eaglejax.serve.options import API_KEY_VARIABLE, ServerOptions
 from eaglejax.serve.rpc import RpcError, add_service
 from eaglejax.serve.text_service import TextService
-from eaglejax.serve.worker import Worker
 
 log = logging.getLogger(__name__)
 
@@ -43,12 +38,12 @@ class Ending:
 class Server:
     """Make it, and call its methods, on a running event loop."""
 
-    def __init__(self, load: Callable[[], Engine], options: ServerOptions) -> None:
+    def __init__(self, load: LoadEngine, options: ServerOptions) -> None:
         self._grpc, self.address = open_server(options)
         self.metrics_url: str | None = None
         self._load, self._options = load, options
-        self._worker = Worker()
-        self._calls = Calls(self._worker, Metrics(options.model_name), options)
+        self._llm = AsyncLLM.unloaded()
+        self._calls = Calls(Metrics(options.model_name), options)
         self.gateway: Gateway | None = None
         if options.http_port is not None:
             self.gateway = Gateway(self._calls, options, options.http_port)
@@ -83,7 +78,7 @@ class Server:
                 if self.gateway:
                     await self.gateway.close(CLOSING_SECONDS)
                 await self._grpc.stop(CLOSING_SECONDS)
-                stopped = await self._worker.stop(CLOSING_SECONDS)
+                stopped = await self._llm.stop(CLOSING_SECONDS)
         return Ending(failed=error is not None, stuck=not stopped)
 
     async def _serve_until_the_end(self, resources: ExitStack) -> BaseException | None:
@@ -96,7 +91,7 @@ class Server:
             await _first_of(failure, self._stop.wait(), self._serve(resources))
             if not failure.done():
                 await self._refuse_calls("the server is shutting down")
-                log.info("draining %d calls", len(self._calls.open))
+                log.info("draining %d calls", len(self._llm.calls))
                 drained = self._drain(), self._stop_now.wait()
                 await _first_of(failure, asyncio.sleep(self._options.drain_seconds), *drained)
             return failure.result() if failure.done() else None
@@ -104,21 +99,25 @@ class Server:
             failure.cancel()
 
     async def _serve(self, resources: ExitStack) -> None:
-        """Until cancelled."""
-        engine = await self._worker.ask(self._load)
+        """Start serving, and go on until cancelled."""
+        with suppress(EngineDeadError):  # `_failure` reports it
+            await self._start(resources)
+        await asyncio.Event().wait()
+
+    async def _start(self, resources: ExitStack) -> None:
+        await self._llm.load(self._load)
         if self.gateway:
-            self.gateway.prepare(engine.pair.tokenizer)
+            self.gateway.prepare(self._llm.loaded.tokenizer)
         log.info("warming up")
-        await self._worker.ask(partial(_warm_up, engine))
-        resources.enter_context(self._calls.metrics.watching(engine))
-        self._calls.start(engine)
+        await self._llm.warm_up()
+        resources.enter_context(self._calls.metrics.watching(self._llm))
+        self._calls.start(self._llm)
         if self.gateway:
             await self._start_gateway(self.gateway)
         await self._set_health(health_pb2.HealthCheckResponse.SERVING)
         if self.metrics_url:
             log.info("metrics at %s", self.metrics_url)
-        log.info("ready on %s; try: %s", self.address, self._call_to_try(engine))
-        await asyncio.Event().wait()
+        log.info("ready on %s; try: %s", self.address, self._call_to_try())
 
     async def _start_gateway(self, gateway: Gateway) -> None:
         self._calls.unavailable = "the gateway is starting"
@@ -137,7 +136,8 @@ class Server:
             await self.gateway.delivered()
 
     async def _failure(self) -> BaseException:
-        watches = [self._engine_failure(), *([self.gateway.failure()] if self.gateway else [])]
+        watches = [self._llm.failure(self._options.step_seconds)]
+        watches += [self.gateway.failure()] if self.gateway else []
         tasks = list(map(asyncio.create_task, watches))
         try:
             return await next(asyncio.as_completed(tasks))
@@ -145,17 +145,9 @@ class Server:
             for task in tasks:
                 task.cancel()
 
-    async def _engine_failure(self) -> BaseException:
-        limit = self._options.step_seconds
-        while not self._worker.failure.done():
-            if (spent := self._worker.seconds_in_step) >= limit:
-                return TimeoutError(f"a step has not ended in {limit} seconds")
-            await asyncio.wait([self._worker.failure], timeout=limit - spent)
-        return self._worker.failure.result()
-
     async def _end_calls(self, error: BaseException | None) -> None:
         if error is None:
-            self._calls.fail_all(RpcError(StatusCode.UNAVAILABLE, "the server shut down"))
+            self._llm.fail_all(partial(RpcError, StatusCode.UNAVAILABLE, "the server shut down"))
             return
         if isinstance(error, EaglejaxError) and not self._calls.started:
             raise error
@@ -165,7 +157,7 @@ class Server:
             trace = "".join(traceback.format_exception(error)).rstrip()
             log.error("%s:\n%s", reason := "the engine failed", trace)
         await self._refuse_calls(reason)
-        self._calls.fail_all(RpcError(StatusCode.INTERNAL, reason))
+        self._llm.fail_all(partial(RpcError, StatusCode.INTERNAL, reason))
 
     async def _refuse_calls(self, reason: str) -> None:
         self._calls.unavailable = reason
@@ -175,8 +167,8 @@ class Server:
         for service in ("", *SERVICES):
             await self._health.set(service, status)
 
-    def _call_to_try(self, engine: Engine) -> str:
-        tokenizer, prompt = engine.pair.tokenizer, '"prompt_token_ids": [1]'
+    def _call_to_try(self) -> str:
+        tokenizer, prompt = self._llm.loaded.tokenizer, '"prompt_token_ids": [1]'
         if tokenizer is not None and tokenizer.has_chat_template:
             prompt = '"messages": [{"role": "user", "content": "Hi"}]'
         elif tokenizer is not None:
@@ -186,15 +178,6 @@ class Server:
             flags += f'-H "authorization: Bearer ${API_KEY_VARIABLE}" '
         body = f'{{{prompt}, "sampling_params": {{"max_tokens": 32}}}}'
         return f"grpcurl {flags}-d '{body}' {self.address} {v1.SERVICE.full_name}/Generate"
-
-
-def _warm_up(engine: Engine) -> None:
-    engine.warm_up()
-    if (tokenizer := engine.pair.tokenizer) is not None:
-        tokenizer.encode("")  # the first call may change its settings, which threads must not race
-    # One real answer, so that a server that says it is ready has been seen to work.
-    list(Batch(engine, [Prompt([0])], SamplingParams(max_tokens=4, ignore_eos=True)).rounds())
-    engine.settle()
 
 
 async def _first_of(kept: asyncio.Task, *others: Any) -> None:

@@ -3,11 +3,11 @@
 from collections.abc import AsyncIterator
 from typing import Any
 
-from eaglejax.engine.engine import Engine
+from eaglejax.engine.async_llm import AsyncLLM
+from eaglejax.engine.call import Sample
 from eaglejax.engine.outputs import CompletionOutput
 from eaglejax.engine.params import SamplingParams
 from eaglejax.engine.prompts import Prompt, read_chat, read_prompt
-from eaglejax.engine.request import Request
 from eaglejax.errors import EaglejaxError
 from eaglejax.grammar.params import StructuredOutputsParams
 from eaglejax.serve import v1
@@ -22,28 +22,28 @@ class TextService:
         self._calls = calls
 
     async def Generate(self, message: Any) -> AsyncIterator[Any]:
-        engine = self._calls.engine
+        llm = self._calls.llm
         refuse_unknown_fields(message)
-        stated = message.HasField("sampling_params")
-        params = _params(message.sampling_params) if stated else engine.pair.default_params
+        has_params = message.HasField("sampling_params")
+        params = _params(message.sampling_params) if has_params else llm.loaded.default_params
 
-        def read() -> list[Request]:
+        def read() -> Prompt:
             salt = message.cache_salt if message.HasField("cache_salt") else None
-            return engine.rules.samples(_prompt(engine, message).token_ids, params, salt)
+            return Prompt(_prompt(llm, message).token_ids, cache_salt=salt)
 
-        async with self._calls.run("", params, message.ByteSize(), read) as call:
+        async with self._calls.run(read, params, message.ByteSize()) as call:
             async for delta in call.deltas():
-                yield _response(call.samples[delta.index].request, delta)
+                yield _response(call.samples[delta.index], delta)
 
     async def Describe(self, message: Any) -> Any:
-        engine = self._calls.engine
-        rules = engine.rules
+        llm = self._calls.llm
+        tokenizer = llm.loaded.tokenizer
         return v1.DescribeResponse(
             model=self._calls.options.model_name,
-            vocab_size=rules.vocab_size,
-            max_model_len=engine.scheduler.capacity.longest,
-            has_tokenizer=rules.tokenizer is not None,
-            has_chat_template=rules.tokenizer is not None and rules.tokenizer.has_chat_template,
+            vocab_size=llm.loaded.target.config.vocab_size,
+            max_model_len=llm.capacity.longest,
+            has_tokenizer=tokenizer is not None,
+            has_chat_template=tokenizer is not None and tokenizer.has_chat_template,
         )
 
 
@@ -54,8 +54,8 @@ def _params(message: Any) -> SamplingParams:
     return SamplingParams(**stated)
 
 
-def _prompt(engine: Engine, message: Any) -> Prompt:
-    pair, context = engine.pair, engine.scheduler.capacity.longest
+def _prompt(llm: AsyncLLM, message: Any) -> Prompt:
+    loaded, context = llm.loaded, llm.capacity.longest
     if sum(map(bool, (message.prompt, message.messages, message.prompt_token_ids))) != 1:
         raise EaglejaxError("give exactly one of prompt, messages and prompt_token_ids")
     stated = _stated(message)
@@ -64,13 +64,13 @@ def _prompt(engine: Engine, message: Any) -> Prompt:
     if switches and not message.messages:
         raise EaglejaxError(f"{min(switches)} is for the chat template, so it needs messages")
     if message.prompt:
-        return read_prompt(pair, message.prompt, context)
+        return read_prompt(loaded, message.prompt, context)
     if message.prompt_token_ids:
         return Prompt(message.prompt_token_ids)
     if len(message.messages) > MAX_CHAT_MESSAGES:
         raise EaglejaxError(f"a conversation may have at most {MAX_CHAT_MESSAGES} messages")
     turns = [{"role": "", "content": ""} | _stated(turn) for turn in message.messages]
-    return read_chat(pair, turns, switches, context)
+    return read_chat(loaded, turns, switches, context)
 
 
 def _stated(message: Any) -> dict[str, Any]:
@@ -86,14 +86,14 @@ def _stated(message: Any) -> dict[str, Any]:
     return stated
 
 
-def _response(request: Request, delta: CompletionOutput) -> Any:
+def _response(sample: Sample, delta: CompletionOutput) -> Any:
     response = v1.GenerateResponse(
         index=delta.index, text=delta.text, token_ids=delta.token_ids, accepted=delta.accepted
     )
     if delta.finish_reason:
         response.finish_reason = delta.finish_reason
-        response.prompt_tokens = request.prompt_length
-        response.cached_tokens = request.cached_tokens or 0
+        response.prompt_tokens = sample.request.prompt_length
+        response.cached_tokens = sample.request.cached_tokens or 0
         if isinstance(delta.stop_reason, str):
             response.stop_string = delta.stop_reason
         elif delta.stop_reason is not None:

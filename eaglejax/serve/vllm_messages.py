@@ -1,23 +1,18 @@
-"""What vLLM's `GenerateRequest` asks for.
-
-A sample's output as vLLM's `GenerateResponse`.
-"""
+"""Converting vLLM's `GenerateRequest` to a prompt and its settings, and outputs to responses."""
 
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from smg_grpc_proto import vllm_engine_pb2 as vllm
 
-from eaglejax.engine.engine import Engine
+from eaglejax.engine.async_llm import AsyncLLM
+from eaglejax.engine.call import Sample
 from eaglejax.engine.outputs import CompletionOutput, Logprob
 from eaglejax.engine.params import SamplingParams
-from eaglejax.engine.prompts import read_prompt
-from eaglejax.engine.request import Request
+from eaglejax.engine.prompts import Prompt, read_prompt
 from eaglejax.errors import EaglejaxError
 from eaglejax.grammar.params import StructuredOutputsParams
-from eaglejax.serve.call import Sample
 from eaglejax.serve.options import read_collections
 from eaglejax.serve.rpc import refuse_other_fields, refuse_unknown_fields
 
@@ -65,21 +60,15 @@ def _form(sampling: Any) -> StructuredOutputsParams | None:
     return StructuredOutputsParams(**{CONSTRAINTS[name]: getattr(value, "choices", value)})
 
 
-def read_requests(engine: Engine, message: Any, params: SamplingParams) -> list[Request]:
-    """Slow for a long prompt."""
-    sampling, rules = message.sampling_params, engine.rules
-    context = engine.scheduler.capacity.longest
-    kept = _tokens_kept(sampling, context)
+def read_token_ids(llm: AsyncLLM, message: Any) -> Prompt:
+    """Tokenise and truncate a request's prompt, which is slow for a long one."""
+    context = llm.capacity.longest
+    kept = _tokens_kept(message.sampling_params, context)
     token_ids: Sequence[int] = message.tokenized.input_ids
     if message.HasField("text"):
         limit = sys.maxsize if kept else context  # text that is to be truncated always fits
-        token_ids = read_prompt(engine.pair, message.text, limit).token_ids
-    if kept:
-        token_ids = token_ids[-kept:]
-    # Only stop strings need the text.
-    tokenizer = rules.tokenizer if params.stop else None
-    rules = replace(rules, tokenizer=tokenizer, skip_special_tokens=sampling.skip_special_tokens)
-    return rules.samples(token_ids, params)
+        token_ids = read_prompt(llm.loaded, message.text, limit).token_ids
+    return Prompt(token_ids[-kept:] if kept else token_ids)
 
 
 def _tokens_kept(sampling: Any, context: int) -> int | None:
@@ -97,7 +86,7 @@ def _tokens_kept(sampling: Any, context: int) -> int | None:
 
 def chunk(sample: Sample, delta: CompletionOutput, prompt_logprobs: Any) -> Any:
     """Only what is new: the client adds it up."""
-    fields = _shared_fields(sample.request, delta, prompt_logprobs)
+    fields = _shared_fields(sample, delta, prompt_logprobs)
     return vllm.GenerateResponse(chunk={"token_ids": delta.token_ids, **fields})
 
 
@@ -112,13 +101,14 @@ def complete(sample: Sample, prompt_logprobs: Any) -> Any:
             matched_token_id=output.stop_reason if isinstance(output.stop_reason, int) else None,
             spec_accepted_tokens=sum(output.accepted),
             spec_draft_tokens=sample.drafted,
-            **_shared_fields(sample.request, output, prompt_logprobs),
+            **_shared_fields(sample, output, prompt_logprobs),
         )
     )
 
 
-def input_logprobs(request: Request) -> Any:
+def input_logprobs(sample: Sample) -> Any:
     """None if they were not asked for, or the call was aborted before they were whole."""
+    request = sample.request
     if request.prompt_logprobs is None or request.scores_prompt:
         return None
     prompt = request.token_ids[: request.prompt_length]
@@ -130,7 +120,8 @@ def input_logprobs(request: Request) -> Any:
     )
 
 
-def _shared_fields(request: Request, output: CompletionOutput, prompt_logprobs: Any) -> dict:
+def _shared_fields(sample: Sample, output: CompletionOutput, prompt_logprobs: Any) -> dict:
+    request = sample.request
     fields = {
         "index": output.index,
         "prompt_tokens": request.prompt_length,

@@ -1,7 +1,4 @@
-"""What a gateway asks about the model, the load and the tokenizer.
-
-`vllm.grpc.engine.VllmEngine`, the protocol that the smg gateway speaks to vLLM.
-"""
+"""`vllm.grpc.engine.VllmEngine`, the protocol that the smg gateway speaks to vLLM."""
 
 import asyncio
 import hashlib
@@ -21,31 +18,30 @@ from smg_grpc_proto import vllm_engine_pb2 as vllm
 from smg_grpc_proto.generated import common_pb2 as common
 
 from eaglejax.checkpoint.hub import SMALL_FILES
-from eaglejax.engine.engine import Engine
+from eaglejax.engine.async_llm import AsyncLLM
 from eaglejax.errors import EaglejaxError, check_number
 from eaglejax.serve import vllm_messages
 from eaglejax.serve.calls import Calls
-from eaglejax.serve.metrics import cache_usage
 from eaglejax.serve.rpc import RpcError
-from eaglejax.serve.vllm_messages import read_params, read_requests
+from eaglejax.serve.vllm_messages import read_params, read_token_ids
 from eaglejax.utils.json_config import JsonConfig
 
 
-def model_info(engine: Engine, name: str) -> Any:
+def model_info(llm: AsyncLLM, name: str) -> Any:
     """Reads a file."""
-    rules, context = engine.rules, engine.scheduler.capacity.longest
-    defaults = {k: v for k, v in engine.pair.sampling_defaults.items() if k != "max_tokens"}
+    target, context = llm.loaded.target.config, llm.capacity.longest
+    defaults = {k: v for k, v in llm.loaded.sampling_defaults.items() if k != "max_tokens"}
     info = vllm.GetModelInfoResponse(
         model_path=name,
         served_model_name=name,
         is_generation=True,
         max_context_length=context,
         max_req_input_len=context - 1,
-        vocab_size=rules.vocab_size,
-        eos_token_ids=rules.eos_ids,
+        vocab_size=target.vocab_size,
+        eos_token_ids=target.eos_token_ids,
         default_sampling_params_json=json.dumps(defaults) if defaults else "",
     )
-    if (tokenizer := rules.tokenizer) is not None:
+    if (tokenizer := llm.loaded.tokenizer) is not None:
         config = JsonConfig.read_optional(tokenizer.folder / "config.json")
         info.model_type = config.text("model_type", "")
         info.architectures.extend(config.texts("architectures"))
@@ -57,20 +53,19 @@ def model_info(engine: Engine, name: str) -> Any:
 
 
 def scheduler_load(calls: Calls) -> Any:
-    scheduler, usage = calls.engine.scheduler, cache_usage(calls.engine)
-    requests = (sample.request for call in calls.open for sample in call.unfinished)
-    running, waiting = len(scheduler.running), scheduler.queued
+    stats, capacity = calls.llm.stats(), calls.llm.capacity
+    requests = (sample.request for call in calls.llm.calls for sample in call.unfinished)
     return vllm.SchedulerLoad(
-        num_running_reqs=running,
-        num_waiting_reqs=waiting,
-        num_total_reqs=running + waiting,
-        num_used_tokens=scheduler.kv_manager.used_pages[0] * scheduler.capacity.page_size,
-        max_total_num_tokens=scheduler.capacity.pool_tokens,
-        token_usage=usage,
-        utilization=usage,
+        num_running_reqs=stats.running,
+        num_waiting_reqs=stats.waiting,
+        num_total_reqs=stats.running + stats.waiting,
+        num_used_tokens=stats.kv_cache_tokens,
+        max_total_num_tokens=capacity.pool_tokens,
+        token_usage=stats.kv_cache_usage,
+        utilization=stats.kv_cache_usage,
         gen_throughput=calls.metrics.tokens_per_second,
         cache_hit_rate=calls.metrics.cache_hit_rate,
-        max_running_requests=scheduler.capacity.sequences,
+        max_running_requests=capacity.sequences,
         # The most it can be: a prompt meets the cache only when it is admitted.
         num_waiting_uncached_tokens=sum(
             request.prompt_length for request in requests if request.cached_tokens is None
@@ -101,15 +96,21 @@ class VllmService:
         self._archive: asyncio.Task[bytes] | None = None
 
     async def Generate(self, message: Any) -> AsyncIterator[Any]:
-        engine, params = self._calls.engine, read_params(message)
-        read = partial(read_requests, engine, message, params)
-        async with self._calls.run(message.request_id, params, message.ByteSize(), read) as call:
+        llm, params = self._calls.llm, read_params(message)
+        async with self._calls.run(
+            partial(read_token_ids, llm, message),
+            params,
+            message.ByteSize(),
+            message.request_id,
+            tokenizer=llm.loaded.tokenizer if params.stop else None,  # only these need the text
+            skip_special_tokens=message.sampling_params.skip_special_tokens,
+        ) as call:
             begun: set[int] = set()
             scores = None
             async for delta in call.deltas():
                 sample, first = call.samples[delta.index], delta.index not in begun
                 if not begun:
-                    scores = vllm_messages.input_logprobs(call.samples[0].request)
+                    scores = vllm_messages.input_logprobs(call.samples[0])
                 begun.add(delta.index)
                 if message.stream and delta.token_ids:
                     yield vllm_messages.chunk(sample, delta, scores if first else None)
@@ -119,7 +120,8 @@ class VllmService:
                 yield vllm_messages.complete(sample, scores)
 
     async def Abort(self, message: Any) -> Any:
-        self._calls.abort(message.request_ids)
+        if self._calls.started:
+            await self._calls.llm.abort(message.request_ids)
         return vllm.AbortResponse()
 
     async def HealthCheck(self, message: Any) -> Any:
@@ -129,7 +131,7 @@ class VllmService:
     async def FlushCache(self, message: Any) -> Any:
         check_number("timeout_s", message.timeout_s, 0)
         deadline = time.monotonic() + message.timeout_s
-        while not await self._calls.flush_cache():
+        while not await self._calls.llm.reset_prefix_cache():
             if not message.timeout_s:
                 return common.FlushCacheResponse(success=False, message="requests are in flight")
             if time.monotonic() > deadline:
@@ -138,21 +140,21 @@ class VllmService:
         return common.FlushCacheResponse(success=True, message="the prefix cache is empty")
 
     async def GetModelInfo(self, message: Any) -> Any:
-        engine, name = self._calls.engine, self._calls.options.model_name
-        return await asyncio.to_thread(model_info, engine, name)
+        llm, name = self._calls.llm, self._calls.options.model_name
+        return await asyncio.to_thread(model_info, llm, name)
 
     async def GetServerInfo(self, message: Any) -> Any:
-        engine = self._calls.engine
+        llm = self._calls.llm
         return vllm.GetServerInfoResponse(
             server_type="vllm-grpc",  # names the protocol
-            active_requests=len(self._calls.open),
+            active_requests=len(llm.calls),
             is_paused=bool(self._calls.unavailable),
             last_receive_timestamp=self._calls.last_arrival,
             uptime_seconds=time.monotonic() - self._started_at,
             data_parallel_size=1,
-            block_size=engine.scheduler.capacity.page_size,
-            max_num_seqs=engine.scheduler.capacity.sequences,
-            model_dtype=engine.pair.target.config.dtype,
+            block_size=llm.capacity.page_size,
+            max_num_seqs=llm.capacity.sequences,
+            model_dtype=llm.loaded.target.config.dtype,
             kv_cache_dtype="auto",
             constrained_decoding_start="first_token",
         )
@@ -168,7 +170,7 @@ class VllmService:
         )
 
     async def GetTokenizer(self, message: Any) -> AsyncIterator[Any]:
-        if (tokenizer := self._calls.engine.rules.tokenizer) is None:
+        if (tokenizer := self._calls.llm.loaded.tokenizer) is None:
             raise RpcError(StatusCode.FAILED_PRECONDITION, "this model has no tokenizer")
         if self._archive is None:
             build = asyncio.to_thread(tokenizer_archive, tokenizer.folder)

@@ -22,7 +22,7 @@ from eaglejax.decode.generate import generate
 from eaglejax.draft.loading.load import load_head
 from eaglejax.draft.registry import AnyHead
 from eaglejax.errors import EaglejaxError
-from eaglejax.mesh import ignoring_set_mesh
+from eaglejax.mesh import without_mesh
 from eaglejax.models.target import Target
 from eaglejax.ops.matmul import without_adapters
 from eaglejax.tunix import settings
@@ -43,7 +43,7 @@ class Rollout(BaseRollout):
     The KV pool exists only inside `generate`'s program, so its memory is free between calls.
     """
 
-    @ignoring_set_mesh
+    @without_mesh()
     def __init__(
         self,
         *,
@@ -73,7 +73,7 @@ class Rollout(BaseRollout):
         self._catching_up = threading.Lock()  # agents call from several threads
         self.tokens_a_round = 1.0  # the last call's acceptance length; 1 if no draft was accepted
 
-    @ignoring_set_mesh
+    @without_mesh()
     def generate(
         self, prompts: str | Sequence[str], rollout_config: RolloutConfig, **unknown: Any
     ) -> RolloutOutput:
@@ -101,7 +101,7 @@ class Rollout(BaseRollout):
             logprobs=logprobs,
         )
 
-    @ignoring_set_mesh
+    @without_mesh()
     def get_per_token_logps(
         self,
         prompt_tokens: Int32[Array, "rows prompt"],
@@ -118,7 +118,7 @@ class Rollout(BaseRollout):
         temperature = settings.logprob_temperature(self._training)
         return jnp.asarray(trained_logprobs(self._mirror.target, prompts, answers, temperature))
 
-    @ignoring_set_mesh
+    @without_mesh()
     def update_params(self, params: nnx.State, filter_types: Any = None) -> None:
         """Copy in the actor's new weights: all of them, or only LoRA's, as their names show."""
         if isinstance(params, nnx.State) and not params:

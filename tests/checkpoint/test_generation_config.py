@@ -9,6 +9,7 @@ import eaglejax
 from eaglejax import LLM, SamplingParams
 from eaglejax.checkpoint.generation_config import KNOWN_KEYS
 from eaglejax.cli.flags import ModelFlags
+from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.loading import load_models
 from tests.goldens import golden, ids_of, text_of, write_chat_model
 from tests.models.folders import VOCAB, llama, refused, write_folder
@@ -112,9 +113,9 @@ def test_every_key_of_transformers_has_been_considered():
 )
 def test_keys_become_the_default_params(tmp_path, keys, defaults):
     expected = {"temperature": 0, "top_k": 50} if defaults is None else defaults
-    assert load_models(with_keys(tmp_path, **keys), None).default_params == SamplingParams(
-        **expected
-    )
+    assert load_models(
+        EngineArgs(with_keys(tmp_path, **keys), None)
+    ).default_params == SamplingParams(**expected)
 
 
 @pytest.mark.parametrize(
@@ -137,8 +138,8 @@ def test_keys_become_the_default_params(tmp_path, keys, defaults):
 def test_an_unsupported_key_is_refused_until_it_is_overridden(tmp_path, key, value):
     with_keys(tmp_path, **{key: value}, top_k=5)
     with refused(repr(key), "generation_config.json", "override_generation_config"):
-        load_models(tmp_path)
-    pair = load_models(tmp_path, override_generation_config={key: None})
+        load_models(EngineArgs(tmp_path))
+    pair = load_models(EngineArgs(tmp_path, override_generation_config={key: None}))
     assert pair.default_params == SamplingParams(top_k=5)
 
 
@@ -162,7 +163,7 @@ def test_the_flag_overrides_suppression_and_greedy_decoding(tmp_path):
 )
 def test_bad_values_are_named(tmp_path, overrides, cause):
     with refused(cause):
-        load_models(with_keys(tmp_path), override_generation_config=overrides)
+        load_models(EngineArgs(with_keys(tmp_path), override_generation_config=overrides))
 
 
 @pytest.mark.parametrize("text", ["", " \n"])
@@ -170,8 +171,8 @@ def test_an_empty_file_counts_as_absent_and_a_damaged_one_does_not(tmp_path, tex
     config, tensors = llama()
     write_folder(tmp_path, config | {"eos_token_id": 7}, tensors)
     (tmp_path / "generation_config.json").write_text(text)
-    pair = load_models(tmp_path)
+    pair = load_models(EngineArgs(tmp_path))
     assert (pair.target.config.eos_token_ids, pair.sampling_defaults) == ((7,), {})
     (tmp_path / "generation_config.json").write_text(text + '{"top_k": ')
     with refused("generation_config.json is not valid JSON"):
-        load_models(tmp_path)
+        load_models(EngineArgs(tmp_path))

@@ -13,6 +13,7 @@ from huggingface_hub.utils import hf_raise_for_status, httpx
 from eaglejax.checkpoint import hub
 from eaglejax.checkpoint.hub import model_folder
 from eaglejax.checkpoint.load import load_target
+from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.loading import load_models
 from tests.models.folders import llama, refused
 
@@ -91,7 +92,9 @@ def test_one_set_of_weights_is_downloaded_once(fake, weights):
     assert fake.requests == ["info"]
 
 
-@pytest.mark.parametrize("load", [load_target, lambda *a, **k: load_models(*a, **k).target])
+@pytest.mark.parametrize(
+    "load", [load_target, lambda *a, **k: load_models(EngineArgs(*a, **k)).target]
+)
 def test_a_load_asks_once_and_keeps_to_its_revision(fake, load):
     fake.publish(target_files(eos=1), branch="old")
     fake.publish(target_files(eos=2))
@@ -195,7 +198,7 @@ def test_files_beside_a_single_one_are_downloaded_if_its_index_lists_both(fake):
 def test_what_a_side_file_refuses_costs_no_weights(fake, file, keys, cause):
     snapshot = fake.publish(target_files(eos=1) | {file: json.dumps(keys)})
     with refused(cause, file):
-        load_models("some/model")
+        load_models(EngineArgs("some/model"))
     assert not (snapshot / "model.safetensors").exists()
 
 
@@ -207,7 +210,7 @@ def test_a_modelopt_head_costs_no_weights_and_plain_modelopt_weights_load(fake):
     fake.publish(described(None))
     fake.publish(described("FP8"), "some/head")
     with refused("ModelOpt, 'FP8'"):
-        load_models("some/model", {"model": "some/head"})
+        load_models(EngineArgs("some/model", {"model": "some/head"}))
     assert not list(fake.cache.glob("*/model.safetensors"))
     assert load_target("some/model").config.eos_token_ids == (1,)
 

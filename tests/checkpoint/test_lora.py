@@ -10,6 +10,7 @@ from safetensors.numpy import save_file
 
 from eaglejax import load_target, save
 from eaglejax.checkpoint.weights import named_variables
+from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.loading import load_models
 from tests.draft.mtp_references import read_folder
 from tests.goldens import write_chat_model
@@ -201,12 +202,12 @@ def test_the_base_may_be_a_save_or_lie_beside_the_adapter(base, tmp_path):
 def test_an_adapters_own_tokenizer_and_settings_come_before_its_bases(tmp_path):
     base = write_chat_model(tmp_path / "base", temperature=0.5)
     folder = write_adapter(tmp_path / "adapter", base, {"model.norm.weight": np.zeros(64, "f4")})
-    pair = load_models(folder, None)
+    pair = load_models(EngineArgs(folder, None))
     assert (pair.tokenizer.folder, pair.sampling_defaults) == (base, {"temperature": 0.5})
     assert not np.any(pair.target.norm.weight[...])
     (folder / "tokenizer.json").write_bytes((base / "tokenizer.json").read_bytes())
     (folder / "generation_config.json").write_text('{"top_k": 3}')
-    pair = load_models(folder, None)
+    pair = load_models(EngineArgs(folder, None))
     assert (pair.tokenizer.folder, pair.sampling_defaults) == (folder, {"top_k": 3})
 
 

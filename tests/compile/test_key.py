@@ -15,7 +15,7 @@ from eaglejax.cpu import native
 from eaglejax.decode.state import Models, RoundSettings
 from eaglejax.draft.ngram import NgramDrafter, WithNgram
 from eaglejax.draft.registry import drafter_of
-from eaglejax.engine.programs import StateShape, check, draft, key_of
+from eaglejax.engine.programs import PROPOSE, VERIFY, StateShape, key_of
 from eaglejax.kvcache.specs import PoolSizes
 from eaglejax.models.rope import LinearScaling, Llama3Scaling, Rope, YarnScaling
 from tests.goldens import golden
@@ -38,7 +38,7 @@ def variants(value):
         yield value + "x" if isinstance(value, str) else (value or 0) + 1
 
 
-def key(step=check, target=None, head=None, lookup=None, settings=SETTINGS):
+def key(step=VERIFY, target=None, head=None, lookup=None, settings=SETTINGS):
     drafter = WithNgram(drafter_of(head or golden().head), lookup or NgramDrafter(2, 8))
     models = Models(target or golden().target, drafter)
     return frozenset(key_of(step, 1, models, settings, ()).items())
@@ -50,7 +50,7 @@ def with_config(model, config):
     return copy
 
 
-@pytest.mark.parametrize("step", [draft, check])
+@pytest.mark.parametrize("step", [PROPOSE, VERIFY])
 @pytest.mark.parametrize(
     ("role", "case"),
     [("target", "eagle3-original"), ("head", "eagle3-original"), ("head", "dspark-deepspec")],

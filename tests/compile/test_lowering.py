@@ -10,7 +10,7 @@ from eaglejax.config import PLAIN
 from eaglejax.decode.state import Models, RoundSettings
 from eaglejax.draft.base import Drafter
 from eaglejax.engine.inputs import vacant_row
-from eaglejax.engine.programs import StateShape, blank, lower, seat
+from eaglejax.engine.programs import ADD_REQUEST, INIT_STATE, FlatState, StateShape, lower
 from eaglejax.kvcache.specs import PoolSizes
 from eaglejax.utils.system import allowed_cores
 from tests.goldens import golden
@@ -30,17 +30,22 @@ def models():
 
 def test_steps_lower_with_no_weights_and_no_device(models):
     row = shapes(vacant_row(8))
-    state, _ = shapes(lower(blank, models, SETTINGS, ROOM, row, platform="tpu").out_info)
+    lowered = lower(INIT_STATE, models, SETTINGS, FlatState(None), ROOM, row, platform="tpu")
+    _, (state, _) = shapes(lowered.out_info)
     assert state.sequences.tokens.shape == (2, 8)
-    lowered = lower(seat, models, SETTINGS, state.sequences, np.int32(0), row, platform="cuda")
-    assert "module @jit_seat" in lowered.as_text()
+    lowered = lower(
+        ADD_REQUEST, models, SETTINGS, FlatState(state), np.int32(0), row, platform="cuda"
+    )
+    assert "module @jit_add_request" in lowered.as_text()
 
 
 @pytest.mark.cpu_only
 def test_the_compiler_options_reach_xla(models, monkeypatch):
     monkeypatch.setitem(COMPILER_OPTIONS, "cpu", {"xla_no_such_option": True})
     with pytest.raises(jax.errors.JaxRuntimeError, match="xla_no_such_option"):
-        lower(blank, models, SETTINGS, ROOM, vacant_row(8), platform="cpu").compile()
+        lower(
+            INIT_STATE, models, SETTINGS, FlatState(None), ROOM, vacant_row(8), platform="cpu"
+        ).compile()
 
 
 @pytest.mark.cpu_only

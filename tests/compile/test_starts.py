@@ -15,9 +15,9 @@ from eaglejax import SamplingParams
 from eaglejax.cli.main import run
 from eaglejax.config import SpeculativeConfig
 from eaglejax.cpu import native
+from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.engine import Engine
 from eaglejax.engine.loading import LoadedModels
-from eaglejax.engine.memory import EngineOptions
 from eaglejax.utils.system import cache_dir
 from tests import oracle
 from tests.compile.starting import PROMPT
@@ -84,14 +84,14 @@ def test_in_one_folder_each_head_and_shape_starts_cold_and_then_warm(targets, ca
     def start(width=32, aux_layers=(0, 1), depth=3, page=4):
         """The answer and the head's last state; and the regions that missed, and why."""
         head = tiny_head(target, width=width, aux_layers=aux_layers)
-        options = EngineOptions(16, 1, 4, page)
+        options = EngineArgs(16, 1, 4, page)
         caplog.clear()
         with caplog.at_level(logging.DEBUG, "eaglejax.compile"):
             pair = LoadedModels(target, head, SpeculativeConfig(num_speculative_tokens=depth))
             engine = Engine(pair, options)
             (out,) = outputs(engine, [PROMPT], SAMPLED)
         missed = {record.args[0]: record.getMessage() for record in caplog.records[::-1]}
-        return (out, engine.runner.state.carry.tolist()), missed
+        return (out, engine.runner.state.drafter_state.tolist()), missed
 
     changes = {
         "hidden_size (32 -> 64)": {"width": 64},

@@ -5,8 +5,8 @@ from dataclasses import replace
 import jax
 
 from eaglejax.decode.state import RAW
-from eaglejax.engine.memory import EngineOptions
-from eaglejax.engine.programs import check, draft
+from eaglejax.engine.args import EngineArgs
+from eaglejax.engine.programs import PROPOSE, VERIFY
 from eaglejax.measure.ahead import AbsentEngine
 from eaglejax.measure.devices import accelerator
 from eaglejax.measure.hlo import Program
@@ -30,7 +30,7 @@ def loops_without_kernels(lowered):
 def lowered_step(pair, step, logprobs_mode=RAW, device=None):
     """One sequence's draft, or one token's pass. Its sampling settings are data."""
     sizes = {"max_model_len": 64, "max_num_seqs": 1, "num_blocks": 8}
-    options = EngineOptions(**sizes, attention_backend="xla", logprobs_mode=logprobs_mode)
+    options = EngineArgs(**sizes, attention_backend="xla", logprobs_mode=logprobs_mode)
     device = device or jax.devices()[0]
     platform = "cuda" if device.platform == "gpu" else device.platform
     kind = replace(accelerator("h100"), platform=platform, memory=2**40)
@@ -38,5 +38,5 @@ def lowered_step(pair, step, logprobs_mode=RAW, device=None):
 
 
 def assert_all_need_kernels(pair, **settings):
-    for step in (draft, check) if pair.head else (check,):
+    for step in (PROPOSE, VERIFY) if pair.head else (VERIFY,):
         assert loops_without_kernels(lowered_step(pair, step, **settings)) == []

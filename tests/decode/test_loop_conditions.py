@@ -16,7 +16,7 @@ from eaglejax import sampling
 from eaglejax.config import SpeculativeConfig
 from eaglejax.decode.state import LOGPROBS_MODES, PROCESSED
 from eaglejax.engine.loading import LoadedModels
-from eaglejax.engine.programs import check, draft
+from eaglejax.engine.programs import PROPOSE, VERIFY
 from eaglejax.measure.hlo import Program
 from eaglejax.measure.shapes import shaped_pair
 from tests.decode.one_row import (
@@ -61,7 +61,7 @@ def test_each_kind_of_head(name):
 
 def test_lookup_alone():
     pair = LoadedModels(golden().target, None, SpeculativeConfig(method="ngram", **CHAIN))
-    conditions = Program(lowered_step(pair, draft).compile().as_text()).loop_conditions()
+    conditions = Program(lowered_step(pair, PROPOSE).compile().as_text()).loop_conditions()
     assert all(conditions.values())  # it has no loop of its own, but XLA may make one of a scatter
 
 
@@ -92,4 +92,4 @@ def test_a_bare_any_is_found(monkeypatch):
         return jax.lax.while_loop(lambda carry: pending(carry).any(), body, start)
 
     monkeypatch.setattr(sampling, "_while_any", while_any)
-    assert len(loops_without_kernels(lowered_step(LoadedModels(golden().target), check))) == 2
+    assert len(loops_without_kernels(lowered_step(LoadedModels(golden().target), VERIFY))) == 2

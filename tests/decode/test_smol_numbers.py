@@ -48,7 +48,7 @@ def test_an_llms_chances(llm, settings, chances):
 
 @pytest.mark.parametrize(("settings", "chances"), CHANCES)
 def test_generates_chances(llm, settings, chances):
-    pair, rows = llm._engine.pair, 64
+    pair, rows = llm._engine.loaded, 64
     prompt = pair.tokenizer.encode(ANIMAL)
     out = eaglejax.generate(
         pair.target, None, [prompt] * rows, [len(prompt)] * rows,
@@ -59,7 +59,7 @@ def test_generates_chances(llm, settings, chances):
 
 @pytest.mark.parametrize("padding", [2, -100, 10**6])
 def test_the_pad_id_also_ends_each_turn(llm, padding):
-    target = llm._engine.pair.target
+    target = llm._engine.loaded.target
     france = llm.chat(FRANCE, eaglejax.SamplingParams(max_tokens=1))[0].prompt_token_ids
     prompts = [france + [padding] * 3, france + ANSWER[:3]]
     out = eaglejax.generate(

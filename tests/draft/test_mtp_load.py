@@ -11,6 +11,7 @@ from safetensors.numpy import save_file
 
 import eaglejax
 from eaglejax.draft.loading.load import read_head
+from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.loading import load_models
 from tests.draft.mtp_references import read_folder
 from tests.models.folders import assert_same, refused, without, write_folder
@@ -24,14 +25,17 @@ def test_auto_takes_a_checkpoints_own_layers_if_it_has_them(reference, tmp_path,
     bare = without(tensors, *(name for name in tensors if name.startswith("model.layers.1.")))
     write_folder(tmp_path, config, bare)
     with caplog.at_level(logging.INFO, "eaglejax"):
-        assert load_models(case.target_folder, dtype="float32").head.config == case.head.config
+        assert (
+            load_models(EngineArgs(case.target_folder, dtype="float32")).head.config
+            == case.head.config
+        )
         assert "drafting with the MTP layers" in caplog.text
-        assert load_models(tmp_path).head is None
+        assert load_models(EngineArgs(tmp_path)).head is None
         assert "drafting by n-gram lookup" in caplog.text
-    named = load_models(tmp_path, {"model": case.target_folder}, "float32")
+    named = load_models(EngineArgs(tmp_path, {"model": case.target_folder}, "float32"))
     assert named.head.config == case.head.config
     with refused("holds no MTP layers", "assistant"):
-        load_models(tmp_path, {"method": "mtp"})
+        load_models(EngineArgs(tmp_path, {"method": "mtp"}))
     with refused("holds no MTP layers", "'model.layers.1.'"):
         eaglejax.load_head(tmp_path, case.target)
     with refused("no head is bundled", "name its own checkpoint"):
@@ -53,17 +57,17 @@ def test_layers_may_lie_in_a_file_of_their_own(reference, tmp_path, name, prefix
     if is_indexed:
         places = dict.fromkeys(tensors, "model.safetensors") | dict.fromkeys(layers, file)
         (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
-    assert_same(load_models(tmp_path, dtype="float32").head, case.head)
+    assert_same(load_models(EngineArgs(tmp_path, dtype="float32")).head, case.head)
     (tmp_path / file).unlink()  # the target does not need it
-    assert load_models(tmp_path).head is None
+    assert load_models(EngineArgs(tmp_path)).head is None
 
 
 def test_vllms_name_for_a_familys_mtp_means_mtp(reference):
     case = reference("qwen3.5-moe")
-    pair = load_models(case.head_folder, {"method": "qwen3_next_mtp"}, "float32")
+    pair = load_models(EngineArgs(case.head_folder, {"method": "qwen3_next_mtp"}, "float32"))
     assert (pair.config.method, pair.head.config) == ("mtp", case.head.config)
     with refused("unknown speculative method 'not_mtp'"):
-        load_models(case.head_folder, {"method": "not_mtp"})
+        load_models(EngineArgs(case.head_folder, {"method": "not_mtp"}))
 
 
 @pytest.mark.parametrize(

@@ -11,16 +11,16 @@ from eaglejax.config import SpeculativeConfig
 from eaglejax.decode.state import Models
 from eaglejax.draft.base import Drafter
 from eaglejax.draft.tree import ROOT, DraftCandidates
+from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.batch import Batch
 from eaglejax.engine.engine import Engine
 from eaglejax.engine.loading import LoadedModels
-from eaglejax.engine.memory import EngineOptions
 from eaglejax.engine.prompts import Prompt
 from eaglejax.engine.scheduler import Scheduler
 from tests.goldens import golden
 
 LIMIT, PAGE, DEPTH = 64, 4, 5
-OPTIONS = EngineOptions(
+OPTIONS = EngineArgs(
     max_model_len=LIMIT, max_num_seqs=4, max_num_batched_tokens=32, block_size=PAGE, num_blocks=96
 )
 TREE = SpeculativeConfig(num_speculative_tokens=DEPTH, eagle_topk=2, num_draft_tokens=8)
@@ -67,11 +67,11 @@ def assert_all_pages_return(engine):
 
 def draft_table(engine):
     """That of the head's first layer, which may slide."""
-    return engine.scheduler.kv_manager.sizes.table_of(engine.pair.head.kv_specs[0].window)
+    return engine.scheduler.kv_manager.sizes.table_of(engine.loaded.head.kv_specs[0].window)
 
 
 def draft_kv(engine, seat, slots):
-    pool = np.asarray(engine.runner.state.cache.pools(engine.pair.head.kv_specs)[0])
+    pool = np.asarray(engine.runner.state.cache.pools(engine.loaded.head.kv_specs)[0])
     return pool[np.array(seat.pages.page_ids[draft_table(engine)])[slots // PAGE], :, slots % PAGE]
 
 

@@ -11,7 +11,8 @@ from eaglejax.decode.setup import ACCELERATOR, CPU
 from eaglejax.decode.state import Models
 from eaglejax.draft.base import Drafter
 from eaglejax.engine import memory as fitting
-from eaglejax.engine.memory import EngineOptions, Hardware
+from eaglejax.engine.args import EngineArgs
+from eaglejax.engine.memory import Hardware, fit_capacity
 from eaglejax.models.sharding import bytes_on_each_device
 from tests.tiny import windowed_target
 
@@ -24,7 +25,7 @@ def fit(windows, memory, max_model_len=16 * WINDOW, defaults=ACCELERATOR, **stat
     """The capacity, and the bytes of its pools."""
     target = nnx.eval_shape(partial(windowed_target, windows, max_positions=2**17))
     models, hardware = Models(target, Drafter()), Hardware(defaults, [(memory, 0)])
-    capacity = EngineOptions(max_model_len, **stated).fit(models, [PLAIN], hardware=hardware)
+    capacity = fit_capacity(EngineArgs(max_model_len, **stated), models, [PLAIN], hardware=hardware)
     return capacity, bytes_on_each_device(models.abstract_cache(capacity.sizes))
 
 

@@ -17,6 +17,7 @@ from eaglejax import LLM, SamplingParams
 from eaglejax.cli.main import run
 from eaglejax.config import TreeShape
 from eaglejax.decode.setup import ACCELERATOR
+from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.loading import load_models
 from tests.draft.block_cases import named
 from tests.drafting import eagle2, watch_requests, watch_trees
@@ -139,7 +140,7 @@ def test_drafts_survive_chunks_prefix_hits_preemption_and_new_weights(name, setu
 @pytest.mark.parametrize("name", OWN_DRAFTERS)
 def test_the_other_ways_cold_and_warm(reference, name, way):
     llm = LLM(reference(name).target_folder, WAYS.get(way, "auto"), **SMALL)
-    assert (llm._engine.pair.head is not None) == (way == "auto")
+    assert (llm._engine.loaded.head is not None) == (way == "auto")
     assert_cold_and_warm(llm, reference(name))
 
 
@@ -208,7 +209,7 @@ def test_an_llm_drafts_with_its_own_trees_and_op_by_op(name, own):
 
 def pair_with(name, **keys):
     case = golden(name)
-    return load_models(case.target_folder, {"model": case.folder / "head", **keys})
+    return load_models(EngineArgs(case.target_folder, {"model": case.folder / "head", **keys}))
 
 
 def test_the_engines_own_trees_go_as_deep_as_the_block_and_reserve_all_of_it():

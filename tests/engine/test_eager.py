@@ -6,8 +6,9 @@ import pytest
 from eaglejax import LLM, EaglejaxError, SamplingParams, generate
 from eaglejax.config import Eager, SpeculativeConfig
 from eaglejax.draft.eagle.drafter import EagleDrafter
+from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.loading import LoadedModels
-from eaglejax.engine.memory import EngineOptions
+from eaglejax.engine.memory import fit_capacity
 from eaglejax.models.target import Target
 from tests import oracle
 from tests.goldens import golden
@@ -81,15 +82,15 @@ def test_warm_up_compiles_nothing_of_an_eager_model(compilations):
     llm = make_llm(top=True)
     llm.warm_up()
     regions = {sought[1] for sought in compilations if isinstance(sought, tuple)}
-    assert regions == {"blank", "seat"}
+    assert regions == {"init_state", "add_request"}
 
 
 @pytest.mark.cpu_only
 def test_the_pool_leaves_room_for_an_eager_models_copies():
     pair = LoadedModels(golden().target, golden().head, SpeculativeConfig())
-    options = EngineOptions(max_num_seqs=1000)  # more than fit
-    pages = options.fit(pair.models, pair.trees).pages
-    assert options.fit(pair.models, pair.trees, Eager(True, True)).pages == pages // 3
+    options = EngineArgs(max_num_seqs=1000)  # more than fit
+    pages = fit_capacity(options, pair.models, pair.trees).pages
+    assert fit_capacity(options, pair.models, pair.trees, Eager(True, True)).pages == pages // 3
 
 
 def test_generate_refuses_it_rather_than_ignore_it():

@@ -196,7 +196,7 @@ def test_n_samples_share_their_prompts_pages(prefix_caching):
 def test_a_step_is_dispatched_before_the_last_is_read(monkeypatch):
     engine, events = make_engine(), []
     dispatch, complete = engine.runner.dispatch, engine.scheduler.complete
-    monkeypatch.setattr(engine.runner, "dispatch", lambda s: (events.append("D"), dispatch(s))[1])
+    monkeypatch.setattr(engine.runner, "dispatch", lambda *s: (events.append("D"), dispatch(*s))[1])
     monkeypatch.setattr(engine.scheduler, "complete", lambda *r: (events.append("r"), complete(*r)))
     outputs(engine, [PROMPT], SamplingParams(seed=0, max_tokens=40))
     assert "".join(events).startswith("DDrDrDrDr")
@@ -242,7 +242,7 @@ def test_pools_are_donated_and_updated_in_place():
 
 def test_new_weights_act_as_a_fresh_engine_would(compilations):
     engine, prompt = make_engine(), golden().prompts[1]["token_ids"][:12]
-    pair, rng = engine.pair, np.random.default_rng(0)
+    pair, rng = engine.loaded, np.random.default_rng(0)
     engine.warm_up()
 
     def shaken(model):
@@ -310,7 +310,7 @@ def test_threads_share_the_batch(monkeypatch):
     submit, dispatch = engine.submit, engine.runner.dispatch
     monkeypatch.setattr(engine, "submit", lambda requests: (submit(requests), together.wait()))
     monkeypatch.setattr(
-        engine.runner, "dispatch", lambda s: (sizes.append(len(s.work)), dispatch(s))[1]
+        engine.runner, "dispatch", lambda s, c: (sizes.append(len(s.scheduled)), dispatch(s, c))[1]
     )
 
     def ask(seed):

@@ -94,8 +94,8 @@ def wrong_token(state, outcome):
 
 
 def wrong_logprobs(state, outcome):
-    choices = replace(outcome.choices, top_logprobs=np.asarray(outcome.choices.top_logprobs) + 0.01)
-    return state, replace(outcome, choices=choices)
+    choices = replace(outcome.sampled, top_logprobs=np.asarray(outcome.sampled.top_logprobs) + 0.01)
+    return state, replace(outcome, sampled=choices)
 
 
 @pytest.mark.parametrize("fault", [wrong_token, wrong_logprobs])

@@ -11,7 +11,8 @@ import pytest
 import eaglejax
 from eaglejax.engine.batch import Batch
 from eaglejax.engine.prompts import Prompt
-from eaglejax.engine.request import RequestRules, SampledToken
+from eaglejax.engine.request import RequestRules
+from eaglejax.engine.scheduler_output import SampledToken
 from eaglejax.errors import InvalidTokenError
 from eaglejax.sampling import Sampler
 from eaglejax.train.data.conversations import TurnRequest

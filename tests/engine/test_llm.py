@@ -18,9 +18,10 @@ from eaglejax.cli.flags import ModelFlags
 from eaglejax.compile.cache import CompileCache
 from eaglejax.config import PLAIN
 from eaglejax.decode.setup import ACCELERATOR, device_defaults
+from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.loading import LoadedModels, load_models
-from eaglejax.engine.memory import EngineOptions, Hardware
-from eaglejax.engine.programs import check
+from eaglejax.engine.memory import Hardware, fit_capacity
+from eaglejax.engine.programs import VERIFY
 from eaglejax.engine.prompts import read_chat
 from tests import oracle
 from tests.engine.engines import GREEDY, OPTIONS
@@ -95,7 +96,7 @@ def test_generation_config_gives_sampling_settings_only_without_params_and_eos_a
 
 def test_with_no_shape_stated_the_engine_tries_trees_and_none(llm, monkeypatch):
     seen, schedule = set(), llm._engine.scheduler.schedule
-    monkeypatch.setattr(llm._engine, "policy", type(llm._engine.policy)(llm._engine.pair.trees))
+    monkeypatch.setattr(llm._engine, "policy", type(llm._engine.policy)(llm._engine.loaded.trees))
     monkeypatch.setattr(llm._engine.scheduler, "schedule", lambda t: (seen.add(t), schedule(t))[1])
     params = SamplingParams(temperature=0.5, seed=1)
     assert llm.generate("Hi", params)[0].outputs[0].token_ids == plain("Hi", params)
@@ -139,7 +140,7 @@ def test_closing_frees_every_array_and_says_so_to_later_calls(folder):
         begun, not_begun = llm.stream("Hi", GREEDY), llm.stream("Hi", GREEDY)
         next(begun)
         engine = llm._engine  # a notebook's traceback may hold any of these
-        held = jax.tree.leaves((engine.runner.state, engine.runner.programs._weights[check]))
+        held = jax.tree.leaves((engine.runner.state, engine.runner.programs._weights[VERIFY]))
         assert live_bytes() > before + sum(weight.nbytes for weight in jax.tree.leaves(target))
     assert all(array.is_deleted() for array in held)
     assert live_bytes() <= before
@@ -170,7 +171,7 @@ def test_an_llm_that_fails_to_start_leaves_no_weights_behind(folder, arguments, 
 def test_a_cold_start_is_reported(folder, caplog, monkeypatch, tmp_path):
     monkeypatch.setenv("EAGLEJAX_CACHE_DIR", str(tmp_path))
     with caplog.at_level(logging.INFO, "eaglejax"):
-        load_models(folder, None)
+        load_models(EngineArgs(folder, None))
         program = jax.jit(lambda: 0).lower
         CompileCache(jax.devices()[0]).program("cold", {}, program)
     assert caplog.messages == [f"loading {folder}", "compiling cold"]
@@ -264,7 +265,7 @@ def test_a_saved_model_with_no_head_or_tokenizer_drafts_by_lookup(tmp_path, capl
 
 def test_a_speculators_head_names_its_own_target():
     case = golden("eagle3-speculators")
-    pair = load_models(case.folder / "head", dtype="float32")
+    pair = load_models(EngineArgs(case.folder / "head", dtype="float32"))
     assert (pair.target.config, pair.head.config) == (case.target.config, case.head.config)
 
 
@@ -274,8 +275,8 @@ def test_the_pool_is_what_the_allowed_memory_leaves_after_both_models():
     drafted = LoadedModels(target, tiny_head(target), eaglejax.config.SpeculativeConfig())
 
     def pool_tokens(pair, share):
-        options = EngineOptions(gpu_memory_utilization=share)
-        return options.fit(pair.models, pair.trees, hardware=hardware).pool_tokens
+        options = EngineArgs(gpu_memory_utilization=share)
+        return fit_capacity(options, pair.models, pair.trees, hardware=hardware).pool_tokens
 
     layer_bytes = 2 * 2 * 8 * 4  # keys and values, 2 heads of 8, float32
     for pair, layers in [(drafted.plain(), 2), (drafted, 3)]:
@@ -290,7 +291,7 @@ def pool_bytes(report, **stated):
     device = SimpleNamespace(platform="gpu", memory_stats=lambda: report)
     pair = LoadedModels(tiny_target(max_positions=4096))
     hardware = replace(Hardware.of([device]), defaults=ACCELERATOR)
-    capacity = EngineOptions(**stated).fit(pair.models, pair.trees, hardware=hardware)
+    capacity = fit_capacity(EngineArgs(**stated), pair.models, pair.trees, hardware=hardware)
     return capacity.pool_tokens * 2 * 2 * 2 * 8 * 4  # layers, keys and values, heads, size, float32
 
 

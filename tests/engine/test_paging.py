@@ -40,7 +40,8 @@ class Traffic:
 
     def step(self):
         schedule = self.scheduler.schedule(self.random.choice(TREES))
-        previous, self.in_flight = self.in_flight, (schedule, self.device.run(schedule))
+        results = self.device.run(schedule, self.scheduler.running)
+        previous, self.in_flight = self.in_flight, (schedule, results)
         if previous:
             self.scheduler.complete(*previous)
         if self.random.random() < 0.2:  # with nothing in flight, the host's bounds have no slack

@@ -8,6 +8,7 @@ import pytest
 import eaglejax
 from eaglejax.cpu import native
 from eaglejax.cpu.prepack import distinct_arrays
+from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.loading import load_models
 from eaglejax.engine.weights import has_prepacked_weights, restored
 from eaglejax.models.sharding import bytes_on_each_device
@@ -29,7 +30,7 @@ def folder(tmp_path):
 
 @pytest.mark.parametrize("quantization", [None, "int8"])
 def test_they_hold_the_loaded_weights_in_one_array(folder, quantization):
-    held = load_models(folder, None, quantization=quantization).target
+    held = load_models(EngineArgs(folder, None, quantization=quantization)).target
     loaded = eaglejax.load_target(folder, quantization=quantization)
     assert sum(array.ndim == 2 for array in distinct_arrays(held)[0]) == 1
     assert 1 <= bytes_on_each_device(held) / bytes_on_each_device(loaded) < 2  # with padding
@@ -43,7 +44,7 @@ def test_new_weights_take_their_place_with_no_compile(folder, compilations):
     answers = [llm.generate({"prompt_token_ids": PROMPT}, GREEDY)[0].outputs[0].token_ids]
     programs = len(llm._engine.runner.programs)
     llm.update_weights(target=new)
-    assert has_prepacked_weights(llm._engine.pair.target)
+    assert has_prepacked_weights(llm._engine.loaded.target)
     assert len(llm._engine.runner.programs) == programs
     compilations.clear()
     answers.append(llm.generate({"prompt_token_ids": PROMPT}, GREEDY)[0].outputs[0].token_ids)
@@ -59,7 +60,9 @@ def test_new_weights_take_their_place_with_no_compile(folder, compilations):
 )
 def test_a_head_is_rounded_only_where_everything_is_left_to_the_engine(shape, dtype, expected):
     case = golden()
-    pair = load_models(case.target_folder, {"model": case.folder / "head", **shape}, dtype)
+    pair = load_models(
+        EngineArgs(case.target_folder, {"model": case.folder / "head", **shape}, dtype)
+    )
     assert pair.reading.quantization == expected
     assert has_prepacked_weights(pair.head) == bool(expected)
     assert not has_prepacked_weights(pair.target)  # it is stored in float32

@@ -23,8 +23,9 @@ def arrive(scheduler, prompt):
 
 def shares(scheduler):
     """Each scheduled sequence's first token, known tokens and tree size."""
-    work = scheduler.schedule(TREE).work
-    return [(item.seat.request.token_ids[0], item.known, item.tree_size) for item in work]
+    scheduled = scheduler.schedule(TREE).scheduled
+    first_tokens = {each.id: each.request.token_ids[0] for each in scheduler.running}
+    return [(first_tokens[each.id], each.known, each.tree_size) for each in scheduled]
 
 
 def test_one_step_serves_a_tree_a_long_prompt_and_a_new_short_one():
@@ -55,7 +56,7 @@ def test_trees_leave_room_for_a_new_prompt():
     scheduler = scheduler_with([1], [2], [3])
     scheduler.schedule(TreeShape(7, 1, 8))
     arrive(scheduler, [4] * 9)
-    work = scheduler.schedule(TreeShape(7, 1, 8)).work
+    work = scheduler.schedule(TreeShape(7, 1, 8)).scheduled
     assert [item.tokens for item in work] == [3, 3, 3, 9]
 
 

@@ -11,7 +11,8 @@ from eaglejax import LLM, EaglejaxError, SamplingParams
 from eaglejax.checkpoint.load import read_target_config
 from eaglejax.engine.loading import LoadedModels
 from eaglejax.engine.prompts import read_chat, read_prompt
-from eaglejax.engine.request import RequestRules, SampledToken
+from eaglejax.engine.request import RequestRules
+from eaglejax.engine.scheduler_output import SampledToken
 from eaglejax.tokenizer.tokenizer import load_tokenizer
 from tests.engine import smol
 from tests.engine.smol import ANSWER, EOS_FILES, FRANCE, HI, HI_IN_PARTS, STOPS, TEXT

@@ -85,7 +85,7 @@ class Traffic(RuleBasedStateMachine):
     @rule(depth=st.integers(0, DEPTH), size=st.integers(2, 8), floor=st.sampled_from([0, 0.2]))
     def change_tree(self, depth, size, floor):
         shape = TreeShape(min(depth, self.depth), 2, size, floor)
-        self.tree = self.engine.pair.models.drafter.shapes(shape, ())[0] if depth else PLAIN
+        self.tree = self.engine.loaded.models.drafter.shapes(shape, ())[0] if depth else PLAIN
 
     @rule(steps=st.integers(1, 6))
     def step(self, steps):
@@ -94,7 +94,7 @@ class Traffic(RuleBasedStateMachine):
 
     @rule()
     def draft_kv_equals_a_fresh_prefill(self):
-        pair = self.engine.pair
+        pair = self.engine.loaded
         for seat in self.engine.scheduler.running[-1:]:
             state = jax.device_get(self.engine.runner.state.sequences)
             text = state.tokens[seat.row, : state.computed[seat.row] + 1].tolist()
@@ -113,7 +113,7 @@ class Traffic(RuleBasedStateMachine):
             output, prompt = request.output, request.token_ids[: request.prompt_length]
             params = replace(request.params, seed=request.params.seed + output.index)
             limit = len(request.token_ids) if output.finish_reason == "abort" else self.limit
-            target, found = self.engine.pair.target, output.token_ids
+            target, found = self.engine.loaded.target, output.token_ids
             assert found == oracle.decode(target, prompt, params, limit, likely=found)
 
 

@@ -8,13 +8,12 @@ import pytest
 
 from eaglejax import SamplingParams
 from eaglejax.config import SpeculativeConfig
+from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.engine import Engine
 from eaglejax.engine.inputs import StepInputs
 from eaglejax.engine.loading import LoadedModels
-from eaglejax.engine.memory import EngineOptions
-from eaglejax.engine.programs import draft
+from eaglejax.engine.programs import PROPOSE
 from eaglejax.engine.scheduler import Scheduler
-from eaglejax.serve.metrics import cache_usage
 from tests import oracle
 from tests.engine.engines import assert_all_pages_return, outputs, results
 from tests.tiny import tiny_head, tiny_layer, windowed_target
@@ -30,7 +29,7 @@ def engines():
     target = windowed_target([*[WINDOW] * 5, None], VOCAB)
     head = tiny_head(target, layers=(tiny_layer(window=HEAD_WINDOW),))
     pairs = {"plain": LoadedModels(target), "speculative": LoadedModels(target, head, TREE)}
-    options = EngineOptions(max_model_len=CONTEXT, max_num_seqs=SEATS)
+    options = EngineArgs(max_model_len=CONTEXT, max_num_seqs=SEATS)
     with pytest.MonkeyPatch.context() as patch:  # one size of each step, to compile less
         patch.setattr(StepInputs, "token_buckets", property(lambda s: (s.capacity.step_tokens,)))
         patch.setattr(StepInputs, "drafting_buckets", (SEATS,))
@@ -53,7 +52,7 @@ def prompt_of(length, seed=0):
 
 
 def assert_as_with_no_cache(engine, prompt, out, params=PARAMS):
-    target, new = engine.pair.target, out.token_ids
+    target, new = engine.loaded.target, out.token_ids
     params = replace(params, seed=params.seed + out.index)
     assert new == oracle.decode(target, prompt, params, CONTEXT, likely=new)
     forced = oracle.log_softmax(oracle.all_logits(target, prompt + new))[len(prompt) - 1 :]
@@ -65,8 +64,8 @@ def poison_free_pages(engine, patch):
     """Before each step, every page that is neither held nor cached becomes NaN."""
     runner, dispatch = engine.runner, engine.runner.dispatch
 
-    def poisoned(schedule):
-        cache, specs = runner.state.cache, engine.pair.models.kv_specs
+    def poisoned(*arguments):
+        cache, specs = runner.state.cache, engine.loaded.models.kv_specs
         pools = [np.array(pool) for pool in cache.pools(specs)]
         for spec, pool in zip(specs, pools, strict=True):
             pool[
@@ -74,7 +73,7 @@ def poison_free_pages(engine, patch):
             ] = np.nan
         pools = jax.device_put(pools, jax.devices()[0])
         runner.state = replace(runner.state, cache=cache.with_pools(specs, pools))
-        return dispatch(schedule)
+        return dispatch(*arguments)
 
     patch.setattr(runner, "dispatch", poisoned)
 
@@ -85,8 +84,8 @@ def with_drafts(engine, prompt):
 
     def watched(step, *arguments):
         result = run(step, *arguments)
-        if step is draft:
-            tree = jax.device_get(result[1])
+        if step is PROPOSE:
+            tree = jax.device_get(result)
             trees.append(tree.tokens[tree.sizes > 1].tolist())
         return result
 
@@ -169,4 +168,4 @@ def test_n_samples_share_a_window_and_are_preempted_as_their_own_windows_grow(en
 def test_usage_is_that_of_the_fullest_table(engine):
     engine.submit(engine.rules.samples(prompt_of(100), replace(PARAMS, max_tokens=1)))
     engine.step()
-    assert cache_usage(engine) == 7 / dict(engine.scheduler.capacity.sliding)[HEAD_WINDOW]
+    assert engine.stats().kv_cache_usage == 7 / dict(engine.scheduler.capacity.sliding)[HEAD_WINDOW]

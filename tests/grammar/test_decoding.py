@@ -40,7 +40,7 @@ def constrained(**form):
 
 def check_a_mixed_batch(llm, languages):
     """Returns the outputs that had a grammar."""
-    target, rng, cases = llm._engine.pair.target, np.random.default_rng(0), []
+    target, rng, cases = llm._engine.loaded.target, np.random.default_rng(0), []
     for language in languages:
         for settings in SETTINGS:
             params = SamplingParams(**settings, structured_outputs=language.form)
@@ -138,7 +138,7 @@ def test_samples_of_one_prompt_each_follow_the_grammar(llm):
     params = SamplingParams(n=6, seed=10, temperature=2, structured_outputs=language.form)
     (result,) = llm.generate({"prompt_token_ids": PROMPT * 2}, params)
     expected = [
-        language.decode(llm._engine.pair.target, PROMPT * 2, replace(params, seed=seed))
+        language.decode(llm._engine.loaded.target, PROMPT * 2, replace(params, seed=seed))
         for seed in range(10, 16)
     ]
     assert [out.token_ids for out in result.outputs] == expected
@@ -162,8 +162,8 @@ def test_a_grammar_that_fails_on_the_way_is_an_error_and_the_others_keep_their_a
         generate(llm, [PROMPT] * 3, params)
     free, failed, held = (result.outputs[0] for result in caught.value.results)
     assert (failed.finish_reason, failed.text) == ("error", "")
-    assert free.token_ids == oracle.decode(llm._engine.pair.target, PROMPT, FREE)
-    assert held.token_ids == LANGUAGES["gbnf"].decode(llm._engine.pair.target, PROMPT, good)
+    assert free.token_ids == oracle.decode(llm._engine.loaded.target, PROMPT, FREE)
+    assert held.token_ids == LANGUAGES["gbnf"].decode(llm._engine.loaded.target, PROMPT, good)
 
 
 @pytest.mark.usefixtures("patient")
@@ -189,7 +189,7 @@ def test_others_go_on_while_a_grammar_does_not_answer(llm):
     finally:
         for process in stopped:
             process.resume()
-    assert out.token_ids == oracle.decode(llm._engine.pair.target, PROMPT, FREE)
+    assert out.token_ids == oracle.decode(llm._engine.loaded.target, PROMPT, FREE)
     assert len(text + "".join(delta.text for delta in slow)) == 30
 
 

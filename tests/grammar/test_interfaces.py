@@ -28,7 +28,7 @@ GREEDY = SamplingParams(temperature=0, max_tokens=32)
 
 @pytest.fixture
 def expected(llm):
-    return lambda kind: LANGUAGES[kind].decode(llm._engine.pair.target, ids_of("Hi"), GREEDY)
+    return lambda kind: LANGUAGES[kind].decode(llm._engine.loaded.target, ids_of("Hi"), GREEDY)
 
 
 @pytest.fixture

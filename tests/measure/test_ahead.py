@@ -9,8 +9,8 @@ import pytest
 import yaml
 
 from eaglejax.config import TreeShape
+from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.loading import LoadedModels
-from eaglejax.engine.memory import EngineOptions
 from eaglejax.errors import EaglejaxError
 from eaglejax.measure.ahead import AbsentEngine
 from eaglejax.measure.bounds import Workload
@@ -137,7 +137,7 @@ def test_shapes_alone_name_no_head(tmp_path):
 def test_sliding_pools_are_reported_and_limit_the_batch():
     pair = LoadedModels(windowed_target([1024, None], max_positions=2**14))
     kind = replace(accelerator("v6e"), memory=2**27)
-    engine = AbsentEngine(pair, EngineOptions(), kind, jax.devices()[:1])
+    engine = AbsentEngine(pair, EngineArgs(), kind, jax.devices()[:1])
     step = SimpleNamespace(batch=1, temporary_bytes=0, bound=SimpleNamespace(seconds=0))
     report = engine.report([step], context=1024)
     assert report.fits

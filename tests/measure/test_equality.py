@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from eaglejax import SamplingParams
+from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.engine import Engine
 from eaglejax.engine.loading import LoadedModels
-from eaglejax.engine.memory import EngineOptions
 from eaglejax.engine.prompts import Prompt
 from eaglejax.measure import equality
 from eaglejax.measure.equality import Equality, compare
@@ -18,7 +18,7 @@ from eaglejax.measure.runs import timed_run
 from tests import oracle
 from tests.tiny import tiny_target
 
-OPTIONS = EngineOptions(max_num_seqs=1, max_num_batched_tokens=1)
+OPTIONS = EngineArgs(max_num_seqs=1, max_num_batched_tokens=1)
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +39,7 @@ def scores_and_noise(engine, run, position=4):
     """In logits, after the penalties."""
     (request,) = run[0].requests
     text, params = request.token_ids[:position], request.params
-    logits = oracle.all_logits(engine.pair.target, text)[-1]
+    logits = oracle.all_logits(engine.loaded.target, text)[-1]
     scores = oracle.penalised(logits, text[:2], text[2:], params, ())
     return scores, params.temperature * oracle.noise((0, 4), position, len(scores))
 
@@ -86,7 +86,7 @@ def test_a_token_that_the_filter_forbids_is_no_near_tie(monkeypatch, engine):
 def test_a_token_at_a_filters_edge_may_fall_on_either_side(engine, limit, step, equal):
     """The free winner is kept in one run and cut in the other, and no two scores are close."""
     params = {"seed": 1, "max_tokens": 1}
-    logits = oracle.all_logits(engine.pair.target, [1, 2])[-1]
+    logits = oracle.all_logits(engine.loaded.target, [1, 2])[-1]
     winner = (logits + oracle.noise((0, 1), 2, 32)).argmax()
     probs = np.exp(oracle.log_softmax(logits))
     edges = {"top_p": probs[probs > probs[winner]].sum(), "min_p": probs[winner] / probs.max()}
@@ -101,12 +101,12 @@ def test_a_token_at_a_filters_edge_may_fall_on_either_side(engine, limit, step, 
 @pytest.mark.parametrize(("dtype", "near_ties"), [("float32", 0), ("bfloat16", 1)])
 def test_the_tolerance_follows_the_dtype(monkeypatch, engine, dtype, near_ties):
     """Biases put two tokens 0.1 apart, far above the rest."""
-    logits = oracle.all_logits(engine.pair.target, [1, 2])[-1]
+    logits = oracle.all_logits(engine.loaded.target, [1, 2])[-1]
     bias = {3: 50 - logits[3], 4: 49.9 - logits[4]}
     first, second = two_runs(engine, [1, 2], temperature=0, logit_bias=bias)
     second[0].requests[0].token_ids[2] = 4
     target = SimpleNamespace(config=SimpleNamespace(dtype=dtype))  # the programs stay as they are
-    monkeypatch.setattr(engine, "pair", replace(engine.pair, target=target))
+    monkeypatch.setattr(engine, "pair", replace(engine.loaded, target=target))
     assert compare(engine, first, second) == Equality(0, near_ties, 1 - near_ties)
 
 

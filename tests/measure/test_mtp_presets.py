@@ -8,8 +8,9 @@ import pytest
 from benchmarks.recurrent import weigh_a_tree
 from eaglejax.config import TreeShape
 from eaglejax.decode.setup import ACCELERATOR
-from eaglejax.engine.memory import EngineOptions, Hardware
-from eaglejax.engine.programs import draft
+from eaglejax.engine.args import EngineArgs
+from eaglejax.engine.memory import Hardware, fit_capacity
+from eaglejax.engine.programs import PROPOSE
 from eaglejax.errors import EaglejaxError
 from eaglejax.kvcache.specs import PoolSizes
 from eaglejax.measure.ahead import AbsentEngine
@@ -35,13 +36,13 @@ def test_a_token_of_deepseek_v3_keeps_at_most_80_kib():
 
 
 def test_states_and_pages_share_one_budget():
-    pair, options = shaped("qwen3.5-27b"), EngineOptions()
+    pair, options = shaped("qwen3.5-27b"), EngineArgs()
     state = 48 * (48 * 128 * 128 * 4 + 3 * 10240 * 2)  # 147 MiB
     weights = bytes_on_each_device(pair.models)
 
     def fitted(gib, options=options, trees=ACCELERATOR.trees):
         hardware = Hardware(ACCELERATOR, [(gib * 2**30, 0)])
-        capacity = options.fit(pair.models, trees, hardware=hardware)
+        capacity = fit_capacity(options, pair.models, trees, hardware=hardware)
         pools = bytes_on_each_device(pair.models.abstract_cache(capacity.sizes))
         slots = capacity.sequences + capacity.snapshots
         assert pools == slots * state + capacity.pool_tokens * (16 + 1) * 4 * 512 * 2
@@ -79,5 +80,5 @@ def test_a_round_lowers_with_its_pools_in_place(name, device, tmp_path):
     engine.abstract_mesh = mesh_of_one(DEVICES[device])
     for step, batch in engine.calls([1], context=1024):
         text, pools = engine.lower(step, batch).as_text(), engine.pools(step)
-        assert len(pools) == (1 if step is draft else 4 if "qwen" in name else 3)
+        assert len(pools) == (1 if step is PROPOSE else 4 if "qwen" in name else 3)
         assert [shape for shape in aliased(text) if shape in pools] == pools

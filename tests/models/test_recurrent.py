@@ -9,6 +9,7 @@ import pytest
 
 import eaglejax
 from eaglejax.checkpoint.families import target_config
+from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.loading import load_models
 from eaglejax.models.target import Target
 from eaglejax.quantised import QuantisedWeight
@@ -53,13 +54,13 @@ def test_target_and_drafter_are_read_out_of_a_multimodal_checkpoint(case, refere
     model.save_pretrained(tmp_path, save_original_format=False)  # with its experts stacked
     keys, tensors = read_folder(tmp_path)
     assert {name.split(".")[1] for name in tensors} >= {"visual", "language_model"}
-    assert load_models(tmp_path).head is None
+    assert load_models(EngineArgs(tmp_path)).head is None
     with refused("holds no MTP layers", "'mtp.fc.'"):
         eaglejax.load_head(tmp_path, eaglejax.load_target(tmp_path))
 
     stored = read_folder(reference(case).head_folder)[1]
     drafter = {name: x for name, x in stored.items() if name.startswith("mtp.")}
-    pair = load_models(write_folder(tmp_path, keys, tensors | drafter), dtype="float32")
+    pair = load_models(EngineArgs(write_folder(tmp_path, keys, tensors | drafter), dtype="float32"))
     np.testing.assert_allclose(logits_of(pair.target), reference_logits(model), atol=2e-4)
     assert_same(pair.head, reference(case).head)
 

@@ -14,6 +14,7 @@ from eaglejax.checkpoint.quantised.rounding import check_quantization, held_tens
 from eaglejax.checkpoint.tensors import QuantisedTensor
 from eaglejax.checkpoint.weights import named_variables
 from eaglejax.compile.key import describe
+from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.loading import load_models
 from eaglejax.engine.weights import outline, restored
 from eaglejax.presets import DEFAULT_MODEL
@@ -57,7 +58,7 @@ def test_every_matrix_is_rounded_and_nothing_else(int8, twin):
 def test_a_pair_is_rounded_whole_and_float32_keeps_its_inputs(dtype):
     case = golden()
     speculation = {"model": case.folder / "head"}
-    pair = load_models(case.target_folder, speculation, dtype, quantization="int8")
+    pair = load_models(EngineArgs(case.target_folder, speculation, dtype, quantization="int8"))
     matrices = [w for w in weights_of(outline((pair.target, pair.head))) if w.ndim == 2]
     assert {w.rounds_inputs for w in matrices} == {dtype == "auto"}
     sizes = [w.size for w in weights_of(case.head) if jnp.issubdtype(w.dtype, jnp.floating)]
@@ -177,6 +178,6 @@ def test_logits_equal_those_of_transformers_on_dequantised_weights(case, tmp_pat
 
 @pytest.mark.exhaustive
 def test_the_bundled_head_is_found_for_a_rounded_smollm2():
-    pair = load_models(DEFAULT_MODEL, quantization="int8")
+    pair = load_models(EngineArgs(DEFAULT_MODEL, quantization="int8"))
     assert packed_of(restored(pair.head))
     assert sum(weight.nbytes for weight in weights_of(restored(pair.target))) < 145e6

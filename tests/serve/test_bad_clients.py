@@ -153,7 +153,7 @@ def test_a_full_queue_and_an_id_in_use_are_refused_until_they_clear(server, engi
 
 
 def test_tokenising_a_huge_prompt_holds_up_no_other(server, engine, monkeypatch):
-    tokenizer, began, may_end = engine.pair.tokenizer, threading.Event(), threading.Event()
+    tokenizer, began, may_end = engine.loaded.tokenizer, threading.Event(), threading.Event()
     encode = tokenizer.encode
 
     def slow_encode(text):

@@ -245,7 +245,7 @@ def parts(*texts):
 @pytest.mark.parametrize("trusted", [False, True])
 def test_a_spelt_control_token_is_refused_unless_trusted(json_engine, tmp_path, trusted):
     engine = json_engine(with_special_token(write_json_model(tmp_path / "model"), END))
-    engine.pair.tokenizer.trust_special_tokens = trusted
+    engine.loaded.tokenizer.trust_special_tokens = trusted
 
     with served(engine) as (_, client):
 

@@ -107,7 +107,7 @@ def test_the_example_in_the_docs(server, capsys):
 
 
 def test_the_thinking_switch_reaches_the_template(client, engine, monkeypatch):
-    monkeypatch.setattr(engine.pair.tokenizer.backend, "chat_template", "{{ enable_thinking }}")
+    monkeypatch.setattr(engine.loaded.tokenizer.backend, "chat_template", "{{ enable_thinking }}")
     messages, params = [{"role": "user", "content": "Hi"}], SamplingParams(max_tokens=1)
     for switch in (True, False):
         (response,) = client.stream(messages, params, enable_thinking=switch)
@@ -118,7 +118,7 @@ def test_tools_calls_and_parts_reach_the_template_as_they_do_in_the_library(
     client, engine, monkeypatch
 ):
     template = "{{ tools | tojson }}{% for m in messages %}{{ m | dictsort | tojson }}{% endfor %}"
-    tokenizer, seen = engine.pair.tokenizer, []
+    tokenizer, seen = engine.loaded.tokenizer, []
     monkeypatch.setattr(tokenizer.backend, "chat_template", template)
     monkeypatch.setattr(tokenizer, "encode", lambda text, **_: seen.append(text) or [1])
     tools = [{"z": 1, "a": 2.5}]
@@ -141,7 +141,7 @@ def test_text_gets_the_tokenizers_first_token_and_a_chat_gets_no_second_one(
     client, server, engine, monkeypatch
 ):
     first = TemplateProcessing(single="u $A", special_tokens=[("u", ids_of("u")[0])])
-    monkeypatch.setattr(engine.pair.tokenizer.backend.backend_tokenizer, "post_processor", first)
+    monkeypatch.setattr(engine.loaded.tokenizer.backend.backend_tokenizer, "post_processor", first)
     params, chat = SamplingParams(temperature=0, max_tokens=4), [{"role": "user", "content": "Hi"}]
     for prompt, text in [("Hi", "uHi"), (chat, "u:Hi\na:")]:
         responses = list(client.stream(prompt, params))
@@ -257,7 +257,7 @@ def test_benchs_figures():
 
 
 def test_logits_that_are_not_finite_fail_that_call_alone(server, engine, client):
-    sound = engine.pair.target
+    sound = engine.loaded.target
     engine.replace_weights(overflowing_at(54, sound))
     try:
         for stream in (False, True):

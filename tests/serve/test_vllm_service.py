@@ -121,7 +121,7 @@ def test_a_stop_is_named(server):
 
 
 def test_a_special_token_can_be_a_stop_string_unless_it_is_skipped(server, engine):
-    tokenizer, special = load_tokenizer(engine.pair.tokenizer.folder), text_of(TOKENS[:1])
+    tokenizer, special = load_tokenizer(engine.loaded.tokenizer.folder), text_of(TOKENS[:1])
     tokenizer.backend.add_special_tokens({"pad_token": special})
     engine.rules = replace(engine.rules, tokenizer=tokenizer)
     assert answer(server.generate(PROMPT, stop=[special])).output_ids == TOKENS[:1]
@@ -131,7 +131,7 @@ def test_a_special_token_can_be_a_stop_string_unless_it_is_skipped(server, engin
 
 def test_a_model_with_no_tokenizer_takes_only_token_ids(server, engine):
     engine.rules = replace(engine.rules, tokenizer=None)
-    engine.pair = replace(engine.pair, tokenizer=None)
+    engine.loaded = replace(engine.loaded, tokenizer=None)
     assert answer(server.generate(PROMPT)).output_ids == TOKENS[:16]
     assert server.stub.GetModelInfo(vllm.GetModelInfoRequest()).tokenizer_path == ""
     with status("INVALID_ARGUMENT", "no tokenizer"):

@@ -15,9 +15,9 @@ from eaglejax.draft.block.model import BlockConfig
 from eaglejax.draft.eagle.model import HeadConfig
 from eaglejax.draft.mtp.model import MtpConfig
 from eaglejax.draft.registry import build_head
+from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.engine import Engine
 from eaglejax.engine.loading import LoadedModels
-from eaglejax.engine.memory import EngineOptions
 from eaglejax.models.config import TargetConfig
 from eaglejax.models.sharding import place
 from eaglejax.models.target import Target
@@ -52,7 +52,7 @@ HEADS = {
     ),
     "peagle": HeadConfig("eagle3", (tiny_layer(),), (0, 2), 32, VOCAB, VOCAB, mask_token_id=1),
 }
-OPTIONS = EngineOptions(
+OPTIONS = EngineArgs(
     max_model_len=48, max_num_seqs=1, max_num_batched_tokens=6, block_size=4, num_blocks=16
 )
 

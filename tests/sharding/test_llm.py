@@ -9,9 +9,10 @@ import pytest
 import eaglejax
 from eaglejax import EaglejaxError, SamplingParams
 from eaglejax.decode.setup import CPU
+from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.loading import load_models
-from eaglejax.engine.memory import EngineOptions, Hardware
-from eaglejax.engine.programs import seat
+from eaglejax.engine.memory import Hardware, fit_capacity
+from eaglejax.engine.programs import ADD_REQUEST
 from eaglejax.models.sharding import place
 from tests.goldens import GOLDEN
 from tests.sharding.meshes import LENGTHS, NEW, TREE, explicit_mesh, pair, prompts, shard_shape
@@ -79,7 +80,7 @@ def test_a_whole_head_and_new_weights_from_anywhere_while_the_caller_has_set_ano
     with jax.set_mesh(mesh := explicit_mesh(data=4, model=2)):
         llm = make_llm(4, draft_tensor_parallel_size=1)
         assert pool_shards(llm) == [(16, 1, 4, 16), (16, 3, 4, 16)]
-        assert all(w.is_fully_replicated for w in jax.tree.leaves(llm._engine.pair.head))
+        assert all(w.is_fully_replicated for w in jax.tree.leaves(llm._engine.loaded.head))
         llm.update_weights(*jax.tree.map(np.zeros_like, pair()))
         assert answers(llm)[0].token_ids == [0] * NEW
         llm.update_weights(*place(pair(), mesh))
@@ -90,15 +91,19 @@ def test_an_engine_stays_on_the_device_that_it_was_loaded_onto(make_llm):
     with jax.default_device(chosen := jax.devices()[3]):
         runner = make_llm(1)._engine.runner
     runner.compile_jobs()[-1]()  # as `warm_up` does, on threads that see no default device
-    (program,) = (each for (step, _), each in runner.programs._compiled.items() if step is seat)
+    (program,) = (
+        each for (step, _), each in runner.programs._compiled.items() if step is ADD_REQUEST
+    )
     assert program.runtime_executable().local_devices() == [chosen]
 
 
 def test_pools_are_sized_by_the_bytes_on_each_device():
     hardware = Hardware(CPU, [(2**22, 0)])
-    options = EngineOptions(max_num_batched_tokens=8, max_num_seqs=1024, block_size=4)
-    pairs = [load_models(TARGET, None, tensor_parallel_size=size) for size in (1, 2, 4)]
-    one, two, four = (options.fit(p.models, p.trees, hardware=hardware).pages for p in pairs)
+    options = EngineArgs(max_num_batched_tokens=8, max_num_seqs=1024, block_size=4)
+    pairs = [load_models(EngineArgs(TARGET, None, tensor_parallel_size=size)) for size in (1, 2, 4)]
+    one, two, four = (
+        fit_capacity(options, p.models, p.trees, hardware=hardware).pages for p in pairs
+    )
     # Two KV heads halve once. From then on only the weights shrink.
     assert 2 * one < two < four < 3 * one
 

@@ -20,6 +20,7 @@ from eaglejax.cli import main
 from eaglejax.cli.train import train
 from eaglejax.draft.loading.load import load_head
 from eaglejax.draft.loading.locate import named_target
+from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.loading import load_models
 from eaglejax.tokenizer.tokenizer import load_tokenizer
 from eaglejax.train import evaluate, loop, run
@@ -106,8 +107,8 @@ def test_a_head_finds_its_local_target_and_never_a_namesake(model, narrow, tmp_p
     shutil.rmtree(head / "work")
     assert named_target(head) is None
     with refused("is a draft head"):
-        load_models(head)
-    assert load_models(model, {"model": str(head)}).head is not None
+        load_models(EngineArgs(head))
+    assert load_models(EngineArgs(model, {"model": str(head)})).head is not None
 
 
 def test_the_card_counts_all_but_the_borrowed_embedding(model, narrow, tmp_path, monkeypatch):

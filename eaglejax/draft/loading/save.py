@@ -13,7 +13,7 @@ from eaglejax.checkpoint.saved import write_saved
 from eaglejax.checkpoint.weights import named_variables, on_host
 from eaglejax.draft.registry import AnyHead
 from eaglejax.errors import EaglejaxError
-from eaglejax.mesh import ignoring_set_mesh
+from eaglejax.mesh import without_mesh
 from eaglejax.models.target import Target
 from eaglejax.quantised import QuantisedWeight
 
@@ -46,7 +46,7 @@ def save(model: Target | AnyHead, folder: str | os.PathLike[str], overwrite: boo
         _write_from_first_process(write, arrays)
 
 
-@ignoring_set_mesh
+@without_mesh()
 def _write_from_first_process(write: Callable[[dict], None], arrays: dict[str, jax.Array]) -> None:
     """Gather and write on process 0. The others wait, so that they may load the folder at once."""
     is_first, kept, written = jax.process_index() == 0, {}, False

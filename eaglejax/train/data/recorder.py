@@ -1,6 +1,6 @@
-"""Plain decoding of many rows at once, keeping the target's states as they are made."""
+"""Plain decoding of a batch of conversations, recording the target's hidden states."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from random import Random
 from typing import Any
@@ -14,9 +14,8 @@ from eaglejax.config import PLAIN
 from eaglejax.decode.arguments import batch_sampler
 from eaglejax.decode.round import verify
 from eaglejax.decode.sample import check_sampled
-from eaglejax.decode.setup import device_defaults, trusted_backend
+from eaglejax.decode.setup import device_defaults, initial_state, round_settings
 from eaglejax.decode.state import (
-    NO_LOGPROBS,
     Models,
     RoundSettings,
     Sequences,
@@ -26,7 +25,6 @@ from eaglejax.decode.state import (
 from eaglejax.draft.base import Committed, Drafter
 from eaglejax.draft.tree import Tree
 from eaglejax.kvcache.paged import ring_tables
-from eaglejax.kvcache.pools import KVCache
 from eaglejax.kvcache.specs import PoolSizes
 from eaglejax.models.target import Target
 from eaglejax.train.data.conversations import TurnRequest
@@ -42,7 +40,7 @@ _IDLE = np.iinfo(np.int32).max, TurnRequest([0], max_tokens=1, temperature=0.0),
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class StateCollector(Drafter):
-    """Drafts nothing, but makes `verify` hand over some of the target's states."""
+    """A drafter that drafts nothing, but makes `verify` return the hidden states of `layers`."""
 
     layers: tuple[int, ...] = field(metadata={"static": True})
 
@@ -52,7 +50,10 @@ class StateCollector(Drafter):
 
 
 class Recorder:
-    """The rows live on the host, where they are easy to edit. The cache is on the device."""
+    """Decodes one conversation in each row of a fixed batch, and keeps its hidden states.
+
+    The sequences live on the host, where they are easy to edit. The KV cache is on the device.
+    """
 
     def __init__(
         self, target: Target, aux_layers: tuple[int, ...], rows: int, capacity: int
@@ -60,14 +61,11 @@ class Recorder:
         defaults = device_defaults()
         pages_each = -(-capacity // defaults.page_size)
         self.models = Models(target, StateCollector(aux_layers))
-        backend = trusted_backend("auto", self.models, defaults.page_size, PLAIN)
-        self.settings = RoundSettings(
-            PLAIN, backend, defaults.logit_rows, state_lanes=defaults.state_lanes
-        )
+        self.settings = round_settings(self.models, PLAIN, defaults)
         # No window gives pages back, since a row may go back to any part of its old text.
         sizes = PoolSizes(defaults.page_size, rows * pages_each, sequences=rows)
-        self.cache = self.models.empty_cache(sizes)
         self.sequences = _on_host(_idle_sequences(rows, capacity, target.config.eos_token_ids))
+        self._state = initial_state(self.models, self.sequences, sizes)
         self.prompt_lengths, self.first_answers, self.numbers = np.zeros((3, rows), np.int32)
         self.only_reads = np.zeros(rows, bool)  # its answer was given
         width = len(aux_layers) * target.config.hidden_size
@@ -92,15 +90,16 @@ class Recorder:
         rows.sampler.temperature[row] = cue.temperature
 
     def step(self) -> None:
-        """Run one token for each row on average: a row with a prompt to read delays newer ones."""
+        """Run one token for each row on average: a row in prefill delays newer ones."""
         for row in np.flatnonzero(self.sequences.finished).tolist():
             self.start(row, *_IDLE)
         rows, by_age = self.sequences, np.argsort(self.numbers)
         pending = np.minimum(rows.lengths - rows.computed, len(by_age) // FEWEST_ROWS)
         chunks = np.zeros(len(pending), np.int32)
         chunks[by_age] = np.diff(np.minimum(pending[by_age].cumsum(), len(pending)), prepend=0)
-        self.cache, *results = _step(self.models, self.cache, self.sequences, chunks, self.settings)
-        self.sequences, committed = _on_host(results)
+        state = replace(self._state, sequences=self.sequences)
+        self._state, committed = _step(self.models, state, chunks, self.settings)
+        self.sequences, committed = _on_host((self._state.sequences, committed))
         live = committed.rows.live
         check_sampled(committed.next_tokens[live], self.models.target.config, "the corpus")
         places = committed.rows.sequence[live], committed.positions[live]
@@ -114,7 +113,7 @@ class Recorder:
         return self.sequences.tokens[row, start:end].tolist()
 
     def conversation(self, row: int) -> Conversation:
-        """The last token that the target writes, EOS as a rule, is a label but is never run."""
+        """Return a row's recording. Its last sampled token, usually EOS, has no hidden states."""
         known = self.sequences.computed[row]
         length = known if self.only_reads[row] else self.sequences.lengths[row]
         return Conversation(
@@ -126,12 +125,12 @@ class Recorder:
 
 
 def _on_host(tree: object) -> Any:
-    """The same pytree, of NumPy arrays that can be edited in place."""
+    """Copy a pytree to NumPy arrays that can be edited in place."""
     return jax.tree.map(np.array, tree)
 
 
 def _idle_sequences(rows: int, capacity: int, stop_ids: tuple[int, ...]) -> Sequences:
-    """Empty prompts, which count as finished."""
+    """Make empty prompts, which count as finished."""
     return Sequences.of_prompts(
         tokens=jnp.zeros((rows, capacity), jnp.int32),
         lengths=jnp.zeros(rows, jnp.int32),
@@ -141,17 +140,11 @@ def _idle_sequences(rows: int, capacity: int, stop_ids: tuple[int, ...]) -> Sequ
     )
 
 
-@partial(jax.jit, static_argnames="settings", donate_argnames="cache")
+@partial(jax.jit, static_argnames="settings", donate_argnames="state")
 def _step(
-    models: Models,
-    cache: KVCache,
-    sequences: Sequences,
-    chunks: Int32[Array, "rows"],
-    settings: RoundSettings,
-) -> tuple[KVCache, Sequences, Committed]:
+    models: Models, state: State, chunks: Int32[Array, "rows"], settings: RoundSettings
+) -> tuple[State, Committed]:
     rows = len(chunks)
-    state = State(sequences, cache, models.drafter.empty_state(rows))
-    tables = ring_tables(cache.sizes, rows)
-    plan = VerifyPlan(chunks, jnp.zeros(rows, bool), jnp.int32(NO_LOGPROBS), tokens=rows)
-    state, _, committed = verify(models, state, tables, Tree.roots(rows, 1), plan, settings)
-    return state.cache, state.sequences, committed
+    tables, plan = ring_tables(state.cache.sizes, rows), VerifyPlan.of(chunks, tokens=rows)
+    state, output = verify(models, state, tables, Tree.roots(rows, 1), plan, settings)
+    return state, output.committed
