@@ -18,7 +18,7 @@ from eaglejax.cpu.attention import attend
 from eaglejax.cpu.prepack import prepack
 from eaglejax.ops.matmul import project
 from eaglejax.ops.matmul.dense import fused_matmul, native_matmul, xla_matmul
-from eaglejax.quantised import QuantisedWeight, rounded_to_int8
+from eaglejax.quantised import QuantisedWeight, quantise_to_int8
 
 LAYERS, HIDDEN, MLP, VOCABULARY = 30, 576, 1536, 49152
 HEADS, KV_HEADS, HEAD_SIZE, PAGE_SIZE = 9, 3, 64, 16
@@ -72,7 +72,7 @@ def as_panels(weights: tuple) -> tuple:
 
 def report_products(timer: Timer) -> None:
     narrow = random_weights(jnp.bfloat16)
-    int8 = jax.tree.map(lambda matrix: jax.device_put(rounded_to_int8(np.asarray(matrix))), narrow)
+    int8 = jax.tree.map(lambda matrix: jax.device_put(quantise_to_int8(np.asarray(matrix))), narrow)
     forms = {
         "Prepacked": (project, as_panels(narrow)),
         "int8 panels": (project, as_panels(int8)),

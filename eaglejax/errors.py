@@ -76,7 +76,7 @@ def one_line(error: object) -> str:
 
 
 @contextmanager
-def about(source: str | None) -> Iterator[None]:
+def error_context(source: str | None) -> Iterator[None]:
     """Prefix any `EaglejaxError` raised inside with `source`, to say which input it is about."""
     try:
         yield

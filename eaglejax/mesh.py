@@ -28,7 +28,7 @@ def mesh_of(tree: Any) -> AnyMesh | None:
     return None
 
 
-def is_whole(tree: Any) -> bool:
+def is_unsharded(tree: Any) -> bool:
     """Whether these arrays are unsharded, so that a kernel can take them as they are."""
     mesh = mesh_of(tree)
     return mesh is None or (mesh.size == 1 and not mesh.explicit_axes)
@@ -59,7 +59,7 @@ def maybe_shard_map(
         axis_names=set(_non_manual_axes(mesh)),
         check_vma=False,  # kernels do not say which of their results differ between devices
     )
-    return lambda *arguments: mapped(*retyped(arguments, mesh, in_specs))
+    return lambda *arguments: mapped(*reshard_explicit(arguments, mesh, in_specs))
 
 
 def always_compiled(function: Callable[..., Result], **jit_options: Any) -> Callable[..., Result]:
@@ -73,7 +73,7 @@ def always_compiled(function: Callable[..., Result], **jit_options: Any) -> Call
     return call
 
 
-def retyped(tree: Any, mesh: AnyMesh, specs: Any) -> Any:
+def reshard_explicit(tree: Any, mesh: AnyMesh, specs: Any) -> Any:
     """Reshard to `specs` along Explicit axes, where JAX moves nothing unasked. XLA does Auto."""
     if not mesh.explicit_axes:
         return tree
@@ -85,7 +85,7 @@ def retyped(tree: Any, mesh: AnyMesh, specs: Any) -> Any:
     return jax.tree.map(reshard, specs, tree)
 
 
-def typed_rows(array: Any) -> PartitionSpec:
+def batch_spec(array: Any) -> PartitionSpec:
     """The sharding of the batch axis in an array's type, which shows only Explicit axes."""
     return PartitionSpec(DATA if DATA in jax.typeof(array).sharding.spec[:1] else None)
 

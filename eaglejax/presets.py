@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from eaglejax.errors import EaglejaxError, about, one_line, unknown_name
+from eaglejax.errors import EaglejaxError, error_context, one_line, unknown_name
 from eaglejax.utils.keys import RepeatedKeyError, parse_json, unique_dict
 from eaglejax.utils.textfiles import read_text
 
@@ -106,5 +106,5 @@ def _parse(path: Path) -> Any:
 
 def _normalise_keys(values: dict[Any, Any], path: Path) -> dict[str, Any]:
     names = (str(key).strip().lower().replace("-", "_") for key in values)
-    with about(str(path)):
+    with error_context(str(path)):
         return unique_dict(zip(names, values.values(), strict=True))

@@ -92,7 +92,7 @@ def to_nibbles(codes: Int8[np.ndarray, "*rows in"]) -> Shaped[np.ndarray, "*rows
     return unsigned[..., ::2] & 15 | unsigned[..., 1::2] << 4
 
 
-def rounded_to_int8(weight: Float[np.ndarray, "*stack out in"]) -> QuantisedWeight:
+def quantise_to_int8(weight: Float[np.ndarray, "*stack out in"]) -> QuantisedWeight:
     """Quantise to the nearest of 255 levels, in groups of 32 or its largest divisor that fits."""
     groups = weight.reshape(-1, math.gcd(INT8_GROUP, weight.shape[-1]))
     codes, scales = np.empty(groups.shape, np.int8), np.empty(len(groups), jnp.bfloat16)

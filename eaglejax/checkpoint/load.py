@@ -19,8 +19,8 @@ from eaglejax.checkpoint.names import (
     used_tensors,
 )
 from eaglejax.checkpoint.quantised.config import read_scheme, refuse_modelopt
-from eaglejax.checkpoint.quantised.formats import gather_packed
-from eaglejax.checkpoint.quantised.rounding import check_quantization, held_tensors
+from eaglejax.checkpoint.quantised.formats import gather_quantised
+from eaglejax.checkpoint.quantised.rounding import apply_quantization, check_quantization
 from eaglejax.checkpoint.saved import Saved
 from eaglejax.checkpoint.source import Source, find_source, is_head
 from eaglejax.checkpoint.tensors import Tensors
@@ -66,7 +66,7 @@ def load_target(
     check_divides(config.layers, axis_size(mesh, MODEL), "the target")
     stored = saved.tensors() if saved else open_checkpoint(source.base.with_weights())
     tensors = used_tensors(stored, config)
-    tensors = stack_experts(gather_packed(tensors, settings, source), source)
+    tensors = stack_experts(gather_quantised(tensors, settings, source), source)
     if source.adapter:
         config, tensors = merge_adapter(source.adapter, tensors, config)
         config = _with_token_ids(config, source)  # EOS may be a token that the adapter adds
@@ -75,7 +75,7 @@ def load_target(
     config, tensors = _resolve_tying(config, tensors)
     if not saved:
         tensors = arrange_delta_nets(tensors, config, source)
-    tensors = held_tensors(tensors, quantization, rounds_inputs=dtype != "float32")
+    tensors = apply_quantization(tensors, quantization, rounds_inputs=dtype != "float32")
     float_dtype = partial(weight_dtype, dtype=held)
     return load_weights(partial(Target, config), tensors, float_dtype, source, mesh=mesh)
 

@@ -145,7 +145,7 @@ def _stack_layer(prefix: str, parts: Tensors, source: object) -> Tensors:
 
 
 def _read_quantised(parts: list[QuantisedTensor], per_expert: int, where: str) -> QuantisedWeight:
-    read = [part.read_packed() for part in parts]
+    read = [part.read_quantised() for part in parts]
     return stack_quantised(
         [read[i : i + per_expert] for i in range(0, len(read), per_expert)], where
     )
@@ -204,5 +204,5 @@ def _by_head(heads: int, sizes: Sequence[int]) -> np.ndarray:
 def _take_rows(matrix: Tensor, rows: np.ndarray) -> Tensor:
     shape = rows.size, *matrix.shape[1:]
     if isinstance(matrix, QuantisedTensor):
-        return QuantisedTensor.of(shape, lambda: matrix.read_packed()[rows.ravel()])
+        return QuantisedTensor.of(shape, lambda: matrix.read_quantised()[rows.ravel()])
     return Tensor(shape, matrix.dtype, lambda: matrix.read()[rows.ravel()])

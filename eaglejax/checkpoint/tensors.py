@@ -35,23 +35,23 @@ class Filler(Tensor):
 class QuantisedTensor(Tensor):
     """A quantised matrix, or a stack of them. `read` dequantises it to float32."""
 
-    read_packed: Callable[[], QuantisedWeight]
+    read_quantised: Callable[[], QuantisedWeight]
 
     @classmethod
     def of(
-        cls, shape: tuple[int, ...], read_packed: Callable[[], QuantisedWeight]
+        cls, shape: tuple[int, ...], read_quantised: Callable[[], QuantisedWeight]
     ) -> "QuantisedTensor":
         def read() -> np.ndarray:
-            return np.asarray(read_packed().astype(np.float32))
+            return np.asarray(read_quantised().astype(np.float32))
 
-        return cls(shape, np.dtype(np.float32), read, read_packed)
+        return cls(shape, np.dtype(np.float32), read, read_quantised)
 
     def equals(self, other: Tensor) -> bool:
         """Compare without dequantising, which would take gigabytes for an embedding table."""
         if self is other or not isinstance(other, QuantisedTensor):
             return self is other
         (own, form), (others, other_form) = (
-            jax.tree.flatten(each.read_packed()) for each in (self, other)
+            jax.tree.flatten(each.read_quantised()) for each in (self, other)
         )
         return form == other_form and all(map(np.array_equal, own, others))  # type: ignore[operator]
 

@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding, Sharding
 from eaglejax.checkpoint.tensors import Filler, QuantisedTensor, Tensor, Tensors, is_code
 from eaglejax.errors import EaglejaxError
 from eaglejax.mesh import without_mesh
-from eaglejax.models.config import converted
+from eaglejax.models.config import checked_cast
 from eaglejax.models.sharding import place, quantised_specs, with_whole_groups
 from eaglejax.quantised import QuantisedWeight
 
@@ -47,11 +47,11 @@ def load_weights(
     for name in sorted(wanted, key=lambda name: -wanted[name].size):
         tensor, sharding = tensors[name], None if mesh is None else wanted[name].sharding
         if isinstance(tensor, QuantisedTensor):
-            value: jax.Array | QuantisedWeight = _put_quantised(tensor.read_packed(), sharding)
+            value: jax.Array | QuantisedWeight = _put_quantised(tensor.read_quantised(), sharding)
         else:
             is_weight = isinstance(variables[name], nnx.Param)
             dtype = float_dtype(tensor.dtype) if is_weight else wanted[name].dtype
-            value = _put(converted(tensor.read(), dtype, name), sharding)
+            value = _put(checked_cast(tensor.read(), dtype, name), sharding)
         # Waiting frees the host's copy before the next one is read.
         variables[name].set_value(jax.block_until_ready(value))
     return model

@@ -10,7 +10,7 @@ import grpc
 from eaglejax.cli.prompt_files import Record
 from eaglejax.cli.terminal import show_json, show_table
 from eaglejax.engine.params import SamplingParams
-from eaglejax.errors import EaglejaxError, about
+from eaglejax.errors import EaglejaxError, error_context
 from eaglejax.measure.prompts import QUESTIONS, random_prompts
 from eaglejax.serve.bench import Latency, ServedSpeed, timed_calls
 from eaglejax.serve.client import Endpoint, Prompt, request_for
@@ -70,7 +70,7 @@ def _built_in(model: Any) -> list[Record]:
 def _prompt(record: Record, model: Any) -> Prompt:
     """What `Record.prompt` does, with the tokenising left to the server."""
     asked = record.request(lambda: model.has_chat_template)
-    with about(record.source):
+    with error_context(record.source):
         switches = asked.pop("chat_template_kwargs", {})
         if not isinstance(switches, dict) or switches.keys() - {"enable_thinking"}:
             raise EaglejaxError("of chat_template_kwargs, a server takes only enable_thinking")

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from eaglejax.cli.response_format import as_structured_outputs, without_nulls
 from eaglejax.engine.params import SamplingParams, with_defaults
-from eaglejax.errors import EaglejaxError, about
+from eaglejax.errors import EaglejaxError, error_context
 from eaglejax.grammar.params import StructuredOutputsParams
-from eaglejax.utils.keys import one_of, respelt, unique_dict
+from eaglejax.utils.keys import canonical_keys, one_of, unique_dict
 from eaglejax.utils.record_settings import check_tools_once, refuse_foreign_settings, with_system
 from eaglejax.utils.textfiles import stream_records
 
@@ -41,7 +41,7 @@ class Record:
     def stated(self) -> dict[str, Any]:
         """Its keys under our names. A null key is absent, as in a table."""
         stated = {key: value for key, value in self.values.items() if value is not None}
-        with about(self.source):
+        with error_context(self.source):
             refuse_foreign_settings(stated, SETTING_KEYS)
             for name, alias in ALIASES.items():
                 if (value := one_of(stated, (name, alias))) is not None:
@@ -56,7 +56,7 @@ class Record:
 
     def params(self, defaults: SamplingParams) -> SamplingParams:
         settings = self.settings
-        with about(self.source):
+        with error_context(self.source):
             if isinstance(bias := settings.get("logit_bias"), dict):  # JSON's keys are all strings
                 pairs = ((int(k) if k.isdecimal() else k, v) for k, v in bias.items())
                 settings["logit_bias"] = unique_dict(pairs)
@@ -71,7 +71,7 @@ class Record:
         """
         stated = self.stated
         others = {key: stated[key] for key in OTHER_KEYS if stated.get(key) not in (None, [], {})}
-        with about(self.source):
+        with error_context(self.source):
             match {key: stated[key] for key in PROMPT_KEYS if key in stated}:
                 case found if len(found) != 1:
                     raise EaglejaxError(f"a record needs exactly one of {', '.join(PROMPT_KEYS)}")
@@ -94,7 +94,7 @@ class Record:
         from eaglejax.engine.prompts import read_chat, read_prompt
 
         asked = self.request(lambda: not raw and pair.text_tokenizer().has_chat_template)
-        with about(self.source):
+        with error_context(self.source):
             if "messages" in asked:
                 messages, options = asked["messages"], asked.get("chat_template_kwargs")
                 prompt = read_chat(pair, messages, options, tools=asked.get("tools"))
@@ -115,7 +115,7 @@ def _check_message_keys(messages: object) -> None:
     """A chat template would read `content`, and pass over a `Content` beside it."""
     for message in messages if isinstance(messages, list) else ():
         if isinstance(message, dict):
-            respelt(message, ("role", "content", "tool_calls"))
+            canonical_keys(message, ("role", "content", "tool_calls"))
 
 
 def _whole(value: Any) -> Any:

@@ -49,7 +49,7 @@ def supports_quantised(weights: Sequence[QuantisedWeight]) -> bool:
         has_all_rows = all(len(part) == len(w) for part in parts_of(w) if part is not None)
         return has_all_rows and Format.of(w).is_readable
 
-    return all(map(is_readable, weights)) and native.serves()
+    return all(map(is_readable, weights)) and native.is_active()
 
 
 def packed(x: Rows, *weights: QuantisedWeight | PrepackedWeight) -> Outputs:
@@ -91,7 +91,7 @@ def _item_size(part: Part | None) -> np.int64:
 
 def supports_grouped(x: Rows, stack: Stack) -> bool:
     """Whether `grouped` can run here, and can multiply x by this stack without rounding it."""
-    return is_lossless(x, stack) and stack.shape[2] >= MIN_DEPTH and native.serves()
+    return is_lossless(x, stack) and stack.shape[2] >= MIN_DEPTH and native.is_active()
 
 
 def grouped(x: Rows, experts: Int32[Array, "rows"], stack: Stack) -> Float[Array, "rows out"]:

@@ -38,7 +38,7 @@ def available() -> bool:
         return _register()
 
 
-def serves() -> bool:
+def is_active() -> bool:
     """Whether the kernels are available and the default back end is the CPU.
 
     Every platform's branch is traced, and an accelerator's host should not build them for that.

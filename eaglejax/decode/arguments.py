@@ -15,7 +15,7 @@ from eaglejax.decode.setup import device_defaults
 from eaglejax.decode.state import Models
 from eaglejax.decode.token_budget import TokenBudget, token_budget
 from eaglejax.draft.loading.checks import check_pair
-from eaglejax.draft.registry import AnyHead, check_borrower, check_draft_size, select_drafter
+from eaglejax.draft.registry import AnyHead, check_draft_size, check_kv_sharing, select_drafter
 from eaglejax.errors import (
     INT32_MAX,
     SAMPLING_CHECKS,
@@ -61,7 +61,7 @@ def checked_models(
             raise EaglejaxError(f"{caller} has no enforce_eager: call it under jax.disable_jit()")
     if head is not None:
         check_pair(head.config, target.config, "head")
-        check_borrower(head.config, config, model_devices(target))
+        check_kv_sharing(head.config, config, model_devices(target))
     check_draft_size(config, model_devices(target))
     drafter, configured = select_drafter(config, head), PLAIN if config is None else config.shape
     models = Models(target, drafter)

@@ -43,11 +43,11 @@ from eaglejax.kvcache.specs import PoolSizes, window_slots
 from eaglejax.mesh import (
     DATA,
     axis_size,
+    batch_spec,
     maybe_shard_map,
     mesh_of,
-    retyped,
+    reshard_explicit,
     split_if_even,
-    typed_rows,
 )
 from eaglejax.models.sharding import weight_specs
 from eaglejax.models.target import Target
@@ -170,7 +170,7 @@ def _generate(
         return jax.tree.map(lambda column: column[:batch], whole)
 
     results = maybe_shard_map(decode_and_share, mesh, specs, P())(models, padded, pad_token_id)
-    return retyped(results, mesh, typed_rows(prompts.tokens))
+    return reshard_explicit(results, mesh, batch_spec(prompts.tokens))
 
 
 def _decode(

@@ -49,7 +49,7 @@ def propose(
     """
     sequences, cache = state.sequences, state.cache
     inputs = DraftInputs(
-        texts=sequences.tokens,
+        token_ids=sequences.tokens,
         rows=plan.rows,
         lengths=sequences.lengths[plan.rows],
         sampler=sequences.sampler.take(plan.rows),

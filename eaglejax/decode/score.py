@@ -10,7 +10,14 @@ from jaxtyping import Array, Float, Int32
 
 from eaglejax.decode.arguments import as_array, check_unpadded_ids, checked_per_row, known_value
 from eaglejax.errors import EaglejaxError, check_number
-from eaglejax.mesh import DATA, maybe_shard_map, mesh_of, retyped, split_if_even, typed_rows
+from eaglejax.mesh import (
+    DATA,
+    batch_spec,
+    maybe_shard_map,
+    mesh_of,
+    reshard_explicit,
+    split_if_even,
+)
 from eaglejax.models.config import TargetConfig
 from eaglejax.models.layers import map_logits
 from eaglejax.models.sharding import weight_specs
@@ -50,7 +57,9 @@ def _score(
     on_mesh = maybe_shard_map(
         _score_rows, mesh, (weight_specs(target, mesh), rows, rows, rows), rows
     )
-    return retyped(on_mesh(target, tokens, lengths, temperatures), mesh, typed_rows(tokens))
+    return reshard_explicit(
+        on_mesh(target, tokens, lengths, temperatures), mesh, batch_spec(tokens)
+    )
 
 
 def _score_rows(

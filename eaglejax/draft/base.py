@@ -64,8 +64,8 @@ class Committed:
 class DraftInputs:
     """The input of `propose`: the sequences that draft, and the limits on their trees."""
 
-    texts: Int32[Array, "all_sequences capacity"]  # all tokens: a subset would be a large copy
-    rows: Int32[Array, "sequences"]  # each drafting sequence's index in `texts`
+    token_ids: Int32[Array, "all_sequences capacity"]  # all tokens: a subset would be a large copy
+    rows: Int32[Array, "sequences"]  # each drafting sequence's index in `token_ids`
     lengths: Int32[Array, "sequences"]
     sampler: Sampler
     drafter_state: DrafterState
@@ -81,7 +81,7 @@ class DraftInputs:
         return self.tokens_at(self.lengths[:, None] - 1)[:, 0]
 
     def tokens_at(self, positions: Int32[Array, "sequences n"]) -> Int32[Array, "sequences n"]:
-        return self.texts[self.rows[:, None], positions]
+        return self.token_ids[self.rows[:, None], positions]
 
 
 class Pass(NamedTuple):

@@ -56,10 +56,10 @@ class NgramDrafter(Drafter):
         self, inputs: DraftInputs
     ) -> tuple[Int32[Array, "sequences"], Int32[Array, "sequences"]]:
         """Find the longest earlier copy of each sequence's end: its length and last position."""
-        capacity, last = inputs.texts.shape[1], inputs.lengths[:, None] - 1
+        capacity, last = inputs.token_ids.shape[1], inputs.lengths[:, None] - 1
 
         def search(span: int) -> Array:
-            tokens, ends = inputs.texts[inputs.rows, :span], jnp.arange(span, dtype=jnp.int32)
+            tokens, ends = inputs.token_ids[inputs.rows, :span], jnp.arange(span, dtype=jnp.int32)
             wanted = inputs.tokens_at(last - jnp.arange(min(self.longest, span)))
             matching, matched = ends < last, jnp.zeros_like(tokens)
             for back in range(wanted.shape[1]):

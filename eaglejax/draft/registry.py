@@ -125,7 +125,7 @@ def check_draft_size(config: SpeculativeConfig | None, devices: int) -> None:
         )
 
 
-def check_borrower(head: AnyConfig, config: SpeculativeConfig | None, devices: int) -> None:
+def check_kv_sharing(head: AnyConfig, config: SpeculativeConfig | None, devices: int) -> None:
     """Check that a head that reads the target's KV can be sharded as that KV is."""
     if devices == 1 or not any(layer.shares_kv for layer in head.layers):
         return

@@ -11,7 +11,7 @@ from eaglejax.engine.outputs import FAILED, CompletionOutput, RequestOutput
 from eaglejax.engine.params import SamplingParams
 from eaglejax.engine.prompts import Prompt
 from eaglejax.engine.request import Request
-from eaglejax.errors import EaglejaxError, about
+from eaglejax.errors import EaglejaxError, error_context
 from eaglejax.progress import progress_bar
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -29,7 +29,7 @@ class Batch:
         self._engine, self._prompts = engine, prompts
         self._samples: list[list[Request]] = []
         for index, (prompt, its_params) in enumerate(zip(prompts, each, strict=True)):
-            with about(prompt.source or (f"prompt {index}" if len(prompts) > 1 else None)):
+            with error_context(prompt.source or (f"prompt {index}" if len(prompts) > 1 else None)):
                 samples = engine.rules.samples(prompt.token_ids, its_params, prompt.cache_salt)
             self._samples.append(samples)
         self.requests = [request for samples in self._samples for request in samples]

@@ -17,9 +17,15 @@ from eaglejax.draft.tree import Tree
 from eaglejax.engine.request import Request
 from eaglejax.engine.scheduler_output import SchedulerOutput
 from eaglejax.errors import EaglejaxError, GrammarError
-from eaglejax.grammar.client import PATIENCE, GrammarClient, Processes, wait_for, wait_for_any
+from eaglejax.grammar.client import (
+    MAX_WAIT_SECONDS,
+    GrammarClient,
+    GrammarWorkers,
+    wait_for,
+    wait_for_any,
+)
 from eaglejax.grammar.limits import COMPILE_SECONDS, COMPILES_SLOWLY
-from eaglejax.grammar.messages import Failure, Grammar, MaskedTree, Offer, Vocabulary
+from eaglejax.grammar.messages import Failure, Grammar, MaskedTree, TreeRequest, Vocabulary
 from eaglejax.tokenizer.tokenizer import Tokenizer
 
 CHECKS_KEPT = 32
@@ -35,7 +41,7 @@ class Grammars:
         self, tokenizer: Tokenizer | None, vocab_size: int, eos_ids: tuple[int, ...]
     ) -> None:
         self._lacking = "a tokenizer" if tokenizer is None else None if eos_ids else "an EOS token"
-        self._processes = Processes(partial(_vocabulary, tokenizer, vocab_size, eos_ids))
+        self._processes = GrammarWorkers(partial(_vocabulary, tokenizer, vocab_size, eos_ids))
         self._checked: dict[Grammar, Failure | None] = {}
         self._lock = threading.Lock()  # guards `_checked`
         self._clients: dict[Request, GrammarClient] = {}
@@ -84,7 +90,7 @@ class Grammars:
     def idle(self) -> None:
         """Wait a little for a late mask, when there is nothing else to run."""
         if busy := [client for client in self._clients.values() if client.busy]:
-            wait_for_any(busy, PATIENCE)
+            wait_for_any(busy, MAX_WAIT_SECONDS)
 
     def close(self) -> None:
         self.prepare(())
@@ -132,7 +138,7 @@ def constrain_trees(
             parts = (part[each.row].tolist() for part in (tree.tokens, tree.parents, tree.scores))
             tokens, parents, scores = parts
             clients[each.row].offer(
-                Offer(tokens, parents, scores, each.tree_size, step.shape.floor)
+                TreeRequest(tokens, parents, scores, each.tree_size, step.shape.floor)
             )
     wait_for([clients[each.row] for each in constrained])
 

@@ -33,7 +33,7 @@ from eaglejax.kvcache.paged import ring_tables
 from eaglejax.models.config import LayerConfig, TargetConfig
 from eaglejax.models.rope import Rope
 from eaglejax.models.target import Target
-from eaglejax.ops.selftest import RETRY, Fault, apart, cached_selftest
+from eaglejax.ops.selftest import RETRY, Fault, cached_selftest, in_new_thread
 
 log = logging.getLogger(__name__)
 
@@ -93,7 +93,7 @@ def graph_loops_work(device: Any) -> bool:
 @cache
 def _passes(device: Any) -> bool:
     attempt = partial(_attempt, device)
-    if failure := apart(
+    if failure := in_new_thread(
         cached_selftest, "a round with loops in CUDA graphs", SIZES, attempt, device
     ):
         log.warning("loops stay out of CUDA graphs, which is slower: %s (%s)", failure, RETRY)

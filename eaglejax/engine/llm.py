@@ -21,7 +21,7 @@ from eaglejax.engine.prompts import (
     read_chat,
     read_prompt,
 )
-from eaglejax.errors import AnswerError, EaglejaxError, about
+from eaglejax.errors import AnswerError, EaglejaxError, error_context
 from eaglejax.models.target import Target
 from eaglejax.tokenizer.chat_template import Tool
 
@@ -125,7 +125,7 @@ class LLM:
 def _read_each(read: Callable[[Any], Prompt], inputs: Sequence[Any]) -> list[Prompt]:
     prompts = []
     for index, each in enumerate(inputs):
-        with about(f"prompt {index}" if len(inputs) > 1 else None):
+        with error_context(f"prompt {index}" if len(inputs) > 1 else None):
             prompts.append(read(each))
     return prompts
 

@@ -21,14 +21,14 @@ from eaglejax.config import PLAIN, SpeculativeConfig, TreeShape
 from eaglejax.decode.setup import DeviceDefaults, device_defaults
 from eaglejax.decode.state import Models
 from eaglejax.draft.loading.checks import refuse_files
-from eaglejax.draft.loading.load import HeadReading, read_head, stated_config
-from eaglejax.draft.loading.locate import bundled_folder, named_target, own_head
+from eaglejax.draft.loading.load import HeadReport, config_from_json, read_head
+from eaglejax.draft.loading.locate import bundled_folder, default_head, named_target
 from eaglejax.draft.mtp.checkpoint import has_mtp_layers
 from eaglejax.draft.registry import (
     AnyConfig,
     AnyHead,
-    check_borrower,
     check_draft_size,
+    check_kv_sharing,
     select_drafter,
 )
 from eaglejax.engine.args import EngineArgs
@@ -39,7 +39,7 @@ from eaglejax.engine.weights import (
     prepack_weights,
     runs_natively,
 )
-from eaglejax.errors import EaglejaxError, about
+from eaglejax.errors import EaglejaxError, error_context
 from eaglejax.mesh import MODEL, without_mesh
 from eaglejax.models.config import TargetConfig
 from eaglejax.models.sharding import check_divides
@@ -62,7 +62,7 @@ class LoadedModels:
     head: AnyHead | None = None
     config: SpeculativeConfig | None = None  # None for plain decoding
     tokenizer: Tokenizer | None = None
-    reading: HeadReading | None = None
+    reading: HeadReport | None = None
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
 
     @property
@@ -116,7 +116,7 @@ def load_models(args: EngineArgs) -> LoadedModels:
         if _takes_head(config) and (found := named or _own_head(source, target.config, config)):
             head, reading = _read_head(found, target, config, dtype, args.quantization)
             on_failure.enter_context(deleted_on_failure(head))
-            check_borrower(head.config, config, args.tensor_parallel_size)
+            check_kv_sharing(head.config, config, args.tensor_parallel_size)
             config = replace(config, model=config.model or (args.model if named else None))
             loaded = replace(loaded, head=head, config=config, reading=reading)
         if runs_natively(target):
@@ -135,7 +135,7 @@ def _read_head(
     config: SpeculativeConfig,
     dtype: str,
     quantization: str | None,
-) -> tuple[AnyHead, HeadReading]:
+) -> tuple[AnyHead, HeadReport]:
     # A draft never changes the answer. So the head is int8, unless a tree is configured.
     is_free = config.shape is None and dtype == "auto" and runs_natively(target)
     return read_head(
@@ -156,14 +156,16 @@ def _find_models(
         return given, None if stated is None else find_repository(stated)
     if stated is not None:
         raise EaglejaxError(f"{given} is a head already: leave out speculative_config's model")
-    with about("the head's target (pass another as `model`, and the head in speculative_config)"):
+    with error_context(
+        "the head's target (pass another as `model`, and the head in speculative_config)"
+    ):
         target = find_source(target_name)
     return target, given.base if _takes_head(config) else None
 
 
 def _own_head(source: Source, target: TargetConfig, config: SpeculativeConfig) -> Path | None:
     """Find the bundled head, or else the target's MTP layers. None means n-gram lookup."""
-    kind = own_head(target, config.method, partial(has_mtp_layers, source.folder, target))
+    kind = default_head(target, config.method, partial(has_mtp_layers, source.folder, target))
     if kind == "bundled":
         bundled = bundled_folder(target)
         log.info("drafting with the bundled head")
@@ -197,14 +199,14 @@ def _mesh(
     if config is not None and named and (head := _stated_head(named, target)):
         if config.draft_tensor_parallel_size == size:
             check_divides((*head.layers, *target.layers), size, "the head", len(devices))
-        check_borrower(head, config, size)
+        check_kv_sharing(head, config, size)
     return Mesh(np.array(devices[:size]), (MODEL,))
 
 
 def _stated_head(head: Repository, target: TargetConfig) -> AnyConfig | None:
     """Read a head's config without its tensors. If that fails, loading will say why."""
     try:
-        return stated_config(JsonConfig.read(head.folder / "config.json"), target)
+        return config_from_json(JsonConfig.read(head.folder / "config.json"), target)
     except EaglejaxError:
         return None
 

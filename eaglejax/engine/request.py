@@ -16,7 +16,7 @@ from eaglejax.grammar.client import GrammarClient
 from eaglejax.grammar.messages import Grammar
 from eaglejax.kvcache.allocator import salt_hash
 from eaglejax.models.config import TargetConfig
-from eaglejax.tokenizer.detokenizer import Detokenizer, TextStream
+from eaglejax.tokenizer.detokenizer import Detokenizer, StopStringFilter
 from eaglejax.tokenizer.tokenizer import Tokenizer
 
 
@@ -118,7 +118,7 @@ class Request:
         if wants_prompt:
             self.prompt_logprobs = [None]
         self._tokenizer, self._vocab_size = rules.tokenizer, rules.vocab_size
-        self._text, self._detokenizer = TextStream(stop_strings(params)), None
+        self._text, self._detokenizer = StopStringFilter(stop_strings(params)), None
         if (tokenizer := rules.tokenizer) is not None:
             self._detokenizer = Detokenizer(tokenizer, self.token_ids, rules.skip_special_tokens)
 

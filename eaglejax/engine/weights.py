@@ -19,8 +19,8 @@ from eaglejax.cpu.prepack import Format, PrepackedWeight, is_prepacked, parts_of
 from eaglejax.errors import EaglejaxError
 from eaglejax.mesh import mesh_of
 from eaglejax.models.layers import Linear
-from eaglejax.models.repack import regrouped
-from eaglejax.quantised import QuantisedWeight, rounded_to_int8
+from eaglejax.models.repack import regroup
+from eaglejax.quantised import QuantisedWeight, quantise_to_int8
 
 Model = TypeVar("Model")
 
@@ -66,8 +66,10 @@ def copied_like(old: Model, new: Any, arithmetic: str) -> Model:
     def copy_whole(held: jax.Array | QuantisedWeight, weight: Any) -> jax.Array | QuantisedWeight:
         if not isinstance(held, QuantisedWeight):
             return copy(held, weight)
-        packed = weight if isinstance(weight, QuantisedWeight) else rounded_to_int8(on_host(weight))
-        packed = replace(regrouped(packed, held.group_size), rounds_inputs=held.rounds_inputs)
+        packed = (
+            weight if isinstance(weight, QuantisedWeight) else quantise_to_int8(on_host(weight))
+        )
+        packed = replace(regroup(packed, held.group_size), rounds_inputs=held.rounds_inputs)
         return jax.tree.map(copy, held, packed)
 
     weights, structure = jax.tree.flatten(old, _is_quantised)
@@ -122,7 +124,9 @@ def _misfit(held: Any, weight: Any) -> str | None:
         return "is too large for float16" if overflows else None
     if isinstance(held, QuantisedWeight):
         # One row shows the format that rounding gives.
-        packed = weight if _is_quantised(weight) else rounded_to_int8(np.zeros((1, held.shape[-1])))
+        packed = (
+            weight if _is_quantised(weight) else quantise_to_int8(np.zeros((1, held.shape[-1])))
+        )
         divides = packed.group_size % held.group_size == 0  # a mesh may have cut the groups
         if divides and _format(packed, held.group_size) == _format(held):
             return None
@@ -141,7 +145,7 @@ def _format(weight: Any, group_size: int | None = None) -> str:
 
 def runs_natively(model: Any) -> bool:
     """Whether the model is on one CPU device, and the C++ kernels are built."""
-    return mesh_of(model) is None and native.serves()
+    return mesh_of(model) is None and native.is_active()
 
 
 def prepack_weights(model: nnx.Module) -> None:

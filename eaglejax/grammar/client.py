@@ -18,11 +18,19 @@ from multiprocessing.connection import Connection, wait
 
 from eaglejax.errors import EaglejaxError
 from eaglejax.grammar.limits import ANSWER_SECONDS, COMPILE_SECONDS, MEAN_TOKEN_SECONDS
-from eaglejax.grammar.messages import Failure, Follow, Grammar, Mask, MaskedTree, Offer, Vocabulary
+from eaglejax.grammar.messages import (
+    Failure,
+    Grammar,
+    Mask,
+    MaskedTree,
+    MaskRequest,
+    TreeRequest,
+    Vocabulary,
+)
 
 KEPT_IDLE = 4  # starting a process takes several times as long as compiling a typical schema
 
-PATIENCE = 0.05  # seconds that a whole batch may wait for one reply
+MAX_WAIT_SECONDS = 0.05  # seconds that a whole batch may wait for one reply
 # The seconds by which each reply exceeds ALLOWANCE add up to a debt, which faster replies pay off.
 # With a debt of MAX_DEBT or more, a grammar gets no drafts and the batch does not wait for it.
 ALLOWANCE, MAX_DEBT = 0.005, 0.05
@@ -37,7 +45,7 @@ class GrammarClient:
 
     def __init__(
         self,
-        processes: "Processes",
+        processes: "GrammarWorkers",
         grammar: Grammar,
         text: Sequence[int],
         start: int,
@@ -50,7 +58,7 @@ class GrammarClient:
         self._processes, self._grammar, self._text, self._start = processes, grammar, text, start
         self._connection: Connection | None = None
         self._followed = start
-        self._pending: deque[Follow | Offer] = deque()
+        self._pending: deque[MaskRequest | TreeRequest] = deque()
         self._compile_seconds = compile_seconds
         self._seconds = self._debt = 0.0
         self._drafts = self._may_restart = True
@@ -69,9 +77,11 @@ class GrammarClient:
         if self.failure is None and (is_new or self._followed < len(self._text)):
             tokens = list(self._text[self._start if is_new else self._followed :])
             self._followed, self.mask, self.tree = len(self._text), b"", None
-            self._submit(Follow(tokens, self._grammar if is_new else None, self._compile_seconds))
+            self._submit(
+                MaskRequest(tokens, self._grammar if is_new else None, self._compile_seconds)
+            )
 
-    def offer(self, offer: Offer) -> None:
+    def offer(self, offer: TreeRequest) -> None:
         """Ask for a draft tree's masks, unless this grammar is too slow or failed on a draft."""
         if self._drafts and self._debt < MAX_DEBT:
             self._submit(offer)
@@ -91,7 +101,7 @@ class GrammarClient:
             self._fail(reply)
             return
         self._debt = max(self._debt + reply.seconds - ALLOWANCE, 0)
-        if isinstance(self._pending[0], Offer):
+        if isinstance(self._pending[0], TreeRequest):
             self.tree = reply.value if len(self._pending) == 1 else None  # else it is stale
         elif self._over_budget(reply.seconds):
             self._fail(Failure(f"it keeps taking more than {MEAN_TOKEN_SECONDS:g} seconds a token"))
@@ -113,7 +123,7 @@ class GrammarClient:
         self._seconds += seconds
         return self._seconds > ANSWER_SECONDS + MEAN_TOKEN_SECONDS * (self._followed - self._start)
 
-    def _submit(self, message: Follow | Offer) -> None:
+    def _submit(self, message: MaskRequest | TreeRequest) -> None:
         self._pending.append(message)
         if self._connection is not None:
             _send(self._connection, message)
@@ -127,11 +137,11 @@ class GrammarClient:
                 return
             # A grammar, or a long output so far, can fill the socket before the process reads it.
             threading.Thread(target=_send, args=(own, message), daemon=True).start()
-        self.deadline = time.monotonic() + PATIENCE * (self._debt < MAX_DEBT)
+        self.deadline = time.monotonic() + MAX_WAIT_SECONDS * (self._debt < MAX_DEBT)
 
     def _fail(self, failure: Failure) -> None:
         """Record a failure. Unless it is final, the next `follow` starts a new process."""
-        on_a_draft = isinstance(self._pending[0], Offer)
+        on_a_draft = isinstance(self._pending[0], TreeRequest)
         self.close()
         if on_a_draft:  # plain decoding might never reach that state, so give up only drafting
             self._drafts = False
@@ -158,12 +168,12 @@ def wait_for_any(clients: Sequence[GrammarClient], seconds: float | None) -> boo
     return bool(answered)
 
 
-def _send(connection: Connection, message: Follow | Offer) -> None:
+def _send(connection: Connection, message: MaskRequest | TreeRequest) -> None:
     with suppress(OSError):  # the process has died, and `listen` will tell why
         connection.send(message)
 
 
-class Processes:
+class GrammarWorkers:
     """A pool of grammar processes. It starts on first use, and ends with this object or process."""
 
     def __init__(self, vocabulary: Callable[[], Vocabulary]) -> None:

@@ -21,7 +21,7 @@ DEAD_END = "it allows no next token, although the answer is not complete"
 _LIMITS = LLParserLimits(verbose_errors=False, max_items_in_row=10**6, step_max_items=10**8)
 
 
-class Alphabet:
+class TokenIndex:
     """A vocabulary, indexed for llguidance to compute masks. Indexing takes a second or so."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
@@ -66,7 +66,7 @@ class _ExactTokenizer:
             self.tokens[token] = text.encode()
         self._special = set(filter(tokenizer.is_special_token, ids)) - tags.keys()
         self.special_token_ids = sorted(self._special)
-        # A dummy EOS, since `Alphabet.mask` handles the real ones.
+        # A dummy EOS, since `TokenIndex.mask` handles the real ones.
         self.eos_token_id = len(self.tokens)
         self.tokens.append(b"<end>")
         self.special_token_ids.append(self.eos_token_id)
@@ -81,7 +81,7 @@ class _ExactTokenizer:
 class Matcher:
     """A compiled grammar, and how far the output has advanced through it."""
 
-    def __init__(self, alphabet: Alphabet, grammar: Grammar, seconds: float) -> None:
+    def __init__(self, alphabet: TokenIndex, grammar: Grammar, seconds: float) -> None:
         self.alphabet = alphabet
         with time_limit(seconds):
             definition = _definition(grammar, alphabet)
@@ -121,7 +121,7 @@ class Matcher:
             raise EaglejaxError(DEAD_END if error.startswith("NoExtension") else error)
 
 
-def _definition(grammar: Grammar, alphabet: Alphabet) -> str:
+def _definition(grammar: Grammar, alphabet: TokenIndex) -> str:
     """Translate a user's grammar into llguidance's format."""
     match grammar.kind:
         case "json":

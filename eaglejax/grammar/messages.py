@@ -22,7 +22,7 @@ class Grammar(NamedTuple):
     whitespace: str | None  # for JSON: a regex, or None for fixed separators
 
 
-class Follow(NamedTuple):
+class MaskRequest(NamedTuple):
     """Reports the output's new tokens, and asks for the next token's `Mask`."""
 
     tokens: list[int]
@@ -30,7 +30,7 @@ class Follow(NamedTuple):
     compile_seconds: float
 
 
-class Offer(NamedTuple):
+class TreeRequest(NamedTuple):
     """Sends a draft tree, root included, and asks for a `MaskedTree` of at most `size` nodes."""
 
     tokens: list[int]

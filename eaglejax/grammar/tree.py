@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from eaglejax.errors import EaglejaxError
 from eaglejax.grammar.matcher import Matcher
-from eaglejax.grammar.messages import Mask, MaskedTree, Offer
+from eaglejax.grammar.messages import Mask, MaskedTree, TreeRequest
 
 BACKOFF_COUNT = 0.3  # the pseudo-count that a context leaves to the next shorter one
 CONTEXT = 2  # tokens
@@ -75,7 +75,7 @@ class Candidate(NamedTuple):
     parent: int  # in the new tree
 
 
-def constrain_tree(root: Matcher, prior: NgramPrior, offer: Offer) -> MaskedTree:
+def constrain_tree(root: Matcher, prior: NgramPrior, offer: TreeRequest) -> MaskedTree:
     """Return the likeliest legal tree. `root` is the grammar's state after the output so far."""
     tree, drafted = MaskedTree([], [], []), _drafts_by_path(offer)
     matchers: list[Matcher] = []
@@ -110,7 +110,7 @@ def constrain_tree(root: Matcher, prior: NgramPrior, offer: Offer) -> MaskedTree
     return tree
 
 
-def _drafts_by_path(offer: Offer) -> dict[tuple[int, ...], dict[int, float]]:
+def _drafts_by_path(offer: TreeRequest) -> dict[tuple[int, ...], dict[int, float]]:
     """Map each path in the drafter's tree to its children's probabilities, given that path."""
     drafted: dict[tuple[int, ...], dict[int, float]] = defaultdict(dict)
     paths: list[tuple[int, ...]] = [()]

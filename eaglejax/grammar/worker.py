@@ -13,8 +13,8 @@ from multiprocessing.connection import Connection, wait
 
 from eaglejax.errors import one_line
 from eaglejax.grammar.limits import cause_of_death, confine_this_process
-from eaglejax.grammar.matcher import Alphabet, Matcher
-from eaglejax.grammar.messages import Failure, Follow, Mask, MaskedTree, Offer, Reply
+from eaglejax.grammar.matcher import Matcher, TokenIndex
+from eaglejax.grammar.messages import Failure, Mask, MaskedTree, MaskRequest, Reply, TreeRequest
 from eaglejax.grammar.tree import JSON_EXAMPLES, NgramPrior, constrain_tree
 
 MAX_CAUSE = 300  # characters: llguidance may quote the whole grammar
@@ -26,7 +26,7 @@ def main(control: socket.socket) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     with Connection(os.dup(control.fileno())) as engine:
         try:
-            alphabet = Alphabet(engine.recv())
+            alphabet = TokenIndex(engine.recv())
         except ValueError as error:
             return engine.send(Failure(f"llguidance cannot use this tokenizer: {_cause(error)}"))
         engine.send(None)
@@ -59,13 +59,13 @@ def _readable_when_a_child_ends() -> int:
     return reader
 
 
-def _answer_all(engine: Connection, alphabet: Alphabet) -> None:
+def _answer_all(engine: Connection, alphabet: TokenIndex) -> None:
     """A child's loop: reply to each message, until the socket closes or the grammar fails."""
     with suppress(EOFError, OSError):
         while True:
             message = engine.recv()
             try:
-                if isinstance(message, Follow) and message.grammar:
+                if isinstance(message, MaskRequest) and message.grammar:
                     matcher = Matcher(alphabet, message.grammar, message.compile_seconds)
                     examples = JSON_EXAMPLES if message.grammar.kind == "json" else ()
                     prior = NgramPrior(map(alphabet.tokenizer.tokenize_str, examples))
@@ -76,8 +76,10 @@ def _answer_all(engine: Connection, alphabet: Alphabet) -> None:
             engine.send(Reply(value, time.process_time() - began))
 
 
-def _answer(message: Follow | Offer, matcher: Matcher, prior: NgramPrior) -> Mask | MaskedTree:
-    if isinstance(message, Offer):
+def _answer(
+    message: MaskRequest | TreeRequest, matcher: Matcher, prior: NgramPrior
+) -> Mask | MaskedTree:
+    if isinstance(message, TreeRequest):
         return constrain_tree(matcher, prior, message)
     matcher.advance(message.tokens)
     prior.learn(message.tokens)

@@ -118,7 +118,7 @@ def fold(spec: StateSpec, layer: Pending, runs: Runs, paths: Bool[Array, "sequen
     return _in_segments(runs, *span, runs.tree_size, lanes, advance, layer.pool)
 
 
-def recur_whole(spec: StateSpec, weights: Any, rows: Any) -> Array:
+def recur_uncached(spec: StateSpec, weights: Any, rows: Any) -> Array:
     """Run a layer on `[batch, length, heads, ...]`, with no cache. It is differentiable."""
     batch, length = jax.tree.leaves(rows)[0].shape[:2]
     size = min(CHUNK, length)

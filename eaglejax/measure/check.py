@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from eaglejax.draft.loading.load import HeadReading, read_head
+from eaglejax.draft.loading.load import HeadReport, read_head
 from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.engine import Engine
 from eaglejax.engine.loading import LoadedModels
@@ -30,7 +30,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class HeadCheck:
-    head: HeadReading
+    head: HeadReport
     acceptance: Acceptance
     equality: Equality
     other_readings: list[Trial]

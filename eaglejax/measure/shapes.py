@@ -11,15 +11,20 @@ from flax import nnx
 
 from eaglejax.checkpoint.families import target_config
 from eaglejax.checkpoint.quantised.config import read_scheme
-from eaglejax.checkpoint.quantised.rounding import INT8, check_quantization_name, held_tensors
-from eaglejax.checkpoint.quantised.scheme import Scheme, packed_shapes, with_packed_shapes
+from eaglejax.checkpoint.quantised.rounding import INT8, apply_quantization, check_quantization_name
+from eaglejax.checkpoint.quantised.scheme import (
+    Layout,
+    Scheme,
+    quantised_shapes,
+    with_quantised_shapes,
+)
 from eaglejax.checkpoint.tensors import QuantisedTensor, Tensor
 from eaglejax.checkpoint.weights import abstract, named_variables
 from eaglejax.config import COMPILED, Eager, SpeculativeConfig
-from eaglejax.draft.loading.load import stated_config
-from eaglejax.draft.loading.locate import bundled_folder, own_head
+from eaglejax.draft.loading.load import config_from_json
+from eaglejax.draft.loading.locate import bundled_folder, default_head
 from eaglejax.draft.mtp.checkpoint import mtp_config
-from eaglejax.draft.registry import AnyConfig, build_head, check_borrower, check_draft_size
+from eaglejax.draft.registry import AnyConfig, build_head, check_draft_size, check_kv_sharing
 from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.loading import LoadedModels, parse_speculation
 from eaglejax.errors import EaglejaxError
@@ -27,7 +32,7 @@ from eaglejax.models.config import TargetConfig, arithmetic_dtype
 from eaglejax.models.sharding import check_divides, unsplit
 from eaglejax.models.target import Target
 from eaglejax.presets import read_config
-from eaglejax.quantised import QuantisedWeight
+from eaglejax.quantised import INT8_GROUP, QuantisedWeight
 from eaglejax.utils.json_config import JsonConfig
 
 Tree = TypeVar("Tree")
@@ -83,12 +88,12 @@ def _scheme(preset: str, target: Mapping[str, Any], quantization: str | None) ->
 def _packed(model: Model, scheme: Scheme | None, quantization: str | None) -> Model:
     """With the matrices that its checkpoint packs, or else those that loading would round."""
     if scheme is not None:
-        return with_packed_shapes(model, scheme)
+        return with_quantised_shapes(model, scheme)
     variables, unread = named_variables(model), cast(Any, None)
     tensors = {name: Tensor(x.shape, x.dtype, unread) for name, x in variables.items()}
-    for name, tensor in held_tensors(tensors, quantization, rounds_inputs=True).items():
+    for name, tensor in apply_quantization(tensors, quantization, rounds_inputs=True).items():
         if isinstance(tensor, QuantisedTensor):
-            variables[name].set_value(packed_shapes(_ROUNDED, tensor.shape, jnp.bfloat16))
+            variables[name].set_value(quantised_shapes(_ROUNDED, tensor.shape, jnp.bfloat16))
     return model
 
 
@@ -102,11 +107,11 @@ def _head(
             raise EaglejaxError(f"{preset} has no shapes for the head {speculation.model}")
         if not isinstance(shapes.get("head"), dict):
             raise EaglejaxError(f"{preset} needs the head's config under `shapes`, as `head`")
-        return stated_config(JsonConfig(shapes["head"]), target, speculation.aux_layers)
-    kind = own_head(target, speculation.method, has_mtp=lambda: target.mtp_layers > 0)
+        return config_from_json(JsonConfig(shapes["head"]), target, speculation.aux_layers)
+    kind = default_head(target, speculation.method, has_mtp=lambda: target.mtp_layers > 0)
     if kind == "bundled":
         stated = JsonConfig.read(bundled_folder(target) / "config.json")
-        return stated_config(stated, target, speculation.aux_layers)
+        return config_from_json(stated, target, speculation.aux_layers)
     if kind is None and speculation.method == "mtp":
         raise EaglejaxError(f"{preset} has no MTP layers")
     return mtp_config(JsonConfig(shapes["target"]), target) if kind == "mtp" else None
@@ -124,7 +129,7 @@ def shaped_engine(
     pair = shaped_pair(preset, speculation, args.dtype, native, args.quantization)
     check_divides(pair.target.config.layers, devices, "the target")
     if pair.head is not None and speculation is not None:
-        check_borrower(pair.head.config, speculation, devices)
+        check_kv_sharing(pair.head.config, speculation, devices)
         if speculation.draft_tensor_parallel_size == 1:
             pair = replace(pair, head=unsplit(pair.head))
     return pair, args, devices

@@ -25,7 +25,7 @@ Keys = Float[Array, "batch length kv_heads head_size"]
 Values = Float[Array, "batch length kv_heads value_size"]
 
 
-def contained(keys: Heads, values: Heads) -> tuple[Heads, Heads]:
+def isolate_overflow(keys: Heads, values: Heads) -> tuple[Heads, Heads]:
     """Store an overflow as a NaN key beside a zero value, to spoil only the queries that see it.
 
     As a value it would spoil their neighbours too, since a weight of zero does not hide it.
@@ -93,7 +93,9 @@ class Attention(nnx.Module):
 
     def keys_and_values(self, k: Array, v: Array, rotate: Rotation) -> tuple[Heads, Heads]:
         """Split the outputs of `k_proj` and `v_proj` into heads, and apply norms and RoPE."""
-        return contained(self._keys(self._by_head(k), rotate), self._values(self._by_head(v)))
+        return isolate_overflow(
+            self._keys(self._by_head(k), rotate), self._values(self._by_head(v))
+        )
 
     def _by_head(self, projected: Float[Array, "*tokens width"]) -> Heads:
         return projected.reshape(*projected.shape[:-1], -1, self.config.head_size)

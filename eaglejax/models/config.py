@@ -148,7 +148,7 @@ def weight_dtype(stored: np.dtype, dtype: str) -> np.dtype:
     return stored
 
 
-def converted(values: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
+def checked_cast(values: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
     """Cast a checkpoint's tensor, and refuse it if it overflows float16."""
     with np.errstate(over="ignore"):
         result = np.asarray(values, dtype, order="C")
@@ -157,7 +157,7 @@ def converted(values: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
     return result
 
 
-def saturated(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+def saturating_cast(x: jax.Array, dtype: DTypeLike) -> jax.Array:
     """Cast to `dtype`, clipping if that is float16. A drafter's inputs need not be exact."""
     limit = float(jnp.finfo(dtype).max)
     return (x.clip(-limit, limit) if dtype == jnp.float16 else x).astype(dtype)

@@ -18,7 +18,7 @@ from eaglejax.kvcache.specs import KVSpec, StateSpec
 from eaglejax.models.attention import Attention
 from eaglejax.models.config import LayerConfig, RecurrentConfig
 from eaglejax.models.deltanet import DeltaNet
-from eaglejax.models.layers import MLP, Buffer, Hidden, Input, Linear, RMSNorm
+from eaglejax.models.layers import MLP, Buffer, Hidden, Linear, RMSNorm
 from eaglejax.models.mla import LatentAttention
 from eaglejax.models.moe import Experts, MoE, NormedRouter
 from eaglejax.models.rope import Rotation
@@ -46,12 +46,8 @@ class Block(nnx.Module):
     def kv_spec(self) -> KVSpec:
         return self.self_attn.kv_spec
 
-    def update(
-        self, residual: Hidden, inputs: Input, rotate: Rotation, attend: Attend, memory: Any
-    ) -> tuple[Hidden, Any]:
-        attended, memory = self.self_attn(inputs, rotate, attend, memory, residual.dtype)
-        x = residual + attended
-        return x + self.mlp(self.post_attention_layernorm(x, self.dtype), x.dtype), memory
+    def add_mlp(self, x: Hidden) -> Hidden:
+        return x + self.mlp(self.post_attention_layernorm(x, self.dtype), x.dtype)
 
 
 class DecoderLayer(Block):
@@ -64,7 +60,9 @@ class DecoderLayer(Block):
     def __call__(
         self, x: Hidden, rotate: Rotation, attend: Attend, memory: Any, own_input: LayerInput = None
     ) -> tuple[Hidden, Any]:
-        return self.update(x, self.input_layernorm(x, self.dtype), rotate, attend, memory)
+        normed = self.input_layernorm(x, self.dtype)
+        attended, memory = self.self_attn(normed, rotate, attend, memory, x.dtype)
+        return self.add_mlp(x + attended), memory
 
 
 class RecurrentLayer(nnx.Module):

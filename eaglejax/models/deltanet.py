@@ -21,7 +21,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int32
 
 from eaglejax.kvcache.paged import Attend, PagedAttend
-from eaglejax.kvcache.recurrence import recur_whole
+from eaglejax.kvcache.recurrence import recur_uncached
 from eaglejax.kvcache.specs import StateSpec
 from eaglejax.models.config import LayerConfig, RecurrentConfig
 from eaglejax.models.layers import Hidden, Linear, OutDtype, RMSNorm, project_all
@@ -225,6 +225,6 @@ class DeltaNet(nnx.Module):
         if isinstance(attend, PagedAttend):
             outputs, memory = attend.recur(spec, memory, taps, rows)
         else:
-            outputs = recur_whole(spec, taps, rows)
+            outputs = recur_uncached(spec, taps, rows)
         gated = self.norm(outputs).reshape(z.shape) * jax.nn.silu(z.astype(jnp.float32))
         return self.out_proj(gated.astype(x.dtype), dtype), memory

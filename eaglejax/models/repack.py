@@ -78,7 +78,7 @@ def with_columns(codes: Codes, columns: Int32[np.ndarray, "in"]) -> Codes:
     return taken
 
 
-def regrouped(weight: QuantisedWeight, size: int) -> QuantisedWeight:
+def regroup(weight: QuantisedWeight, size: int) -> QuantisedWeight:
     """Repeat scales and zeros for groups of `size`, a divisor of their own. Shapes work too."""
 
     def repeat(part: Any) -> Any:
@@ -101,7 +101,7 @@ def stack_quantised(experts: Sequence[Sequence[QuantisedWeight]], name: str) -> 
     if len({each.codes.dtype.kind in "iu" for each in parts}) > 1:
         raise EaglejaxError(f"{name} mix FP8 and integers, which is not supported")
     size = math.gcd(*(each.group_size for each in parts))
-    parts = [regrouped(each, size) for each in parts]
+    parts = [regroup(each, size) for each in parts]
 
     def join(arrays: list[Any]) -> Any:
         if len({each.dtype for each in arrays}) > 1:  # of scales
@@ -133,5 +133,5 @@ def _zeros(weight: QuantisedWeight) -> Any:
 def _unsorted(weight: QuantisedWeight) -> QuantisedWeight:
     """Undo the column order of `g_idx`, at the price of a scale for each weight."""
     places = np.argsort(_order(weight))
-    single = replace(regrouped(weight, 1), order=None)
+    single = replace(regroup(weight, 1), order=None)
     return jax.tree.map(lambda part: with_columns(part, places), single)

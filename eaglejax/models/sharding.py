@@ -27,13 +27,13 @@ from eaglejax.mesh import (
     AnyMesh,
     always_compiled,
     axis_size,
+    batch_spec,
     maybe_shard_map,
     mesh_of,
     split_if_even,
-    typed_rows,
 )
 from eaglejax.models.config import LayerConfig
-from eaglejax.models.repack import regrouped
+from eaglejax.models.repack import regroup
 from eaglejax.ops.matmul import LoraWeight
 from eaglejax.quantised import QuantisedWeight
 
@@ -92,7 +92,7 @@ def with_whole_groups(weight: Any, spec: P, mesh: AnyMesh) -> Any:
     if not (has_groups and _splits_inputs(spec)):
         return weight
     own_inputs = weight.shape[INPUTS] // axis_size(mesh, MODEL)
-    return regrouped(weight, math.gcd(weight.group_size, own_inputs))
+    return regroup(weight, math.gcd(weight.group_size, own_inputs))
 
 
 def place(models: Tree, mesh: Mesh) -> Tree:
@@ -230,5 +230,5 @@ def _batch_spec(rows: Array, mesh: AnyMesh | None) -> P:
     if rows.ndim < 2:
         return P()
     if mesh is not None and DATA in mesh.explicit_axes:
-        return typed_rows(rows)
+        return batch_spec(rows)
     return P(split_if_even(mesh, DATA, len(rows)))

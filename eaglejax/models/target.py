@@ -11,13 +11,13 @@ from jaxtyping import Array, Float, Int32
 from eaglejax.kvcache.paged import Attend
 from eaglejax.kvcache.specs import Spec
 from eaglejax.models.attention import attend_causally
-from eaglejax.models.config import FINAL_STATE, TargetConfig, saturated
+from eaglejax.models.config import FINAL_STATE, TargetConfig, saturating_cast
 from eaglejax.models.decoder import decoder_layer, rotations
 from eaglejax.models.layers import Hidden, Linear, RMSNorm, token_table
 from eaglejax.models.sharding import over_pools, row_wise
 
 
-class States(NamedTuple):
+class HiddenStates(NamedTuple):
     """The hidden states of one pass, in the dtype of its arithmetic."""
 
     entering: list[Hidden]  # entry i enters layer i; the last leaves the last layer
@@ -76,7 +76,7 @@ class Target(nnx.Module):
         return self.output_layer.logits(final)
 
     @row_wise
-    def states(self, token_ids: Int32[Array, "batch length"]) -> States:
+    def states(self, token_ids: Int32[Array, "batch length"]) -> HiddenStates:
         positions = jnp.arange(token_ids.shape[-1])
         no_memory = [None] * len(self.config.kv_layers)
         return self.run(token_ids, self.embed(token_ids), positions, attend_causally, no_memory)[0]
@@ -89,7 +89,7 @@ class Target(nnx.Module):
         positions: Int32[Array, "*tokens"],
         attend: Attend,
         memories: Sequence[Any],
-    ) -> tuple[States, list[Any]]:
+    ) -> tuple[HiddenStates, list[Any]]:
         """Run all layers. `memories` has a pool for each of `kv_specs`, and is returned updated."""
         entering, unused = [embedded], iter(memories)
         x = embedded.astype(jnp.float32)  # 16 bits would round the whole stream at every branch
@@ -100,10 +100,10 @@ class Target(nnx.Module):
             source = self.config.kv_source(layer.config) if layer.config.shares_kv else None
             memory = next(unused) if source is None else updated[source]
             x, memory = layer(x, rotate, attend, memory, own)
-            entering.append(saturated(x, embedded.dtype))
+            entering.append(saturating_cast(x, embedded.dtype))
             if source is None:
                 updated.append(memory)
-        return States(entering, self.norm(x, embedded.dtype)), updated
+        return HiddenStates(entering, self.norm(x, embedded.dtype)), updated
 
     def _layer_inputs(
         self, token_ids: Int32[Array, "*tokens"], embedded: Hidden

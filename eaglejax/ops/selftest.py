@@ -62,7 +62,7 @@ def matmul_failure(title: str, multiply: Callable, case: MatmulCase, platform: s
         device = jax.local_devices(backend=platform)[0]
     except RuntimeError:  # ahead of time, on a machine without one
         return None
-    if found := apart(_test_matmul, title, multiply, case, device):
+    if found := in_new_thread(_test_matmul, title, multiply, case, device):
         mark_provisional()  # keep the slow fallback out of the cache, so that every start warns
     return found
 
@@ -77,7 +77,7 @@ def _test_matmul(title: str, multiply: Callable, case: MatmulCase, device: Any) 
     return found and f"{found} ({RETRY})"
 
 
-def apart(test: Callable[..., str | None], *arguments: Any) -> str | None:
+def in_new_thread(test: Callable[..., str | None], *arguments: Any) -> str | None:
     """Call `test` in a new thread, which is outside whatever trace or mesh the caller is in."""
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(test, *arguments).result()

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from eaglejax.errors import EaglejaxError, about, one_line
+from eaglejax.errors import EaglejaxError, error_context, one_line
 from eaglejax.tokenizer.control_tokens import ControlTokens, unescaped
 
 Message = Mapping[str, Any]
@@ -34,7 +34,7 @@ def normalised(messages: Sequence[Message]) -> list[dict[str, Any]]:
         raise EaglejaxError("a conversation is a list of at least one message")
     copies = []
     for index, message in enumerate(messages):
-        with about(f"message {index}"):
+        with error_context(f"message {index}"):
             copies.append(_normalised(message))
     return copies
 

@@ -6,7 +6,7 @@ from itertools import islice, takewhile
 
 from tokenizers.decoders import DecodeStream
 
-from eaglejax.tokenizer.tokenizer import Tokenizer, shared_start
+from eaglejax.tokenizer.tokenizer import Tokenizer, common_prefix_length
 
 INCOMPLETE = "\ufffd"  # how a character decodes while some of its bytes are still to come
 CHARACTER_BYTES = 4  # at most, in UTF-8
@@ -48,7 +48,7 @@ class Detokenizer:
         if not repeated:
             return text
         prompts = (self._decode(repeated[: -cut or None]) for cut in range(CHARACTER_BYTES))
-        return text[max(shared_start(text, prompt) for prompt in prompts) :]
+        return text[max(common_prefix_length(text, prompt) for prompt in prompts) :]
 
     def _step(self) -> str | None:
         tokens, self._withheld = self._withheld, []
@@ -90,7 +90,7 @@ class Detokenizer:
         return self._pipeline.decode(tokens, self._skip_special)
 
 
-class TextStream:
+class StopStringFilter:
     """Finds stop strings, holding back text that may become one, so that none is retracted."""
 
     def __init__(self, stops: Sequence[str]) -> None:

@@ -142,7 +142,7 @@ class Tokenizer:
         return self._controls_under("\n".join(each for each in templates if isinstance(each, str)))
 
 
-def shared_start(first: str, second: str) -> int:
+def common_prefix_length(first: str, second: str) -> int:
     """How many leading characters two texts have in common."""
     return sum(takewhile(bool, map(str.__eq__, first, second)))
 

@@ -42,7 +42,7 @@ def evaluate_head(
         conversations=len(entries),
         coverage=float(np.isin(answers, head.target_ids).mean()),
         acceptance=chain_acceptance(head, target, entries, lane),
-        acceptance_length=tokens_a_round(head, target, entries),
+        acceptance_length=acceptance_length(head, target, entries),
     )
 
 
@@ -72,7 +72,7 @@ def chain_acceptance(
     return (accepted / np.maximum(tried, 1)).tolist()
 
 
-def tokens_a_round(head: TrainableHead, target: Target, entries: Sequence[Entry]) -> float:
+def acceptance_length(head: TrainableHead, target: Target, entries: Sequence[Entry]) -> float:
     """Measure the mean acceptance length by decoding the entries' prompts greedily."""
     prompts = [entry.read().tokens[: entry.prompt_length] for entry in entries[-DECODED_PROMPTS:]]
     lengths = np.array([len(prompt) for prompt in prompts])

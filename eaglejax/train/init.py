@@ -14,7 +14,7 @@ from eaglejax.models.target import Target
 from eaglejax.train.data.corpus import Entry
 from eaglejax.train.loss import target_rows
 from eaglejax.train.methods import recipe_of
-from eaglejax.train.methods.recipe import Sample, Start
+from eaglejax.train.methods.recipe import InitInputs, Sample
 from eaglejax.train.unpack import dequantised
 
 # The sample of states from which the target's mean distribution is estimated.
@@ -57,7 +57,7 @@ def new_head(
     def embed(tokens: np.ndarray) -> np.ndarray:
         return np.asarray(target.embed(jnp.asarray(tokens)), np.float32) @ basis
 
-    recipe_of(config).prime(head, Start(embed, basis, sample))
+    recipe_of(config).init_attention(head, InitInputs(embed, basis, sample))
     return head
 
 

@@ -16,7 +16,7 @@ from eaglejax.train.data.corpus import Entry, LaneShape, batches, shuffled_epoch
 from eaglejax.train.evaluate import chain_acceptance
 from eaglejax.train.job import Budget
 from eaglejax.train.progress import budget_bar, percentages, say
-from eaglejax.train.step import TrainState, learn, rate_at
+from eaglejax.train.step import TrainState, lr_schedule, train_step
 
 EVALUATIONS = 5  # in a run, evenly spaced
 LOSSES_KEPT = 200  # for the plot
@@ -87,13 +87,13 @@ def _steps(
     stream = batches(shuffled_epochs(setup.training), setup.lane, skip=progress.steps)
     first = next(stream)
     shardings = jax.tree.map(lambda leaf: leaf.sharding, state)
-    jitted = jax.jit(learn, donate_argnums=0, out_shardings=(shardings, None))
+    jitted = jax.jit(train_step, donate_argnums=0, out_shardings=(shardings, None))
     step = jitted.lower(state, target, first, 0.0).compile()  # before the clock starts
     started = time.monotonic() - progress.seconds
     for batch in chain([first], stream):
         # Use the step's midpoint, so that the first and last steps have a nonzero learning rate.
         middle = setup.budget.spent(progress.steps + 0.5, progress.seconds)
-        state, loss = step(state, target, batch, setup.lr_scale * rate_at(middle))
+        state, loss = step(state, target, batch, setup.lr_scale * lr_schedule(middle))
         if not np.isfinite(loss := float(loss)):
             raise EaglejaxError(f"the loss became {loss} at step {progress.steps}")
         progress.steps += 1

@@ -49,7 +49,7 @@ class TrainState:
 
 
 @with_bfloat16_matmuls
-def learn(
+def train_step(
     state: TrainState, target: Target, batch: Batch, lr_scale: float
 ) -> tuple[TrainState, Float[Array, ""]]:
     """Take one optimiser step on a batch. Return the new state and the loss."""
@@ -74,7 +74,7 @@ def learn(
     return replace(state, head=nnx.merge(graph, weights, frozen), moments=moments), loss
 
 
-def rate_at(progress: float) -> float:
+def lr_schedule(progress: float) -> float:
     """Return the learning rate's multiplier at this fraction of the budget: a trapezoid."""
     return max(0.0, min(progress / WARM_UP or FIRST_LR_SCALE, 1.0, (1 - progress) / COOL_DOWN))
 

@@ -33,25 +33,25 @@ def unique_dict(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
 
 
 @lru_cache(maxsize=1024)  # each record of a large file has the same keys
-def folded(key: str) -> str:
+def normalise_key(key: str) -> str:
     """Normalise a key's spelling: `top_p`, `top-p`, `Top P` and `topP` all give `topp`."""
     return re.sub(r"[\s_-]+", "", key).casefold()
 
 
-def respelt(keys: Iterable[str], known: Collection[str]) -> list[str]:
+def canonical_keys(keys: Iterable[str], known: Collection[str]) -> list[str]:
     """Return `keys` in order, with the `known` ones in their known spelling. Refuse repeats."""
-    ours = {folded(name): name for name in known}
+    ours = {normalise_key(name): name for name in known}
     written: dict[str, str] = {}
     for key in keys:
-        if (name := ours.get(folded(key), key)) in written:
+        if (name := ours.get(normalise_key(key), key)) in written:
             raise RepeatedKeyError.of(written[name], key)
         written[name] = key
     return list(written)
 
 
 def with_known_keys(values: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
-    """Copy `values`, with its keys passed through `respelt`."""
-    return dict(zip(respelt(values, known), values.values(), strict=True))
+    """Copy `values`, with its keys passed through `canonical_keys`."""
+    return dict(zip(canonical_keys(values, known), values.values(), strict=True))
 
 
 def one_of(values: Mapping[str, Any], aliases: Iterable[str]) -> Any:

@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 from eaglejax.errors import EaglejaxError
-from eaglejax.utils.keys import folded
+from eaglejax.utils.keys import normalise_key
 
 _UNSUPPORTED = "it is not supported, so remove it, or rename it if it is data"
 _FLATTEN = "put its fields in the record itself"
@@ -45,11 +45,13 @@ _NAMES_BY_ADVICE = {
     "prompt_embeds",
 }
 _ADVICE = {
-    folded(name): advice for advice, names in _NAMES_BY_ADVICE.items() for name in names.split()
+    normalise_key(name): advice
+    for advice, names in _NAMES_BY_ADVICE.items()
+    for name in names.split()
 }
 # These values ask for what eaglejax does anyway, so they are accepted.
 _HARMLESS = {
-    folded(name): value
+    normalise_key(name): value
     for name, value in {
         "best_of": 1,
         "num_beams": 1,
@@ -80,7 +82,7 @@ def refuse_foreign_settings(
     for key, value in record.items():
         if key in ours or value in (None, "", [], {}):
             continue
-        name, advice = folded(key), _advice(key, ours)
+        name, advice = normalise_key(key), _advice(key, ours)
         if name in _WRAPPERS and isinstance(value, dict):
             holds_settings = any(_advice(inner, ours) for inner in value)
             advice = _FLATTEN if holds_settings else None
@@ -111,8 +113,8 @@ def with_system(messages: Any, system: object) -> Any:
 @lru_cache(maxsize=1024)
 def _advice(key: str, ours: tuple[str, ...]) -> str | None:
     """Say what to write instead of `key`, or return None if it does not look like a setting."""
-    if advice := _ADVICE.get(folded(key)):
+    if advice := _ADVICE.get(normalise_key(key)):
         return advice
-    names = {folded(name): name for name in ours}
-    nearest = difflib.get_close_matches(folded(key), names, n=1, cutoff=_TYPO_SIMILARITY)
+    names = {normalise_key(name): name for name in ours}
+    nearest = difflib.get_close_matches(normalise_key(key), names, n=1, cutoff=_TYPO_SIMILARITY)
     return f"name it {names[nearest[0]]!r}, or something else if it is data" if nearest else None

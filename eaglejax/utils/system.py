@@ -7,7 +7,6 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-import jax
 import psutil
 
 from eaglejax.errors import EaglejaxError
@@ -68,6 +67,8 @@ def peak_bytes() -> int:
 
 def peak_device_bytes() -> int | None:
     """Return the first device's peak memory use, or None on a CPU."""
+    import jax  # not at the top, since `--help` imports this module
+
     return (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
 
 

@@ -14,8 +14,8 @@ from itertools import chain, groupby, islice, tee
 from pathlib import Path
 from typing import Any
 
-from eaglejax.errors import EaglejaxError, about
-from eaglejax.utils.keys import RepeatedKeyError, parse_json, respelt
+from eaglejax.errors import EaglejaxError, error_context
+from eaglejax.utils.keys import RepeatedKeyError, canonical_keys, parse_json
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ def table_rows(
         # Concatenated files repeat their header. In a single column, that could be a prompt.
         if (cells == header and len(header) > 1) or (is_fenced and cells == [_FENCE]):
             continue
-        with about(f"{path}, line {line}"):
+        with error_context(f"{path}, line {line}"):
             row = _row(cells, columns, typed)
         yield line, row
 
@@ -128,7 +128,7 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 def _columns(header: list[str], keys: Collection[str], source: str) -> list[str]:
     names = [cell.strip() or f"column_{number}" for number, cell in enumerate(header, 1)]
-    columns = [respelt([name], keys)[0] for name in names]
+    columns = [canonical_keys([name], keys)[0] for name in names]
     if twice := next((name for name in columns if columns.count(name) > 1), None):
         raise EaglejaxError(f"{source}: two columns are named {twice!r}: rename one")
     return columns

@@ -9,8 +9,8 @@ from itertools import chain, dropwhile, groupby
 from pathlib import Path
 from typing import Any
 
-from eaglejax.errors import EaglejaxError, about
-from eaglejax.utils.keys import RepeatedKeyError, folded, parse_json, with_known_keys
+from eaglejax.errors import EaglejaxError, error_context
+from eaglejax.utils.keys import RepeatedKeyError, normalise_key, parse_json, with_known_keys
 from eaglejax.utils.tables import TABLE_SUFFIXES, Line, is_header, table_rows
 
 _CHUNK_SIZE = 1 << 16  # characters: a whole JSON array may be on one line
@@ -47,7 +47,7 @@ def stream_records(
         if not isinstance(value, str | dict):
             raise EaglejaxError(f"{source}: each line must be a JSON object or string")
         named = {"prompt": value} if isinstance(value, str) else value
-        with about(source):
+        with error_context(source):
             record = with_known_keys(named, keys)
         yield source, record
 
@@ -84,8 +84,8 @@ def _chunks(path: Path) -> Iterator[Line]:
 
 
 def _starts_a_record(text: str, keys: Collection[str]) -> bool:
-    names = map(folded, re.findall(r'"([\w -]+)"\s*:', text))
-    return text.lstrip().startswith("{") and not set(map(folded, keys)).isdisjoint(names)
+    names = map(normalise_key, re.findall(r'"([\w -]+)"\s*:', text))
+    return text.lstrip().startswith("{") and not set(map(normalise_key, keys)).isdisjoint(names)
 
 
 def _whole_lines(chunks: Iterable[Line]) -> Iterator[Line]:

@@ -8,7 +8,7 @@ import pytest
 from eaglejax.checkpoint.families import target_config
 from eaglejax.models.sharding import check_divides, most_devices
 from eaglejax.presets import read_config
-from eaglejax.train.methods.recipe import layer_misfits, plain_layer
+from eaglejax.train.methods.recipe import plain_layer, unsupported_layer_features
 from tests.models.folders import refused
 from tests.models.references import torch, transformers
 
@@ -124,5 +124,5 @@ def test_a_new_head_is_a_llama_layer_that_fits_the_targets_meshes(keys, heads):
     target = target_config(keys)
     layer = plain_layer(target, None)
     assert (layer.heads, layer.kv_heads, layer.head_size, layer.latent) == (heads, 8, 64, None)
-    assert not any(layer_misfits(layer).values())
+    assert not any(unsupported_layer_features(layer).values())
     check_divides([layer], most_devices(target.layers), "the head")

@@ -17,7 +17,7 @@ CHOICES = np.int32([[3, RANDOM.choice([0, 1, 4, 5])] for _ in X])
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_chosen_experts_are_read_in_place_and_agree_with_numpy(dtype):
-    if not native.serves():
+    if not native.is_active():
         pytest.skip("the native kernels do not serve here")
     stacks = tuple(RANDOM.normal(0, 0.1, s).astype(dtype) for s in ((5, 80, 72), (5, 72, 40)))
     gate_up, down = (np.float64([*stack, 0 * stack[0]])[CHOICES] for stack in stacks)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from eaglejax import load_head, load_target, save
-from eaglejax.draft.loading.load import read_head, stated_config
+from eaglejax.draft.loading.load import config_from_json, read_head
 from eaglejax.utils.json_config import JsonConfig
 from tests.draft.block_cases import CASES, TARGET_CONFIG, TARGET_TENSORS, named
 from tests.draft.block_folders import (
@@ -113,7 +113,7 @@ def test_with_no_taps_stated_they_are_spread_over_the_target():
     sized = JsonConfig(
         config | {"hidden_size": target.hidden_size, "vocab_size": target.vocab_size}
     )
-    assert stated_config(sized, target).aux_layers == (2, 5, 8)  # of ten layers
+    assert config_from_json(sized, target).aux_layers == (2, 5, 8)  # of ten layers
 
 
 @pytest.mark.parametrize(

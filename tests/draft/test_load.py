@@ -11,7 +11,7 @@ from eaglejax.checkpoint.files import open_checkpoint
 from eaglejax.checkpoint.load import load_target
 from eaglejax.draft.eagle.checkpoint import head_config
 from eaglejax.draft.loading import locate
-from eaglejax.draft.loading.load import load_head, read_head, stated_config
+from eaglejax.draft.loading.load import config_from_json, load_head, read_head
 from eaglejax.draft.loading.locate import named_target
 from eaglejax.models.rope import LinearScaling, Rope
 from eaglejax.utils.json_config import JsonConfig
@@ -379,7 +379,7 @@ def test_dtypes_beside_a_bfloat16_checkpoint(tmp_path, option, stored, held):
 @pytest.mark.parametrize("case", GOLDEN_CASES)
 def test_a_config_alone_gives_the_same_shape(case):
     target, config, _ = golden(case)
-    alone = stated_config(JsonConfig(config), target.config)
+    alone = config_from_json(JsonConfig(config), target.config)
     loaded = load_head(GOLDEN / case / "head", target)
     assert without(vars(alone), "own_embedding") == without(vars(loaded.config), "own_embedding")
 

@@ -16,7 +16,7 @@ from tests import oracle
 from tests.goldens import golden
 from tests.models.folders import llama, write_folder
 
-pytestmark = pytest.mark.skipif(not native.serves(), reason="the native kernels do not run here")
+pytestmark = pytest.mark.skipif(not native.is_active(), reason="the native kernels do not run here")
 
 GREEDY = eaglejax.SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
 PROMPT = [5, 17]

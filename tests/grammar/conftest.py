@@ -38,7 +38,7 @@ def llm(_llm):
 @pytest.fixture
 def patient(monkeypatch):
     """So that a busy machine costs no drafts."""
-    monkeypatch.setattr(client, "PATIENCE", 60)
+    monkeypatch.setattr(client, "MAX_WAIT_SECONDS", 60)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerFast
 
 from eaglejax import EaglejaxError, StructuredOutputsParams
 from eaglejax.engine.grammars import _vocabulary
-from eaglejax.grammar.matcher import Alphabet, Matcher
+from eaglejax.grammar.matcher import Matcher, TokenIndex
 from eaglejax.tokenizer import tokenizer
 
 EOS = 256
@@ -28,7 +28,7 @@ def pipeline():
 @cache
 def alphabet():
     wrapped = tokenizer.Tokenizer(PreTrainedTokenizerFast(tokenizer_object=pipeline()), Path())
-    return Alphabet(_vocabulary(wrapped, pipeline().get_vocab_size(), (EOS,)))
+    return TokenIndex(_vocabulary(wrapped, pipeline().get_vocab_size(), (EOS,)))
 
 
 def start(**form):

@@ -63,7 +63,7 @@ def test_every_kind_and_setting_gives_plain_decodings_tokens_beside_free_request
 
 
 def test_so_they_do_when_nobody_waits_for_a_mask(llm, monkeypatch):
-    monkeypatch.setattr(client, "PATIENCE", 0)
+    monkeypatch.setattr(client, "MAX_WAIT_SECONDS", 0)
     check_a_mixed_batch(llm, [LANGUAGES["json"], LANGUAGES["choice"]])
 
 

@@ -20,7 +20,7 @@ from benchmarks.structured import schema_of
 from eaglejax import EaglejaxError, StructuredOutputsParams
 from eaglejax.engine.grammars import Grammars
 from eaglejax.grammar.client import GrammarClient, wait_for_any
-from eaglejax.grammar.messages import Offer, Reply
+from eaglejax.grammar.messages import Reply, TreeRequest
 from eaglejax.grammar.params import WHITESPACE
 from eaglejax.tokenizer.tokenizer import load_tokenizer
 from tests.engine.smol import smol_folder
@@ -32,7 +32,7 @@ VOCAB, EOS_IDS = 49_152, (0, 2)
 SCHEMA = schema_of(
     {"first_name": "string", "tags": {"items": ["a b", "c"], "most": 2}, "n": "number"}
 )
-NO_GUESS = Offer([0], [0], [0.0], size=8, floor=math.log(0.07))
+NO_GUESS = TreeRequest([0], [0], [0.0], size=8, floor=math.log(0.07))
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +96,7 @@ def test_each_nodes_mask_is_that_of_a_matcher_that_took_only_its_path(grammars, 
             while len(text) < 60 and not matcher.is_stopped():
                 candidates = [0, *rng.choice(next_tokens(guide), 2), *rng.integers(0, 99, 3), 2]
                 scores = [0.0, *-np.sort(rng.random(6))]
-                offer = Offer(
+                offer = TreeRequest(
                     list(map(int, candidates)), [0, 0, 0, 1, 1, 2, 3], scores, 12, -math.inf
                 )
                 tree = tree_for(guide, offer)
@@ -118,7 +118,7 @@ def test_a_node_does_not_get_the_mask_of_its_sibling_in_the_same_terminal(gramma
     grammar = 'start: "a" WORD "1" | "c" WORD "2"\nWORD: /[x-z]+/'
     az, cz, one, two = (tokenizer.encode(text)[0] for text in ("az", "cz", "1", "2"))
     with guide_for(grammars, [], grammar=grammar) as guide:
-        tree = tree_for(guide, Offer([0, az, cz], [0, 0, 0], [0, -0.7, -0.7], 3, -math.inf))
+        tree = tree_for(guide, TreeRequest([0, az, cz], [0, 0, 0], [0, -0.7, -0.7], 3, -math.inf))
     digits = {t: {one, two} & {*members(m)} for t, m in zip(tree.tokens, tree.masks, strict=True)}
     assert digits == {0: set(), az: {one}, cz: {two}}
 
@@ -138,7 +138,7 @@ def test_a_process_that_dies_on_a_draft_costs_only_the_drafts(grammars, tokenize
 def test_illegal_guesses_are_dropped_and_their_odds_go_to_the_legal_one(grammars, tokenizer):
     seven, word, more = (tokenizer.encode(text)[0] for text in ("7", "cat", "fish"))
     scores = np.log([1, 0.9, 0.8, 0.05, 0.04]).tolist()
-    offer = Offer([0, seven, word, word, more], [0, 0, 1, 0, 3], scores, 8, math.log(0.3))
+    offer = TreeRequest([0, seven, word, word, more], [0, 0, 1, 0, 3], scores, 8, math.log(0.3))
     with guide_for(grammars, [], regex="[a-z]+") as guide:
         assert paths(tree_for(guide, offer)) == [[], [word], [word, more]]
 
@@ -383,9 +383,9 @@ def test_a_model_needs_a_tokenizer_and_an_eos(tokenizer, has_tokenizer, eos_ids)
 
 HOLDER = """
 import sys
-from eaglejax.grammar.client import GrammarClient, Processes, wait_for_any
+from eaglejax.grammar.client import GrammarClient, GrammarWorkers, wait_for_any
 from eaglejax.grammar.messages import Grammar, Vocabulary
-processes = Processes(lambda: Vocabulary(open(sys.argv[1]).read(), 49152, (2,), {}))
+processes = GrammarWorkers(lambda: Vocabulary(open(sys.argv[1]).read(), 49152, (2,), {}))
 guide = GrammarClient(processes, Grammar("regex", "a", None), [], 0)
 guide.follow()
 print(wait_for_any([guide], None), flush=True)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from eaglejax.kvcache.recurrence import Runs, fold, recur, recur_whole
+from eaglejax.kvcache.recurrence import Runs, fold, recur, recur_uncached
 from eaglejax.kvcache.specs import PoolSizes, StateSpec, zeros
 from eaglejax.models.deltanet import DeltaRule, Rows
 
@@ -134,5 +134,5 @@ def test_a_long_run_of_one_token_that_is_never_forgotten_stays_exact():
     """The hardest system to solve: every key is alike, and b is nearly 1."""
     (row,) = random_rows(np.random.default_rng(0), 1)
     row[:, CHANNELS:] = [0] * GROUP + [0.999] * GROUP
-    found = jax.jit(partial(recur_whole, SPEC))(WEIGHTS, as_rows([[row] * 150]))
+    found = jax.jit(partial(recur_uncached, SPEC))(WEIGHTS, as_rows([[row] * 150]))
     np.testing.assert_allclose(found[0], outputs_of([row] * 150), atol=2e-5)

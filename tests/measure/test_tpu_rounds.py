@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from eaglejax.engine.programs import PROPOSE
 from eaglejax.measure.ahead import AbsentEngine
 from eaglejax.measure.devices import accelerator
 from eaglejax.measure.shapes import shaped_engine

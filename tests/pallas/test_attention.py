@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from eaglejax.models.attention import contained
+from eaglejax.models.attention import isolate_overflow
 from eaglejax.ops.attention import BACKENDS, paged_attention
 from eaglejax.ops.attention.layout import write_rows
 from tests.pallas.cases import (
@@ -114,7 +114,7 @@ def test_an_overflow_spoils_only_the_queries_that_see_it(backend):
     entry, offset = divmod(seen.tree_start[first] + node, case.page_size)
     ones = jnp.ones((1, case.kv_heads, case.head_size))
     place = seen.page_table[sequence, entry][None], offset[None]
-    pool = write_rows(pool, *place, *contained(ones, ones.at[..., 3].set(jnp.inf)))
+    pool = write_rows(pool, *place, *isolate_overflow(ones, ones.at[..., 3].set(jnp.inf)))
     out = np.asarray(paged_attention(q, pool, seen, scale=case.scale, backend=backend))
 
     spoilt = np.zeros(len(q), bool)

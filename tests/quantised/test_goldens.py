@@ -9,7 +9,7 @@ import pytest
 
 import eaglejax
 from eaglejax.checkpoint.quantised.config import read_scheme
-from eaglejax.checkpoint.quantised.scheme import with_packed_shapes
+from eaglejax.checkpoint.quantised.scheme import with_quantised_shapes
 from eaglejax.checkpoint.weights import abstract
 from eaglejax.models.target import Target
 from eaglejax.utils.json_config import JsonConfig
@@ -37,7 +37,7 @@ def test_each_has_the_layout_that_its_config_foretells_and_is_near_its_source(ca
         eaglejax.load_target(folder),
         read_scheme(JsonConfig.read(folder / "config.json")),
     )
-    shaped = with_packed_shapes(abstract(partial(Target, target.config)), scheme)
+    shaped = with_quantised_shapes(abstract(partial(Target, target.config)), scheme)
     found, foretold = (jax.tree.map(np.shape, weights_of(each)) for each in (target, shaped))
     assert found == foretold
     if source := expected(case).get("quantised_from"):

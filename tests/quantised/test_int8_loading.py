@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import eaglejax
-from eaglejax.checkpoint.quantised.rounding import check_quantization, held_tensors
+from eaglejax.checkpoint.quantised.rounding import apply_quantization, check_quantization
 from eaglejax.checkpoint.tensors import QuantisedTensor
 from eaglejax.checkpoint.weights import named_variables
 from eaglejax.compile.key import describe
@@ -18,7 +18,7 @@ from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.loading import load_models
 from eaglejax.engine.weights import outline, restored
 from eaglejax.presets import DEFAULT_MODEL
-from eaglejax.quantised import QuantisedWeight, rounded_to_int8
+from eaglejax.quantised import QuantisedWeight, quantise_to_int8
 from eaglejax.utils.json_config import JsonConfig
 from tests.checkpoint.test_lora import CONFIG, QUERY, TENSORS, factors, unmerged, write_adapter
 from tests.goldens import golden
@@ -38,7 +38,7 @@ def test_rounding_is_within_half_a_step_of_each_group(width, group, dtype):
     sizes = np.repeat(10.0 ** rng.uniform(-3, 3, (2, 200, width // group)), group, -1)
     weight = (rng.normal(size=sizes.shape) * sizes).astype(jnp.dtype(dtype))
     weight[0, 3] = 0
-    packed, exact = rounded_to_int8(weight), weight.astype(np.float64)
+    packed, exact = quantise_to_int8(weight), weight.astype(np.float64)
     assert (packed.shape, packed.group_size) == (weight.shape, group)
     assert packed.nbytes == weight.size + 2 * weight.size // group
     errors, largest = (
@@ -67,9 +67,9 @@ def test_a_pair_is_rounded_whole_and_float32_keeps_its_inputs(dtype):
 
 
 def test_float32_keeps_the_inputs_of_a_checkpoints_own_packed_weights():
-    stored = rounded_to_int8(np.ones((2, 32), np.float32))
-    held = held_tensors({"w": QuantisedTensor.of(stored.shape, lambda: stored)}, None, False)
-    assert not held["w"].read_packed().rounds_inputs
+    stored = quantise_to_int8(np.ones((2, 32), np.float32))
+    held = apply_quantization({"w": QuantisedTensor.of(stored.shape, lambda: stored)}, None, False)
+    assert not held["w"].read_quantised().rounds_inputs
 
 
 def test_an_adapter_is_merged_before_rounding(tmp_path):

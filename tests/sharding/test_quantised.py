@@ -9,7 +9,7 @@ import pytest
 
 import eaglejax
 from eaglejax.checkpoint.quantised.config import read_scheme
-from eaglejax.checkpoint.quantised.scheme import with_packed_shapes
+from eaglejax.checkpoint.quantised.scheme import with_quantised_shapes
 from eaglejax.checkpoint.weights import abstract
 from eaglejax.models.sharding import bytes_on_each_device, place, unsplit
 from eaglejax.models.target import Target
@@ -70,7 +70,7 @@ def test_loading_and_placing_give_each_device_its_share(name, tmp_path):
         is_whole = path.endswith(("k_proj.weight", "v_proj.weight", "gate.weight"))
         assert weight.codes.size // np.prod(shard_shape(weight.codes)) == (1 if is_whole else 4)
     scheme = read_scheme(JsonConfig.read(folder / "config.json"))
-    shaped = place(with_packed_shapes(abstract(partial(Target, whole.config)), scheme), mesh)
+    shaped = place(with_quantised_shapes(abstract(partial(Target, whole.config)), scheme), mesh)
     shares = [
         jax.tree.map(shard_shape, weights_of(x)) for x in (target, place(whole, mesh), shaped)
     ]

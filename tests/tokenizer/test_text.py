@@ -3,7 +3,7 @@
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from eaglejax.tokenizer.detokenizer import TextStream
+from eaglejax.tokenizer.detokenizer import StopStringFilter
 
 
 def first_stop(pieces, stops):
@@ -26,7 +26,7 @@ def first_stop(pieces, stops):
 @example(["a", "béa"], ["abéa", "é"])
 @example(["aéb"], ["b", "éb"])
 def test_streamed_text_adds_up_to_the_whole_and_is_never_taken_back(pieces, stops):
-    stream, shown, used, found = TextStream(stops), "", 0, None
+    stream, shown, used, found = StopStringFilter(stops), "", 0, None
     for piece in pieces:
         used += 1
         if found := stream.add(piece, may_stop=True):
@@ -36,7 +36,7 @@ def test_streamed_text_adds_up_to_the_whole_and_is_never_taken_back(pieces, stop
 
 
 def test_text_is_held_only_while_it_could_become_a_stop():
-    stream, shown = TextStream(["abb"]), []
+    stream, shown = StopStringFilter(["abb"]), []
     for piece in ["b", "a", "b", "a", "", "é"]:
         stream.add(piece, may_stop=True)
         shown.append(stream.read(final=False))

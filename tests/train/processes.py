@@ -40,7 +40,7 @@ def train(arguments, devices=1, killed=None):
     jax.config.update("jax_num_cpu_devices", devices)
     job.HeadSizes = partial(job.HeadSizes, draft_vocab_size=32)
     generate.SHARD_SECONDS = 1e9  # so that the moments fall in the same places on any machine
-    evaluate.tokens_a_round = lambda *_: 0.0  # slow to compile, and no part of the head
+    evaluate.acceptance_length = lambda *_: 0.0  # slow to compile, and no part of the head
     if killed:
         kill_at(*MOMENTS[killed])
     return main.run(arguments)

@@ -162,7 +162,7 @@ def test_a_layout_that_would_change_a_head_is_refused(name, layout, cause, tmp_p
 @pytest.fixture
 def teach(tmp_path, monkeypatch):
     """`teach(folder, flags)` runs the command on one answer. It gives the head that is written."""
-    monkeypatch.setattr(evaluate, "tokens_a_round", lambda *_: 0.0)  # slow to compile
+    monkeypatch.setattr(evaluate, "acceptance_length", lambda *_: 0.0)  # slow to compile
     # As with a real target, the head drafts only some tokens, and has the target's rows for them.
     monkeypatch.setattr(job, "HeadSizes", partial(HeadSizes, draft_vocab_size=32))
     model = write_chat_model(tmp_path / "model")

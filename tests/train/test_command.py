@@ -27,7 +27,7 @@ from eaglejax.train import evaluate, loop, run
 from eaglejax.train.checkpoints import Checkpoints
 from eaglejax.train.data.conversations import ConversationGenerator
 from eaglejax.train.data.corpus import Corpus
-from eaglejax.train.data.generate import ROWS, Part, conversations
+from eaglejax.train.data.generate import ROWS, Task, conversations
 from eaglejax.train.data.recorder import Recorder
 from eaglejax.train.export.output import Output, claim_output
 from eaglejax.train.job import Job
@@ -70,7 +70,7 @@ def test_a_head_of_another_width_trains_on_the_given_answers(model, narrow):
 
 
 def test_training_goes_on_from_a_head_and_replaces_it(model, narrow, tmp_path, monkeypatch):
-    monkeypatch.setattr(evaluate, "tokens_a_round", lambda *_: 0.0)  # slow, and done above
+    monkeypatch.setattr(evaluate, "acceptance_length", lambda *_: 0.0)  # slow, and done above
     folder, target = shutil.copytree(narrow, tmp_path / "head"), load_target(model)
     flags = {"from_head": str(folder), "layout": "eaglejax", "overwrite": True}
     train(folder, model, data=narrow / "data.json", train_steps=2, **flags)
@@ -98,8 +98,8 @@ def test_a_model_is_named_as_others_know_it(tmp_path, monkeypatch):
 
 
 def test_a_head_finds_its_local_target_and_never_a_namesake(model, narrow, tmp_path, monkeypatch):
-    monkeypatch.setattr(loop, "learn", lambda learner, *_: (learner, 1.0))  # slow to compile
-    monkeypatch.setattr(evaluate, "tokens_a_round", lambda *_: 0.0)
+    monkeypatch.setattr(loop, "train_step", lambda state, *_: (state, 1.0))  # slow to compile
+    monkeypatch.setattr(evaluate, "acceptance_length", lambda *_: 0.0)
     shutil.copytree(model, tmp_path / Path(model).name)
     train(head := tmp_path / "head", model, data=narrow / "data.json", train_steps=1)
     assert "speculators_config" in json.loads((head / "config.json").read_text())
@@ -123,8 +123,8 @@ def test_the_card_counts_all_but_the_borrowed_embedding(model, narrow, tmp_path,
 
 
 def test_a_head_left_unpublished_goes_only_to_its_own_command(model, narrow, tmp_path, monkeypatch):
-    monkeypatch.setattr(loop, "learn", lambda learner, *_: (learner, 1.0))  # slow to compile
-    monkeypatch.setattr(evaluate, "tokens_a_round", lambda *_: 0.0)
+    monkeypatch.setattr(loop, "train_step", lambda state, *_: (state, 1.0))  # slow to compile
+    monkeypatch.setattr(evaluate, "acceptance_length", lambda *_: 0.0)
     shutil.copytree(narrow / "work", tmp_path / "work")
     command = partial(train, tmp_path, model, data=narrow / "data.json", train_steps=1)
     with monkeypatch.context() as patch:
@@ -133,7 +133,7 @@ def test_a_head_left_unpublished_goes_only_to_its_own_command(model, narrow, tmp
     with refused("from a run with other flags"):
         command(head_width=8)
     assert not (tmp_path / "config.json").exists()
-    monkeypatch.delattr(loop, "learn")  # no step is taken again
+    monkeypatch.delattr(loop, "train_step")  # no step is taken again
     command(head_width=12, layout="eaglejax")
     assert (tmp_path / "eaglejax.json").exists()
     assert load_head(tmp_path, load_target(model)).config.hidden_size == 12
@@ -169,8 +169,8 @@ def test_a_smaller_budget_ends_a_run_that_stopped_before_any_evaluation(
 
     monkeypatch.setattr(Checkpoints, "save", save_and_stop)
     monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
-    monkeypatch.setattr(loop, "learn", lambda learner, *_: (learner, 1.0))  # slow to compile
-    monkeypatch.setattr(evaluate, "tokens_a_round", lambda *_: 0.0)
+    monkeypatch.setattr(loop, "train_step", lambda state, *_: (state, 1.0))  # slow to compile
+    monkeypatch.setattr(evaluate, "acceptance_length", lambda *_: 0.0)
     shutil.copytree(narrow / "work", tmp_path / "work")
     command = partial(train, tmp_path, model, data=narrow / "data.json", head_width=12)
     with pytest.raises(KeyboardInterrupt):
@@ -183,9 +183,9 @@ def test_recorded_states_are_those_of_the_final_text(model):
     """Rows are reused and prompts rewritten, so a stale state would be easy to keep."""
     target = load_target(model, "float32")
     layers = choose_aux_layers(target.config)
-    playwright = ConversationGenerator(load_tokenizer(Path(model)), CONTEXT, [END])
-    parts = map(Part, count(), repeat(playwright.improvise))
-    stream = conversations(Recorder(target, layers, ROWS, CONTEXT), playwright.tokenizer, parts)
+    generator = ConversationGenerator(load_tokenizer(Path(model)), CONTEXT, [END])
+    parts = map(Task, count(), repeat(generator.self_chat))
+    stream = conversations(Recorder(target, layers, ROWS, CONTEXT), generator.tokenizer, parts)
     written = list(islice(stream, 2 * ROWS))
 
     tokens = np.stack([np.pad(each.tokens, (0, CONTEXT - len(each.tokens))) for each in written])
@@ -197,25 +197,25 @@ def test_recorded_states_are_those_of_the_final_text(model):
 
 
 def test_a_second_turn_holds_the_first_and_is_trained_on_from_its_answer(model):
-    playwright, seconds = ConversationGenerator(load_tokenizer(Path(model)), 512, [END]), 0
+    generator, seconds = ConversationGenerator(load_tokenizer(Path(model)), 512, [END]), 0
     for number in range(60):
-        script = playwright.improvise(Random(number))
-        cues = [next(script)]
+        turns = generator.self_chat(Random(number))
+        requests = [next(turns)]
         with suppress(StopIteration):
             while True:
-                cues.append(script.send(" w7"))
-        if (start := cues[-1].first_answer) is not None:
+                requests.append(turns.send(" w7"))
+        if (start := requests[-1].first_answer) is not None:
             seconds += 1
-            assert cues[-1].prompt[start - 1 : start + 3] == [3, 7, END, 2]  # as in TEMPLATE
-            assert len(cues[-1].prompt) + cues[-1].max_tokens == start + 320
+            assert requests[-1].prompt[start - 1 : start + 3] == [3, 7, END, 2]  # as in TEMPLATE
+            assert len(requests[-1].prompt) + requests[-1].max_tokens == start + 320
     assert 0 < seconds < 20
 
 
 def test_a_model_with_no_chat_template_gets_a_plain_one(tmp_path):
-    playwright = ConversationGenerator(
+    generator = ConversationGenerator(
         load_tokenizer(write_chat_model(tmp_path, None)), CONTEXT, [END]
     )
-    assert playwright.opening() == "User: "
+    assert generator.opening() == "User: "
 
 
 def test_a_head_is_not_overwritten_unasked(model, narrow):

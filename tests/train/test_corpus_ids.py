@@ -48,11 +48,11 @@ def learned(tmp_path):
 
     def learned(tokenizer, record, eos_ids=(EOS,)):
         (tmp_path / "data.jsonl").write_text(json.dumps(record))
-        playwright, found = ConversationGenerator(tokenizer, LENGTH, eos_ids), []
+        generator, found = ConversationGenerator(tokenizer, LENGTH, eos_ids), []
         for example in read_examples(tmp_path / "data.jsonl", regenerate=False):
-            for cue in playwright.follow(example, Random(0)):
-                ids = np.int32([*cue.prompt, *cue.answer])
-                whole = Conversation(ids, np.zeros((len(ids), 1), np.float32), len(cue.prompt))
+            for request in generator.from_example(example, Random(0)):
+                ids = np.int32([*request.prompt, *request.answer])
+                whole = Conversation(ids, np.zeros((len(ids), 1), np.float32), len(request.prompt))
                 batch = pack([[whole]], LaneShape(LENGTH, LENGTH))
                 found.append(
                     (ids.tolist(), (np.array(batch.rows)[np.array(batch.live)] + 2).tolist())
@@ -163,8 +163,8 @@ def test_whatever_is_not_learned_whole_is_counted_and_named_by_its_line(smol, tm
     (data := tmp_path / "data.jsonl").write_text(
         "\n".join(json.dumps({"messages": c}) for c in chats)
     )
-    playwright = ConversationGenerator(smol, LENGTH, [EOS])
-    found = validate_dataset(data, False, lambda example: playwright.read(example).shortfall)
+    generator = ConversationGenerator(smol, LENGTH, [EOS])
+    found = validate_dataset(data, False, lambda example: generator.read(example).shortfall)
     assert found.usable == 4
     assert list(found.summary()) == [
         "1 of 7 answers skipped, as the prompt leaves no room within --max-length (line 2)",

@@ -13,11 +13,11 @@ from eaglejax.draft.eagle.model import EagleHead
 from eaglejax.models.config import LayerConfig, TargetConfig
 from eaglejax.models.rope import Rope
 from eaglejax.train.methods import METHODS
-from eaglejax.train.methods import block as block_priming
-from eaglejax.train.methods.eagle import head_config, prime
-from eaglejax.train.methods.recipe import HeadSizes, Sample, Start
+from eaglejax.train.methods import block as block_method
+from eaglejax.train.methods.eagle import head_config, init_attention
+from eaglejax.train.methods.recipe import HeadSizes, InitInputs, Sample
 from eaglejax.train.mixed_precision import with_bfloat16_matmuls
-from eaglejax.train.step import TrainState, rate_at
+from eaglejax.train.step import TrainState, lr_schedule
 
 
 def test_primed_heads_seek_their_own_row_and_the_earlier_token():
@@ -25,7 +25,7 @@ def test_primed_heads_seek_their_own_row_and_the_earlier_token():
     config = head_config(TargetConfig((layer,), 200, 256, tied_embeddings=True), "float32")
     head, random = EagleHead(config, nnx.Rngs(0)), np.random.default_rng(0)
     table = random.normal(size=(200, 96))
-    prime(head, Start(table.__getitem__, np.eye(96), Sample(np.arange(200), None)))
+    init_attention(head, InitInputs(table.__getitem__, np.eye(96), Sample(np.arange(200), None)))
 
     text = np.tile(np.arange(20), 2)
     features = np.hstack([table[text[:-1]], random.normal(size=(39, 2 * 96))])
@@ -52,7 +52,9 @@ def test_a_primed_block_seeks_the_contexts_last_row_and_the_anchor():
     # As in a real model, tokens have a part in common, and so have states.
     table = random.normal(size=(200, 96)) + random.normal(size=96)
     states = 30 * (random.normal(size=(400, 3 * 96)) + random.normal(size=3 * 96))
-    block_priming.prime(head, Start(table.__getitem__, np.eye(96), Sample(np.arange(199), states)))
+    block_method.init_attention(
+        head, InitInputs(table.__getitem__, np.eye(96), Sample(np.arange(199), states))
+    )
 
     @jax.jit
     def scores(head):
@@ -90,7 +92,7 @@ def test_bfloat16_products_give_nearly_the_same_gradients():
 
 
 def test_the_first_step_against_the_clock_learns():
-    assert rate_at(0.0) > 0
+    assert lr_schedule(0.0) > 0
 
 
 def test_a_learner_holds_float32_weights_and_computes_in_bfloat16():
@@ -102,7 +104,7 @@ def test_a_learner_holds_float32_weights_and_computes_in_bfloat16():
         head = optax.tree.cast(EagleHead(config, nnx.Rngs(0)), jnp.bfloat16)
         return TrainState.start(head, anchored=False)
 
-    learner = jax.eval_shape(start)
-    floats = [leaf for leaf in jax.tree.leaves(learner) if jnp.issubdtype(leaf.dtype, jnp.floating)]
+    state = jax.eval_shape(start)
+    floats = [leaf for leaf in jax.tree.leaves(state) if jnp.issubdtype(leaf.dtype, jnp.floating)]
     assert {leaf.dtype.name for leaf in floats} == {"float32"}
-    assert learner.head.config.dtype == "bfloat16"
+    assert state.head.config.dtype == "bfloat16"

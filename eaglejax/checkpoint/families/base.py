@@ -68,7 +68,7 @@ def read_layer(
 
 
 def no_windows(config: JsonConfig, count: int) -> list[Window]:
-    if any(stated_windows(config, count)):
+    if any(layer_type_windows(config, count)):
         raise config.error(f"layer type {SLIDING!r} is not supported in this family")
     return [None] * count
 
@@ -129,7 +129,7 @@ def read_experts(config: JsonConfig, count_key: str, chosen_key: str) -> Experts
     return ExpertsConfig(count, chosen, size, normalise=normalise)
 
 
-def stated_windows(config: JsonConfig, count: int) -> list[Window]:
+def layer_type_windows(config: JsonConfig, count: int) -> list[Window]:
     """Read each layer's sliding window from `layer_types`. Return [] if that key is absent."""
     kinds = config.texts("layer_types")[:count]  # a head's list may be its target's
     if 0 < len(kinds) < count:
@@ -144,7 +144,7 @@ def read_windows(config: JsonConfig, count: int, first: int = 28) -> list[Window
 
     With the older key, layers slide from `max_window_layers` on, which defaults to `first`.
     """
-    if windows := stated_windows(config, count):
+    if windows := layer_type_windows(config, count):
         return windows
     sliding = config.flag("use_sliding_window") and "sliding_window" in config
     first = config.index("max_window_layers", first) if sliding else count

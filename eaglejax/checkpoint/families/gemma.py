@@ -7,9 +7,9 @@ from eaglejax.checkpoint.families.base import (
     SLIDING,
     Family,
     Window,
+    layer_type_windows,
     read_experts,
     read_layer,
-    stated_windows,
 )
 from eaglejax.models.config import LayerConfig, TargetConfig
 from eaglejax.utils.json_config import JsonConfig
@@ -19,7 +19,7 @@ _GEMMA4_ROPES = {FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.
 
 def _windows(config: JsonConfig, count: int) -> list[Window]:
     period = config.count("sliding_window_pattern", 6)
-    return stated_windows(config, count) or [
+    return layer_type_windows(config, count) or [
         config.count("sliding_window") if (index + 1) % period else None for index in range(count)
     ]
 

@@ -1,12 +1,12 @@
 """Llama, and Mistral, which is Llama with a sliding window."""
 
-from eaglejax.checkpoint.families.base import Family, Window, stated_windows
+from eaglejax.checkpoint.families.base import Family, Window, layer_type_windows
 from eaglejax.utils.json_config import JsonConfig
 
 
 def _mistral_windows(config: JsonConfig, count: int) -> list[Window]:
     window = config.count("sliding_window") if "sliding_window" in config else None
-    return stated_windows(config, count) or [window] * count
+    return layer_type_windows(config, count) or [window] * count
 
 
 _DEFAULTS = {

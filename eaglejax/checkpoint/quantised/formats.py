@@ -44,7 +44,7 @@ _OF_ACTIVATIONS = re.compile(
 )
 
 
-def gather_packed(tensors: Tensors, config: JsonConfig, source: object) -> Tensors:
+def gather_quantised(tensors: Tensors, config: JsonConfig, source: object) -> Tensors:
     """Replace each quantised module's tensors with one lazy `QuantisedTensor`, named as a weight.
 
     Any layer may be left unquantised, so its tensors decide whether it is; the config says how.

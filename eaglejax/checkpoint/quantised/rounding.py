@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from eaglejax.checkpoint.quantised.config import read_scheme
 from eaglejax.checkpoint.tensors import QuantisedTensor, Tensor, Tensors
 from eaglejax.errors import EaglejaxError, unknown_name
-from eaglejax.quantised import QuantisedWeight, rounded_to_int8
+from eaglejax.quantised import QuantisedWeight, quantise_to_int8
 from eaglejax.utils.json_config import JsonConfig
 
 INT8 = "int8"
@@ -44,13 +44,13 @@ def check_quantization(quantization: str | None, config: JsonConfig, source: obj
         )
 
 
-def held_tensors(tensors: Tensors, quantization: str | None, rounds_inputs: bool) -> Tensors:
+def apply_quantization(tensors: Tensors, quantization: str | None, rounds_inputs: bool) -> Tensors:
     """Apply `quantization` to the tensors lazily, and set `rounds_inputs` on quantised ones."""
 
     def read(tensor: Tensor) -> QuantisedWeight:
         if isinstance(tensor, QuantisedTensor):
-            return replace(tensor.read_packed(), rounds_inputs=rounds_inputs)
-        return replace(rounded_to_int8(tensor.read()), rounds_inputs=rounds_inputs)
+            return replace(tensor.read_quantised(), rounds_inputs=rounds_inputs)
+        return replace(quantise_to_int8(tensor.read()), rounds_inputs=rounds_inputs)
 
     def held(name: str, tensor: Tensor) -> Tensor:
         is_rounded = quantization == INT8 and _is_matrix(tensor) and not _KEPT.search(name)

@@ -66,7 +66,7 @@ class Scheme:
         return [rule.layout for rule in self.rules if any(map(rule.pattern.match, names))]
 
 
-def with_packed_shapes(model: Model, scheme: Scheme, scales: DTypeLike = jnp.float32) -> Model:
+def with_quantised_shapes(model: Model, scheme: Scheme, scales: DTypeLike = jnp.float32) -> Model:
     """Give an `abstract` model the `QuantisedWeight` shapes that loading by `scheme` would.
 
     The config does not give the dtype of `scales`: it is bfloat16 if stored so, and else float32.
@@ -77,11 +77,11 @@ def with_packed_shapes(model: Model, scheme: Scheme, scales: DTypeLike = jnp.flo
         module = f"{module}.{_STACKS[last]}" if last in _STACKS else module
         is_matrix = len(shape) == 2 or last in _STACKS
         if is_matrix and (layout := scheme.layout(module)):
-            variable.set_value(packed_shapes(layout, shape, scales))
+            variable.set_value(quantised_shapes(layout, shape, scales))
     return copy
 
 
-def packed_shapes(layout: Layout, shape: tuple[int, ...], scales: DTypeLike) -> QuantisedWeight:
+def quantised_shapes(layout: Layout, shape: tuple[int, ...], scales: DTypeLike) -> QuantisedWeight:
     """Return the abstract `QuantisedWeight` of an `[out, in]` matrix, or of a stack of them."""
     *rows, inputs = shape
     groups = *rows, inputs // math.gcd(layout.columns or inputs, inputs)

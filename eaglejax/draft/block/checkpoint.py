@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from eaglejax.checkpoint.families.base import Window, read_windows, stated_windows
+from eaglejax.checkpoint.families.base import Window, layer_type_windows, read_windows
 from eaglejax.checkpoint.tensors import Tensors
 from eaglejax.config import MAX_TREE_SIZE
 from eaglejax.draft.block.model import BlockConfig
@@ -120,7 +120,7 @@ def _aux_layers(keys: JsonConfig, dialect: str, layers: int, depth: int) -> Laye
 
 def _windows(keys: JsonConfig, dialect: str, count: int) -> list[Window]:
     if dialect == SPECULATORS:
-        return stated_windows(keys, count) or [None] * count
+        return layer_type_windows(keys, count) or [None] * count
     return read_windows(keys, count)
 
 

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int32
 from eaglejax.draft.vocabulary import blank_offsets, target_ids
 from eaglejax.kvcache.paged import Attend
 from eaglejax.kvcache.specs import KVSpec
-from eaglejax.models.config import FINAL_STATE, LayerConfig, saturated
+from eaglejax.models.config import FINAL_STATE, LayerConfig, saturating_cast
 from eaglejax.models.decoder import Block, DecoderLayer, rotations
 from eaglejax.models.layers import Hidden, Linear, RMSNorm, token_table
 from eaglejax.models.sharding import over_pools
@@ -134,7 +134,11 @@ class EagleHead(nnx.Module):
             features = jnp.concatenate([norm(part) for norm, part in parts], axis=-1)
         normed = _optional(self.input_norm, features)
         # One infinite row of KV would spoil every later draft.
-        return normed if self.fc is None else saturated(self.fc(normed, jnp.float32), normed.dtype)
+        return (
+            normed
+            if self.fc is None
+            else saturating_cast(self.fc(normed, jnp.float32), normed.dtype)
+        )
 
     @over_pools
     def run(
@@ -148,8 +152,9 @@ class EagleHead(nnx.Module):
         """Run one step. The result is both `read_out`'s input and the next step's `state`."""
         rotates = rotations(self.config.layers, positions)
         residual, inputs = self._join(embedded, state)
-        x, memory = self.layers[0].update(residual, inputs, rotates[0], attend, memories[0])
-        updated = [memory]
+        first = self.layers[0]
+        attended, memory = first.self_attn(inputs, rotates[0], attend, memories[0], residual.dtype)
+        x, updated = first.add_mlp(residual + attended), [memory]
         for index in range(1, len(self.layers)):
             x, memory = self.layers[index](x, rotates[index], attend, memories[index])
             updated.append(memory)

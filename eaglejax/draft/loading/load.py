@@ -15,8 +15,8 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from eaglejax.checkpoint.hub import ModelName, Repository, find_repository, model_folder
-from eaglejax.checkpoint.quantised.formats import gather_packed
-from eaglejax.checkpoint.quantised.rounding import check_quantization, held_tensors
+from eaglejax.checkpoint.quantised.formats import gather_quantised
+from eaglejax.checkpoint.quantised.rounding import apply_quantization, check_quantization
 from eaglejax.checkpoint.saved import Saved
 from eaglejax.checkpoint.tensors import Tensor, Tensors
 from eaglejax.checkpoint.weights import load_weights, named_variables
@@ -65,7 +65,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class HeadReading:
+class HeadReport:
     """A report of how a head's checkpoint was interpreted.
 
     A head that is misread still gives the right text, only slowly, so users need to see this.
@@ -137,7 +137,7 @@ def read_head(
     aux_layers: Sequence[int] | None = None,
     whole: bool = False,
     quantization: str | None = None,
-) -> tuple[AnyHead, HeadReading]:
+) -> tuple[AnyHead, HeadReport]:
     """Like `load_head`, but also return a report of how the checkpoint was interpreted.
 
     `whole` replicates the head on every device of the target's mesh. `quantization="int8"` rounds
@@ -149,7 +149,7 @@ def read_head(
     refuse_files(repository)
     folder = model_folder(repository)
     found = _recognise(folder, target, aux_layers)
-    tensors = held_tensors(found.tensors, quantization, _rounds_inputs(target))
+    tensors = apply_quantization(found.tensors, quantization, _rounds_inputs(target))
     head = _load_weights(found._replace(tensors=tensors), target, whole, folder)
     is_rounded = any(type(found.tensors[name]) is not type(each) for name, each in tensors.items())
     reading = _describe(head, found, target, folder, quantization if is_rounded else None)
@@ -157,7 +157,7 @@ def read_head(
     return head, reading
 
 
-def stated_config(
+def config_from_json(
     settings: JsonConfig, target: TargetConfig, aux_layers: Sequence[int] | None = None
 ) -> AnyConfig:
     """Read a head's config from its own `config.json` alone, without its tensors."""
@@ -170,7 +170,7 @@ def stated_config(
 
 def _describe(
     head: AnyHead, found: Found, target: Target, folder: Path, quantization: str | None
-) -> HeadReading:
+) -> HeadReport:
     config = head.config
     weights = [slot[...] for slot in named_variables(head).values() if isinstance(slot, nnx.Param)]
     borrowed = {
@@ -179,7 +179,7 @@ def _describe(
         "KV cache": any(layer.shares_kv for layer in config.layers),
     }
     others = other_readings(config.aux_layers, len(target.layers))
-    return HeadReading(
+    return HeadReport(
         folder=str(folder),
         kind=config.title,
         dialect=found.dialect,
@@ -197,7 +197,7 @@ def _recognise(folder: Path, target: Target, aux_layers: Sequence[int] | None) -
     if saved := Saved.find(folder):
         return _saved(saved, target, aux_layers)
     settings, stored = JsonConfig.read(folder / "config.json"), open_with_mtp(folder)
-    stored = gather_packed(stored, flatten(settings), folder)
+    stored = gather_quantised(stored, flatten(settings), folder)
     if is_assistant(settings, stored):
         found = _assistant(settings, stored, target, folder)
     elif is_mtp(settings, stored, folder):

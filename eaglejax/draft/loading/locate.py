@@ -40,7 +40,7 @@ def bundled_folder(target: TargetConfig) -> Path:
     )
 
 
-def own_head(
+def default_head(
     target: TargetConfig, method: str | None, has_mtp: Callable[[], bool]
 ) -> Literal["bundled", "mtp"] | None:
     """Choose a target's head when the user names none. None leaves only n-gram lookup."""

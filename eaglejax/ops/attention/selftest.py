@@ -18,7 +18,7 @@ from jaxtyping import Array
 from eaglejax.errors import EaglejaxError
 from eaglejax.ops.attention import backends, xla
 from eaglejax.ops.attention.layout import WORD_BITS, AttentionMetadata
-from eaglejax.ops.selftest import RETRY, Fault, apart, cached_selftest, compare
+from eaglejax.ops.selftest import RETRY, Fault, cached_selftest, compare, in_new_thread
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ def _checked(
     backend: str, shapes: tuple[AttentionShape, ...], device: Any, graph_loops: bool
 ) -> str:
     for shape in shapes:
-        failure = apart(_failure, backend, shape, device, graph_loops)
+        failure = in_new_thread(_failure, backend, shape, device, graph_loops)
         if failure and backend != "auto":
             raise EaglejaxError(f"{failure}; use attention_backend 'auto' ({RETRY})")
         if failure:

@@ -105,7 +105,7 @@ def _by_platform(dtype: DTypeLike, x: Rows, *weights: Weight) -> Outputs:
 
 
 def _on_cpu(dtype: DTypeLike, x: Rows, *weights: Weight) -> Outputs:
-    matmul = native_matmul if native.serves() else fused_matmul
+    matmul = native_matmul if native.is_active() else fused_matmul
     return tuple(y.astype(dtype) for y in matmul(x, *weights))
 
 

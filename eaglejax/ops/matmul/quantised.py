@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 from eaglejax.cpu import matmul as cpu
 from eaglejax.cpu.matmul import Outputs, Rows
-from eaglejax.mesh import is_whole
+from eaglejax.mesh import is_unsharded
 from eaglejax.ops.matmul.dense import is_on_one_device, with_vmap
 from eaglejax.ops.matmul.quantised_gpu import GPUS, gpu_matmul
 from eaglejax.ops.matmul.quantised_xla import Output, by_copy, fused, unpacked, unpacked_on_cpu
@@ -50,7 +50,7 @@ def _on_cpu(dtype: DTypeLike, x: Rows, *weights: QuantisedWeight) -> Outputs:
 
 def _on_gpu(x: Rows, weight: QuantisedWeight, dtype: DTypeLike) -> Output:
     # XLA can partition its own dot, but would gather the operands of a kernel.
-    return (gpu_matmul if is_whole((x, weight)) and x.size else _in_xla)(x, weight, dtype)
+    return (gpu_matmul if is_unsharded((x, weight)) and x.size else _in_xla)(x, weight, dtype)
 
 
 def _in_xla(x: Rows, weight: QuantisedWeight, dtype: DTypeLike) -> Output:

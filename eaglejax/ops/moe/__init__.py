@@ -17,7 +17,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
 from eaglejax.cpu import matmul as cpu
-from eaglejax.mesh import is_whole
+from eaglejax.mesh import is_unsharded
 from eaglejax.ops.matmul import project
 from eaglejax.ops.moe.kernel import KERNELS, Owners, Rows, gated, run_in_kernel
 from eaglejax.ops.numerics import branch_dtype
@@ -59,7 +59,9 @@ def run_experts(
 def _run_sorted(activation: str, size: int, rows: Rows, owners: Owners, stacks: Stacks) -> Rows:
     in_loop = partial(_run_in_loop, activation, size)
     # The kernels read no quantised weights, and XLA would gather their operands from a mesh.
-    if any(isinstance(stack, QuantisedWeight) for stack in stacks) or not is_whole((rows, stacks)):
+    if any(isinstance(stack, QuantisedWeight) for stack in stacks) or not is_unsharded(
+        (rows, stacks)
+    ):
         return in_loop(rows, owners, stacks)
     kernels = dict.fromkeys(KERNELS, partial(run_in_kernel, _run_in_loop, activation, size))
     if all(cpu.supports_grouped(rows, cast(Array, stack)) for stack in stacks):

@@ -17,11 +17,11 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from eaglejax.errors import EaglejaxError, about
+from eaglejax.errors import EaglejaxError, error_context
 from eaglejax.tokenizer.chat_template import Message, normalised
 from eaglejax.tokenizer.control_tokens import unescaped
 from eaglejax.tokenizer.files import fingerprint_text
-from eaglejax.tokenizer.tokenizer import Tokenizer, TooLongError, shared_start
+from eaglejax.tokenizer.tokenizer import Tokenizer, TooLongError, common_prefix_length
 from eaglejax.train.data.dataset import Example
 from eaglejax.train.data.validate import Shortfall
 
@@ -102,7 +102,7 @@ class ConversationGenerator:
                 f"its own prompts with a --max-length below {ceil((opening + 1) / PROMPT_SHARE)}"
             )
 
-    def improvise(self, random: Random) -> TurnRequests:
+    def self_chat(self, random: Random) -> TurnRequests:
         """Have the target write a user turn from an outline and answer it, sometimes twice."""
         outline, follow_up = draw_outlines(random)
         messages = yield from self._user_turn(outline, [])
@@ -116,7 +116,7 @@ class ConversationGenerator:
             room = max(end - len(prompt), MIN_ANSWER_TOKENS)
             yield TurnRequest(prompt, room, first.temperature, first_answer=len(first.prompt))
 
-    def follow(self, example: Example, random: Random) -> TurnRequests:
+    def from_example(self, example: Example, random: Random) -> TurnRequests:
         """Request one example's answer: prefill it if it is given, or else generate it."""
         prompt, answer, shortfall = self.read(example)
         if shortfall not in (None, Shortfall.CUT):
@@ -130,7 +130,7 @@ class ConversationGenerator:
         """Tokenise an example. With a chat template, bare text becomes a user turn."""
         if not (given := example.prompt):
             return TokenizedExample([], shortfall=Shortfall.NO_ANSWER)
-        with about(example.source):
+        with error_context(example.source):
             if isinstance(given, str) and not self.tokenizer.has_chat_template:
                 text = given
             else:
@@ -238,7 +238,7 @@ def _as_messages(prompt: str | list[Message]) -> list[Message]:
 
 def _beyond(other: str, text: str) -> str:
     """Return the rest of `text`, from where it first differs from `other`."""
-    return text[shared_start(other, text) :]
+    return text[common_prefix_length(other, text) :]
 
 
 def draw_outlines(random: Random) -> tuple[Outline, Outline]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from eaglejax.engine.params import SamplingParams
-from eaglejax.errors import EaglejaxError, about
+from eaglejax.errors import EaglejaxError, error_context
 from eaglejax.tokenizer.chat_template import Message, normalised
 from eaglejax.utils.keys import RepeatedKeyError, one_of, parse_json, unique_dict
 from eaglejax.utils.record_settings import check_tools_once, refuse_foreign_settings, with_system
@@ -49,7 +49,7 @@ def read_examples(path: Path, regenerate: bool) -> Iterator[Example]:
     for source, record in stream_records(path, keys, typed=["chat_template_kwargs"]):
         # Tables exported as JSON give every record every column, with null in those it lacks.
         given = {key: value for key, value in record.items() if value is not None}
-        with about(source):
+        with error_context(source):
             _move_question_to_prompt(given)
             found, template_kwargs = _examples(given, regenerate), _template_kwargs(given)
             unused = {key: value for key, value in given.items() if key not in _USED_KEYS}
@@ -198,7 +198,7 @@ def _messages(turns: Sequence[object]) -> list[Any]:
     """Validate OpenAI-style or ShareGPT turns, and convert them to OpenAI-style messages."""
     messages = []
     for number, turn in enumerate(turns, 1):
-        with about(f"message {number}"):
+        with error_context(f"message {number}"):
             fields = _fields(turn)
         speaker, value = fields.pop("from", None), fields.pop("value", None)
         role = fields.get("role") or speaker

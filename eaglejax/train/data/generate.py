@@ -26,7 +26,7 @@ SHARD_SIZE = 64
 SHARD_SECONDS = 20
 
 
-class Part(NamedTuple):
+class Task(NamedTuple):
     """A conversation to generate: its number, and a function that starts its requests."""
 
     number: int
@@ -45,12 +45,12 @@ def fill_corpus(
     if _is_full(corpus, budget):
         return
     factories = (
-        repeat(generator.improvise)
+        repeat(generator.self_chat)
         if examples is None
-        else (partial(generator.follow, example) for example in examples)
+        else (partial(generator.from_example, example) for example in examples)
     )
     done = {entry.number for entry in corpus.entries}
-    tasks = (task for task in map(Part, count(), factories) if task.number not in done)
+    tasks = (task for task in map(Task, count(), factories) if task.number not in done)
     recorder = Recorder(target, layers, ROWS, generator.max_length)
     shard, started = [], time.monotonic()
     for conversation in conversations(recorder, generator.tokenizer, tasks):
@@ -68,7 +68,7 @@ def fill_corpus(
 
 
 def conversations(
-    recorder: Recorder, tokenizer: Tokenizer, tasks: Iterator[Part]
+    recorder: Recorder, tokenizer: Tokenizer, tasks: Iterator[Task]
 ) -> Iterator[Conversation]:
     """Step the recorder until the tasks run out, yielding conversations as they finish."""
     workers = {
@@ -98,7 +98,7 @@ def _is_full(corpus: Corpus, budget: Budget) -> bool:
 
 
 def _run_slot(
-    recorder: Recorder, slot: int, tokenizer: Tokenizer, tasks: Iterator[Part]
+    recorder: Recorder, slot: int, tokenizer: Tokenizer, tasks: Iterator[Task]
 ) -> Iterator[Conversation | None]:
     """Run tasks in one slot. Yield each finished conversation, or None to wait for a step."""
 

@@ -16,19 +16,19 @@ from eaglejax.models.target import Target
 from eaglejax.train.methods.recipe import (
     DAMPING,
     HeadSizes,
+    InitInputs,
     Keys,
     Matrix,
     Recipe,
-    Start,
     choose_aux_layers,
     layer_keys,
-    layer_misfits,
     plain_layer,
     random_rotation,
     read_weight,
     rms_normed,
     shared_keys,
     speculators_keys,
+    unsupported_layer_features,
     write_weight,
 )
 from eaglejax.train.unpack import dequantised
@@ -69,7 +69,7 @@ def head_config(
     )
 
 
-def prime(head: BlockHead, start: Start) -> None:
+def init_attention(head: BlockHead, start: InitInputs) -> None:
     """Initialise the first layer's attention, the mask tokens' only source of information.
 
     Of every three attention heads, two read the context's last token and one reads the anchor.
@@ -103,7 +103,7 @@ def units(
     return {"fc": jnp.asarray(((inputs**2).mean(0) + 1e-12) ** -0.5)}
 
 
-def _markov_codes(start: Start, tokens: States, vocab: int, rank: int) -> Matrix:
+def _markov_codes(start: InitInputs, tokens: States, vocab: int, rank: int) -> Matrix:
     """Encode tokens as whitened principal components, so rare ones act like similar ones."""
     variances, axes = np.linalg.eigh(np.cov(tokens.T))
     chosen = np.resize(np.argsort(-variances), rank)
@@ -192,7 +192,7 @@ def _unsupported(layout: str, head: BlockConfig, target: TargetConfig) -> list[s
         "its own embedding": head.own_embedding,
         "its own output layer for all tokens": head.own_output and is_whole,
     }
-    checks = (features, *map(layer_misfits, head.layers))
+    checks = (features, *map(unsupported_layer_features, head.layers))
     return list(dict.fromkeys(name for each in checks for name, found in each.items() if found))
 
 
@@ -223,7 +223,7 @@ def _config_keys(layout: str, head: BlockConfig, target: TargetConfig, verifier:
 
 
 RECIPE = Recipe(
-    prime,
+    init_attention,
     units,
     _unsupported,
     _config_keys,

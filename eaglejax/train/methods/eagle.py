@@ -11,19 +11,19 @@ from eaglejax.models.layers import MLP
 from eaglejax.train.methods.recipe import (
     DAMPING,
     HeadSizes,
+    InitInputs,
     Keys,
     Matrix,
     Recipe,
-    Start,
     choose_aux_layers,
     layer_keys,
-    layer_misfits,
     plain_layer,
     random_rotation,
     read_weight,
     rms_normed,
     shared_keys,
     speculators_keys,
+    unsupported_layer_features,
     write_weight,
 )
 
@@ -51,7 +51,7 @@ def head_config(target: TargetConfig, dtype: str, sizes: HeadSizes = HeadSizes()
     )
 
 
-def prime(head: EagleHead, start: Start) -> None:
+def init_attention(head: EagleHead, start: InitInputs) -> None:
     """Initialise attention with two skills that training would be slow to find.
 
     Row t holds token t+1 as its embedding, and token t in its first aux state, which is the
@@ -129,7 +129,7 @@ def _unsupported(layout: str, head: HeadConfig, target: TargetConfig) -> list[st
         # Engines collect each state once, in layer order.
         f"aux layers {aux}": len(aux) != 3 or aux != sorted(set(aux) - {FINAL_STATE}),
         "a bias on fc": head.fc_bias,
-        **layer_misfits(layer),
+        **unsupported_layer_features(layer),
         "a sliding window": layer.window is not None,
         "no final norm": not head.final_norm,
         "no output layer of its own": not head.own_output,
@@ -165,4 +165,6 @@ def _config_keys(layout: str, head: HeadConfig, target: TargetConfig, verifier: 
 
 
 # vLLM would borrow the embedding, but the speculators package leaves a missing one at zero.
-RECIPE = Recipe(prime, lambda head, features: {}, _unsupported, _config_keys, stores_embedding=True)
+RECIPE = Recipe(
+    init_attention, lambda head, features: {}, _unsupported, _config_keys, stores_embedding=True
+)

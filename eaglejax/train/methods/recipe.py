@@ -41,7 +41,7 @@ class Sample(NamedTuple):
     features: Float[np.ndarray, "fewer_tokens features"]
 
 
-class Start(NamedTuple):
+class InitInputs(NamedTuple):
     """The inputs of a new head's attention init."""
 
     embed: Callable[[Int32[np.ndarray, "tokens"]], Float[np.ndarray, "tokens hidden"]]
@@ -52,7 +52,7 @@ class Start(NamedTuple):
 class Recipe(NamedTuple):
     """How to initialise and export one kind of head. Its loss comes from its drafter."""
 
-    prime: Callable[[Any, Start], None]  # the attention init of a new head, in place
+    init_attention: Callable[[Any, InitInputs], None]  # the attention init of a new head, in place
     units: Callable[[Any, Float[np.ndarray, "tokens features"]], dict[str, Any]]  # see `step.Units`
     unsupported: Callable[[str, Any, TargetConfig], list[str]]  # features that a layout lacks
     keys: Callable[[str, Any, TargetConfig, Keys], Keys]  # the head's `config.json` in a layout
@@ -101,7 +101,7 @@ def _active_mlp_size(layer: LayerConfig) -> int:
     return max(layer.intermediate_size, routed)
 
 
-def layer_misfits(layer: LayerConfig) -> dict[str, bool]:
+def unsupported_layer_features(layer: LayerConfig) -> dict[str, bool]:
     """Map each layer feature that other engines' layouts lack to whether this layer has it."""
     return {
         "biases": layer.qkv_bias or layer.output_bias or layer.mlp_bias,
