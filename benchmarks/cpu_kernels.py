@@ -56,33 +56,33 @@ def random_weights(dtype: jnp.dtype) -> tuple[list, jax.Array]:
 
 
 @partial(jax.jit, static_argnums=0)
-def products_of_a_pass(product: Callable, x: jax.Array, layers: list, output: jax.Array):
+def forward_matmuls(matmul: Callable, x: jax.Array, layers: list, output: jax.Array):
     """Every product of one pass, each depending on the last, with next to nothing in between."""
     for wq, wk, wv, wo, gate, up, down in layers:
-        q, k, v = product(x, wq, wk, wv)
-        (x,) = product(q + jnp.tile(k - v, HEADS // KV_HEADS), wo)
-        (x,) = product(jnp.clip(jnp.subtract(*product(x, gate, up)), -1, 1), down)
-    return product(x, output)
+        q, k, v = matmul(x, wq, wk, wv)
+        (x,) = matmul(q + jnp.tile(k - v, HEADS // KV_HEADS), wo)
+        (x,) = matmul(jnp.clip(jnp.subtract(*matmul(x, gate, up)), -1, 1), down)
+    return matmul(x, output)
 
 
-def as_panels(weights: tuple) -> tuple:
+def prepacked(weights: tuple) -> tuple:
     matrices, structure = jax.tree.flatten(weights, lambda node: isinstance(node, QuantisedWeight))
     return jax.tree.unflatten(structure, prepack(matrices))
 
 
-def report_products(timer: Timer) -> None:
+def report_matmuls(timer: Timer) -> None:
     narrow = random_weights(jnp.bfloat16)
     int8 = jax.tree.map(lambda matrix: jax.device_put(quantise_to_int8(np.asarray(matrix))), narrow)
     forms = {
-        "Prepacked": (project, as_panels(narrow)),
-        "int8 panels": (project, as_panels(int8)),
+        "Prepacked": (project, prepacked(narrow)),
+        "int8 panels": (project, prepacked(int8)),
         "Rows": (native_matmul, narrow),
         "int8 rows": (project, int8),
         "XLA form": (fused_matmul, narrow),
         "Stock": (xla_matmul, random_weights(jnp.float32)),  # on which it is fastest
     }
     cases = {
-        (name, rows): partial(products_of_a_pass, form, jnp.ones((rows, HIDDEN)), *weights)
+        (name, rows): partial(forward_matmuls, form, jnp.ones((rows, HIDDEN)), *weights)
         for rows in ROWS
         for name, (form, weights) in forms.items()
     }
@@ -93,9 +93,9 @@ def report_products(timer: Timer) -> None:
 
 
 @jax.jit
-def attention_of_a_pass(q: jax.Array, pools: list[jax.Array], visibility: tuple) -> jax.Array:
+def forward_attention(q: jax.Array, pools: list[jax.Array], metadata: tuple) -> jax.Array:
     for pool in pools:
-        q = attend(q, pool, *visibility, scale=HEAD_SIZE**-0.5)
+        q = attend(q, pool, *metadata, scale=HEAD_SIZE**-0.5)
     return q
 
 
@@ -104,7 +104,7 @@ def attention_case(sequences: int, queries: int, context: int) -> Callable:
     rng = np.random.default_rng(0)
     tokens, pages = sequences * queries, sequences * -(-(context + queries) // PAGE_SIZE)
     pool = rng.standard_normal((pages, KV_HEADS, PAGE_SIZE, 2 * HEAD_SIZE), np.float32)
-    visibility = (
+    metadata = (
         jnp.arange(sequences + 1) * queries,
         jnp.array(rng.permutation(pages).reshape(sequences, -1)),
         jnp.full(sequences, context + queries),
@@ -113,7 +113,7 @@ def attention_case(sequences: int, queries: int, context: int) -> Callable:
         jnp.ones((tokens, 1), jnp.uint32),
     )
     pools = [jnp.array(pool) for _ in range(LAYERS)]
-    return partial(attention_of_a_pass, jnp.ones((tokens, HEADS, HEAD_SIZE)), pools, visibility)
+    return partial(forward_attention, jnp.ones((tokens, HEADS, HEAD_SIZE)), pools, metadata)
 
 
 def report_attention(timer: Timer) -> None:
@@ -130,13 +130,13 @@ def main() -> None:
     parser.add_argument(
         "--cpu-time", action="store_true", help="for a busy machine; pin the process to one core"
     )
-    options = parser.parse_args()
-    timer = Timer(time.process_time if options.cpu_time else time.perf_counter, options.repeats)
+    args = parser.parse_args()
+    timer = Timer(time.process_time if args.cpu_time else time.perf_counter, args.repeats)
     jax.config.update("jax_platforms", "cpu")
     if not native.available():
         raise SystemExit(1)  # the log has said why
     print(f"JAX {jax.__version__}, threads: {native.thread_count()}, passes: {timer.repeats}\n")
-    report_products(timer)
+    report_matmuls(timer)
     print()
     report_attention(timer)
 

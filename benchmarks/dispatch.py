@@ -15,7 +15,7 @@ from unittest.mock import patch
 import jax
 import numpy as np
 
-from benchmarks.device.rig import STEPS, Decoder
+from benchmarks.device.harness import STEPS, Decoder
 from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.loading import load_models
 from eaglejax.engine.programs import FlatState, Step, step_weights
@@ -54,9 +54,9 @@ def cold_seconds(call: Callable[[], object], sweep: np.ndarray) -> float:
 
 
 def main() -> None:
-    pair = load_models(EngineArgs(DEFAULT_MODEL))
-    tree, sweep = pair.trees[-1], np.zeros(SWEEP_BYTES // 8, np.int64)
-    decoder = Decoder(pair, tree, CONTEXT)
+    loaded = load_models(EngineArgs(DEFAULT_MODEL))
+    tree, sweep = loaded.trees[-1], np.zeros(SWEEP_BYTES // 8, np.int64)
+    decoder = Decoder(loaded, tree, CONTEXT)
     regions = arrays_by_region(decoder, decoder.start(1, tree))
     empty = jax.jit(lambda arrays: 0, keep_unused=True)
 

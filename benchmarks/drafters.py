@@ -36,7 +36,7 @@ from eaglejax.progress import progress_bar
 
 PLAIN, MAX_TOKENS = "Plain", 128
 PARAMS = SamplingParams(temperature=0, max_tokens=MAX_TOKENS)
-OPTIONS = EngineArgs(enable_prefix_caching=False)
+ARGS = EngineArgs(enable_prefix_caching=False)
 TREES = {
     "a chain": TreeShape(4, 1, 5),
     "6 nodes": TreeShape(4, 3, 6),
@@ -53,15 +53,15 @@ def in_turn(engines: Mapping[str, Engine], prompts: Sequence[Prompt]) -> dict[st
     return runs
 
 
-def race(
+def report_speed(
     plain: LoadedModels, heads: Mapping[str, LoadedModels], sets: Mapping[str, Sequence[Prompt]]
 ) -> None:
     lookup = replace(plain, config=SpeculativeConfig(method="ngram"))
     labels, prompts = zip(*((name, each) for name in sets for each in sets[name]), strict=True)
     longest = max(len(prompt.token_ids) for prompt in prompts) + MAX_TOKENS
     engines = {}
-    for name, pair in {PLAIN: plain, "Lookup alone": lookup, **heads}.items():
-        engines[name] = Engine(pair, sized_for(OPTIONS, pair, [longest]))
+    for name, loaded in {PLAIN: plain, "Lookup alone": lookup, **heads}.items():
+        engines[name] = Engine(loaded, sized_for(ARGS, loaded, [longest]))
         engines[name].warm_up()
         timed_run(engines[name], [Prompt([0])], replace(PARAMS, max_tokens=16, ignore_eos=True))
     runs = in_turn(engines, prompts)
@@ -84,12 +84,12 @@ def race(
     show_table(["Speed-up", *sets, "All", "Tokens/s", "Tokens a round", "Same tokens"], rows)
 
 
-def with_tree(pair: LoadedModels, tree: TreeShape) -> LoadedModels:
+def with_tree(loaded: LoadedModels, tree: TreeShape) -> LoadedModels:
     """No deeper than the head can draft."""
-    (own,) = pair.models.drafter.shapes(None, [tree])
+    (own,) = loaded.models.drafter.shapes(None, [tree])
     shape = {"eagle_topk": tree.width, "num_draft_tokens": tree.size}
     depth = min(tree.depth, own.depth)
-    return replace(pair, config=SpeculativeConfig(num_speculative_tokens=depth, **shape))
+    return replace(loaded, config=SpeculativeConfig(num_speculative_tokens=depth, **shape))
 
 
 def timed_steps(engine: Engine) -> dict[Step, list[float]]:
@@ -107,18 +107,18 @@ def timed_steps(engine: Engine) -> dict[Step, list[float]]:
     return seconds
 
 
-def grow_trees(
+def report_trees(
     plain: LoadedModels, heads: Mapping[str, LoadedModels], prompts: Sequence[Prompt]
 ) -> None:
     """Medians leave out the steps that compile, and those that read a prompt."""
-    pairs = {PLAIN: plain} | {
-        f"{name}, {size}": with_tree(pair, tree)
-        for name, pair in heads.items()
+    variants = {PLAIN: plain} | {
+        f"{name}, {size}": with_tree(loaded, tree)
+        for name, loaded in heads.items()
         for size, tree in TREES.items()
     }
     engines = {
-        name: Engine(pair, sized_for_one(OPTIONS, pair, prompts, PARAMS))
-        for name, pair in pairs.items()
+        name: Engine(loaded, sized_for_one(ARGS, loaded, prompts, PARAMS))
+        for name, loaded in variants.items()
     }
     seconds = {name: timed_steps(engine) for name, engine in engines.items()}
     runs = in_turn(engines, prompts)
@@ -126,7 +126,7 @@ def grow_trees(
     rows = [
         [
             name,
-            str(pairs[name].trees[-1].depth),
+            str(variants[name].trees[-1].depth),
             f"{Acceptance.of(runs[name]).tokens_per_round:.2f}",
             *(f"{statistics.median(steps[step]) / unit:.2f}" for step in (PROPOSE, VERIFY)),
         ]
@@ -151,9 +151,9 @@ def main(
         for path in prompts or ()
     } or {"built-in": built_in_prompts(plain)[::every]}
     if speed:
-        race(plain, heads, sets)
+        report_speed(plain, heads, sets)
     if trees:
-        grow_trees(plain, heads, [prompt for each in sets.values() for prompt in each])
+        report_trees(plain, heads, [prompt for each in sets.values() for prompt in each])
 
 
 if __name__ == "__main__":

@@ -25,36 +25,36 @@ from eaglejax.ops.matmul import dense
 from eaglejax.presets import DEFAULT_MODEL
 
 ROWS = 6
-Ratings = list[dict[int, float]]  # for each position, the likeliest tokens' log-probabilities
+TopLogprobs = list[dict[int, float]]  # for each position, the likeliest tokens' log-probabilities
 
 
-def engine(model: str, dtype: str, rows: int, sequences: int = 1) -> LLM:
-    sizes = {"max_num_seqs": sequences, "max_num_batched_tokens": rows, "max_model_len": 512}
+def engine(model: str, dtype: str, step_tokens: int, sequences: int = 1) -> LLM:
+    sizes = {"max_num_seqs": sequences, "max_num_batched_tokens": step_tokens, "max_model_len": 512}
     return LLM(model, None, dtype, **sizes)
 
 
-def answers(model: str, tokens: int) -> tuple[list[tuple[list[int], list[int]]], Ratings]:
+def answers(model: str, tokens: int) -> tuple[list[tuple[list[int], list[int]]], TopLogprobs]:
     llm = engine(model, "float32", len(QUESTIONS), len(QUESTIONS))
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
     results = llm.chat(chats, SamplingParams(temperature=0, max_tokens=tokens, logprobs=8))
-    texts = [(result.prompt_token_ids, result.outputs[0].token_ids) for result in results]
-    return texts, plain([each for result in results for each in result.outputs[0].logprobs])
+    samples = [(result.prompt_token_ids, result.outputs[0].token_ids) for result in results]
+    return samples, as_floats([each for result in results for each in result.outputs[0].logprobs])
 
 
-def rate(llm: LLM, texts: list[tuple[list[int], list[int]]]) -> Ratings:
+def score(llm: LLM, samples: list[tuple[list[int], list[int]]]) -> TopLogprobs:
     params = SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=8)
-    results = llm.generate([{"prompt_token_ids": a + b} for a, b in texts], params)
-    pairs = zip(results, texts, strict=True)
-    return plain(
+    results = llm.generate([{"prompt_token_ids": a + b} for a, b in samples], params)
+    pairs = zip(results, samples, strict=True)
+    return as_floats(
         [each for out, (prompt, _) in pairs for each in out.prompt_logprobs[len(prompt) :]]
     )
 
 
-def plain(logprobs: list[dict]) -> Ratings:
-    return [{token: rated.logprob for token, rated in each.items()} for each in logprobs]
+def as_floats(logprobs: list[dict]) -> TopLogprobs:
+    return [{token: entry.logprob for token, entry in each.items()} for each in logprobs]
 
 
-def report(title: str, reference: Ratings, other: Ratings) -> None:
+def report(title: str, reference: TopLogprobs, other: TopLogprobs) -> None:
     flips, shifts = 0, []
     for ours, theirs in zip(reference, other, strict=True):
         best, second = sorted(ours, key=ours.get, reverse=True)[:2]
@@ -85,18 +85,18 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--tokens", type=int, default=256, help="the most in one answer")
-    options = parser.parse_args()
-    texts, exact = answers(options.model, options.tokens)
+    args = parser.parse_args()
+    samples, exact = answers(args.model, args.tokens)
 
-    def rate_by(rows: int) -> Ratings:
-        return rate(engine(options.model, options.dtype, rows), texts)
+    def score_with(step_tokens: int) -> TopLogprobs:
+        return score(engine(args.model, args.dtype, step_tokens), samples)
 
-    one = rate_by(1)
+    one = score_with(1)
     report("1 row against float32", exact, one)
-    report(f"{ROWS} rows against 1", one, rate_by(ROWS))
+    report(f"{ROWS} rows against 1", one, score_with(ROWS))
     if jax.default_backend() == "cpu":
         with another_order_of_sums():
-            report(f"{ROWS} rows, summed in another order, against 1", one, rate_by(ROWS))
+            report(f"{ROWS} rows, summed in another order, against 1", one, score_with(ROWS))
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ from eaglejax.engine.loading import LoadedModels
 from eaglejax.engine.programs import VERIFY
 from eaglejax.engine.prompts import Prompt
 from eaglejax.engine.weights import prepack_weights, runs_natively
-from eaglejax.measure.shapes import randomised, shaped_pair
+from eaglejax.measure.shapes import abstract_models, randomised
 from eaglejax.models.target import Target
 from eaglejax.progress import progress_bar
 
@@ -38,24 +38,24 @@ SIX_NODES = SpeculativeConfig(num_speculative_tokens=3, eagle_topk=2, num_draft_
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Prophet(Drafter):
+class OracleDrafter(Drafter):
     """Knows the text to come, and costs nothing."""
 
-    text: jax.Array
+    token_ids: jax.Array
 
     def propose(self, target, inputs, pages, pools):
-        tokens = self.text[inputs.lengths[:, None] + DEPTHS] ^ IS_WRONG
+        tokens = self.token_ids[inputs.lengths[:, None] + DEPTHS] ^ IS_WRONG
         parents = jnp.broadcast_to(PARENTS, tokens.shape)
         return DraftCandidates(tokens, parents, jnp.zeros(tokens.shape)), pools
 
 
 @dataclass(frozen=True)
-class Foretold(LoadedModels):
-    text: tuple[int, ...] = ()
+class OracleModels(LoadedModels):
+    token_ids: tuple[int, ...] = ()
 
     @property
     def models(self) -> Models:
-        return Models(self.target, Prophet(jnp.array(self.text)))
+        return Models(self.target, OracleDrafter(jnp.array(self.token_ids)))
 
 
 def answer(engine: Engine, prompt: list[int]) -> tuple[list[int], float, int]:
@@ -69,14 +69,14 @@ def answer(engine: Engine, prompt: list[int]) -> tuple[list[int], float, int]:
     return tokens, float(np.median(np.diff(times))), len(times) - 1
 
 
-def time_a_pass(target: Target, turns: int) -> None:
+def time_tree_pass(target: Target, turns: int) -> None:
     if runs_natively(target):
         prepack_weights(target)
     prompt = np.random.default_rng(0).integers(0, target.config.vocab_size, PROMPT).tolist()
-    options = EngineArgs(max_model_len=1024)
-    plain = Engine(LoadedModels(target), options)
+    args = EngineArgs(max_model_len=1024)
+    plain = Engine(LoadedModels(target), args)
     tokens, _, _ = answer(plain, prompt)
-    tree = Engine(Foretold(target, None, SIX_NODES, text=(*prompt, *tokens)), options)
+    tree = Engine(OracleModels(target, None, SIX_NODES, token_ids=(*prompt, *tokens)), args)
     found, _, rounds = answer(tree, prompt)
     print(f"Plain decoding's tokens: {found == tokens}; {(NEW - 1) / rounds:.1f} a round")
     with progress_bar() as bar:
@@ -92,7 +92,7 @@ def time_a_pass(target: Target, turns: int) -> None:
     )
 
 
-def weigh_a_tree(target: Target, nodes: int = 32) -> float:
+def measure_tree_memory(target: Target, nodes: int = 32) -> float:
     """In states: all the temporaries of an engine's step, for the recurrent layers alone."""
     layers = tuple(layer for layer in target.config.layers if layer.recurrent)
     config = replace(target.config, layers=layers, vocab_size=128)
@@ -112,10 +112,10 @@ def weigh_a_tree(target: Target, nodes: int = 32) -> float:
 
 
 def main(preset: str = "qwen3.5-0.8b", turns: int = 7):
-    target = shaped_pair(preset, None, "auto").target
+    target = abstract_models(preset, None, "auto").target
     if any(layer.recurrent for layer in target.config.layers):  # another can serve as a control
-        weigh_a_tree(target)
-    time_a_pass(randomised(target), turns)
+        measure_tree_memory(target)
+    time_tree_pass(randomised(target), turns)
 
 
 if __name__ == "__main__":

@@ -45,8 +45,8 @@ CASES = {
 HEADER = "Case", "Mean length", "Plain, s", "Speed-up", "Range", "Tokens a round", "Same rows"
 
 
-def race(
-    pair: LoadedModels, prompts: Sequence[list[int]], case: Case, turns: Iterable[int]
+def time_case(
+    loaded: LoadedModels, prompts: Sequence[list[int]], case: Case, turns: Iterable[int]
 ) -> list[str]:
     """One row of the table."""
     width, supply = max(map(len, prompts)), itertools.cycle(prompts)
@@ -60,7 +60,7 @@ def race(
     def timed(
         head: Any, ids: np.ndarray, lengths: np.ndarray, turn: int
     ) -> tuple[float, Generation]:
-        arguments, key = (pair.target, head, ids, lengths), jax.random.key(turn)
+        arguments, key = (loaded.target, head, ids, lengths), jax.random.key(turn)
         program = generate.lower(*arguments, key=key).compile()  # cached after the first turn
         start = time.perf_counter()
         out = jax.device_get(program(*arguments, key=key))
@@ -70,8 +70,8 @@ def race(
     for turn in turns:
         rows = list(itertools.islice(supply, case.batch))
         ids = np.int32([row + [0] * (width - len(row)) for row in rows])
-        rivals = [(None, plain), (pair.head, drafted)]
-        for head, results in reversed(rivals) if turn % 2 else rivals:
+        variants = [(None, plain), (loaded.head, drafted)]
+        for head, results in reversed(variants) if turn % 2 else variants:
             results.append(timed(head, ids, np.int32(list(map(len, rows))), turn))
 
     ratios = [slow / fast for (slow, _), (fast, _) in zip(plain, drafted, strict=True)]
@@ -97,18 +97,23 @@ def main(
 ) -> None:
     # Not the engine's pair, whose weights are laid out for it alone.
     target = eaglejax.load_target(model)
-    pair = LoadedModels(
+    loaded = LoadedModels(
         target,
         eaglejax.load_head(None, target),
         None,
         load_models(EngineArgs(model, None)).tokenizer,
     )
-    read = [record.prompt(pair) for path in prompts or () for record in read_records(path)]
-    token_ids = [list(prompt.token_ids) for prompt in read or built_in_prompts(pair)]
+    read = [record.prompt(loaded) for path in prompts or () for record in read_records(path)]
+    token_ids = [list(prompt.token_ids) for prompt in read or built_in_prompts(loaded)]
     random.Random(0).shuffle(token_ids)
     with progress_bar() as bar:
         rows = [
-            [name, *race(pair, token_ids, CASES[name], bar.track(range(pairs), description=name))]
+            [
+                name,
+                *time_case(
+                    loaded, token_ids, CASES[name], bar.track(range(pairs), description=name)
+                ),
+            ]
             for name in case or CASES
         ]
     show_table(HEADER, rows)

@@ -25,12 +25,12 @@ from eaglejax.serve.client import Endpoint
 TARGET = 0.95
 
 
-def load_prompts(pair, files, every):
+def load_prompts(loaded, files, every):
     records = [record for path in files or () for record in read_records(path)[::every]]
-    return [record.prompt(pair) for record in records] or built_in_prompts(pair)[::every]
+    return [record.prompt(loaded) for record in records] or built_in_prompts(loaded)[::every]
 
 
-def race(engine, endpoint, prompts, params, clients, pairs):
+def time_ratio(engine, endpoint, prompts, params, clients, pairs):
     """The ratio of served to in-process tokens a second."""
 
     def in_process(batch):
@@ -55,7 +55,7 @@ def race(engine, endpoint, prompts, params, clients, pairs):
         f"{clients} at once, {pairs} pairs: {speed(ours):.1f} tokens/s in process, "
         f"{speed(theirs):.1f} served: {ratio:.3f}x "
         f"(pairs from {min(each):.2f} to {max(each):.2f}, median {statistics.median(each):.3f}; "
-        f"{tokens_a_pass(ours):.2f} and {tokens_a_pass(theirs):.2f} tokens a pass)",
+        f"{tokens_per_pass(ours):.2f} and {tokens_per_pass(theirs):.2f} tokens a pass)",
         flush=True,
     )
     return ratio
@@ -66,7 +66,7 @@ def speed(runs):
     return tokens / seconds
 
 
-def tokens_a_pass(runs):
+def tokens_per_pass(runs):
     """Each engine chooses its own trees, and this shows whether they chose alike."""
     tokens, _, passes = map(sum, zip(*runs, strict=True))
     return tokens / passes
@@ -83,14 +83,16 @@ def main(
 ):
     """There are enough pairs to use every prompt."""
     settings = {"enable_prefix_caching": False} | model_flags.arguments()
-    pair, options = model_flags.load(**settings)
-    read, engine = load_prompts(pair, prompts, every), Engine(pair, options)
+    loaded, args = model_flags.load(**settings)
+    read, engine = load_prompts(loaded, prompts, every), Engine(loaded, args)
     engine.warm_up()
     params = SamplingParams(temperature=0, max_tokens=max_tokens)
     with ServerProcess(settings) as server:
         endpoint = Endpoint(server.address)
         ratios = [
-            race(engine, endpoint, read, params, count, max(least_pairs, -(-len(read) // count)))
+            time_ratio(
+                engine, endpoint, read, params, count, max(least_pairs, -(-len(read) // count))
+            )
             for count in clients
         ]
     if min(ratios) < TARGET:

@@ -93,12 +93,12 @@ def settled_metrics(server):
     return metrics
 
 
-def compare_with_solo(pair, options, answers):
-    plain, cases = pair.plain(), {case for case, _, _ in answers}
+def compare_with_solo(loaded, args, answers):
+    plain, cases = loaded.plain(), {case for case, _, _ in answers}
     prompts = {case: Prompt(case.token_ids) for case in cases}
     longest = SamplingParams(max_tokens=LONGEST_ANSWER)
-    options = replace(options, max_num_seqs=1, num_blocks=None)
-    engine = Engine(plain, sized_for_one(options, plain, list(prompts.values()), longest))
+    args = replace(args, max_num_seqs=1, num_blocks=None)
+    engine = Engine(plain, sized_for_one(args, plain, list(prompts.values()), longest))
     solo = {c: timed_run(engine, [prompts[c]], c.params) for c in cases}
     expected, served = [], []
     for case, index, token_ids in answers.elements():
@@ -117,10 +117,10 @@ def main(
     minutes: float = 10,
     clients: int = 64,
 ):
-    pair, options = model_flags.load()
-    cases = make_cases(load_prompts(pair, prompts, every))
-    page_tokens = options.block_size or PAGE_TOKENS
-    pages = options.num_blocks or small_pool(cases, page_tokens)
+    loaded, args = model_flags.load()
+    cases = make_cases(load_prompts(loaded, prompts, every))
+    page_tokens = args.block_size or PAGE_TOKENS
+    pages = args.num_blocks or small_pool(cases, page_tokens)
     settings = model_flags.arguments() | {"block_size": page_tokens, "num_blocks": pages}
     with ServerProcess(settings) as server:
         before, ready_log = server.metrics(), server.wait_for("ready on .*\n").string
@@ -129,7 +129,7 @@ def main(
         children = psutil.Process(server.process.pid).children(recursive=True)
         server.process.terminate()
         status, left = server.process.wait(60), psutil.wait_procs(children, 10)[1]
-    equality = compare_with_solo(pair, options, tally.answers) if tally.answers else None
+    equality = compare_with_solo(loaded, args, tally.answers) if tally.answers else None
 
     quarter = len(memory) // 4
     early, late = map(statistics.median, (memory[quarter : 2 * quarter], memory[-quarter:]))

@@ -16,7 +16,7 @@ from eaglejax import SamplingParams, StructuredOutputsParams
 from eaglejax.cli.flags import ModelFlags, with_flag_groups
 from eaglejax.cli.terminal import show_table
 from eaglejax.engine.prompts import read_chat
-from eaglejax.measure.bench import Rivals, sized_for
+from eaglejax.measure.bench import EnginePair, sized_for
 from eaglejax.measure.runs import timed_run
 from eaglejax.progress import progress_bar
 
@@ -61,19 +61,23 @@ def main(
     temperature: float = 0,
     disable_any_whitespace: bool = False,
 ):
-    pair, options = model_flags.load(enable_prefix_caching=False)
+    loaded, args = model_flags.load(enable_prefix_caching=False)
     questions, schemas = zip(*load_tasks(tasks), strict=True)
-    prompts = [read_chat(pair, [{"role": "user", "content": text}]) for text in questions]
+    prompts = [read_chat(loaded, [{"role": "user", "content": text}]) for text in questions]
     longest = max(len(prompt.token_ids) for prompt in prompts) + MAX_TOKENS
-    rivals = Rivals(pair, sized_for(options, pair, [longest]))
-    rivals.warm_up()
+    engines = EnginePair(loaded, sized_for(args, loaded, [longest]))
+    engines.warm_up()
 
     def run(engine, prompt, schema):
-        form = StructuredOutputsParams(json=schema, disable_any_whitespace=disable_any_whitespace)
+        constraint = StructuredOutputsParams(
+            json=schema, disable_any_whitespace=disable_any_whitespace
+        )
         settings = {"temperature": temperature, "seed": 0, "max_tokens": MAX_TOKENS}
-        return timed_run(engine, [prompt], SamplingParams(**settings, structured_outputs=form))
+        return timed_run(
+            engine, [prompt], SamplingParams(**settings, structured_outputs=constraint)
+        )
 
-    runs = {rivals.plain: [], rivals.speculative: []}
+    runs = {engines.plain: [], engines.speculative: []}
     for engine in runs:  # the first grammar indexes the vocabulary
         run(engine, prompts[0], {"type": "null"})
     with progress_bar() as bar:
@@ -81,8 +85,8 @@ def main(
             for engine in list(runs)[:: 1 if index % 2 else -1]:
                 runs[engine].append(run(engine, prompts[index], schemas[index]))
 
-    race = rivals.summary("all", *runs.values())
-    outputs = [each.requests[0].output for each in runs[rivals.speculative]]
+    result = engines.summary("all", *runs.values())
+    outputs = [each.requests[0].output for each in runs[engines.speculative]]
     finished = [
         (o.text, s) for o, s in zip(outputs, schemas, strict=True) if o.finish_reason == "stop"
     ]
@@ -90,14 +94,17 @@ def main(
     rows = [
         ("Finished", f"{len(finished)} of {len(outputs)}, of which {valid} are valid"),
         ("Tokens an answer", f"{sum(len(o.token_ids) for o in outputs) / len(outputs):.0f}"),
-        ("Tokens a round", f"{race.acceptance.tokens_per_round:.2f}"),
-        ("Plain", f"{race.plain.tokens_per_second:.1f} tokens/s"),
-        ("Speculative", f"{race.speculative.tokens_per_second:.1f} tokens/s"),
-        ("Speed-up", f"{race.speedup:.2f}x; {race.decoding_speedup:.2f}x after the first token"),
-        ("Same tokens", str(race.equality)),
+        ("Tokens a round", f"{result.acceptance.tokens_per_round:.2f}"),
+        ("Plain", f"{result.plain.tokens_per_second:.1f} tokens/s"),
+        ("Speculative", f"{result.speculative.tokens_per_second:.1f} tokens/s"),
+        (
+            "Speed-up",
+            f"{result.speedup:.2f}x; {result.decoding_speedup:.2f}x after the first token",
+        ),
+        ("Same tokens", str(result.equality)),
     ]
     show_table(("", ""), rows)
-    if valid < len(finished) or not race.equality.equal:
+    if valid < len(finished) or not result.equality.equal:
         raise typer.Exit(1)
 
 

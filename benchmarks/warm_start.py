@@ -48,17 +48,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--pairs", type=int, default=5)
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    options = parser.parse_args()
-    if options.pairs < 1:
+    args = parser.parse_args()
+    if args.pairs < 1:
         parser.error("--pairs must be at least 1")
-    model_folder(options.model)
+    model_folder(args.model)
 
     print("seconds" + f"{'imported':>11}{'loaded':>12}{'first token':>12}")
     ratios = []
-    for _ in range(options.pairs):
+    for _ in range(args.pairs):
         with tempfile.TemporaryDirectory() as cache:
-            cold, cold_token = start(options.model, cache)
-            warm, warm_token = start(options.model, cache)
+            cold, cold_token = start(args.model, cache)
+            warm, warm_token = start(args.model, cache)
         if cold_token != warm_token:
             sys.exit(f"the first tokens differ: {cold_token.strip()} and {warm_token.strip()}")
         show("cold", cold)

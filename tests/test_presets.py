@@ -3,8 +3,8 @@ import math
 import pytest
 
 from eaglejax.decode.setup import ACCELERATOR
-from eaglejax.measure.bounds import whole_weights
-from eaglejax.measure.shapes import shaped_engine
+from eaglejax.measure.bounds import weight_leaves
+from eaglejax.measure.shapes import abstract_setup
 from eaglejax.presets import preset_for, preset_names, read_config
 
 # The published sizes, in billions; of a multimodal model, its text model's.
@@ -55,8 +55,8 @@ def test_the_presets_are_found_by_name_and_by_target():
 
 @pytest.mark.parametrize("name", PARAMETERS)
 def test_a_presets_shapes_build_its_pair_without_weights(name):
-    pair, _, _ = shaped_engine(name.upper(), read_config(name).arguments)
-    weights = sum(math.prod(leaf.shape) for leaf in whole_weights(pair.target))
+    pair, _, _ = abstract_setup(name.upper(), read_config(name).arguments)
+    weights = sum(math.prod(leaf.shape) for leaf in weight_leaves(pair.target))
     assert round(weights / 1e9, 2) == PARAMETERS[name]
     assert (pair.head and pair.head.config.method) == METHODS.get(name, "eagle3")
     if name not in METHODS:
@@ -67,8 +67,8 @@ def test_a_presets_shapes_build_its_pair_without_weights(name):
 
 @pytest.mark.parametrize("name", BLOCKS)
 def test_a_block_heads_preset_builds_it_for_the_same_target(name):
-    pair, _, _ = shaped_engine(name, read_config(name).arguments)
+    pair, _, _ = abstract_setup(name, read_config(name).arguments)
     assert read_config(name).shapes["target"] == read_config(name.split("-d")[0]).shapes["target"]
     assert (pair.head.config.method, pair.trees_for(ACCELERATOR)[-1].depth) == BLOCKS[name]
     if name == "qwen3-8b-dflash":  # the published size, in millions
-        assert round(sum(leaf.size for leaf in whole_weights(pair.head)) / 1e6) == 1049
+        assert round(sum(leaf.size for leaf in weight_leaves(pair.head)) / 1e6) == 1049

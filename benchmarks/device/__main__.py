@@ -38,22 +38,22 @@ def parse_options() -> argparse.Namespace:
     size = parser.add_mutually_exclusive_group()
     size.add_argument("--preset", default=Sizes.large, help="the large model's shapes")
     size.add_argument("--rehearse", action="store_true", help="at a tiny size, on the CPU")
-    options = parser.parse_args()
-    if unknown := [step for step in options.steps if step not in STEPS]:
+    args = parser.parse_args()
+    if unknown := [step for step in args.steps if step not in STEPS]:
         parser.error(f"there is no step {unknown[0]!r}: choose from {', '.join(STEPS)}")
-    return options
+    return args
 
 
 def main() -> None:
-    options, failed = parse_options(), []
-    if options.rehearse:
+    args, failed = parse_options(), []
+    if args.rehearse:
         os.environ["JAX_PLATFORMS"] = "cpu"
     with tempfile.TemporaryDirectory() as folder:
-        sizes = replace(Sizes(), large=options.preset)
-        sizes = Sizes.rehearsal(Path(folder)) if options.rehearse else sizes
-        for step in options.steps or STEPS:
+        sizes = replace(Sizes(), large=args.preset)
+        sizes = Sizes.rehearsal(Path(folder)) if args.rehearse else sizes
+        for step in args.steps or STEPS:
             print(f"{step}:", flush=True)
-            arguments = step, sizes, options.report, options.commit
+            arguments = step, sizes, args.report, args.commit
             process = multiprocessing.get_context("spawn").Process(None, run_step, args=arguments)
             process.start()
             process.join()

@@ -13,14 +13,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from benchmarks.device.harness import engine_options, in_parallel, medians, seconds_per_call
 from benchmarks.device.report import Row
-from benchmarks.device.rig import engine_options, medians, seconds_a_call, side_by_side
 from benchmarks.device.sizes import Sizes
 from eaglejax.config import PLAIN
 from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.memory import fit_capacity
 from eaglejax.errors import one_line
-from eaglejax.measure.shapes import randomised, shaped_pair
+from eaglejax.measure.shapes import abstract_models, randomised
 from eaglejax.ops.attention import paged_attention
 from eaglejax.ops.attention.layout import AttentionMetadata, pack_bits, page_bytes
 
@@ -52,7 +52,7 @@ class Bench:
     """A pool and page tables as the engine would shape them, so that lengths are data."""
 
     def __init__(self, sizes: Sizes) -> None:
-        models = shaped_pair(sizes.large, None, "auto").models
+        models = abstract_models(sizes.large, None, "auto").models
         capacity, self.layers = fit_capacity(EngineArgs(), models, [PLAIN]), sizes.attention_layers
         self.rows, self.config = capacity.sequences, models.target.config.layers[-1]
         self.width = capacity.sizes.pages_for(max(sizes.attention_contexts))
@@ -67,7 +67,7 @@ class Bench:
         used, order = self._pages(context), np.random.default_rng(0).permutation(len(self.pool))
         tables = np.zeros((self.layers, self.rows, self.width), np.int32)
         tables[:, live, :used] = np.resize(order, (self.layers, work.sequences, used))
-        seen = AttentionMetadata(
+        metadata = AttentionMetadata(
             query_starts=np.r_[0, np.cumsum(live * work.queries)],
             page_table=tables[0],
             kv_lengths=live * context,
@@ -77,7 +77,7 @@ class Bench:
         )
         shape = tokens, self.config.heads, self.config.head_size
         q = jax.random.normal(jax.random.key(0), shape, self.pool.dtype)
-        return jax.device_put((q, self.pool, seen, list(tables)))
+        return jax.device_put((q, self.pool, metadata, list(tables)))
 
     def ours(self, work: Workload, backend: str) -> Callable[[int], Callable[[], float]] | None:
         """Compiles, and gives a timer for each context; or nothing, if the kernel cannot run."""
@@ -101,16 +101,16 @@ class Bench:
             return None
 
         def attend(
-            q: jax.Array, kv: list[jax.Array], seen: AttentionMetadata, scale: float
+            q: jax.Array, kv: list[jax.Array], metadata: AttentionMetadata, scale: float
         ) -> jax.Array:
-            table, lengths = seen.page_table[: len(q), :pages], seen.kv_lengths[: len(q)]
+            table, lengths = metadata.page_table[: len(q), :pages], metadata.kv_lengths[: len(q)]
             if platform == "gpu":
                 blocks = {"k_splits": min(pages, 16), "pages_per_compute_block": 1}
                 return ops.paged_attention(q * scale, *kv, table, lengths, **blocks)
             return ops.paged_attention(q * scale, *kv, lengths, table, pages_per_compute_block=4)
 
-        q, pool, seen, tables = self.arguments(work, context)
-        arguments = q, jnp.split(pool.swapaxes(0, 1), 2, -1), seen, tables
+        q, pool, metadata, tables = self.arguments(work, context)
+        arguments = q, jnp.split(pool.swapaxes(0, 1), 2, -1), metadata, tables
         return _timer(_compiled(attend, self.layers, arguments), self.layers, arguments)
 
     def kv_bytes(self, work: Workload, context: int) -> int:
@@ -128,13 +128,13 @@ def measure(sizes: Sizes) -> Iterator[Row]:
         for work in workloads
         for name, backend in backends.items()
     }
-    ours = dict(zip(jobs, side_by_side(jobs.values()), strict=True))
+    ours = dict(zip(jobs, in_parallel(jobs.values()), strict=True))
     for work in workloads:
         for context in sizes.attention_contexts:
-            rivals = {name: at(context) for name in backends if (at := ours[work, name])}
+            timers = {name: at(context) for name in backends if (at := ours[work, name])}
             if work.queries == 1 and (stock := bench.stock(work, context)):
-                rivals["JAX's"] = stock
-            seconds = medians(rivals)
+                timers["JAX's"] = stock
+            seconds = medians(timers)
             best = min(taken for name, taken in seconds.items() if name in backends)
             yield {
                 "Queries": work.name,
@@ -146,14 +146,14 @@ def measure(sizes: Sizes) -> Iterator[Row]:
 
 def _compiled(attend: Callable, layers: int, arguments: tuple) -> Callable:
     def through_layers(
-        q: jax.Array, pool: object, seen: AttentionMetadata, tables: list
+        q: jax.Array, pool: object, metadata: AttentionMetadata, tables: list
     ) -> jax.Array:
         for table in tables[:layers]:
-            q = attend(q, pool, replace(seen, page_table=table), scale=q.shape[-1] ** -0.5)
+            q = attend(q, pool, replace(metadata, page_table=table), scale=q.shape[-1] ** -0.5)
         return q
 
     return jax.jit(through_layers, compiler_options=engine_options()).lower(*arguments).compile()
 
 
 def _timer(program: Callable, layers: int, arguments: tuple) -> Callable[[], float]:
-    return lambda: seconds_a_call(program, *arguments, calls=min(layers, 8)) / layers
+    return lambda: seconds_per_call(program, *arguments, calls=min(layers, 8)) / layers

@@ -5,28 +5,28 @@ from functools import partial
 
 import jax
 
+from benchmarks.device.harness import medians, seconds_per_call
 from benchmarks.device.report import Row
-from benchmarks.device.rig import medians, seconds_a_call
 from benchmarks.device.sizes import Sizes
 from eaglejax.measure.bounds import Workload
-from eaglejax.measure.shapes import shaped_pair
+from eaglejax.measure.shapes import abstract_models
 
 
-def bytes_a_second(sizes: Sizes) -> float:
+def copy_bandwidth(sizes: Sizes) -> float:
     """Counting those read and those written."""
     noise = jax.random.uniform(jax.random.key(0, impl="rbg"), (sizes.copy_bytes // 4,))
-    copy = partial(seconds_a_call, jax.jit(jax.numpy.negative), noise)
+    copy = partial(seconds_per_call, jax.jit(jax.numpy.negative), noise)
     return 2 * noise.nbytes / medians({"copy": copy})["copy"]
 
 
 def weight_bytes(preset: str) -> int:
     """Those that a plain step reads: of the embedding it takes only a row."""
-    target = shaped_pair(preset, None, "auto").target
+    target = abstract_models(preset, None, "auto").target
     return Workload(None, devices=1, batch=1, context=0).plain(target).bytes
 
 
 def measure(sizes: Sizes) -> Iterator[Row]:
-    rate = bytes_a_second(sizes)
+    rate = copy_bandwidth(sizes)
     for preset in (sizes.large, sizes.small):
         read = weight_bytes(preset)
         yield {

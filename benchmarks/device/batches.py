@@ -6,8 +6,8 @@ from itertools import product
 
 import jax
 
+from benchmarks.device.harness import TREES, Decoder, in_parallel, medians, random_models
 from benchmarks.device.report import Row
-from benchmarks.device.rig import TREES, Decoder, medians, random_pair, side_by_side
 from benchmarks.device.sizes import Sizes
 from eaglejax.config import PLAIN
 from eaglejax.decode.setup import ACCELERATOR
@@ -16,18 +16,18 @@ from eaglejax.measure.hlo import Program
 
 
 def measure(sizes: Sizes) -> Iterator[Row]:
-    pair, most = random_pair(sizes.large), max(sizes.batches)
-    plain = Decoder(pair.plain(), PLAIN, sizes.context, most)
-    usual = Decoder(pair, TREES[32], sizes.context, most)
+    loaded, most = random_models(sizes.large), max(sizes.batches)
+    plain = Decoder(loaded.plain(), PLAIN, sizes.context, most)
+    usual = Decoder(loaded, TREES[32], sizes.context, most)
     decoders = {PLAIN: plain} | dict.fromkeys(ACCELERATOR.trees, usual)
-    side_by_side(
+    in_parallel(
         plain.compile_jobs(product(sizes.batches, [PLAIN]))
         + usual.compile_jobs(product(sizes.batches, ACCELERATOR.trees))
     )
     pools = set(shard_shapes(usual.runner.state.cache))
     for batch in sizes.batches:
         seconds = medians(
-            {tree: partial(each.seconds_a_round, batch, tree) for tree, each in decoders.items()}
+            {tree: partial(each.seconds_per_round, batch, tree) for tree, each in decoders.items()}
         )
         for tree, taken in seconds.items():
             programs = [job() for job in decoders[tree].compile_jobs([(batch, tree)])]

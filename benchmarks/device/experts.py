@@ -6,11 +6,11 @@ from functools import partial
 import jax
 import numpy as np
 
-from benchmarks.device.bandwidth import bytes_a_second
+from benchmarks.device.bandwidth import copy_bandwidth
+from benchmarks.device.harness import engine_options, in_parallel, medians, seconds_per_call
 from benchmarks.device.report import Row
-from benchmarks.device.rig import engine_options, medians, seconds_a_call, side_by_side
 from benchmarks.device.sizes import Sizes
-from eaglejax.measure.shapes import randomised, shaped_pair
+from eaglejax.measure.shapes import abstract_models, randomised
 from eaglejax.models.moe import MoE
 
 TOKENS = (1, 8, 32, 256, 2048)
@@ -18,17 +18,17 @@ PASSES = 8  # in one call, each with its own tokens, so that few weights are sti
 
 
 def measure(sizes: Sizes) -> Iterator[Row]:
-    rate, target = bytes_a_second(sizes), shaped_pair(sizes.experts, None, "auto").target
+    rate, target = copy_bandwidth(sizes), abstract_models(sizes.experts, None, "auto").target
     layer, config = randomised(target.layers[-1].mlp), target.config
     expert_bytes = sum(stack[0].nbytes for stack in jax.tree.leaves(layer.experts))
     normal = partial(jax.random.normal, jax.random.key(0), dtype=config.dtype)
     counts = TOKENS[:1] if sizes.is_rehearsal else TOKENS
     inputs = [list(normal((PASSES, tokens, config.hidden_size))) for tokens in counts]
     jitted = jax.jit(_one_after_another, compiler_options=engine_options())
-    programs = side_by_side(jitted.lower(layer, passes).compile for passes in inputs)
+    programs = in_parallel(jitted.lower(layer, passes).compile for passes in inputs)
     for tokens, passes, program in zip(counts, inputs, programs, strict=True):
         seconds = (
-            medians({tokens: partial(seconds_a_call, program, layer, passes)})[tokens] / PASSES
+            medians({tokens: partial(seconds_per_call, program, layer, passes)})[tokens] / PASSES
         )
         chosen = float(np.mean([len(np.unique(_choices(layer, x))) for x in passes]))
         floor = chosen * expert_bytes / rate

@@ -6,16 +6,16 @@ from functools import partial
 
 import jax
 
-from benchmarks.device.report import Row
-from benchmarks.device.rig import (
+from benchmarks.device.harness import (
     STEPS,
     TREES,
     Decoder,
     engine_options,
+    in_parallel,
     medians,
-    random_pair,
-    side_by_side,
+    random_models,
 )
+from benchmarks.device.report import Row
 from benchmarks.device.sizes import Sizes
 from eaglejax.config import PLAIN
 from eaglejax.decode.round import propose, verify
@@ -25,14 +25,17 @@ from eaglejax.engine.inputs import plan_key
 
 
 def measure(sizes: Sizes) -> Iterator[Row]:
-    pair = random_pair(sizes.small)
-    decoders = Decoder(pair.plain(), PLAIN, sizes.context), Decoder(pair, TREES[32], sizes.context)
-    side_by_side(job for each in decoders for job in each.compile_jobs([(1, each.largest)]))
-    loops = side_by_side(partial(_loop_on_device, each) for each in decoders)
+    loaded = random_models(sizes.small)
+    decoders = (
+        Decoder(loaded.plain(), PLAIN, sizes.context),
+        Decoder(loaded, TREES[32], sizes.context),
+    )
+    in_parallel(job for each in decoders for job in each.compile_jobs([(1, each.largest)]))
+    loops = in_parallel(partial(_loop_on_device, each) for each in decoders)
     for decoder, loop in zip(decoders, loops, strict=True):
         engine, looped, dispatch = medians(
             {
-                "engine": partial(decoder.seconds_a_round, 1, decoder.largest),
+                "engine": partial(decoder.seconds_per_round, 1, decoder.largest),
                 "looped": loop,
                 "dispatch": partial(_seconds_to_dispatch, decoder),
             }
@@ -76,11 +79,11 @@ def _loop_on_device(decoder: Decoder) -> Callable[[], float]:
     jitted = jax.jit(rounds, donate_argnums=1, compiler_options=engine_options())
     program = jitted.lower(decoder.models, runner.state, runner.tables, plans).compile()
 
-    def seconds_a_round() -> float:
+    def seconds_per_round() -> float:
         decoder.start(1, shape)
         start = time.perf_counter()
         runner.state = program(decoder.models, runner.state, runner.tables, plans)
         jax.block_until_ready(runner.state.sequences.lengths)
         return (time.perf_counter() - start) / STEPS
 
-    return seconds_a_round
+    return seconds_per_round

@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 
+from benchmarks.device.harness import TREES, Decoder, in_parallel, medians, random_models
 from benchmarks.device.report import Row
-from benchmarks.device.rig import TREES, Decoder, medians, random_pair, side_by_side
 from benchmarks.device.rollouts import Rollout
 from benchmarks.device.sizes import Sizes
 from eaglejax.compile.options import GPU_OPTIONS, GRAPH_LOOPS
@@ -39,15 +39,15 @@ class Recompiled:
         state.update(step, written)
         return result
 
-    def seconds_a_round(self) -> float:
+    def seconds_per_round(self) -> float:
         self._decoder.runner.programs = self
-        return self._decoder.seconds_a_round(1, self._decoder.largest)
+        return self._decoder.seconds_per_round(1, self._decoder.largest)
 
 
 def measure(sizes: Sizes) -> Iterator[Row]:
-    pair = random_pair(sizes.small)
-    decoder = Decoder(pair, TREES[32], sizes.context)
-    rollout = Rollout(pair, 1, sizes.context)
+    loaded = random_models(sizes.small)
+    decoder = Decoder(loaded, TREES[32], sizes.context)
+    rollout = Rollout(loaded, 1, sizes.context)
     lowered: dict[Any, Any] = {
         step: lower(step, decoder.models, decoder.runner.settings, *inputs)
         for step, _, *inputs in (job.args for job in decoder.compile_jobs([(1, TREES[32])]))
@@ -60,14 +60,14 @@ def measure(sizes: Sizes) -> Iterator[Row]:
         for step, each in reversed(lowered.items())  # the slowest first
         for name, change in changes.items()
     }
-    compiled = dict(zip(jobs, side_by_side(jobs.values()), strict=True))
-    rivals: dict[tuple[str, str], Callable[[], float]] = {}
+    compiled = dict(zip(jobs, in_parallel(jobs.values()), strict=True))
+    timers: dict[tuple[str, str], Callable[[], float]] = {}
     for name in changes:
         programs = {step: compiled[name, step] for step in lowered}
         if all(programs.values()):
-            rivals[name, "generate"] = partial(rollout.seconds_a_round, programs.pop("generate"))
-            rivals[name, "engine"] = Recompiled(decoder, programs).seconds_a_round
-    seconds = medians(rivals)
+            timers[name, "generate"] = partial(rollout.seconds_per_round, programs.pop("generate"))
+            timers[name, "engine"] = Recompiled(decoder, programs).seconds_per_round
+    seconds = medians(timers)
     for name in dict.fromkeys(name for name, _ in seconds):
         engine, generate = (seconds[name, caller] * 1e3 for caller in ("engine", "generate"))
         yield {"Options": name, "Engine, ms": engine, "`generate`, ms": generate}

@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 import eaglejax
+from benchmarks.device.harness import STEPS, TREES, in_parallel, medians, random_models
 from benchmarks.device.report import Row
-from benchmarks.device.rig import STEPS, TREES, medians, random_pair, side_by_side
 from benchmarks.device.sizes import Sizes
 from eaglejax.decode.arguments import checked_models
 from eaglejax.engine.loading import LoadedModels
@@ -26,13 +26,13 @@ class Rollout:
     """Greedy `generate` on random prompts, under a `jax.jit` with the options that users get."""
 
     def __init__(
-        self, pair: LoadedModels, batch: int, context: int, tree: dict | None = None
+        self, loaded: LoadedModels, batch: int, context: int, tree: dict | None = None
     ) -> None:
-        vocab_size = pair.target.config.vocab_size
+        vocab_size = loaded.target.config.vocab_size
         prompts = np.random.default_rng(0).integers(0, vocab_size, (batch, context), np.int32)
-        self._arguments = pair.target, pair.head, prompts, np.full(batch, context, np.int32)
+        self._arguments = loaded.target, loaded.head, prompts, np.full(batch, context, np.int32)
         self._no_eos = np.full(batch, vocab_size, np.int32)
-        budget = checked_models("generate", pair.target, pair.head, tree, prompts)[1]
+        budget = checked_models("generate", loaded.target, loaded.head, tree, prompts)[1]
         self.tokens = budget.tokens if batch <= budget.drafting_rows else batch
         generate = partial(
             eaglejax.generate, max_new_tokens=2 * STEPS, temperature=0, speculative_config=tree
@@ -40,7 +40,7 @@ class Rollout:
         jitted = jax.jit(generate, compiler_options=eaglejax.compiler_options())
         self.lowered = jitted.lower(*self._arguments, eos_token_ids=self._no_eos)
 
-    def seconds_a_round(self, program: Callable) -> float:
+    def seconds_per_round(self, program: Callable) -> float:
         """Times a round: a whole call, less one that ends after its prefill, over the rounds."""
 
         def timed(eos: np.ndarray) -> tuple[float, Any]:
@@ -53,23 +53,27 @@ class Rollout:
 
 
 def measure(sizes: Sizes) -> Iterator[Row]:
-    pair = random_pair(sizes.small)
-    ways = {"None": (pair.plain(), None), "Default": (pair, None), "Largest": (pair, LARGEST)}
+    loaded = random_models(sizes.small)
+    variants = {
+        "None": (loaded.plain(), None),
+        "Default": (loaded, None),
+        "Largest": (loaded, LARGEST),
+    }
 
-    def prepared(batch: int, way: str) -> tuple[int, Callable[[], float]]:
-        models, tree = ways[way]
+    def prepared(batch: int, name: str) -> tuple[int, Callable[[], float]]:
+        models, tree = variants[name]
         rollout = Rollout(models, batch, sizes.rollout_context, tree)
-        return rollout.tokens, partial(rollout.seconds_a_round, rollout.lowered.compile())
+        return rollout.tokens, partial(rollout.seconds_per_round, rollout.lowered.compile())
 
-    cases = [(batch, way) for batch in sizes.rollout_batches for way in ways]
-    rivals = dict(zip(cases, side_by_side(partial(prepared, *case) for case in cases), strict=True))
+    cases = [(batch, name) for batch in sizes.rollout_batches for name in variants]
+    timers = dict(zip(cases, in_parallel(partial(prepared, *case) for case in cases), strict=True))
     for batch in sizes.rollout_batches:
-        seconds = medians({way: rivals[batch, way][1] for way in ways})
-        for way, taken in seconds.items():
+        seconds = medians({name: timers[batch, name][1] for name in variants})
+        for name, taken in seconds.items():
             yield {
                 "Batch": batch,
-                "Tree": way,
-                "Tokens": rivals[batch, way][0],
+                "Tree": name,
+                "Tokens": timers[batch, name][0],
                 "ms": taken * 1e3,
                 "Plain steps": taken / seconds["None"],
             }

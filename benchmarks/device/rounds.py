@@ -7,31 +7,31 @@ pays once it yields more tokens than that.
 from collections.abc import Iterator
 from functools import partial
 
-from benchmarks.device.bandwidth import bytes_a_second, weight_bytes
-from benchmarks.device.report import Row
-from benchmarks.device.rig import (
+from benchmarks.device.bandwidth import copy_bandwidth, weight_bytes
+from benchmarks.device.harness import (
     GREEDY,
     SAMPLED,
     TREES,
     Decoder,
+    in_parallel,
     medians,
-    random_pair,
-    side_by_side,
+    random_models,
 )
+from benchmarks.device.report import Row
 from benchmarks.device.sizes import Sizes
 from eaglejax.config import PLAIN
 
 
 def measure(sizes: Sizes) -> Iterator[Row]:
-    floor, pair = weight_bytes(sizes.large) / bytes_a_second(sizes), random_pair(sizes.large)
-    usual = Decoder(pair, TREES[32], sizes.context)
+    floor, loaded = weight_bytes(sizes.large) / copy_bandwidth(sizes), random_models(sizes.large)
+    usual = Decoder(loaded, TREES[32], sizes.context)
     decoders = {
-        PLAIN: Decoder(pair.plain(), PLAIN, sizes.context),
+        PLAIN: Decoder(loaded.plain(), PLAIN, sizes.context),
         TREES[8]: usual,
         TREES[32]: usual,
-        TREES[64]: Decoder(pair, TREES[64], sizes.context),
+        TREES[64]: Decoder(loaded, TREES[64], sizes.context),
     }
-    side_by_side(
+    in_parallel(
         job
         for decoder in dict.fromkeys(decoders.values())
         for job in decoder.compile_jobs((1, tree) for tree in decoders if decoders[tree] is decoder)
@@ -39,7 +39,7 @@ def measure(sizes: Sizes) -> Iterator[Row]:
     for name, params in {"Greedy": GREEDY, "Temperature 0.7, top-p 0.9": SAMPLED}.items():
         seconds = medians(
             {
-                tree: partial(each.seconds_a_round, 1, tree, params)
+                tree: partial(each.seconds_per_round, 1, tree, params)
                 for tree, each in decoders.items()
             }
         )

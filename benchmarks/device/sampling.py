@@ -11,8 +11,8 @@ import jax
 import numpy as np
 
 import eaglejax
+from benchmarks.device.harness import STEPS, TURNS, random_models
 from benchmarks.device.report import Row
-from benchmarks.device.rig import STEPS, TURNS, random_pair
 from benchmarks.device.sizes import Sizes
 from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.batch import Batch
@@ -28,11 +28,11 @@ SETTINGS: dict[str, dict[str, Any]] = {
 
 
 def measure(sizes: Sizes) -> Iterator[Row]:
-    pair = random_pair(sizes.small).plain()
-    engine = Engine(pair, EngineArgs(max_model_len=2 * NEW_TOKENS, enable_prefix_caching=False))
+    loaded = random_models(sizes.small).plain()
+    engine = Engine(loaded, EngineArgs(max_model_len=2 * NEW_TOKENS, enable_prefix_caching=False))
     runner = engine.runner
     usual = runner.programs
-    without_loops = Programs(pair.models, replace(runner.settings, graph_loops=False))
+    without_loops = Programs(loaded.models, replace(runner.settings, graph_loops=False))
 
     def from_engine(run: int, settings: dict[str, Any]) -> list[int]:
         runner.programs = usual if run else without_loops
@@ -42,7 +42,7 @@ def measure(sizes: Sizes) -> Iterator[Row]:
 
     def from_generate(run: int, settings: dict[str, Any]) -> list[int]:
         fixed = {"key": jax.random.key(0), "max_new_tokens": NEW_TOKENS, "eos_token_ids": ()}
-        out = eaglejax.generate(pair.target, None, [PROMPT], [1], **fixed, **settings)
+        out = eaglejax.generate(loaded.target, None, [PROMPT], [1], **fixed, **settings)
         return out.tokens[0].tolist()
 
     differences = 0

@@ -20,10 +20,10 @@ import typer
 
 from benchmarks.peers import report
 from benchmarks.peers.agreement import Agreement, agreements
-from benchmarks.peers.decoders import Field
+from benchmarks.peers.decoders import DecoderPool
 from benchmarks.peers.gguf import BINARIES, Unsupported
-from benchmarks.peers.race import Entrant, Race, run_races
 from benchmarks.peers.report import BF16, DEFAULTS, F16, INT8, Q8_0, REFERENCE
+from benchmarks.peers.timing import PromptResult, Variant, time_prompts
 from benchmarks.peers.worker import Worker
 from eaglejax.cli.flags import ModelFlags, with_flag_groups
 from eaglejax.errors import EaglejaxError
@@ -51,30 +51,32 @@ def check_parts(parts: set[Part]) -> None:
         raise SystemExit("llama.cpp is not built: run `make -B .venv-peers/.installed`")
 
 
-def enter(field: Field, parts: set[Part], flags: ModelFlags, lookup: Lookup) -> list[str]:
+def start_decoders(
+    pool: DecoderPool, parts: set[Part], flags: ModelFlags, lookup: Lookup
+) -> list[str]:
     """Returns what each engine says of its build."""
     builds = {"ours": f"JAX {jax.__version__}"}
     if Part.DEFAULTS in parts:
-        field.add_ours(DEFAULTS, flags)
+        pool.add_ours(DEFAULTS, flags)
     if Part.INT8 in parts:
-        field.add_ours(INT8, replace(flags, quantization="int8"))
+        pool.add_ours(INT8, replace(flags, quantization="int8"))
     for part, group in {Part.Q8_0: Q8_0, Part.F16: F16, Part.BF16: BF16}.items():
         if part in parts:
-            field.add_llama_cpp(group, lookup)
-            builds["llama.cpp"] = field.workers[Entrant(group)].build()
+            pool.add_llama_cpp(group, lookup)
+            builds["llama.cpp"] = pool.workers[Variant(group)].build()
     if Part.TRANSFORMERS in parts:
-        field.add_transformers()
-        builds["transformers"] = field.reference.build()
+        pool.add_transformers()
+        builds["transformers"] = pool.reference.build()
     return list(builds.values())
 
 
-def measure_agreement(field: Field, races: list[Race]) -> dict[str, Agreement]:
-    author = REFERENCE if REFERENCE in field.decoders else Entrant(DEFAULTS)
-    texts = [(race.prompt, race.answers[author].tokens) for race in races]
-    quantised = [each for each in (Entrant(INT8), Entrant(Q8_0)) if each in field.workers]
-    models = {each.group: field.workers[each].logits for each in quantised}
+def measure_agreement(pool: DecoderPool, results: list[PromptResult]) -> dict[str, Agreement]:
+    author = REFERENCE if REFERENCE in pool.decoders else Variant(DEFAULTS)
+    samples = [(result.prompt, result.answers[author].tokens) for result in results]
+    quantised = [each for each in (Variant(INT8), Variant(Q8_0)) if each in pool.workers]
+    models = {each.group: pool.workers[each].logits for each in quantised}
     with progress_bar() as bar:
-        return agreements(field.reference.logits, models, bar.track(texts, description="KL"))
+        return agreements(pool.reference.logits, models, bar.track(samples, description="KL"))
 
 
 def cpu_name() -> str:
@@ -101,24 +103,24 @@ def main(
 ):
     parts = set(only or Part)
     check_parts(parts)
-    with Worker("benchmarks.peers.ours.Surveyor", model_flags) as surveyor:
-        course = surveyor.course(prompts or [], every)
-    title = f"{model_flags.arguments()['model']}, {course.threads} threads of {cpu or cpu_name()}"
-    with Field(course) as field:
-        print("; ".join([title, *enter(field, parts, model_flags, lookup)]), flush=True)
-        races = run_races(field.decoders, course.prompts)
-        show(report.speed_table(races))
-        show(report.ratio_table(races))
-        show(report.exactness_table(races))
+    with Worker("benchmarks.peers.ours.WorkloadLoader", model_flags) as loader:
+        workload = loader.workload(prompts or [], every)
+    title = f"{model_flags.arguments()['model']}, {workload.threads} threads of {cpu or cpu_name()}"
+    with DecoderPool(workload) as pool:
+        print("; ".join([title, *start_decoders(pool, parts, model_flags, lookup)]), flush=True)
+        results = time_prompts(pool.decoders, workload.prompts)
+        show(report.speed_table(results))
+        show(report.ratio_table(results))
+        show(report.exactness_table(results))
         # Before the KL, whose logits are no part of decoding.
-        ours = [each for each in field.workers if each.group in (DEFAULTS, INT8)]
-        show(report.memory_table({each: field.workers[each].peak_bytes() for each in ours}))
+        ours = [each for each in pool.workers if each.group in (DEFAULTS, INT8)]
+        show(report.memory_table({each: pool.workers[each].peak_bytes() for each in ours}))
         if chart:
             from benchmarks.peers.chart import draw_chart  # every worker imports this module
 
-            draw_chart(races, title).savefig(chart, dpi=120)
+            draw_chart(results, title).savefig(chart, dpi=120)
         if Part.KL in parts:
-            show(report.agreement_table(measure_agreement(field, races)))
+            show(report.agreement_table(measure_agreement(pool, results)))
 
 
 if __name__ == "__main__":

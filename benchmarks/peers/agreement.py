@@ -17,11 +17,11 @@ class Agreement:
 
 
 def agreements(
-    reference: Logits, models: Mapping[str, Logits], texts: Iterable[tuple[list[int], list[int]]]
+    reference: Logits, models: Mapping[str, Logits], samples: Iterable[tuple[list[int], list[int]]]
 ) -> dict[str, Agreement]:
-    """Over the answers' tokens. Each of `texts` is a prompt and its answer."""
+    """Over the answers' tokens. Each of `samples` is a prompt and its answer."""
     divergences, matches = {name: [] for name in models}, {name: [] for name in models}
-    for prompt, answer in texts:
+    for prompt, answer in samples:
         asked = [*prompt, *answer[:-1]], len(answer)
         true = _log_softmax(reference(*asked))
         for name, model in models.items():

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import transformers
 
-from benchmarks.peers.race import MAX_TOKENS, Answer
+from benchmarks.peers.timing import MAX_TOKENS, Answer
 
 
 class Transformers:

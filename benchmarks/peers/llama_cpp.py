@@ -15,7 +15,7 @@ import numpy as np
 
 from benchmarks.peers.gguf import BINARIES, EXTRAS
 from benchmarks.peers.lookup import decode, look_up
-from benchmarks.peers.race import Answer
+from benchmarks.peers.timing import Answer
 
 sys.path.append(str(EXTRAS))
 os.environ["LLAMA_CPP_LIB_PATH"] = str(BINARIES)  # the same build as the server's
@@ -51,8 +51,8 @@ class LlamaCpp:
 
     def answer(self, prompt: list[int], lookup: tuple[int, int] | None = None) -> Answer:
         """`lookup` is the most drafts a step, and the shortest match."""
-        guess = partial(look_up, drafts=lookup[0], shortest=lookup[1]) if lookup else _nothing
-        return decode(self._choices, prompt, self.stop, guess)
+        draft = partial(look_up, drafts=lookup[0], shortest=lookup[1]) if lookup else _nothing
+        return decode(self._choices, prompt, self.stop, draft)
 
     def logits(self, tokens: list[int], count: int) -> np.ndarray:
         return np.stack(self._forward(tokens, 0, count))

@@ -9,7 +9,7 @@ from http.client import HTTPConnection
 from pathlib import Path
 
 from benchmarks.peers.gguf import BINARIES, Unsupported
-from benchmarks.peers.race import MAX_TOKENS, Answer
+from benchmarks.peers.timing import MAX_TOKENS, Answer
 
 HOST = "127.0.0.1"
 WAIT_SECONDS = 600

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from benchmarks.peers.race import MAX_TOKENS, Answer
+from benchmarks.peers.timing import MAX_TOKENS, Answer
 
 LONGEST_MATCH = 4
 
@@ -12,17 +12,17 @@ Choices = Callable[[list[int], int, int], list[int]]
 
 
 def decode(
-    choices: Choices, prompt: list[int], stop: list[int], guess: Callable[[list[int]], list[int]]
+    choices: Choices, prompt: list[int], stop: list[int], draft: Callable[[list[int]], list[int]]
 ) -> Answer:
     started = time.perf_counter()
     tokens = [*prompt, *choices(prompt, 0, 1)]
     first_token, end = time.perf_counter() - started, len(prompt) + MAX_TOKENS
     while len(tokens) < end and tokens[-1] not in stop:
-        candidates = guess(tokens)[: end - len(tokens) - 1]
+        candidates = draft(tokens)[: end - len(tokens) - 1]
         chosen = choices([tokens[-1], *candidates], len(tokens) - 1, 1 + len(candidates))
-        for token, guessed in zip(chosen, [*candidates, None], strict=True):
+        for token, drafted in zip(chosen, [*candidates, None], strict=True):
             tokens.append(token)
-            if token != guessed or token in stop:
+            if token != drafted or token in stop:
                 break
     return Answer(tokens[len(prompt) :], time.perf_counter() - started, first_token)
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from benchmarks.peers.gguf import Head
-from benchmarks.peers.race import MAX_TOKENS, Answer
+from benchmarks.peers.timing import MAX_TOKENS, Answer
 from benchmarks.serving import load_prompts
 from eaglejax.checkpoint.source import find_source
 from eaglejax.cli.flags import ModelFlags
@@ -26,7 +26,7 @@ LENGTH_STEP = 128  # sequences are padded to a multiple, to compile few shapes
 
 
 @dataclass(frozen=True)
-class Course:
+class Workload:
     """What every decoder is given."""
 
     prompts: list[tuple[str, list[int]]]  # each with the name of its set
@@ -41,7 +41,7 @@ class Course:
         return max(len(prompt) for _, prompt in self.prompts) + MAX_TOKENS
 
 
-class Surveyor:
+class WorkloadLoader:
     def __init__(self, flags: ModelFlags):
         arguments = flags.arguments()
         if arguments.get("quantization"):
@@ -49,19 +49,19 @@ class Surveyor:
         self.source = find_source(arguments["model"], arguments.get("revision"))
         if self.source.adapter or named_target(self.source.folder):
             raise EaglejaxError("the peers need a whole model as --model, not an adapter or a head")
-        self.pair, _ = flags.load()
+        self.loaded, _ = flags.load()
 
-    def course(self, files: list[Path], every: int) -> Course:
-        pair, reading, head = self.pair, self.pair.reading, None
-        sets = {path.stem: load_prompts(pair, [path], every) for path in files}
-        sets = sets or {"built-in": load_prompts(pair, [], every)}
+    def workload(self, files: list[Path], every: int) -> Workload:
+        loaded, reading, head = self.loaded, self.loaded.reading, None
+        sets = {path.stem: load_prompts(loaded, [path], every) for path in files}
+        sets = sets or {"built-in": load_prompts(loaded, [], every)}
         prompts = [(name, list(prompt.token_ids)) for name, each in sets.items() for prompt in each]
         if reading:
-            norm_output = getattr(pair.head.config, "norm_output", False)
+            norm_output = getattr(loaded.head.config, "norm_output", False)
             head = Head(Path(reading.folder), reading.kind, reading.aux_layers, norm_output)
-        config = pair.target.config
+        config = loaded.target.config
         layers, stop = len(config.layers), list(config.eos_token_ids)
-        return Course(prompts, self.source.folder, layers, head, stop, thread_count())
+        return Workload(prompts, self.source.folder, layers, head, stop, thread_count())
 
 
 class Decoder:
@@ -69,8 +69,8 @@ class Decoder:
 
     def __init__(self, flags: ModelFlags):
         sys.modules["torch"] = None  # transformers would import it, though only the peers need it
-        pair, options = flags.load(enable_prefix_caching=False)
-        self.target, self.engine = pair.target, Engine(pair, options)
+        loaded, args = flags.load(enable_prefix_caching=False)
+        self.target, self.engine = loaded.target, Engine(loaded, args)
         self.engine.warm_up()
 
     def answer(self, prompt: list[int]) -> Answer:

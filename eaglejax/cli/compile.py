@@ -8,11 +8,16 @@ from typer import Exit, Option
 from eaglejax.cli.flags import AsJson, ModelFlags, with_flag_groups
 from eaglejax.cli.terminal import notes, show_json, show_table
 from eaglejax.errors import EaglejaxError
-from eaglejax.measure.devices import ACCELERATORS, absent_devices, accelerator, without_devices
+from eaglejax.measure.devices import (
+    ACCELERATORS,
+    accelerator,
+    compile_only_devices,
+    hide_accelerators,
+)
 from eaglejax.progress import progress_bar
 
 if TYPE_CHECKING:
-    from eaglejax.measure.ahead import Report
+    from eaglejax.measure.aot import Report
 
 
 @with_flag_groups
@@ -29,13 +34,13 @@ def compile_steps(
     kind, arguments = accelerator(device), model_flags.arguments()
     if model_flags.config is None or model_flags.model is not None:
         raise EaglejaxError("compile reads the models' shapes from --config, not from --model")
-    without_devices()
-    from eaglejax.measure.ahead import AbsentEngine
-    from eaglejax.measure.shapes import shaped_engine
+    hide_accelerators()
+    from eaglejax.measure.aot import AotEngine
+    from eaglejax.measure.shapes import abstract_setup
 
     notes.listen()
-    pair, options, count = shaped_engine(model_flags.config, arguments, kind.dtype)
-    engine = AbsentEngine(pair, options, kind, absent_devices(kind, count))
+    pair, options, count = abstract_setup(model_flags.config, arguments, kind.dtype)
+    engine = AotEngine(pair, options, kind, compile_only_devices(kind, count))
     with progress_bar() as bar:
         calls = bar.track(engine.calls(sorted(set(batch or [1])), context), description="Compiling")
         report = engine.report([engine.compile(*call, context) for call in calls], context)

@@ -94,13 +94,13 @@ def _compare(
     show: Callable[[CompletionOutput], None],
 ) -> None:
     from eaglejax.engine.batch import Batch
-    from eaglejax.measure.bench import Rivals, sized_for_one
+    from eaglejax.measure.bench import EnginePair, sized_for_one
     from eaglejax.measure.runs import timed_run
 
     if params.seed in UNSEEDED:  # both must draw the same noise
         seed = secrets.randbits(63) if options.seed in UNSEEDED else options.seed
         params = replace(params, seed=seed)
-    rivals = Rivals(pair, sized_for_one(options, pair, [prompt], params))
+    rivals = EnginePair(pair, sized_for_one(options, pair, [prompt], params))
     Batch(rivals.plain, [prompt], params)  # a bad prompt is refused before the long work
     notes.show()
     rivals.warm_up()

@@ -22,7 +22,7 @@ from eaglejax.progress import progress_bar, reported
 
 ANSWER_TOKENS = 128
 
-Row = Int32[Array, "1 length"]
+TokenIds = Int32[Array, "1 length"]
 
 
 @dataclass(frozen=True)
@@ -33,20 +33,20 @@ class Agreement:
 
 
 def measure_agreement(
-    pair: LoadedModels, options: EngineArgs, load_unrounded: Callable[[], Target]
+    loaded: LoadedModels, args: EngineArgs, load_unrounded: Callable[[], Target]
 ) -> Agreement:
-    """On the rounded target's greedy answers. This deletes `pair`, to make room for the other.
+    """On the rounded target's greedy answers. This deletes `loaded`, to make room for the other.
 
     Only its final states and output layer stay, and logits exist for one answer at a time.
     """
-    rows, is_answer = _answers(pair.plain(), options)
-    finals = [_final_states(pair.target, row) for row in rows]
-    output = jax.tree.map(jnp.copy, restored(pair.target.output_layer))
+    sequences, is_answer = _answers(loaded.plain(), args)
+    finals = [_final_states(loaded.target, token_ids) for token_ids in sequences]
+    output = jax.tree.map(jnp.copy, restored(loaded.target.output_layer))
     jax.block_until_ready((finals, output))
-    pair.delete()
+    loaded.delete()
     unrounded = load_unrounded()
     with progress_bar() as bar:
-        texts = bar.track(list(zip(rows, finals, strict=True)), description="Comparing")
+        texts = bar.track(list(zip(sequences, finals, strict=True)), description="Comparing")
         results = [jax.device_get(_compare(unrounded, output, *text)) for text in texts]
     delete_models((unrounded, output))
     same, kl = (np.concatenate(part)[is_answer] for part in zip(*results, strict=True))
@@ -54,32 +54,32 @@ def measure_agreement(
 
 
 def _answers(
-    pair: LoadedModels, options: EngineArgs
-) -> tuple[list[Row], Bool[np.ndarray, "texts length"]]:
+    loaded: LoadedModels, args: EngineArgs
+) -> tuple[list[TokenIds], Bool[np.ndarray, "texts length"]]:
     """Texts padded to one length, and the positions whose next token is part of an answer."""
-    prompts = built_in_prompts(pair)
+    prompts = built_in_prompts(loaded)
     lengths = [len(prompt.token_ids) + ANSWER_TOKENS for prompt in prompts]
-    engine = Engine(pair, sized_for(options, pair, lengths))
+    engine = Engine(loaded, sized_for(args, loaded, lengths))
     with reported("answering the built-in prompts"):
         run = timed_run(engine, prompts, SamplingParams(temperature=0, max_tokens=ANSWER_TOKENS))
     engine.runner.free_pools()
     following = np.arange(max(len(each.token_ids) for each in run.requests)) + 1
-    rows, is_answer = [], []
+    sequences, is_answer = [], []
     for request in run.requests:
         text = np.array(request.token_ids, np.int32)
-        rows.append(jnp.asarray(np.pad(text, (0, len(following) - len(text)))[None]))
+        sequences.append(jnp.asarray(np.pad(text, (0, len(following) - len(text)))[None]))
         is_answer.append((following >= request.prompt_length) & (following < len(text)))
-    return rows, np.stack(is_answer)
+    return sequences, np.stack(is_answer)
 
 
 @jax.jit
-def _final_states(target: Target, row: Row) -> Float[Array, "1 length hidden"]:
-    return target.states(row).final
+def _final_states(target: Target, token_ids: TokenIds) -> Float[Array, "1 length hidden"]:
+    return target.states(token_ids).final
 
 
 @jax.jit
 def _compare(
-    unrounded: Target, output: Linear, row: Row, final: Float[Array, "1 length hidden"]
+    unrounded: Target, output: Linear, token_ids: TokenIds, final: Float[Array, "1 length hidden"]
 ) -> tuple[Bool[Array, "1 length"], Float[Array, "1 length"]]:
-    p, q = jax.nn.log_softmax(unrounded(row)), jax.nn.log_softmax(output.logits(final))
+    p, q = jax.nn.log_softmax(unrounded(token_ids)), jax.nn.log_softmax(output.logits(final))
     return p.argmax(-1) == q.argmax(-1), (jnp.exp(p) * (p - q)).sum(-1)

@@ -50,11 +50,11 @@ class Comparison:
     equality: Equality
 
 
-class Rivals:
+class EnginePair:
     """Two engines on one set of weights, alike but for the drafter."""
 
-    def __init__(self, pair: LoadedModels, options: EngineArgs) -> None:
-        self.speculative, self.plain = Engine(pair, options), Engine(pair.plain(), options)
+    def __init__(self, loaded: LoadedModels, args: EngineArgs) -> None:
+        self.speculative, self.plain = Engine(loaded, args), Engine(loaded.plain(), args)
 
     def warm_up(self) -> None:
         self.speculative.warm_up()
@@ -63,7 +63,7 @@ class Rivals:
             # A program's first run is slow too.
             timed_run(engine, [Prompt([0])], SamplingParams(max_tokens=16, ignore_eos=True, seed=0))
 
-    def race(
+    def benchmark(
         self,
         prompt_sets: Mapping[str, Sequence[Prompt]],
         params: SamplingParams,
@@ -99,48 +99,48 @@ class Rivals:
             plain=Speed.of(plain),
             speculative=Speed.of(speculative),
             speedup=tokens_per_second(speculative) / tokens_per_second(plain),
-            decoding_speedup=_seconds_a_token(plain) / _seconds_a_token(speculative),
+            decoding_speedup=_seconds_per_token(plain) / _seconds_per_token(speculative),
             acceptance=Acceptance.of(speculative),
             equality=compare(self.plain, plain, speculative),
         )
 
 
-def _seconds_a_token(runs: Sequence[Run]) -> float:
+def _seconds_per_token(runs: Sequence[Run]) -> float:
     decoding = sum(run.seconds - run.first_token_seconds for run in runs)
     return decoding / sum(run.tokens for run in runs)
 
 
-def sized_for(options: EngineArgs, pair: LoadedModels, lengths: Sequence[int]) -> EngineArgs:
+def sized_for(args: EngineArgs, loaded: LoadedModels, lengths: Sequence[int]) -> EngineArgs:
     """Room for sequences of these lengths at once and no more, since there will be two pools."""
-    sequences = options.max_num_seqs or max(device_defaults().max_num_seqs, len(lengths))
-    options = replace(options, max_num_seqs=sequences)
+    sequences = args.max_num_seqs or max(device_defaults().max_num_seqs, len(lengths))
+    args = replace(args, max_num_seqs=sequences)
     capacity, lookahead = (
-        fit_capacity(options, pair.models, pair.trees),
-        3 * pair.trees[-1].lookahead,
+        fit_capacity(args, loaded.models, loaded.trees),
+        3 * loaded.trees[-1].lookahead,
     )
     slots = (min(length, capacity.max_model_len) + lookahead for length in lengths)
     pages = sum(map(capacity.sizes.pages_for, slots))
-    return replace(options, num_blocks=options.num_blocks or pages)
+    return replace(args, num_blocks=args.num_blocks or pages)
 
 
 def sized_for_one(
-    options: EngineArgs, pair: LoadedModels, prompts: Sequence[Prompt], params: SamplingParams
+    args: EngineArgs, loaded: LoadedModels, prompts: Sequence[Prompt], params: SamplingParams
 ) -> EngineArgs:
     """For a short job, one prompt at a time: small steps leave few shapes to compile."""
     longest = max(len(prompt.token_ids) for prompt in prompts)
-    step_tokens = max(pair.trees[-1].size, SMALL_STEP) if longest <= 16 * SMALL_STEP else None
-    options = replace(
-        options,
-        max_num_seqs=options.max_num_seqs or 1,
-        max_num_batched_tokens=options.max_num_batched_tokens or step_tokens,
+    step_tokens = max(loaded.trees[-1].size, SMALL_STEP) if longest <= 16 * SMALL_STEP else None
+    args = replace(
+        args,
+        max_num_seqs=args.max_num_seqs or 1,
+        max_num_batched_tokens=args.max_num_batched_tokens or step_tokens,
     )
     answer = params.max_tokens or LONGEST_ANSWER
-    return sized_for(options, pair, [longest + answer])
+    return sized_for(args, loaded, [longest + answer])
 
 
 def bench(
-    pair: LoadedModels,
-    options: EngineArgs,
+    loaded: LoadedModels,
+    args: EngineArgs,
     prompt_sets: Mapping[str, Sequence[Prompt]],
     params: SamplingParams,
     concurrencies: Sequence[int],
@@ -149,8 +149,8 @@ def bench(
     prompts = [prompt for prompts in prompt_sets.values() for prompt in prompts]
     most, answer = max(concurrencies), params.max_tokens or LONGEST_ANSWER
     lengths = sorted(len(p.token_ids) + answer for p in prompts * -(-most // len(prompts)))
-    rivals = Rivals(pair, sized_for(options, pair, lengths[-most:]))
-    Batch(rivals.plain, prompts, params)  # a bad prompt is refused before the long work
-    rivals.warm_up()
-    races = (rivals.race(prompt_sets, params, size, least_pairs) for size in concurrencies)
-    return [row for race in races for row in race]
+    engines = EnginePair(loaded, sized_for(args, loaded, lengths[-most:]))
+    Batch(engines.plain, prompts, params)  # a bad prompt is refused before the long work
+    engines.warm_up()
+    tables = (engines.benchmark(prompt_sets, params, size, least_pairs) for size in concurrencies)
+    return [row for table in tables for row in table]

@@ -44,12 +44,12 @@ def shard_shapes(arrays: Any) -> list[tuple[int, ...]]:
     return [shard_shape(leaf) for leaf in jax.tree.leaves(arrays)]
 
 
-def whole_weights(tree: Any) -> list[Any]:
+def weight_leaves(tree: Any) -> list[Any]:
     """Its arrays, with each packed matrix as one."""
     return jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, QuantisedWeight))
 
 
-def own_shape(weight: Any) -> tuple[int, ...]:
+def logical_shard_shape(weight: Any) -> tuple[int, ...]:
     """Of one device's part, counted in weights even if they are packed."""
     if not isinstance(weight, QuantisedWeight):
         return shard_shape(weight)
@@ -81,28 +81,30 @@ class Workload:
     def _passes(self, passes: Iterable[Pass]) -> Bound:
         return sum((self._pass(each.rows, each.layers, *each.others) for each in passes), Bound())
 
-    def _target_pass(self, rows_each: int, target: Target) -> Bound:
+    def _target_pass(self, tokens_each: int, target: Target) -> Bound:
         has_inputs = target.config.layers[0].layer_input_size
         projection = target.per_layer_model_projection if has_inputs else None
-        return self._pass(rows_each, target.layers, target.output_layer, projection)
+        return self._pass(tokens_each, target.layers, target.output_layer, projection)
 
-    def _pass(self, rows_each: int, layers: Iterable[Block | Layer], *others: Any) -> Bound:
-        weights, rows = whole_weights((list(layers), others)), self.batch * rows_each
+    def _pass(self, tokens_each: int, layers: Iterable[Block | Layer], *others: Any) -> Bound:
+        weights, rows = weight_leaves((list(layers), others)), self.batch * tokens_each
         read = bytes_on_each_device(weights)
-        flops = 2 * rows * sum(math.prod(own_shape(w)) for w in weights if w.ndim == 2)
+        flops = 2 * rows * sum(math.prod(logical_shard_shape(w)) for w in weights if w.ndim == 2)
         for layer in layers:
             if experts := layer.config.experts:
-                stacks = [weight for weight in whole_weights(layer) if weight.ndim == 3]
+                stacks = [weight for weight in weight_leaves(layer) if weight.ndim == 3]
                 share = experts.chosen / experts.count
                 read -= round(bytes_on_each_device(stacks) * share_unread(experts, rows))
-                flops += round(2 * rows * share * sum(math.prod(own_shape(w)) for w in stacks))
+                flops += round(
+                    2 * rows * share * sum(math.prod(logical_shard_shape(w)) for w in stacks)
+                )
             spec = layer.kv_spec.share(self.devices)
-            seen = min(self.context, spec.window or self.context)
+            visible = min(self.context, spec.window or self.context)
             # A state is read for the pass, and then read and written for the commit.
-            read += self.batch * (seen * spec.bytes_per_token + 3 * spec.bytes_per_sequence)
+            read += self.batch * (visible * spec.bytes_per_token + 3 * spec.bytes_per_sequence)
             if isinstance(spec, KVSpec):
                 heads = -(-layer.config.heads // self.devices)
-                flops += 2 * rows * seen * heads * (spec.head_size + spec.value_size)
+                flops += 2 * rows * visible * heads * (spec.head_size + spec.value_size)
         if self.kind is None:
             return Bound(read, flops)
         seconds = max(read / self.kind.bytes_per_second, flops / self.kind.flops_per_second)

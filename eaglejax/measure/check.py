@@ -23,7 +23,7 @@ NEAR_ZERO = 0.15  # first drafts accepted
 
 
 @dataclass(frozen=True)
-class Trial:
+class AuxLayerResult:
     aux_layers: tuple[int, ...]
     acceptance: Acceptance
 
@@ -33,51 +33,53 @@ class HeadCheck:
     head: HeadReport
     acceptance: Acceptance
     equality: Equality
-    other_readings: list[Trial]
+    other_readings: list[AuxLayerResult]
     best_aux_layers: tuple[int, ...]
     near_zero: bool  # even with those
 
 
-def check_head(pair: LoadedModels, options: EngineArgs) -> HeadCheck:
+def check_head(loaded: LoadedModels, args: EngineArgs) -> HeadCheck:
     """Greedy, with the head alone: a chain of three, unless a tree is stated."""
-    if pair.reading is None or pair.config is None:
+    if loaded.reading is None or loaded.config is None:
         raise EaglejaxError(
             """there is no head to check: give --speculative-config '{"model": ...}'"""
         )
-    reading, config = pair.reading, pair.config
-    depth = config.num_speculative_tokens or min(DEPTH, pair.trees[-1].depth)
+    reading, config = loaded.reading, loaded.config
+    depth = config.num_speculative_tokens or min(DEPTH, loaded.trees[-1].depth)
     no_lookup: dict[str, Any] = {"prompt_lookup_min": None, "prompt_lookup_max": None}
     config = replace(config, num_speculative_tokens=depth, aux_layers=None, **no_lookup)
-    pair, prompts = replace(pair, config=config), built_in_prompts(pair)
+    loaded, prompts = replace(loaded, config=config), built_in_prompts(loaded)
     params = SamplingParams(temperature=0, max_tokens=ANSWER_TOKENS)
-    options = sized_for_one(options, pair, prompts, params)
+    args = sized_for_one(args, loaded, prompts, params)
 
     with progress_bar() as bar:
 
         def run(engine: Engine, title: str) -> list[Run]:
             return [timed_run(engine, [p], params) for p in bar.track(prompts, description=title)]
 
-        def trial(layers: tuple[int, ...]) -> Trial:
+        def try_layers(layers: tuple[int, ...]) -> AuxLayerResult:
             head, _ = read_head(
                 reading.folder,
-                _with_ordinary_tables(pair.target),
+                _with_ordinary_tables(loaded.target),
                 aux_layers=layers,
                 whole=config.draft_tensor_parallel_size == 1,
                 quantization=reading.quantization,
             )
-            runs = run(Engine(replace(pair, head=head), options), f"Trying {list(layers)}")
-            return Trial(layers, Acceptance.of(runs, depth))
+            runs = run(Engine(replace(loaded, head=head), args), f"Trying {list(layers)}")
+            return AuxLayerResult(layers, Acceptance.of(runs, depth))
 
-        drafted, plain = run(Engine(pair, options), "Drafting"), Engine(pair.plain(), options)
+        drafted, plain = run(Engine(loaded, args), "Drafting"), Engine(loaded.plain(), args)
         equality = compare(plain, run(plain, "Plain decoding"), drafted)
         acceptance = Acceptance.of(drafted, depth)
         near_zero = acceptance.by_position[0] < NEAR_ZERO
-        trials = list(map(trial, reading.other_readings)) if reading.ambiguous or near_zero else []
+        others = (
+            list(map(try_layers, reading.other_readings)) if reading.ambiguous or near_zero else []
+        )
 
-    candidates = [Trial(reading.aux_layers, acceptance), *trials]
-    best = max(candidates, key=lambda trial: trial.acceptance.tokens_per_round)
+    candidates = [AuxLayerResult(reading.aux_layers, acceptance), *others]
+    best = max(candidates, key=lambda try_layers: try_layers.acceptance.tokens_per_round)
     hopeless = best.acceptance.by_position[0] < NEAR_ZERO
-    return HeadCheck(reading, acceptance, equality, trials, best.aux_layers, hopeless)
+    return HeadCheck(reading, acceptance, equality, others, best.aux_layers, hopeless)
 
 
 def _with_ordinary_tables(target: Target) -> Target:

@@ -112,7 +112,7 @@ def accelerator(name: str) -> Accelerator:
     return ACCELERATORS[name.lower()]
 
 
-def without_devices() -> None:
+def hide_accelerators() -> None:
     """Keep this process off any real accelerator. Call it before JAX starts a back end."""
     os.environ.update(NO_DEVICE_ENVIRONMENT)
     import jax
@@ -120,7 +120,7 @@ def without_devices() -> None:
     jax.config.update("jax_platforms", "cpu")
 
 
-def absent_devices(kind: Accelerator, count: int) -> list[Any]:
+def compile_only_devices(kind: Accelerator, count: int) -> list[Any]:
     """Devices that can be compiled for, but run nothing."""
     extra, plugin = ("tpu", "libtpu") if kind.platform == "tpu" else ("cuda", "jax_plugins")
     if importlib.util.find_spec(plugin) is None:
@@ -130,7 +130,7 @@ def absent_devices(kind: Accelerator, count: int) -> list[Any]:
         )
     if count > max(kind.topologies):
         raise EaglejaxError(f"at most {max(kind.topologies)} of this device can be compiled for")
-    without_devices()
+    hide_accelerators()
     import jax
     from jax.experimental.topologies import get_topology_desc
 

@@ -59,7 +59,7 @@ def _part_at_a_near_tie(engine: Engine, first: Request, second: Request) -> bool
     return False  # one stopped early
 
 
-def _could_win(engine: Engine, request: Request, position: int, token: int, rival: int) -> bool:
+def _could_win(engine: Engine, request: Request, position: int, token: int, other: int) -> bool:
     """The sampler itself decides, so that the noise, the filters and the penalties all count.
 
     Raising the token settles a tie, or lets it through a filter. Only lowering the rival undoes a
@@ -69,7 +69,7 @@ def _could_win(engine: Engine, request: Request, position: int, token: int, riva
     return any(
         _draw(engine, request, position, top_p, nudge) == token
         for top_p in _top_ps(request.params, tolerance)
-        for nudge in ((token, tolerance), (rival, -tolerance))
+        for nudge in ((token, tolerance), (other, -tolerance))
     )
 
 

@@ -22,11 +22,11 @@ QUESTIONS = (
 RANDOM_PROMPTS = 40  # they vary far more than questions do
 
 
-def built_in_prompts(pair: LoadedModels) -> list[Prompt]:
+def built_in_prompts(loaded: LoadedModels) -> list[Prompt]:
     """Random tokens, for a model with no tokenizer."""
-    if pair.tokenizer is not None:
-        return [read_question(pair, question) for question in QUESTIONS]
-    return list(map(Prompt, random_prompts(pair.target.config.vocab_size)))
+    if loaded.tokenizer is not None:
+        return [read_question(loaded, question) for question in QUESTIONS]
+    return list(map(Prompt, random_prompts(loaded.target.config.vocab_size)))
 
 
 def random_prompts(vocab_size: int) -> list[list[int]]:

@@ -40,13 +40,13 @@ class Growth:
 Sample = tuple[Run, int]  # with the most memory that was resident during it
 
 
-def scaling(pair: LoadedModels, options: EngineArgs) -> list[Growth]:
-    config, rng = pair.target.config, random.Random(0)
-    longest = min(CONTEXTS[1], (options.max_model_len or config.max_positions) - ANSWER)
+def scaling(loaded: LoadedModels, args: EngineArgs) -> list[Growth]:
+    config, rng = loaded.target.config, random.Random(0)
+    longest = min(CONTEXTS[1], (args.max_model_len or config.max_positions) - ANSWER)
     if longest < 10:
         raise EaglejaxError(f"scaling needs a context of at least {ANSWER + 10} tokens")
     contexts = longest // 10, longest
-    engine = Engine(pair, sized_for(options, pair, [longest + ANSWER]))
+    engine = Engine(loaded, sized_for(args, loaded, [longest + ANSWER]))
     engine.warm_up()
 
     def sample(requests: int, length: int, answer: int) -> Sample:
@@ -64,21 +64,21 @@ def scaling(pair: LoadedModels, options: EngineArgs) -> list[Growth]:
 
     queued = _alternate("Queue", QUEUES, lambda size: sample(size, SHORT, SHORT))
     long = _alternate("Context", contexts, lambda size: sample(1, size, ANSWER))
-    small, large = (Workload(None, model_devices(pair.models), 1, size) for size in contexts)
-    pair = replace(pair, target=outline(pair.target), head=outline(pair.head))
+    small, large = (Workload(None, model_devices(loaded.models), 1, size) for size in contexts)
+    loaded = replace(loaded, target=outline(loaded.target), head=outline(loaded.head))
     return [
         _growth("queued requests", QUEUES, QUEUES[1] / QUEUES[0], queued, lambda run: run.seconds),
         _growth(
             "context: the prompt",
             contexts,
-            large.prompt(pair.target).flops / small.prompt(pair.target).flops,
+            large.prompt(loaded.target).flops / small.prompt(loaded.target).flops,
             long,
             lambda run: run.first_token_seconds,
         ),
         _growth(
             "context: a round",
             contexts,
-            _round_bytes(pair, large) / _round_bytes(pair, small),
+            _round_bytes(loaded, large) / _round_bytes(loaded, small),
             long,
             lambda run: (
                 (run.seconds - run.first_token_seconds) / len(run.requests[0].output.accepted)
@@ -107,6 +107,6 @@ def _growth(
     return Growth(what, sizes, work, time, max(large[1] for _, large in pairs) / pairs[0][0][1])
 
 
-def _round_bytes(pair: LoadedModels, work: Workload) -> int:
-    models_and_tree = pair.models, pair.trees[-1]
+def _round_bytes(loaded: LoadedModels, work: Workload) -> int:
+    models_and_tree = loaded.models, loaded.trees[-1]
     return (work.propose(*models_and_tree) + work.verify(*models_and_tree)).bytes

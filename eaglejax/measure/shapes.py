@@ -41,11 +41,11 @@ Model = TypeVar("Model", bound=nnx.Module)
 _ROUNDED = Layout("plain", columns=INT8_GROUP)
 
 
-def own_speculation(preset: str) -> SpeculativeConfig | None:
+def preset_speculation(preset: str) -> SpeculativeConfig | None:
     return parse_speculation(read_config(preset).arguments.get("speculative_config", "auto"))
 
 
-def shaped_pair(
+def abstract_models(
     preset: str,
     speculation: SpeculativeConfig | None,
     dtype: str,
@@ -62,18 +62,18 @@ def shaped_pair(
     held = "bfloat16" if (dtype, config.dtype) == ("auto", "float32") else config.dtype
     scheme = _scheme(preset, shapes["target"], quantization)
     target = _stored_as(held, abstract(partial(Target, config)))
-    pair = LoadedModels(_packed(target, scheme, quantization), None, speculation)
+    loaded = LoadedModels(_quantised(target, scheme, quantization), None, speculation)
     if speculation is None or speculation.method == "ngram":
-        return pair
+        return loaded
     head = _head(preset, shapes, speculation, config)
     if head is None:
-        return pair
+        return loaded
     if speculation.model is not None:
         scheme = read_scheme(JsonConfig(shapes["head"]))
     elif head.method != "mtp":  # only MTP layers come in the target's own checkpoint
         scheme = None
     plain = _stored_as(held, abstract(partial(build_head, head)))
-    return replace(pair, head=_packed(plain, scheme, quantization))
+    return replace(loaded, head=_quantised(plain, scheme, quantization))
 
 
 def _scheme(preset: str, target: Mapping[str, Any], quantization: str | None) -> Scheme | None:
@@ -85,7 +85,7 @@ def _scheme(preset: str, target: Mapping[str, Any], quantization: str | None) ->
     return scheme
 
 
-def _packed(model: Model, scheme: Scheme | None, quantization: str | None) -> Model:
+def _quantised(model: Model, scheme: Scheme | None, quantization: str | None) -> Model:
     """With the matrices that its checkpoint packs, or else those that loading would round."""
     if scheme is not None:
         return with_quantised_shapes(model, scheme)
@@ -102,7 +102,7 @@ def _head(
 ) -> AnyConfig | None:
     """The one that `LLM` would load. The shapes under `head` are only those of the head named."""
     if speculation.model is not None:
-        own = own_speculation(preset)
+        own = preset_speculation(preset)
         if own is None or speculation.model != own.model:
             raise EaglejaxError(f"{preset} has no shapes for the head {speculation.model}")
         if not isinstance(shapes.get("head"), dict):
@@ -110,14 +110,14 @@ def _head(
         return config_from_json(JsonConfig(shapes["head"]), target, speculation.aux_layers)
     kind = default_head(target, speculation.method, has_mtp=lambda: target.mtp_layers > 0)
     if kind == "bundled":
-        stated = JsonConfig.read(bundled_folder(target) / "config.json")
-        return config_from_json(stated, target, speculation.aux_layers)
+        bundled = JsonConfig.read(bundled_folder(target) / "config.json")
+        return config_from_json(bundled, target, speculation.aux_layers)
     if kind is None and speculation.method == "mtp":
         raise EaglejaxError(f"{preset} has no MTP layers")
     return mtp_config(JsonConfig(shapes["target"]), target) if kind == "mtp" else None
 
 
-def shaped_engine(
+def abstract_setup(
     preset: str, arguments: Mapping[str, Any], native: str = "bfloat16"
 ) -> tuple[LoadedModels, EngineArgs, int]:
     """`LLM`'s arguments as an accelerator would take them; the last result counts its devices."""
@@ -126,13 +126,13 @@ def shaped_engine(
     check_draft_size(speculation, devices)
     if Eager.of(args.enforce_eager, speculation) != COMPILED:
         raise EaglejaxError("enforce_eager leaves nothing to compile")
-    pair = shaped_pair(preset, speculation, args.dtype, native, args.quantization)
-    check_divides(pair.target.config.layers, devices, "the target")
-    if pair.head is not None and speculation is not None:
-        check_kv_sharing(pair.head.config, speculation, devices)
+    loaded = abstract_models(preset, speculation, args.dtype, native, args.quantization)
+    check_divides(loaded.target.config.layers, devices, "the target")
+    if loaded.head is not None and speculation is not None:
+        check_kv_sharing(loaded.head.config, speculation, devices)
         if speculation.draft_tensor_parallel_size == 1:
-            pair = replace(pair, head=unsplit(pair.head))
-    return pair, args, devices
+            loaded = replace(loaded, head=unsplit(loaded.head))
+    return loaded, args, devices
 
 
 def randomised(shapes: Tree, seed: int = 0) -> Tree:
@@ -142,7 +142,7 @@ def randomised(shapes: Tree, seed: int = 0) -> Tree:
     )
     keys = jax.random.split(jax.random.key(seed, impl="rbg"), len(leaves))
     noise = (
-        _packed_noise(key, leaf)
+        _quantised_noise(key, leaf)
         if isinstance(leaf, QuantisedWeight)
         else _noise(key, leaf.shape, leaf.dtype)
         for key, leaf in zip(keys, leaves, strict=True)
@@ -154,7 +154,7 @@ def _stored_as(dtype: str, model: Tree) -> Tree:
     return jax.tree.map(lambda w: w.update(dtype=dtype) if w.dtype == "float32" else w, model)
 
 
-def _packed_noise(key: jax.Array, shapes: QuantisedWeight) -> QuantisedWeight:
+def _quantised_noise(key: jax.Array, shapes: QuantisedWeight) -> QuantisedWeight:
     blank, inputs = jax.tree.map(jnp.zeros_like, shapes), shapes.shape[-1]
     bits = jax.random.bits(key, blank.codes.shape, jnp.uint8) & 0xFE  # no FP8 code is then NaN
     scale = 2 ** (2 - shapes.bits) / (2 * inputs) ** 0.5

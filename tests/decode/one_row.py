@@ -7,10 +7,10 @@ import jax
 from eaglejax.decode.state import RAW
 from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.programs import PROPOSE, VERIFY
-from eaglejax.measure.ahead import AbsentEngine
+from eaglejax.measure.aot import AotEngine
 from eaglejax.measure.devices import accelerator
 from eaglejax.measure.hlo import Program
-from eaglejax.measure.shapes import own_speculation, shaped_pair
+from eaglejax.measure.shapes import abstract_models, preset_speculation
 from tests.short_presets import short_preset
 
 CHAIN = {"num_speculative_tokens": 2}  # so that drafting has one row too
@@ -18,7 +18,7 @@ CHAIN = {"num_speculative_tokens": 2}  # so that drafting has one row too
 
 def chain_pair(name, folder):
     preset = short_preset(name, folder)
-    return shaped_pair(preset, replace(own_speculation(preset), **CHAIN), "auto", "bfloat16")
+    return abstract_models(preset, replace(preset_speculation(preset), **CHAIN), "auto", "bfloat16")
 
 
 def loops_without_kernels(lowered):
@@ -34,7 +34,7 @@ def lowered_step(pair, step, logprobs_mode=RAW, device=None):
     device = device or jax.devices()[0]
     platform = "cuda" if device.platform == "gpu" else device.platform
     kind = replace(accelerator("h100"), platform=platform, memory=2**40)
-    return AbsentEngine(pair, options, kind, [device]).lower(step, batch=0)  # the least bucket
+    return AotEngine(pair, options, kind, [device]).lower(step, batch=0)  # the least bucket
 
 
 def assert_all_need_kernels(pair, **settings):

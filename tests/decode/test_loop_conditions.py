@@ -18,7 +18,7 @@ from eaglejax.decode.state import LOGPROBS_MODES, PROCESSED
 from eaglejax.engine.loading import LoadedModels
 from eaglejax.engine.programs import PROPOSE, VERIFY
 from eaglejax.measure.hlo import Program
-from eaglejax.measure.shapes import shaped_pair
+from eaglejax.measure.shapes import abstract_models
 from tests.decode.one_row import (
     CHAIN,
     assert_all_need_kernels,
@@ -50,7 +50,7 @@ def test_gemma_4s_unified_form(tmp_path):
     preset = Path(short_preset("gemma-4-26b-a4b", tmp_path))
     preset.write_text(preset.read_text().replace("type: gemma4\n", "type: gemma4_unified\n"))
     assert "gemma4_unified" in preset.read_text()
-    assert_all_need_kernels(shaped_pair(str(preset), None, "auto"))
+    assert_all_need_kernels(abstract_models(str(preset), None, "auto"))
 
 
 @pytest.mark.parametrize("name", HEADS)

@@ -16,7 +16,7 @@ from eaglejax.decode import arguments
 from eaglejax.decode.setup import ACCELERATOR, CPU
 from eaglejax.decode.token_budget import TokenBudget, bytes_by_rows
 from eaglejax.draft.tree import Tree
-from eaglejax.measure.shapes import own_speculation, shaped_pair
+from eaglejax.measure.shapes import abstract_models, preset_speculation
 from eaglejax.models.config import ExpertsConfig, TargetConfig
 from eaglejax.models.target import Target
 from tests import oracle
@@ -31,7 +31,7 @@ SPARSE = TargetConfig((replace(tiny_layer(), experts=ExpertsConfig(32, 2, 64)),)
 
 @cache
 def preset(name, quantization=None):
-    pair = shaped_pair(name, own_speculation(name), "auto", quantization=quantization)
+    pair = abstract_models(name, preset_speculation(name), "auto", quantization=quantization)
     return pair.target, pair.head
 
 

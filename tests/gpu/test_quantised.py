@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from eaglejax.measure.devices import absent_devices, accelerator
+from eaglejax.measure.devices import accelerator, compile_only_devices
 from eaglejax.measure.hlo import Program
 from tests.short_presets import short_preset
 
@@ -65,7 +65,7 @@ def test_a_t4_is_seen_to_unpack_every_matrix_but_holds_less_than_a_layer(tmp_pat
 
 def compiled_loop(card, name, rows=32, dtype="bfloat16", layers=1, width=WIDTH):
     """A chain of products in a loop, out of which XLA might move the widening."""
-    (device,) = absent_devices(accelerator(card), 1)  # before anything starts a back end
+    (device,) = compile_only_devices(accelerator(card), 1)  # before anything starts a back end
     import jax
 
     from eaglejax.compile.options import GPU_OPTIONS

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from benchmarks.device import step
-from benchmarks.device.rig import STEPS, TREES, Decoder, random_pair
+from benchmarks.device.harness import STEPS, TREES, Decoder, random_models
 from benchmarks.device.sizes import Sizes, tiny_preset
 
 
@@ -15,11 +15,11 @@ from benchmarks.device.sizes import Sizes, tiny_preset
     [pytest.param("mistral-7b", None, marks=pytest.mark.exhaustive), ("glm-4.5-air", "mtp")],
 )
 def test_every_timed_round_emits_with_the_presets_own_drafter(tmp_path, name, method):
-    pair = random_pair(tiny_preset(name, tmp_path))
+    pair = random_models(tiny_preset(name, tmp_path))
     assert (pair.head and pair.head.config.method) == method
 
     decoder = Decoder(pair, TREES[8], context=8)
-    decoder.seconds_a_round(1, TREES[8])
+    decoder.seconds_per_round(1, TREES[8])
     sequences = decoder.runner.state.sequences
     assert sequences.lengths[0] > 8 + STEPS
     assert not sequences.finished[0]

@@ -5,7 +5,7 @@ from dataclasses import replace
 import jax
 import pytest
 
-from benchmarks.recurrent import weigh_a_tree
+from benchmarks.recurrent import measure_tree_memory
 from eaglejax.config import TreeShape
 from eaglejax.decode.setup import ACCELERATOR
 from eaglejax.engine.args import EngineArgs
@@ -13,9 +13,9 @@ from eaglejax.engine.memory import Hardware, fit_capacity
 from eaglejax.engine.programs import PROPOSE
 from eaglejax.errors import EaglejaxError
 from eaglejax.kvcache.specs import PoolSizes
-from eaglejax.measure.ahead import AbsentEngine
+from eaglejax.measure.aot import AotEngine
 from eaglejax.measure.devices import accelerator
-from eaglejax.measure.shapes import shaped_engine
+from eaglejax.measure.shapes import abstract_setup
 from eaglejax.models.sharding import bytes_on_each_device
 from eaglejax.presets import read_config
 from tests.measure.test_tpu_rounds import aliased
@@ -27,7 +27,7 @@ USUAL = ("deepseek-v3", "v5p"), ("qwen3.5-0.8b", "h100")
 
 
 def shaped(name):
-    return shaped_engine(name, read_config(name).arguments)[0]
+    return abstract_setup(name, read_config(name).arguments)[0]
 
 
 def test_a_token_of_deepseek_v3_keeps_at_most_80_kib():
@@ -62,7 +62,7 @@ def test_states_and_pages_share_one_budget():
 
 @pytest.mark.exhaustive
 def test_a_tree_of_32_nodes_takes_less_memory_than_two_states():
-    assert weigh_a_tree(shaped("qwen3.5-0.8b").target, nodes=32) < 2
+    assert measure_tree_memory(shaped("qwen3.5-0.8b").target, nodes=32) < 2
 
 
 @pytest.mark.parametrize(
@@ -75,8 +75,8 @@ def test_a_tree_of_32_nodes_takes_less_memory_than_two_states():
 )
 def test_a_round_lowers_with_its_pools_in_place(name, device, tmp_path):
     preset = short_preset(name, tmp_path)
-    pair, options, _ = shaped_engine(preset, read_config(preset).arguments)
-    engine = AbsentEngine(pair, options, accelerator(device), jax.devices()[:1])
+    pair, options, _ = abstract_setup(preset, read_config(preset).arguments)
+    engine = AotEngine(pair, options, accelerator(device), jax.devices()[:1])
     engine.abstract_mesh = mesh_of_one(DEVICES[device])
     for step, batch in engine.calls([1], context=1024):
         text, pools = engine.lower(step, batch).as_text(), engine.pools(step)

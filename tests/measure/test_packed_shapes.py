@@ -7,11 +7,11 @@ import pytest
 
 from eaglejax.checkpoint.load import load_target
 from eaglejax.errors import EaglejaxError
-from eaglejax.measure.ahead import AbsentEngine
+from eaglejax.measure.aot import AotEngine
 from eaglejax.measure.bounds import Workload
 from eaglejax.measure.devices import accelerator
 from eaglejax.measure.hlo import Program
-from eaglejax.measure.shapes import randomised, shaped_engine, shaped_pair
+from eaglejax.measure.shapes import abstract_models, abstract_setup, randomised
 from eaglejax.models.sharding import bytes_on_each_device
 from eaglejax.presets import read_config
 from eaglejax.quantised import QuantisedWeight
@@ -25,7 +25,7 @@ QWEN3_LAYER, QWEN3_TABLE = 4096 * (2 * 4096 + 2 * 1024 + 3 * 12288), 151_936 * 4
 
 
 def plain_step(preset, **options):
-    target = shaped_pair(preset, None, "bfloat16", **options).target
+    target = abstract_models(preset, None, "bfloat16", **options).target
     return target, Workload(None, 1, batch=1, context=1).plain(target)
 
 
@@ -51,7 +51,7 @@ def test_int8_has_the_shapes_that_loading_gives(tmp_path):
     (config := tmp_path / "own.json").write_text(
         f'{{"shapes": {{"target": {(folder / "config.json").read_text()}}}}}'
     )
-    shaped = shaped_pair(str(config), None, "bfloat16", quantization="int8").target
+    shaped = abstract_models(str(config), None, "bfloat16", quantization="int8").target
     loaded = load_target(folder, "bfloat16", quantization="int8")
     first, second = ([(x.shape, x.dtype) for x in jax.tree.leaves(m)] for m in (shaped, loaded))
     assert first == second
@@ -67,7 +67,7 @@ def test_int8_has_the_shapes_that_loading_gives(tmp_path):
 )
 def test_an_option_that_does_not_suit_is_refused(preset, quantization, cause):
     with pytest.raises(EaglejaxError, match=cause):
-        shaped_engine(preset, {"quantization": quantization})
+        abstract_setup(preset, {"quantization": quantization})
 
 
 def test_unpacking_one_matrix_of_a_stack_is_found():
@@ -97,9 +97,9 @@ def test_noise_keeps_states_near_1(codes):
 def test_a_round_lowers(tmp_path, name, device, preset, quantization):
     config = short_preset(preset, tmp_path)
     arguments = read_config(config).arguments | {"quantization": quantization}
-    pair, options, _ = shaped_engine(config, arguments)
+    pair, options, _ = abstract_setup(config, arguments)
     assert isinstance(pair.head.fc.weight.get_value(), QuantisedWeight) == (quantization == "int8")
-    engine = AbsentEngine(pair, options, accelerator(name), jax.devices()[:1])
+    engine = AotEngine(pair, options, accelerator(name), jax.devices()[:1])
     engine.abstract_mesh = mesh_of_one(device)
     texts = [engine.lower(*call).as_text() for call in engine.calls([1], context=1024)]
     assert ('name = "packed_product"' in texts[-1]) == (name == "h100")

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import pytest
 
 from eaglejax.engine.programs import PROPOSE
-from eaglejax.measure.ahead import AbsentEngine
+from eaglejax.measure.aot import AotEngine
 from eaglejax.measure.devices import accelerator
-from eaglejax.measure.shapes import shaped_engine
+from eaglejax.measure.shapes import abstract_setup
 from eaglejax.ops.attention import xla
 from eaglejax.presets import PRESETS, read_config
 from tests.pallas.lowered import TPUS, assert_fits, mesh_of_one, tpu_kernels
@@ -38,8 +38,8 @@ def sorted_widths(text):
 def test_a_round_lowers_with_its_kernel_in_place_and_unsorted(name, chip, tmp_path, monkeypatch):
     monkeypatch.setattr(xla, "attend", lambda *_: pytest.fail("a layer fell back to plain XLA"))
     preset = short_preset(name, tmp_path)
-    pair, options, _ = shaped_engine(preset, read_config(preset).arguments)
-    engine = AbsentEngine(pair, options, accelerator(chip), jax.devices()[:1])
+    pair, options, _ = abstract_setup(preset, read_config(preset).arguments)
+    engine = AotEngine(pair, options, accelerator(chip), jax.devices()[:1])
     engine.abstract_mesh = mesh_of_one(TPUS[chip])
     for step, batch in engine.calls([1], context=1024):
         text = engine.lower(step, batch).as_text()

@@ -9,7 +9,7 @@ import pytest
 
 import eaglejax
 from eaglejax.engine.weights import check_replaces
-from eaglejax.measure.shapes import shaped_engine
+from eaglejax.measure.shapes import abstract_setup
 from eaglejax.models import config as dtypes
 from eaglejax.models.layers import soft_cap
 from eaglejax.ops.matmul import project
@@ -63,7 +63,7 @@ def test_on_a_t4_gemma_stays_in_float32_even_once_saved(tmp_path):
     [("qwen3-4b", "float16", "float16"), ("gemma-3-4b", "float32", "bfloat16")],
 )
 def test_compile_takes_the_dtypes_that_a_t4_would(preset, arithmetic, weights):
-    target = shaped_engine(preset, {}, native="float16")[0].target
+    target = abstract_setup(preset, {}, native="float16")[0].target
     assert (target.config.dtype, held(target)) == (arithmetic, {weights})
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import eaglejax
 from eaglejax.kvcache.specs import PoolSizes
-from eaglejax.measure.shapes import shaped_engine
+from eaglejax.measure.shapes import abstract_setup
 from eaglejax.models.sharding import bytes_on_each_device, place, unsplit
 from eaglejax.models.target import Target
 from eaglejax.presets import read_config
@@ -92,7 +92,7 @@ def test_the_engine_decodes_block_fp8(tmp_path):
 
 @pytest.mark.exhaustive
 def test_each_device_keeps_at_most_80_kib_for_a_token_of_deepseek_v3():
-    pair = shaped_engine("deepseek-v3", read_config("deepseek-v3").arguments)[0]
+    pair = abstract_setup("deepseek-v3", read_config("deepseek-v3").arguments)[0]
     target, head = place((pair.target, pair.head), auto_mesh(model=8))
     cache = replace(pair, target=target, head=head).models.abstract_cache(PoolSizes(16, 4))
     assert all(len(pool.sharding.device_set) == 8 for pool in jax.tree.leaves(cache))

@@ -21,39 +21,41 @@ class Answer:
 
 
 @dataclass(frozen=True)
-class Entrant:
+class Variant:
     group: str  # one engine at one precision
-    way: str = "plain"
+    mode: str = "plain"
 
     def __str__(self) -> str:
-        return f"{self.group}, {self.way}"
+        return f"{self.group}, {self.mode}"
 
 
 @dataclass(frozen=True)
-class Race:
+class PromptResult:
     """Every decoder's answer to one prompt."""
 
     prompt_set: str
     prompt: list[int]
-    answers: dict[Entrant, Answer]
+    answers: dict[Variant, Answer]
 
 
-Decoders = Mapping[Entrant, Callable[[list[int]], Answer]]
+Decoders = Mapping[Variant, Callable[[list[int]], Answer]]
 
 
-def run_races(
+def time_prompts(
     decoders: Decoders,
     prompts: Sequence[tuple[str, list[int]]],
     sleep: Callable[[float], object] = time.sleep,
-) -> list[Race]:
+) -> list[PromptResult]:
     """The order changes with each prompt, so that a drift in the machine's speed hits all alike."""
-    races, rng = [], random.Random(0)
+    results, rng = [], random.Random(0)
     with progress_bar() as bar:
         for name, prompt in bar.track([prompts[0], *prompts], description="Prompts"):
             answers = {}
-            for entrant in rng.sample(list(decoders), len(decoders)):
+            for variant in rng.sample(list(decoders), len(decoders)):
                 sleep(REST_SECONDS)
-                answers[entrant] = decoders[entrant](prompt)
-            races.append(Race(name, prompt, {entrant: answers[entrant] for entrant in decoders}))
-    _warm_up, *races = races
-    return races
+                answers[variant] = decoders[variant](prompt)
+            results.append(
+                PromptResult(name, prompt, {variant: answers[variant] for variant in decoders})
+            )
+    _warm_up, *results = results
+    return results

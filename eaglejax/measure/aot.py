@@ -20,7 +20,13 @@ from eaglejax.engine.memory import Hardware, fit_capacity
 from eaglejax.engine.params import MAX_LOGPROBS
 from eaglejax.engine.programs import INIT_STATE, PROPOSE, VERIFY, FlatState, StateShape, Step, lower
 from eaglejax.errors import EaglejaxError, one_line
-from eaglejax.measure.bounds import Bound, Workload, own_shape, shard_shapes, whole_weights
+from eaglejax.measure.bounds import (
+    Bound,
+    Workload,
+    logical_shard_shape,
+    shard_shapes,
+    weight_leaves,
+)
 from eaglejax.measure.devices import Accelerator
 from eaglejax.measure.hlo import Program
 from eaglejax.mesh import MODEL
@@ -65,30 +71,30 @@ class Report:
     rounds: list[RoundBound]
 
 
-class AbsentEngine:
+class AotEngine:
     """The shapes that an `Engine` would have on these devices."""
 
     def __init__(
-        self, pair: LoadedModels, options: EngineArgs, kind: Accelerator, devices: Sequence[Any]
+        self, loaded: LoadedModels, args: EngineArgs, kind: Accelerator, devices: Sequence[Any]
     ) -> None:
         self._kind, self._mesh = kind, Mesh(np.array(devices), (MODEL,))
         self.abstract_mesh = self._mesh.abstract_mesh  # from which kernels learn the device's kind
-        self._whole: jax.sharding.Sharding = SingleDeviceSharding(devices[0])
-        target, head = pair.target, pair.head
+        self._replicated: jax.sharding.Sharding = SingleDeviceSharding(devices[0])
+        target, head = loaded.target, loaded.head
         if len(devices) > 1:
-            self._whole = NamedSharding(self._mesh, jax.P())
+            self._replicated = NamedSharding(self._mesh, jax.P())
             target, head = place((target, head), self._mesh)
-        self._pair = replace(pair, target=self._placed(target), head=self._placed(head))
-        self._models, trees = self._pair.models, pair.trees_for(ACCELERATOR)
+        self._loaded = replace(loaded, target=self._placed(target), head=self._placed(head))
+        self._models, trees = self._loaded.models, loaded.trees_for(ACCELERATOR)
         hardware = Hardware(ACCELERATOR, [(kind.memory, 0)])
-        self._capacity = capacity = fit_capacity(options, self._models, trees, hardware=hardware)
-        self._inputs = StepInputs(capacity, trees[-1], pair.target.config.vocab_size)
+        self._capacity = capacity = fit_capacity(args, self._models, trees, hardware=hardware)
+        self._inputs = StepInputs(capacity, trees[-1], loaded.target.config.vocab_size)
         self._settings = RoundSettings(
             trees[-1],
-            options.attention_backend,
+            args.attention_backend,
             ACCELERATOR.logit_rows,
             MAX_LOGPROBS,
-            options.logprobs_mode,
+            args.logprobs_mode,
             ACCELERATOR.state_lanes,
             graph_loops=True,
         )
@@ -145,14 +151,14 @@ class AbsentEngine:
                 raise
             raise EaglejaxError(f"{step.name} does not fit: {one_line(error)[:300]}") from error
         program, pools = Program(compiled.as_text()), self.pools(step)
-        products = program.kernels(named="packed_product") + program.kernels("experts_product")
+        matmuls = program.kernels(named="packed_product") + program.kernels("experts_product")
         return StepReport(
             step.name,
             batch,
             bound(self._models, tree),
             temporary_bytes=compiled.memory_analysis().temp_size_in_bytes,
-            attention_kernels=program.kernels() - products,
-            product_kernels=products,
+            attention_kernels=program.kernels() - matmuls,
+            product_kernels=matmuls,
             pools_in_place=sum(shape in pools for shape in program.aliased()) == len(pools),
             copies=self._copies(program, pools),
             vocabulary_sorts=program.spanning(["sort"], self.vocabularies),
@@ -171,7 +177,7 @@ class AbsentEngine:
             RoundBound(
                 batch,
                 sum(step.bound.seconds for step in steps if step.batch == batch),
-                self._workload(batch, context).plain(self._pair.target).seconds,
+                self._workload(batch, context).plain(self._loaded.target).seconds,
             )
             for batch in dict.fromkeys(step.batch for step in steps)
         ]
@@ -189,9 +195,11 @@ class AbsentEngine:
     @property
     def vocabularies(self) -> set[int]:
         """Target's and head's, whole and as one device holds them."""
-        target, head = self._pair.target, self._pair.head
+        target, head = self._loaded.target, self._loaded.head
         outputs = target.output_layer, head and head.output_layer(target)
-        return {shape[0] for m in whole_weights(outputs) for shape in (own_shape(m), m.shape)}
+        return {
+            shape[0] for m in weight_leaves(outputs) for shape in (logical_shard_shape(m), m.shape)
+        }
 
     def _copies(self, program: Program, pools: list[tuple[int, ...]]) -> list[str]:
         """Of a packed matrix only the codes count: a product's sums outnumber its scales."""
@@ -201,7 +209,9 @@ class AbsentEngine:
         matrices = [node for node in nodes if not isinstance(node, Dynamics) and node.ndim >= 2]
         stored = shard_shapes([m.codes if isinstance(m, QuantisedWeight) else m for m in matrices])
         unpacked = {
-            math.prod(own_shape(m)[-2:]) for m in matrices if isinstance(m, QuantisedWeight)
+            math.prod(logical_shard_shape(m)[-2:])
+            for m in matrices
+            if isinstance(m, QuantisedWeight)
         }
         found = program.copies({*pools, *stored}) + program.unpackings(unpacked)
         return list(dict.fromkeys(found))
@@ -213,7 +223,7 @@ class AbsentEngine:
         """Shapes alone, whole on every device unless they have a sharding already."""
         return jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(
-                x.shape, x.dtype, sharding=getattr(x, "sharding", None) or self._whole
+                x.shape, x.dtype, sharding=getattr(x, "sharding", None) or self._replicated
             ),
             arrays,
         )

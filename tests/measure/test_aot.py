@@ -12,11 +12,11 @@ from eaglejax.config import TreeShape
 from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.loading import LoadedModels
 from eaglejax.errors import EaglejaxError
-from eaglejax.measure.ahead import AbsentEngine
+from eaglejax.measure.aot import AotEngine
 from eaglejax.measure.bounds import Workload
 from eaglejax.measure.devices import accelerator
 from eaglejax.measure.hlo import Program
-from eaglejax.measure.shapes import shaped_engine, shaped_pair
+from eaglejax.measure.shapes import abstract_models, abstract_setup
 from eaglejax.presets import PRESETS
 from tests.tiny import windowed_target
 
@@ -72,7 +72,7 @@ def test_sorts_and_gathers_of_the_vocabulary_are_found():
 
 
 def test_bounds_agree_with_llama_8bs_published_size():
-    pair = shaped_pair("llama-3.1-8b", None, "bfloat16")
+    pair = abstract_models("llama-3.1-8b", None, "bfloat16")
     weights = 8_030_261_248 - 128_256 * 4096  # of the embedding, a step reads only a row
     kv_bytes = 32 * 2 * 8 * 128 * 2
     plain = Workload(accelerator("v6e"), devices=1, batch=2, context=1000).plain(pair.target)
@@ -86,7 +86,7 @@ def test_bounds_agree_with_llama_8bs_published_size():
 
 
 def test_bounds_count_only_the_experts_that_run():
-    target = shaped_pair("qwen3-30b-a3b", None, "bfloat16").target
+    target = abstract_models("qwen3-30b-a3b", None, "bfloat16").target
     embedding = 151_936 * 2048
     active, total = 3.35e9 - embedding, 30.53e9 - embedding  # published as 3.3B of 30.5B
     one, many = (Workload(accelerator("v6e"), 1, batch, 0).plain(target) for batch in (1, 512))
@@ -104,7 +104,7 @@ def test_bounds_count_only_the_experts_that_run():
 )
 def test_what_cannot_be_compiled_is_refused(arguments, cause):
     with pytest.raises(EaglejaxError, match=cause):
-        shaped_engine("qwen3-4b", arguments)
+        abstract_setup("qwen3-4b", arguments)
 
 
 def test_a_named_head_needs_its_shapes(tmp_path):
@@ -112,14 +112,14 @@ def test_a_named_head_needs_its_shapes(tmp_path):
     preset["shapes"]["head"] = None
     (config := tmp_path / "headless.yaml").write_text(yaml.dump(preset))
     with pytest.raises(EaglejaxError, match="needs the head's config"):
-        shaped_engine(str(config), {"speculative_config": preset["speculative_config"]})
+        abstract_setup(str(config), {"speculative_config": preset["speculative_config"]})
 
 
 @pytest.mark.parametrize(
     ("preset", "method"), [("qwen3-4b", None), ("glm-4.5-air", "mtp"), ("smollm2-135m", "eagle3")]
 )
 def test_auto_compiles_the_drafter_that_llm_would_choose(preset, method):
-    head = shaped_engine(preset, {"speculative_config": "auto"})[0].head
+    head = abstract_setup(preset, {"speculative_config": "auto"})[0].head
     assert (head and head.config.method) == method
 
 
@@ -127,17 +127,19 @@ def test_shapes_alone_name_no_head(tmp_path):
     preset = yaml.safe_load((PRESETS / "qwen3-4b.yaml").read_text())
     del preset["speculative_config"]
     (config := tmp_path / "auto.yaml").write_text(yaml.dump(preset))
-    assert shaped_engine(str(config), {"revision": "v2", "trust_remote_code": True})[0].head is None
+    assert (
+        abstract_setup(str(config), {"revision": "v2", "trust_remote_code": True})[0].head is None
+    )
     with pytest.raises(EaglejaxError, match="no head is bundled"):
-        shaped_engine(str(config), {"speculative_config": {"method": "eagle3"}})
+        abstract_setup(str(config), {"speculative_config": {"method": "eagle3"}})
     with pytest.raises(EaglejaxError, match="no MTP layers"):
-        shaped_engine(str(config), {"speculative_config": {"method": "mtp"}})
+        abstract_setup(str(config), {"speculative_config": {"method": "mtp"}})
 
 
 def test_sliding_pools_are_reported_and_limit_the_batch():
     pair = LoadedModels(windowed_target([1024, None], max_positions=2**14))
     kind = replace(accelerator("v6e"), memory=2**27)
-    engine = AbsentEngine(pair, EngineArgs(), kind, jax.devices()[:1])
+    engine = AotEngine(pair, EngineArgs(), kind, jax.devices()[:1])
     step = SimpleNamespace(batch=1, temporary_bytes=0, bound=SimpleNamespace(seconds=0))
     report = engine.report([step], context=1024)
     assert report.fits

@@ -30,7 +30,7 @@ from eaglejax.engine.scheduler_output import (
     SchedulerOutput,
     TableUpdate,
 )
-from eaglejax.measure.shapes import own_speculation, randomised, shaped_pair
+from eaglejax.measure.shapes import abstract_models, preset_speculation, randomised
 from eaglejax.utils.system import usable_cores
 
 Name, Result = TypeVar("Name"), TypeVar("Result")
@@ -42,14 +42,14 @@ GREEDY = SamplingParams(temperature=0, ignore_eos=True)
 SAMPLED = SamplingParams(temperature=0.7, top_p=0.9, seed=0, ignore_eos=True)
 
 
-def random_pair(preset: str, dtype: str = "auto") -> LoadedModels:
-    pair = shaped_pair(preset, own_speculation(preset), dtype)
-    target, head = randomised((pair.target, pair.head))
+def random_models(preset: str, dtype: str = "auto") -> LoadedModels:
+    loaded = abstract_models(preset, preset_speculation(preset), dtype)
+    target, head = randomised((loaded.target, loaded.head))
     # A head that is unsure stops early. This one is sure, and so grows its tree to full depth.
     for path, module in nnx.iter_modules(head) if head else ():
         if path[-1:] == ("norm",):  # the last before the logits, in every kind of head
             module.weight[...] *= 30
-    return replace(pair, target=target, head=head)
+    return replace(loaded, target=target, head=head)
 
 
 def engine_options() -> dict[str, Any]:
@@ -58,19 +58,19 @@ def engine_options() -> dict[str, Any]:
     return step_options(device.platform, graph_loops_work(device))
 
 
-def side_by_side(jobs: Iterable[Callable[[], Result]]) -> list[Result]:
+def in_parallel(jobs: Iterable[Callable[[], Result]]) -> list[Result]:
     """For compiling, which takes most of a check's time."""
     with ThreadPoolExecutor(usable_cores()) as pool:
         return list(pool.map(operator.call, jobs))
 
 
-def medians(rivals: Mapping[Name, Callable[[], float]]) -> dict[Name, float]:
+def medians(timers: Mapping[Name, Callable[[], float]]) -> dict[Name, float]:
     """The rivals take turns. The first turn only warms them up."""
-    turns = [[rival() for rival in rivals.values()] for _ in range(1 + TURNS)]
-    return dict(zip(rivals, map(statistics.median, zip(*turns[1:], strict=True)), strict=True))
+    turns = [[timer() for timer in timers.values()] for _ in range(1 + TURNS)]
+    return dict(zip(timers, map(statistics.median, zip(*turns[1:], strict=True)), strict=True))
 
 
-def seconds_a_call(
+def seconds_per_call(
     function: Callable[..., object], *arguments: object, calls: int = STEPS
 ) -> float:
     start = time.perf_counter()
@@ -88,20 +88,20 @@ class Decoder:
 
     def __init__(
         self,
-        pair: LoadedModels,
+        loaded: LoadedModels,
         largest: TreeShape,
         context: int,
         most: int = 1,
         backend: str = "auto",
     ) -> None:
-        self.models, self.largest, self.context = pair.models, largest, context
+        self.models, self.largest, self.context = loaded.models, largest, context
         fitted = fit_capacity(EngineArgs(), self.models, [largest])
         longest = context + (STEPS + 2) * largest.size
         self._pages_each = fitted.sizes.pages_for(longest)
         pages = max(most * self._pages_each, fitted.sizes.pages_for(fitted.longest))
         self.capacity = replace(fitted, pages=pages, sliding=())
-        self.inputs = StepInputs(self.capacity, largest, pair.target.config.vocab_size)
-        self._rules = RequestRules(pair.target.config.vocab_size, (), longest, longest, None)
+        self.inputs = StepInputs(self.capacity, largest, loaded.target.config.vocab_size)
+        self._rules = RequestRules(loaded.target.config.vocab_size, (), longest, longest, None)
         self.runner = Runner(self.models, self.capacity, largest, backend, COMPILED)
         if self.runner.settings.attention_backend != backend:
             raise SystemExit(
@@ -134,7 +134,7 @@ class Decoder:
         jax.block_until_ready(self.runner.dispatch(SchedulerOutput(new, pages, scheduled, tree)))
         return SchedulerOutput([], [], scheduled, tree)
 
-    def seconds_a_round(
+    def seconds_per_round(
         self, batch: int, tree: TreeShape, params: SamplingParams = GREEDY
     ) -> float:
         step = self.start(batch, tree, params)
