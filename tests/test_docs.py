@@ -1,5 +1,6 @@
 """The docs name every setting and command, and their links lead somewhere."""
 
+import ast
 import inspect
 import re
 from dataclasses import fields
@@ -42,3 +43,14 @@ def test_the_source_files_that_a_page_names_exist(page):
     names = re.findall(r"[` ](\w+/[\w/]+\.py)\b", (ROOT / page).read_text())
     missing = [name for name in names if not any((top / name).exists() for top in (ROOT, PACKAGE))]
     assert missing == []
+
+
+def test_the_messages_that_troubleshooting_quotes_are_in_the_source():
+    trees = [ast.parse(file.read_text()) for file in PACKAGE.rglob("*.py")]
+    nodes = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant)]
+    strings = "\n".join(str(node.value) for node in nodes)
+    page = (ROOT / "docs/troubleshooting.md").read_text()
+    messages = re.findall(r"^\| `([^`]+)` \|", page, re.MULTILINE)
+    parts = [part.strip() for message in messages for part in message.split("...")]
+    assert len(messages) > 20
+    assert [part for part in parts if part not in strings] == []
