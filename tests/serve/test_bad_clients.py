@@ -9,6 +9,7 @@ from smg_grpc_proto import vllm_engine_pb2 as vllm
 from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineStub
 
 from benchmarks.soak_clients import BAD_MESSAGES, VLLM_GENERATE
+from eaglejax.engine.prompts import Prompt
 from eaglejax.serve import vllm_service
 from eaglejax.serve.rpc import RpcError, refuse_unknown_fields
 from tests.goldens import golden
@@ -126,8 +127,12 @@ def test_a_call_cancelled_before_it_is_tokenised_keeps_nothing(server, monkeypat
         kept.append(weakref.ref(params := read_params(request)))
         return params
 
+    def slow_token_ids(llm, request):
+        may_end.wait(PATIENCE * 2)
+        return Prompt(PROMPT)
+
     monkeypatch.setattr(vllm_service, "read_params", watched_params)
-    monkeypatch.setattr(vllm_service, "read_requests", lambda *_: may_end.wait(PATIENCE * 2) and [])
+    monkeypatch.setattr(vllm_service, "read_token_ids", slow_token_ids)
     ahead = server.generate(PROMPT)
     until(server.open_calls)
     cancelled = server.generate(PROMPT)
@@ -136,7 +141,7 @@ def test_a_call_cancelled_before_it_is_tokenised_keeps_nothing(server, monkeypat
     until(lambda: server.open_calls() == 1)
     until(lambda: kept[1]() is None)
     may_end.set()
-    assert list(ahead) == []
+    assert answer(ahead).output_ids == TOKENS[:16]
 
 
 def test_a_full_queue_and_an_id_in_use_are_refused_until_they_clear(server, engine):

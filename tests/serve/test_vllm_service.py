@@ -123,7 +123,7 @@ def test_a_stop_is_named(server):
 def test_a_special_token_can_be_a_stop_string_unless_it_is_skipped(server, engine):
     tokenizer, special = load_tokenizer(engine.loaded.tokenizer.folder), text_of(TOKENS[:1])
     tokenizer.backend.add_special_tokens({"pad_token": special})
-    engine.rules = replace(engine.rules, tokenizer=tokenizer)
+    engine.loaded = replace(engine.loaded, tokenizer=tokenizer)
     assert answer(server.generate(PROMPT, stop=[special])).output_ids == TOKENS[:1]
     skipped = server.generate(PROMPT, stop=[special], skip_special_tokens=True)
     assert answer(skipped).output_ids == TOKENS[:16]
