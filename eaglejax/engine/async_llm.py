@@ -4,7 +4,7 @@ import asyncio
 import time
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -54,6 +54,7 @@ class AsyncLLM:
         self.calls: set[Call] = set()  # the open ones
         self.on_round: RoundListener = lambda sample, delta, arrived_at, now: None
         self._by_id: dict[str, Call] = {}
+        self._jobs: set[asyncio.Future] = set()  # those whose results are being awaited
         self._loop: asyncio.AbstractEventLoop | None = None
         self._rounds: list[tuple[Call, CompletionOutput]] = []  # belongs to the engine's thread
         self._is_closed = False
@@ -64,7 +65,7 @@ class AsyncLLM:
         self._slow_grammars = ThreadPoolExecutor(1)
         self._thread = EngineThread(self._hand_over)
         self._thread.engine = engine
-        self._thread.failure.add_done_callback(lambda _: self._tell_loop(self.fail_all, self._dead))
+        self._thread.failure.add_done_callback(lambda _: self._tell_loop(self._on_failure))
 
     async def __aenter__(self) -> Self:
         return self
@@ -165,6 +166,7 @@ class AsyncLLM:
 
     async def load(self, make: LoadEngine) -> None:
         """Give an `unloaded` one its engine, which is made in the engine's thread."""
+        self._check_running()
         self._thread.engine = await self._ask(lambda: _ready_for_threads(make()), may_be_slow=True)
 
     async def warm_up(self) -> None:
@@ -211,6 +213,10 @@ class AsyncLLM:
         return self._thread.engine
 
     def _running_engine(self) -> Engine:
+        self._check_running()
+        return self._engine
+
+    def _check_running(self) -> None:
         """Check that a call can start, and send its rounds to the caller's event loop."""
         if self.calls and self._loop is not asyncio.get_running_loop():
             raise EaglejaxError("this AsyncLLM has open calls on another event loop")
@@ -219,17 +225,21 @@ class AsyncLLM:
             raise _closed()
         if self._thread.failure.done():
             raise self._dead()
-        return self._engine
 
     async def _ask(self, job: Callable[[], Any], may_be_slow: bool = False) -> Any:
         """Run a job in the engine's thread, and wait for its result."""
-        posted: Future = self._thread.post(job, may_be_slow=may_be_slow)
-        result, failure = asyncio.wrap_future(posted), asyncio.wrap_future(self._thread.failure)
-        await asyncio.wait([result, failure], return_when=asyncio.FIRST_COMPLETED)
-        failure.cancel()
-        if not posted.done():
-            raise self._dead()
-        return posted.result()
+        result = asyncio.wrap_future(self._thread.post(job, may_be_slow=may_be_slow))
+        self._jobs.add(result)
+        try:
+            return await result
+        finally:
+            self._jobs.remove(result)
+
+    def _on_failure(self) -> None:
+        self.fail_all(self._dead)
+        for result in self._jobs:
+            if not result.done():
+                result.set_exception(self._dead())
 
     def _dead(self) -> EngineDeadError:
         error = EngineDeadError("the engine failed")

@@ -95,6 +95,13 @@ def test_a_failed_engine_fails_open_and_later_calls(llm, monkeypatch):
         assert isinstance(caught.value.__cause__, ZeroDivisionError)
 
 
+def test_a_job_that_fails_the_engine_does_not_leave_its_caller_waiting(llm, monkeypatch):
+    monkeypatch.setattr(llm._engine, "drop_prefixes", lambda: 1 / 0)
+    with pytest.raises(EngineDeadError) as caught:
+        asyncio.run(llm.reset_prefix_cache())
+    assert isinstance(caught.value.__cause__, ZeroDivisionError)
+
+
 def test_closing_fails_open_and_later_calls(llm):
     async def run():
         async with llm:
