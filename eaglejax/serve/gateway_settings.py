@@ -69,7 +69,9 @@ class Parsers:
 def check_smg(options: ServerOptions) -> None:
     """That it is installed, and has the parsers that the flags name."""
     if find_spec("smg") is None:
-        raise EaglejaxError("--http-port needs the smg gateway: pip install 'eaglejax[http]'")
+        raise EaglejaxError(
+            '--http-port needs the smg gateway: run `pip install ".[http]"` in a clone'
+        )
     from smg import smg_rs
 
     for flag, name, known in (

@@ -272,7 +272,7 @@ def test_so_is_a_port_in_use(capsys, tmp_path):
 
 def test_so_is_the_lack_of_smg(capsys, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "smg", None)
-    assert "pip install 'eaglejax[http]'" in refusal(capsys, tmp_path, "--http-port", 0)
+    assert 'pip install ".[http]"' in refusal(capsys, tmp_path, "--http-port", 0)
 
 
 def test_a_model_with_no_tokenizer_is_refused(capsys):
