@@ -16,6 +16,6 @@ OVERFLOWS_THE_STACK = chain_of_refs(20_000)
 FAILS_AS_IF_FINISHED = '{"$ref": "#"}'
 COMPILES_SLOWLY = optional_keys(12_000)
 MASKS_SLOWLY = "((a{1000}){1000}){1000}"  # a regex
-# These two start well.
+# These two go wrong only after the first tokens.
 FAILS_LATER = 'start: "abc" endless\nendless: endless "d"'
 SLOWS_DOWN = "start: x x x x x x\nx: x x | /[a-z ]/ | x x x |"

@@ -1,4 +1,4 @@
-"""Times the CPU kernels on SmolLM2-135M's shapes: `python benchmarks/cpu_kernels.py`.
+"""Time the CPU kernels on SmolLM2-135M's shapes: `python benchmarks/cpu_kernels.py`.
 
 The cases of a table take turns, so a busy machine slows them alike and their ratios hold.
 """
@@ -57,7 +57,7 @@ def random_weights(dtype: jnp.dtype) -> tuple[list, jax.Array]:
 
 @partial(jax.jit, static_argnums=0)
 def forward_matmuls(matmul: Callable, x: jax.Array, layers: list, output: jax.Array):
-    """Every product of one pass, each depending on the last, with next to nothing in between."""
+    """Run every matmul of one forward pass, each depending on the last, and almost nothing else."""
     for wq, wk, wv, wo, gate, up, down in layers:
         q, k, v = matmul(x, wq, wk, wv)
         (x,) = matmul(q + jnp.tile(k - v, HEADS // KV_HEADS), wo)
@@ -100,7 +100,7 @@ def forward_attention(q: jax.Array, pools: list[jax.Array], metadata: tuple) -> 
 
 
 def attention_case(sequences: int, queries: int, context: int) -> Callable:
-    """Each query sees all those before it, which is the most that a tree's node can see."""
+    """Build a causal attention case, which is the most that a tree's nodes can attend to."""
     rng = np.random.default_rng(0)
     tokens, pages = sequences * queries, sequences * -(-(context + queries) // PAGE_SIZE)
     pool = rng.standard_normal((pages, KV_HEADS, PAGE_SIZE, 2 * HEAD_SIZE), np.float32)

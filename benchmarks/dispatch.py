@@ -1,9 +1,9 @@
-"""What it costs the host to queue a round, against two calls that take its arrays and do nothing.
+"""Time the host's dispatch of a round, against two empty calls that take the same arrays.
 
     python -m benchmarks.dispatch
 
-A CPU sweeps its caches with the weights in every round, so each timing follows such a sweep. Times
-are the calling thread's own, since the device's threads start work before it is done.
+On a CPU, the weights flush the caches in every round, so each timing follows such a flush. Times
+are the calling thread's CPU time, since the device's threads start work before it is done.
 """
 
 import statistics
@@ -30,7 +30,7 @@ CONTEXT, SEQUENCES = 256, 15
 def arrays_by_region(
     decoder: Decoder, schedule: SchedulerOutput
 ) -> dict[str, tuple[jax.Array, ...]]:
-    """Each region's weights and copies of its other inputs, all on the device already."""
+    """Return each step's weights and copies of its other inputs, all on the device already."""
     programs, found = decoder.runner.programs, {}
     run = programs.run
 
@@ -45,6 +45,7 @@ def arrays_by_region(
 
 
 def cold_seconds(call: Callable[[], object], sweep: np.ndarray) -> float:
+    """Time a call just after writing to `sweep`, which flushes the CPU's caches."""
     sweep += 1
     start = time.thread_time()
     result = call()

@@ -1,9 +1,10 @@
-"""Heads for one target against each other, lookup and plain decoding, in turn on the same prompts.
+"""Compare heads for one target with each other, with prompt lookup and with plain decoding.
 
     python -m benchmarks.drafters HEAD HEAD --prompts FILE --every 4
 
-The first table is of each drafter with all defaults. The second is of each head alone, with trees
-of stated shapes. There the host waits for every step, so that drafting can be timed by itself.
+They take turns on the same prompts. The first table has each drafter with its defaults. The second
+has each head alone, with fixed tree shapes. There the host waits for every step, so that drafting
+can be timed by itself.
 """
 
 import random
@@ -85,7 +86,7 @@ def report_speed(
 
 
 def with_tree(loaded: LoadedModels, tree: TreeShape) -> LoadedModels:
-    """No deeper than the head can draft."""
+    """Give the models this tree shape, no deeper than their head can draft."""
     (own,) = loaded.models.drafter.shapes(None, [tree])
     shape = {"eagle_topk": tree.width, "num_draft_tokens": tree.size}
     depth = min(tree.depth, own.depth)
@@ -93,7 +94,7 @@ def with_tree(loaded: LoadedModels, tree: TreeShape) -> LoadedModels:
 
 
 def timed_steps(engine: Engine) -> dict[Step, list[float]]:
-    """Lists that gain the seconds of each step that the engine runs."""
+    """Make the engine time each step. Return the lists, by step, that collect the seconds."""
     programs, seconds = engine.runner.programs, defaultdict(list)
     run = programs.run
 
@@ -110,7 +111,7 @@ def timed_steps(engine: Engine) -> dict[Step, list[float]]:
 def report_trees(
     plain: LoadedModels, heads: Mapping[str, LoadedModels], prompts: Sequence[Prompt]
 ) -> None:
-    """Medians leave out the steps that compile, and those that read a prompt."""
+    """Print each tree's acceptance length and costs. Medians leave out compiles and prefills."""
     variants = {PLAIN: plain} | {
         f"{name}, {size}": with_tree(loaded, tree)
         for name, loaded in heads.items()

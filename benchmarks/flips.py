@@ -1,12 +1,13 @@
-"""How often rounding alone changes a greedy token: six rows a pass, as in a round, against one.
+"""Count how often rounding alone changes a greedy token: six tokens a pass, against one.
 
     python benchmarks/flips.py
 
-Every pass is fed the same text, the model's float32 answers to the built-in questions, so one flip
-causes no others. The shift is how far a pass moves the gap between the two best logits.
+Six is as in a speculative round. Every pass is fed the same tokens, the model's float32 answers to
+the built-in questions, so one flip causes no others. The shift is how far a pass moves the gap
+between the two best logits.
 
-Our CPU product sums a row in one order whatever the shape, which a GPU's or a TPU's need not. So a
-CPU also runs the six rows with XLA's form of the product, which differs only in that order.
+Our CPU matmul sums in one order whatever the shape, which a GPU's or a TPU's need not. So a CPU
+also runs the six tokens with XLA's form of the matmul, which differs only in that order.
 """
 
 import argparse
@@ -25,7 +26,7 @@ from eaglejax.ops.matmul import dense
 from eaglejax.presets import DEFAULT_MODEL
 
 ROWS = 6
-TopLogprobs = list[dict[int, float]]  # for each position, the likeliest tokens' log-probabilities
+TopLogprobs = list[dict[int, float]]  # for each position, the top tokens' logprobs
 
 
 def engine(model: str, dtype: str, step_tokens: int, sequences: int = 1) -> LLM:
@@ -70,7 +71,7 @@ def report(title: str, reference: TopLogprobs, other: TopLogprobs) -> None:
 
 @contextmanager
 def another_order_of_sums() -> Iterator[None]:
-    """No cache can know of the swap, so these programs stay out of the user's."""
+    """Swap in XLA's matmul, with a temporary compile cache, since no cache key sees the swap."""
     jax.clear_caches()
     with (
         tempfile.TemporaryDirectory() as folder,

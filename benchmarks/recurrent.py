@@ -1,4 +1,4 @@
-"""What a tree costs a model with recurrent layers, in time and in memory. Weights are random.
+"""Measure what a tree costs a model with recurrent layers, in time and memory, on random weights.
 
 python -m benchmarks.recurrent
 """
@@ -31,7 +31,7 @@ from eaglejax.models.target import Target
 from eaglejax.progress import progress_bar
 
 PROMPT, NEW = 128, 49
-# Three guesses are right, and lie between two wrong ones, so that the commit has all its work.
+# Three draft tokens are right, and lie between two wrong ones, so that the commit must move them.
 PARENTS, DEPTHS, IS_WRONG = np.array([[ROOT, ROOT, 1, 1, 3], [0, 0, 1, 1, 2], [1, 0, 1, 0, 0]])
 SIX_NODES = SpeculativeConfig(num_speculative_tokens=3, eagle_topk=2, num_draft_tokens=6)
 
@@ -39,7 +39,7 @@ SIX_NODES = SpeculativeConfig(num_speculative_tokens=3, eagle_topk=2, num_draft_
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class OracleDrafter(Drafter):
-    """Knows the text to come, and costs nothing."""
+    """Drafts from the known answer, at no cost."""
 
     token_ids: jax.Array
 
@@ -59,7 +59,7 @@ class OracleModels(LoadedModels):
 
 
 def answer(engine: Engine, prompt: list[int]) -> tuple[list[int], float, int]:
-    """The tokens; and the median seconds and the number of the rounds after the prompt."""
+    """Decode a prompt. Return the tokens, a round's median seconds, and the number of rounds."""
     params = SamplingParams(temperature=0, max_tokens=NEW, ignore_eos=True)
     tokens, times = [], []
     for delta in Batch(engine, [Prompt(prompt)], params).rounds():
@@ -93,7 +93,7 @@ def time_tree_pass(target: Target, turns: int) -> None:
 
 
 def measure_tree_memory(target: Target, nodes: int = 32) -> float:
-    """In states: all the temporaries of an engine's step, for the recurrent layers alone."""
+    """Return a verify step's temporary memory, in recurrent states, for those layers alone."""
     layers = tuple(layer for layer in target.config.layers if layer.recurrent)
     config = replace(target.config, layers=layers, vocab_size=128)
     shapes = abstract(partial(Target, config))

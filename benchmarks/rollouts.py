@@ -1,4 +1,4 @@
-"""`generate` with its head against without, at the batch sizes of RL.
+"""Time `generate` with and without its head, at the batch sizes of RL.
 
     python -m benchmarks.rollouts --prompts FILE
 
@@ -48,7 +48,7 @@ HEADER = "Case", "Mean length", "Plain, s", "Speed-up", "Range", "Tokens a round
 def time_case(
     loaded: LoadedModels, prompts: Sequence[list[int]], case: Case, turns: Iterable[int]
 ) -> list[str]:
-    """One row of the table."""
+    """Time one case with and without the head, and return its row of the table."""
     width, supply = max(map(len, prompts)), itertools.cycle(prompts)
     generate = jax.jit(
         partial(
@@ -95,7 +95,7 @@ def main(
     case: list[str] | None = None,
     pairs: int = 5,
 ) -> None:
-    # Not the engine's pair, whose weights are laid out for it alone.
+    # Not `load_models`' target, whose weights are prepacked for the engine alone.
     target = eaglejax.load_target(model)
     loaded = LoadedModels(
         target,

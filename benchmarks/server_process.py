@@ -1,4 +1,4 @@
-"""A server in a process of its own, on loopback ports that it picks."""
+"""Running a server in a subprocess, on loopback ports that it picks."""
 
 import json
 import re
@@ -16,7 +16,7 @@ START_SECONDS = 1800
 
 
 class ServerProcess:
-    """`settings` are `LLM`'s arguments. `launcher` is what follows `python`."""
+    """A server subprocess. `settings` are `LLM`'s arguments; `launcher` follows `python`."""
 
     def __init__(self, settings, *flags, launcher=("-m", "eaglejax.serve"), **popen):
         self._folder = tempfile.TemporaryDirectory()
@@ -41,12 +41,12 @@ class ServerProcess:
 
     @property
     def address(self):
-        """Waits until the server is ready."""
+        """The gRPC address. Reading it waits until the server is ready."""
         return self.wait_for(r"ready on (\S+);")[1]
 
     @property
     def http_url(self):
-        """Waits until the server, which needs `--http-port`, is ready."""
+        """The URL of OpenAI's API, which needs `--http-port`. Reading it waits likewise."""
         return self.wait_for(r"(?s)OpenAI's API at (\S+) .*ready on")[1]
 
     def metrics(self):
@@ -64,7 +64,7 @@ class ServerProcess:
 
 
 def read_metrics(url):
-    """By name, or by name and label where there is one besides the model's."""
+    """Fetch the metrics, keyed by name, or by name and label if one has more than the model's."""
     connection = HTTPConnection(urlsplit(url).netloc, timeout=30)
     connection.request("GET", "/metrics")
     page = connection.getresponse().read().decode()

@@ -1,4 +1,4 @@
-"""Served against in-process throughput, in turn on the same prompts, so that noise hits both.
+"""Compare served with in-process throughput. They take turns, so that noise hits both.
 
     python -m benchmarks.serving --prompts FILE --every 4
 
@@ -31,7 +31,7 @@ def load_prompts(loaded, files, every):
 
 
 def time_ratio(engine, endpoint, prompts, params, clients, pairs):
-    """The ratio of served to in-process tokens a second."""
+    """Print and return the ratio of served to in-process throughput."""
 
     def in_process(batch):
         run = timed_run(engine, batch, params)
@@ -67,7 +67,7 @@ def speed(runs):
 
 
 def tokens_per_pass(runs):
-    """Each engine chooses its own trees, and this shows whether they chose alike."""
+    """Return the tokens per forward pass, which shows whether both engines chose like trees."""
     tokens, _, passes = map(sum, zip(*runs, strict=True))
     return tokens / passes
 
@@ -81,7 +81,7 @@ def main(
     least_pairs: int = 5,
     max_tokens: int = 128,
 ):
-    """There are enough pairs to use every prompt."""
+    """Compare served with in-process throughput, with enough pairs of runs to use every prompt."""
     settings = {"enable_prefix_caching": False} | model_flags.arguments()
     loaded, args = model_flags.load(**settings)
     read, engine = load_prompts(loaded, prompts, every), Engine(loaded, args)

@@ -1,4 +1,4 @@
-"""Many clients, some of them bad, against one server for a long time. Exits with 1 on any fault.
+"""Soak-test one server with many clients, some of them bad. Exits with 1 on any fault.
 
     python -m benchmarks.soak --prompts FILE --every 2
 
@@ -65,14 +65,14 @@ def make_cases(prompts):
 
 
 def small_pool(cases, page_tokens):
-    """In pages. Every case fits alone, or the pool would cut its answer short."""
+    """Return the pool's size in pages. Every case must fit alone, or its answer is cut short."""
     lengths = [len(case.token_ids) + case.max_tokens for case in cases]
     tokens = max(POOL_SEQUENCES * statistics.fmean(lengths), max(lengths) + 2 * MAX_TREE_SIZE)
     return math.ceil(tokens / page_tokens)
 
 
 def soak(server, cases, clients, seconds):
-    """What the clients saw, and the server's resident bytes over time."""
+    """Run the clients. Return their tally, and the server's resident bytes over time."""
     address, memory = server.address, []
     process, until = psutil.Process(server.process.pid), time.monotonic() + seconds
     with ThreadPoolExecutor(clients) as pool:
@@ -84,7 +84,7 @@ def soak(server, cases, clients, seconds):
 
 
 def settled_metrics(server):
-    """The last cancels may still be on their way."""
+    """Return the metrics once the server is idle: the last cancels may still be on their way."""
     for _ in range(100):
         metrics = server.metrics()
         if not metrics["vllm:num_requests_running"] + metrics["vllm:num_requests_waiting"]:
@@ -94,6 +94,7 @@ def settled_metrics(server):
 
 
 def compare_with_solo(loaded, args, answers):
+    """Compare the served answers with plain decoding of each case alone."""
     plain, cases = loaded.plain(), {case for case, _, _ in answers}
     prompts = {case: Prompt(case.token_ids) for case in cases}
     longest = SamplingParams(max_tokens=LONGEST_ANSWER)

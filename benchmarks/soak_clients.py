@@ -1,4 +1,4 @@
-"""The soak's clients. Each call is honest, cancelled or malformed, on either service.
+"""The soak test's clients. Each call is valid, cancelled or malformed, on either service.
 
 A fifth of each kind have a grammar. Those of the malformed calls are bad.
 """
@@ -118,7 +118,7 @@ class SoakClient:
         return self._tally
 
     def _connect(self):
-        """On a connection of its own, so that closing it is a real disconnect."""
+        """Open a connection that no other client shares, so that closing it really disconnects."""
         options = [("grpc.use_local_subchannel_pool", 1)]
         self._channel = grpc.insecure_channel(self._address, options)
         self._stub = VllmEngineStub(self._channel)
@@ -139,7 +139,7 @@ class SoakClient:
         self._tally.answers.update((case, i, tuple(ids)) for i, ids in enumerate(answers))
 
     def _cancelled(self, case):
-        """At any stage, from the queue to the last tokens."""
+        """Start a call and abandon it at any stage, from the queue to the last tokens."""
         way = self._random.choice(["cancel", "deadline", "disconnect", "abort"])
         if way == "deadline":
             try:

@@ -1,8 +1,9 @@
-"""Answers to JSON schemas, speculative against plain. Exits with 1 if one is invalid or differs.
+"""Time speculative against plain decoding under JSON schemas.
 
     python -m benchmarks.structured
 
-Both decoders have the same grammar, and take each prompt in turn. Times include compiling it.
+Both decoders have the same grammar, and take each prompt in turn. Times include compiling it. Exits
+with 1 if an answer is invalid or differs.
 """
 
 import json
@@ -25,6 +26,7 @@ MAX_TOKENS = 192
 
 
 def schema_of(field):
+    """Expand the task file's shorthand for a field into a JSON schema."""
     match field:
         case str():
             return {"type": field}
@@ -41,7 +43,7 @@ def schema_of(field):
 
 
 def load_tasks(path=TASKS):
-    """Each one's question and schema."""
+    """Return each task's question and schema."""
     tasks = yaml.safe_load(path.read_text())
     return [(f"{task['ask']}\nAnswer in JSON.", schema_of(task["fields"])) for task in tasks]
 

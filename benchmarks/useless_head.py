@@ -1,6 +1,6 @@
-"""Write a copy of the bundled head that is as sure of itself as ever, but always wrong.
+"""Write a copy of the bundled head that is just as confident, but always wrong.
 
-That is the worst case for adaptive speculation, since its guesses are not dropped as unlikely.
+That is the worst case for adaptive speculation, since its drafts are not dropped as unlikely.
 
     python benchmarks/useless_head.py FOLDER
     eaglejax bench --speculative-config '{"model": "FOLDER"}'

@@ -30,7 +30,7 @@ print(next(llm.stream(question, SamplingParams(temperature=0))).token_ids, flush
 
 
 def start(model: str, cache: str) -> tuple[list[float], str]:
-    """Seconds until it had imported, loaded and answered; and its first token."""
+    """Run a process. Return the seconds until it imported, loaded and answered, and its token."""
     settings = {"EAGLEJAX_CACHE_DIR": cache, "JAX_ENABLE_COMPILATION_CACHE": "false"}
     command, began = [sys.executable, "-c", START, model], time.perf_counter()
     with subprocess.Popen(command, env=os.environ | settings, stdout=subprocess.PIPE) as process:

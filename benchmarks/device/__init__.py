@@ -1,1 +1,1 @@
-"""What to measure on a TPU or GPU: `make accelerator-check` runs it all."""
+"""Checks and benchmarks for a TPU or GPU. `make accelerator-check` runs them all."""

@@ -1,6 +1,6 @@
-"""Attention alone, at the large model's shapes: each kernel, the XLA reference, and JAX's own.
+"""Time attention alone, at the large model's shapes: each kernel, the XLA reference, and JAX's.
 
-JAX's paged attention takes one query a sequence, so it only decodes.
+JAX's paged attention takes one query per sequence, so it only decodes.
 """
 
 import importlib
@@ -49,7 +49,7 @@ WORKLOADS = (
 
 
 class Bench:
-    """A pool and page tables as the engine would shape them, so that lengths are data."""
+    """Holds a KV pool and page tables shaped as the engine's, so that lengths need no recompile."""
 
     def __init__(self, sizes: Sizes) -> None:
         models = abstract_models(sizes.large, None, "auto").models
@@ -60,10 +60,10 @@ class Bench:
         self.pool = randomised(models.kv_specs[-1].abstract_pool(pools, None))
 
     def arguments(self, work: Workload, context: int) -> tuple:
-        """Each layer has pages of its own, as far as they go, so few are still in the cache."""
+        """Build a call's inputs. Layers get their own pages where possible, so few stay cached."""
         tokens, live = work.sequences * work.queries, np.arange(self.rows) < work.sequences
         offsets = np.arange(tokens) % work.queries
-        nodes = offsets * work.is_tree  # a tree's cost is not in its shape
+        nodes = offsets * work.is_tree  # a chain costs the same as any other tree
         used, order = self._pages(context), np.random.default_rng(0).permutation(len(self.pool))
         tables = np.zeros((self.layers, self.rows, self.width), np.int32)
         tables[:, live, :used] = np.resize(order, (self.layers, work.sequences, used))
@@ -80,10 +80,8 @@ class Bench:
         return jax.device_put((q, self.pool, metadata, list(tables)))
 
     def ours(self, work: Workload, backend: str) -> Callable[[int], Callable[[], float]] | None:
-        """Compiles, and gives a timer for each context; or nothing, if the kernel cannot run."""
-        layers = (
-            1 if backend == "xla" else self.layers
-        )  # the reference is slow enough to time alone
+        """Compile a back end. Return a maker of timers by context, or None if it cannot run."""
+        layers = 1 if backend == "xla" else self.layers  # one layer of XLA's is slow enough
         attend = partial(paged_attention, backend=backend)
         try:
             program = _compiled(attend, layers, self.arguments(work, work.queries))
@@ -93,7 +91,7 @@ class Bench:
         return lambda context: _timer(program, layers, self.arguments(work, context))
 
     def stock(self, work: Workload, context: int) -> Callable[[], float] | None:
-        """JAX's own kernel, given the layout and the narrow table that suit it."""
+        """Return a timer for JAX's own kernel, with the layout and narrow table that suit it."""
         platform, pages = jax.default_backend(), self._pages(context)
         try:
             ops = importlib.import_module(f"jax.experimental.pallas.ops.{platform}.paged_attention")

@@ -1,4 +1,4 @@
-"""How fast the device copies memory. Bytes to read over that rate are any step's floor."""
+"""Measure the device's memory bandwidth. A step's bytes over that rate are its floor in time."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -13,14 +13,14 @@ from eaglejax.measure.shapes import abstract_models
 
 
 def copy_bandwidth(sizes: Sizes) -> float:
-    """Counting those read and those written."""
+    """Return a copy's bytes per second, counting those read and those written."""
     noise = jax.random.uniform(jax.random.key(0, impl="rbg"), (sizes.copy_bytes // 4,))
     copy = partial(seconds_per_call, jax.jit(jax.numpy.negative), noise)
     return 2 * noise.nbytes / medians({"copy": copy})["copy"]
 
 
 def weight_bytes(preset: str) -> int:
-    """Those that a plain step reads: of the embedding it takes only a row."""
+    """Return the bytes of weights that a plain step reads, which leaves out the embedding."""
     target = abstract_models(preset, None, "auto").target
     return Workload(None, devices=1, batch=1, context=0).plain(target).bytes
 

@@ -1,4 +1,4 @@
-"""Larger batches: what a round costs in plain steps and in memory, and that it copies no pool."""
+"""Measure a round's time and memory at larger batches, and count any copies of a KV pool."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -46,6 +46,6 @@ def measure(sizes: Sizes) -> Iterator[Row]:
 
 
 def _peak_beyond_what_stays() -> int:
-    """The process's so far, compiling included, less the weights and pools. A CPU reports none."""
+    """Return the peak bytes so far, compiling included, less weights and pools. 0 on a CPU."""
     stats = jax.devices()[0].memory_stats() or {}
     return stats.get("peak_bytes_in_use", 0) - stats.get("bytes_in_use", 0)

@@ -1,4 +1,4 @@
-"""The tests whose outcome depends on the device, run on it."""
+"""Run the tests whose outcome depends on the device."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -23,6 +23,8 @@ IN_REHEARSAL = "auto and nan or narrow"
 
 
 class Tally:
+    """A pytest plugin that counts the outcomes in each test file."""
+
     def __init__(self) -> None:
         self.outcomes: dict[str, Counter[str]] = defaultdict(Counter)
 

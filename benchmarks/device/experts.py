@@ -1,4 +1,4 @@
-"""One layer of experts, against the time that reading the chosen experts' weights must take."""
+"""Time one MoE layer, against the time needed just to read the chosen experts' weights."""
 
 from collections.abc import Iterator
 from functools import partial

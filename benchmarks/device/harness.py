@@ -1,4 +1,4 @@
-"""The engine's own steps with random weights, and a fair way to time them."""
+"""Running the engine's own steps on random weights, and timing them fairly."""
 
 import operator
 import statistics
@@ -33,7 +33,8 @@ from eaglejax.engine.scheduler_output import (
 from eaglejax.measure.shapes import abstract_models, preset_speculation, randomised
 from eaglejax.utils.system import usable_cores
 
-Name, Result = TypeVar("Name"), TypeVar("Result")
+Name = TypeVar("Name")
+Result = TypeVar("Result")
 
 TURNS, STEPS = 5, 20
 # By size: the engine's own, and the largest that can be asked for.
@@ -43,9 +44,10 @@ SAMPLED = SamplingParams(temperature=0.7, top_p=0.9, seed=0, ignore_eos=True)
 
 
 def random_models(preset: str, dtype: str = "auto") -> LoadedModels:
+    """Build a preset's target and head with random weights."""
     loaded = abstract_models(preset, preset_speculation(preset), dtype)
     target, head = randomised((loaded.target, loaded.head))
-    # A head that is unsure stops early. This one is sure, and so grows its tree to full depth.
+    # An unconfident head stops drafting early, so sharpen its logits to get trees of full depth.
     for path, module in nnx.iter_modules(head) if head else ():
         if path[-1:] == ("norm",):  # the last before the logits, in every kind of head
             module.weight[...] *= 30
@@ -53,19 +55,19 @@ def random_models(preset: str, dtype: str = "auto") -> LoadedModels:
 
 
 def engine_options() -> dict[str, Any]:
-    """The compiler options that the engine's steps get on this device."""
+    """Return the compiler options that the engine's steps get on this device."""
     device = jax.devices()[0]
     return step_options(device.platform, graph_loops_work(device))
 
 
 def in_parallel(jobs: Iterable[Callable[[], Result]]) -> list[Result]:
-    """For compiling, which takes most of a check's time."""
+    """Run jobs on a thread per core. It is for compiling, which takes most of a check's time."""
     with ThreadPoolExecutor(usable_cores()) as pool:
         return list(pool.map(operator.call, jobs))
 
 
 def medians(timers: Mapping[Name, Callable[[], float]]) -> dict[Name, float]:
-    """The rivals take turns. The first turn only warms them up."""
+    """Run the timers in turn, and return each one's median. The first turn is a warm-up."""
     turns = [[timer() for timer in timers.values()] for _ in range(1 + TURNS)]
     return dict(zip(timers, map(statistics.median, zip(*turns[1:], strict=True)), strict=True))
 
@@ -81,7 +83,7 @@ def seconds_per_call(
 
 
 class Decoder:
-    """The engine's runner, with up to `most` sequences that start on pages of random KV.
+    """Drives the engine's runner, with up to `most` sequences that start on pages of random KV.
 
     All but the pool's size is as `LLM` would have it, since tables and sequences cost time too.
     """
@@ -113,7 +115,7 @@ class Decoder:
         self.runner.state = replace(state, cache=randomised(state.cache))
 
     def compile_jobs(self, rounds: Iterable[tuple[int, TreeShape]]) -> list[Callable[[], object]]:
-        """Of the runner's jobs, those that rounds of these batches and trees need."""
+        """Return the runner's compile jobs that rounds of these batch sizes and trees need."""
         needed = {(ADD_REQUEST, 1)}
         for batch, tree in rounds:
             needed.add((VERIFY, bucket(batch * tree.size, self.inputs.token_buckets)))

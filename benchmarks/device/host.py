@@ -1,4 +1,4 @@
-"""What the host adds to a small model's round: the engine, against a loop on the device."""
+"""Measure the host's overhead in a small model's round: the engine against an on-device loop."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -50,7 +50,7 @@ def measure(sizes: Sizes) -> Iterator[Row]:
 
 
 def _seconds_to_dispatch(decoder: Decoder) -> float:
-    """The host's own work for a round, most of which the device's work hides."""
+    """Time the host's own work for a round, most of which overlaps with the device's."""
     step, spent = decoder.start(1, decoder.largest), 0.0
     for _ in range(STEPS):
         start = time.perf_counter()
@@ -61,7 +61,7 @@ def _seconds_to_dispatch(decoder: Decoder) -> float:
 
 
 def _loop_on_device(decoder: Decoder) -> Callable[[], float]:
-    """The same rounds, on the same arrays, in one call."""
+    """Return a timer for the same rounds, on the same arrays, in one compiled call."""
     runner, inputs, shape = decoder.runner, decoder.inputs, decoder.largest
     planned = inputs.plans(*plan_key(decoder.start(1, shape)))
     roots = Tree.roots(decoder.capacity.sequences, shape.size)

@@ -1,4 +1,4 @@
-"""XLA's GPU options, changed one at a time, for the small model's engine and for `generate`."""
+"""Time the small model's engine and `generate`, changing XLA's GPU options one at a time."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -28,7 +28,7 @@ CHANGES: dict[str, Options] = {
 
 
 class Recompiled:
-    """Stands in for the runner's `Programs`."""
+    """Replaces the runner's `Programs` with steps that were compiled with other options."""
 
     def __init__(self, decoder: Decoder, programs: dict[Step, Callable]) -> None:
         self._decoder, self._programs = decoder, programs

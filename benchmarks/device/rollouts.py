@@ -1,4 +1,4 @@
-"""`generate` at the batch sizes of RL: a round's cost, by default and with the largest tree."""
+"""Time a round of `generate` at the batch sizes of RL, with the default and the largest tree."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -41,7 +41,7 @@ class Rollout:
         self.lowered = jitted.lower(*self._arguments, eos_token_ids=self._no_eos)
 
     def seconds_per_round(self, program: Callable) -> float:
-        """Times a round: a whole call, less one that ends after its prefill, over the rounds."""
+        """Time a round: a whole call, less one that ends after its prefill, over the rounds."""
 
         def timed(eos: np.ndarray) -> tuple[float, Any]:
             start = time.perf_counter()

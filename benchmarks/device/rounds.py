@@ -1,7 +1,7 @@
-"""At batch 1: a plain step against its floor, and what a round costs in plain steps.
+"""At batch 1, time a plain step against its floor, and a round against a plain step.
 
-Random heads accept nothing, so there is no speed-up to report. The cost is the break-even: a round
-pays once it yields more tokens than that.
+Random heads accept nothing, so there is no speed-up to report. A round's cost in plain steps is its
+break-even: speculation pays once the acceptance length is greater.
 """
 
 from collections.abc import Iterator

@@ -1,6 +1,7 @@
-"""Sampled plain decoding of one request, at real shapes: the case that a CUDA graph can get wrong.
+"""Check that seeded sampling of one request is repeatable, which a CUDA graph can get wrong.
 
-Each run must give the first one's tokens. The engine's first run has no loops in its graphs.
+It decodes plainly, at real shapes. Each run must give the first one's tokens, and the engine's
+first run has no loops in its graphs.
 """
 
 from collections.abc import Iterator

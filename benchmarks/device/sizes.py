@@ -46,7 +46,7 @@ class Sizes:
 
 
 def tiny_preset(name: str, folder: Path) -> str:
-    """A config file with the preset's kinds of layers, and as few and as narrow as will run."""
+    """Write a config file with the preset's kinds of layers, as few and as narrow as will run."""
     preset = _shrunk(yaml.safe_load((PRESETS / f"{name}.yaml").read_text()))
     if (preset.get("speculative_config") or {}).get("method") == "eagle3":
         preset["speculative_config"]["aux_layers"] = [0, 0, 0]

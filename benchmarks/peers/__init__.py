@@ -1,1 +1,1 @@
-"""eaglejax against llama.cpp and transformers, each in its own process."""
+"""A benchmark of eaglejax against llama.cpp and transformers, each in its own process."""

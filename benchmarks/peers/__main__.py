@@ -54,7 +54,7 @@ def check_parts(parts: set[Part]) -> None:
 def start_decoders(
     pool: DecoderPool, parts: set[Part], flags: ModelFlags, lookup: Lookup
 ) -> list[str]:
-    """Returns what each engine says of its build."""
+    """Start the decoders for `parts`. Return what each engine says of its build."""
     builds = {"ours": f"JAX {jax.__version__}"}
     if Part.DEFAULTS in parts:
         pool.add_ours(DEFAULTS, flags)

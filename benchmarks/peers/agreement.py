@@ -1,4 +1,4 @@
-"""How far quantised models' predictions are from the unquantised model's, on the same tokens."""
+"""Measuring how far quantised models' predictions are from the unquantised model's."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ class Agreement:
 def agreements(
     reference: Logits, models: Mapping[str, Logits], samples: Iterable[tuple[list[int], list[int]]]
 ) -> dict[str, Agreement]:
-    """Over the answers' tokens. Each of `samples` is a prompt and its answer."""
+    """Compare logits over the answers' tokens. Each of `samples` is a prompt and its answer."""
     divergences, matches = {name: [] for name in models}, {name: [] for name in models}
     for prompt, answer in samples:
         asked = [*prompt, *answer[:-1]], len(answer)

@@ -1,4 +1,4 @@
-"""The chart of `peers.py`."""
+"""The benchmark's bar chart."""
 
 from matplotlib.figure import Figure
 
@@ -7,7 +7,7 @@ from benchmarks.peers.timing import PromptResult
 
 
 def draw_chart(results: list[PromptResult], title: str) -> Figure:
-    """All of our rows, and each peer's best at each precision."""
+    """Draw all of eaglejax's variants, and each peer's best at each precision."""
     ours = [variant for variant in results[0].answers if variant.group in (DEFAULTS, INT8)]
     peers = [e for e in results[0].answers if e not in ours and e == best(results, [e.group])]
     shown = sorted([*ours, *peers], key=lambda variant: speed(results, variant))

@@ -1,4 +1,4 @@
-"""Starting the decoders that `peers.py` times, each in a process of its own."""
+"""Starting the decoders to be timed, each in a process of its own."""
 
 from contextlib import ExitStack
 from dataclasses import replace
@@ -13,16 +13,17 @@ from benchmarks.peers.timing import Variant
 from benchmarks.peers.worker import Worker
 from eaglejax.cli.flags import ModelFlags
 
-# Drafts a step, and the shortest match. The dearer a second row is, the surer a guess must be: on
-# one Zen 5 core, it adds 10% to a 135M model's step at BF16, 70% at F16, and 300% at Q8_0.
-# Q8_0 is the one to beat, and a larger model's costs differ, so it races them all.
+# Lookup settings: draft tokens per step, and the shortest match. The more a second token in a step
+# costs, the surer a draft must be: on one Zen 5 core, it adds 10% to a 135M model's step at BF16,
+# 70% at F16, and 300% at Q8_0. Q8_0 is the one to beat, and a larger model's costs differ, so it
+# tries all three.
 EAGER, MODERATE, CAUTIOUS = (2, 2), (3, 4), (7, 6)
 LOOKUPS = {"BF16": [EAGER], "F16": [MODERATE], "Q8_0": [EAGER, MODERATE, CAUTIOUS]}
 HEAD_DEPTHS = (1, 3)  # 3 is llama.cpp's default; with a weak head, 1 is faster
 
 
 class DecoderPool(ExitStack):
-    """Leaving it ends every process."""
+    """Holds the running decoders. Leaving the block ends every process."""
 
     def __init__(self, workload: Workload):
         super().__init__()

@@ -20,7 +20,7 @@ class Unsupported(Exception):
 
 @dataclass(frozen=True)
 class Head:
-    """A head as eaglejax read it."""
+    """A draft head's folder, and the settings that eaglejax read from it."""
 
     folder: Path
     kind: str
@@ -29,7 +29,7 @@ class Head:
 
 
 def convert(folder: Path, precision: str, *flags: str | Path) -> Path:
-    """`precision` is that of the matrices: F16, BF16 or Q8_0."""
+    """Convert a model, or find it converted. `precision` is its matrices': F16, BF16 or Q8_0."""
     files = [CONVERTER, *sorted(folder.iterdir())]
     stamps = [(file.resolve(), file.stat().st_mtime_ns) for file in files]
     key = hashlib.sha256(repr((stamps, flags)).encode()).hexdigest()[:16]
@@ -52,7 +52,7 @@ def convert(folder: Path, precision: str, *flags: str | Path) -> Path:
 
 
 def convert_head(head: Head, target: Path, target_layers: int) -> Path:
-    """Always to Q8_0, its fastest form, since drafts do not change the answer."""
+    """Convert an EAGLE-3 head to Q8_0, its fastest form, since drafts do not change the answer."""
     if not head.kind.startswith("EAGLE-3"):
         raise Unsupported(f"the head is of another kind, {head.kind}")
     path = convert(head.folder, "Q8_0", "--target-model-dir", target)
@@ -62,7 +62,7 @@ def convert_head(head: Head, target: Path, target_layers: int) -> Path:
 
 
 def dropped_settings(head: Head, target_layers: int) -> list[str]:
-    """Without them the head would draft badly, and make llama.cpp look slower than it is."""
+    """List the head's settings that conversion loses, which would unfairly slow llama.cpp."""
     config = json.loads((head.folder / "config.json").read_text())
     usual = [2, target_layers // 2, target_layers - 3]
     its_layers = config.get("eagle_aux_hidden_state_layer_ids") or usual

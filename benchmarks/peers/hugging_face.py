@@ -39,7 +39,7 @@ class Transformers:
 
 
 class Clock:
-    """A streamer, which `generate` gives the prompt and then each step's tokens."""
+    """A streamer that records when `generate` gives it the prompt, and then each step's tokens."""
 
     def __init__(self):
         self.times = []

@@ -40,7 +40,7 @@ class LlamaCpp:
         self.stop = stop
 
     def build(self) -> str:
-        """A build without this CPU's vector instructions would be no rival."""
+        """Describe the build, and refuse one that lacks this CPU's vector instructions."""
         used = re.findall(r"(\w+) = 1", llama_cpp.llama_print_system_info().decode())
         is_linux = platform.system() == "Linux"
         cpu = Path("/proc/cpuinfo").read_text().split() if is_linux else ["asimd"]
@@ -50,7 +50,7 @@ class LlamaCpp:
         return f"llama.cpp from llama-cpp-python {llama_cpp.__version__} ({', '.join(used)})"
 
     def answer(self, prompt: list[int], lookup: tuple[int, int] | None = None) -> Answer:
-        """`lookup` is the most drafts a step, and the shortest match."""
+        """Decode greedily. `lookup` is the most draft tokens per step, and the shortest match."""
         draft = partial(look_up, drafts=lookup[0], shortest=lookup[1]) if lookup else _nothing
         return decode(self._choices, prompt, self.stop, draft)
 
@@ -61,7 +61,7 @@ class LlamaCpp:
         return [int(row.argmax()) for row in self._forward(tokens, start, count)]
 
     def _forward(self, tokens: list[int], start: int, count: int) -> list[np.ndarray]:
-        """Views of the logits after each of the last `count`. KV from `start` on is replaced."""
+        """Run tokens from position `start`, replacing KV. Return views of the last logits."""
         llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self.context), 0, start, -1)
         batch, scored = self.batch, range(len(tokens) - count, len(tokens))
         batch.n_tokens = len(tokens)

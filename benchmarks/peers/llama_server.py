@@ -16,7 +16,7 @@ WAIT_SECONDS = 600
 
 
 class LlamaServer:
-    """It picks its own port, and sleeps between answers."""
+    """A llama-server subprocess. It picks its own port, and sleeps between answers."""
 
     def __init__(self, model: Path, threads: int, context: int, *flags: object):
         if not (BINARIES / "llama-server").exists():
@@ -42,7 +42,7 @@ class LlamaServer:
         self._folder.cleanup()
 
     def answer(self, prompt: list[int]) -> Answer:
-        """By the server's own clock, which leaves HTTP out."""
+        """Decode greedily, timed by the server's own clock, which leaves HTTP out."""
         greedy = {"temperature": 0, "top_k": 1, "samplers": ["top_k"], "cache_prompt": False}
         request = {"prompt": prompt, "n_predict": MAX_TOKENS, "return_tokens": True, **greedy}
         connection = HTTPConnection(HOST, self._port, timeout=WAIT_SECONDS)

@@ -28,7 +28,7 @@ def decode(
 
 
 def look_up(tokens: list[int], drafts: int, shortest: int) -> list[int]:
-    """What followed the latest occurrence of the longest ending that has occurred before."""
+    """Draft what followed the latest earlier occurrence of the longest repeated suffix."""
     text = "".join(map(chr, tokens))  # for the speed of `rfind`
     for size in range(max(LONGEST_MATCH, shortest), shortest - 1, -1):
         if (start := text.rfind(text[-size:], 0, -1)) >= 0:

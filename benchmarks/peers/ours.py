@@ -1,4 +1,4 @@
-"""eaglejax's side of `peers.py`. Each class is for a process of its own."""
+"""eaglejax's side of the benchmark. Each class runs in a process of its own."""
 
 import sys
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ LENGTH_STEP = 128  # sequences are padded to a multiple, to compile few shapes
 
 @dataclass(frozen=True)
 class Workload:
-    """What every decoder is given."""
+    """The prompts, model and settings that every decoder is given."""
 
     prompts: list[tuple[str, list[int]]]  # each with the name of its set
     folder: Path
@@ -42,6 +42,8 @@ class Workload:
 
 
 class WorkloadLoader:
+    """Loads the model once, to tokenise the prompts and to read its settings."""
+
     def __init__(self, flags: ModelFlags):
         arguments = flags.arguments()
         if arguments.get("quantization"):
@@ -65,7 +67,7 @@ class WorkloadLoader:
 
 
 class Decoder:
-    """One engine and nothing else, so that the process's peak memory is what a user would see."""
+    """Holds one engine and nothing else, so that the process's peak memory is what a user sees."""
 
     def __init__(self, flags: ModelFlags):
         sys.modules["torch"] = None  # transformers would import it, though only the peers need it

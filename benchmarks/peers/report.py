@@ -1,4 +1,4 @@
-"""The tables of `peers.py`."""
+"""The benchmark's Markdown tables."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 
@@ -45,7 +45,7 @@ def speed_table(results: list[PromptResult]) -> str:
 
 
 def ratio_table(results: list[PromptResult]) -> str:
-    """llama.cpp's best is picked afresh for each column. Ours is always the speculative row."""
+    """Compare our speculative variants with llama.cpp's best, picked afresh for each column."""
     comparisons = [
         ("Defaults, against Q8_0", DEFAULTS, [Q8_0], speed),
         ("int8, against Q8_0", INT8, [Q8_0], speed),
@@ -90,7 +90,7 @@ def _by_set(results: list[PromptResult]) -> dict[str, list[PromptResult]]:
 
 
 def _markdown(rows: Iterable[list]) -> str:
-    """Nothing, if there is only a header."""
+    """Format a table, or return "" if there is only a header."""
     header, *body = rows
     lines = [header, ["---"] * len(header), *body] if body else []
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)

@@ -1,4 +1,4 @@
-"""The timing loop of `peers.py`."""
+"""The timing loop, which gives each prompt to every decoder in turn."""
 
 import random
 import time
@@ -13,15 +13,17 @@ REST_SECONDS = 0.03  # a decoder's threads poll for a few milliseconds before th
 
 @dataclass(frozen=True)
 class Answer:
-    """Timed by the decoder's own process, so that passing it between processes costs nothing."""
+    """A decoder's tokens, timed in its own process so that sending them here is not counted."""
 
     tokens: list[int]
-    seconds: float  # prompt processing included
+    seconds: float  # prefill included
     first_token: float
 
 
 @dataclass(frozen=True)
 class Variant:
+    """One decoder in the benchmark, and one row of its tables."""
+
     group: str  # one engine at one precision
     mode: str = "plain"
 
@@ -46,7 +48,7 @@ def time_prompts(
     prompts: Sequence[tuple[str, list[int]]],
     sleep: Callable[[float], object] = time.sleep,
 ) -> list[PromptResult]:
-    """The order changes with each prompt, so that a drift in the machine's speed hits all alike."""
+    """Time every decoder on every prompt, in shuffled order so that drift hits all alike."""
     results, rng = [], random.Random(0)
     with progress_bar() as bar:
         for name, prompt in bar.track([prompts[0], *prompts], description="Prompts"):

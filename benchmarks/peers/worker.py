@@ -1,4 +1,4 @@
-"""An object in a process of its own, so that no decoder shares threads or memory with another."""
+"""Holding an object in a subprocess, so that no two decoders share threads or memory."""
 
 import importlib
 import multiprocessing
@@ -9,7 +9,7 @@ _held = None
 
 
 class Worker:
-    """`worker.method(...)` runs there and waits. `kind` is "module.Class", imported only there."""
+    """A proxy whose methods run in the subprocess, which alone imports `kind` ("module.Class")."""
 
     def __init__(self, kind: str, *arguments):
         self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))

@@ -1,1 +1,1 @@
-"""Benchmarks and head checks."""
+"""The measurements behind the `bench`, `check` and `compile` commands."""

@@ -1,4 +1,4 @@
-"""How far rounding its weights moved a target's predictions, on the same tokens."""
+"""Measuring how far quantisation moves a target's predictions, on the same tokens."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -28,35 +28,36 @@ TokenIds = Int32[Array, "1 length"]
 @dataclass(frozen=True)
 class Agreement:
     tokens: int
-    same_top_token: float  # a share of them
-    mean_kl: float  # KL(unrounded || rounded), in nats
+    same_top_token: float  # the share of those tokens
+    mean_kl: float  # KL(unquantised || quantised), in nats
 
 
 def measure_agreement(
-    loaded: LoadedModels, args: EngineArgs, load_unrounded: Callable[[], Target]
+    loaded: LoadedModels, args: EngineArgs, load_unquantised: Callable[[], Target]
 ) -> Agreement:
-    """On the rounded target's greedy answers. This deletes `loaded`, to make room for the other.
+    """Compare the quantised target with the unquantised one, on the former's greedy answers.
 
-    Only its final states and output layer stay, and logits exist for one answer at a time.
+    This deletes `loaded`, to make room for the other model. Only its final hidden states and its
+    output layer are kept, and logits exist for one answer at a time.
     """
     sequences, is_answer = _answers(loaded.plain(), args)
     finals = [_final_states(loaded.target, token_ids) for token_ids in sequences]
     output = jax.tree.map(jnp.copy, restored(loaded.target.output_layer))
     jax.block_until_ready((finals, output))
     loaded.delete()
-    unrounded = load_unrounded()
+    unquantised = load_unquantised()
     with progress_bar() as bar:
-        texts = bar.track(list(zip(sequences, finals, strict=True)), description="Comparing")
-        results = [jax.device_get(_compare(unrounded, output, *text)) for text in texts]
-    delete_models((unrounded, output))
+        pairs = bar.track(list(zip(sequences, finals, strict=True)), description="Comparing")
+        results = [jax.device_get(_compare(unquantised, output, *tokens)) for tokens in pairs]
+    delete_models((unquantised, output))
     same, kl = (np.concatenate(part)[is_answer] for part in zip(*results, strict=True))
     return Agreement(len(kl), float(same.mean()), float(kl.mean()))
 
 
 def _answers(
     loaded: LoadedModels, args: EngineArgs
-) -> tuple[list[TokenIds], Bool[np.ndarray, "texts length"]]:
-    """Texts padded to one length, and the positions whose next token is part of an answer."""
+) -> tuple[list[TokenIds], Bool[np.ndarray, "sequences length"]]:
+    """Decode the built-in prompts. Return the padded sequences, and where answers are predicted."""
     prompts = built_in_prompts(loaded)
     lengths = [len(prompt.token_ids) + ANSWER_TOKENS for prompt in prompts]
     engine = Engine(loaded, sized_for(args, loaded, lengths))
@@ -66,9 +67,9 @@ def _answers(
     following = np.arange(max(len(each.token_ids) for each in run.requests)) + 1
     sequences, is_answer = [], []
     for request in run.requests:
-        text = np.array(request.token_ids, np.int32)
-        sequences.append(jnp.asarray(np.pad(text, (0, len(following) - len(text)))[None]))
-        is_answer.append((following >= request.prompt_length) & (following < len(text)))
+        tokens = np.array(request.token_ids, np.int32)
+        sequences.append(jnp.asarray(np.pad(tokens, (0, len(following) - len(tokens)))[None]))
+        is_answer.append((following >= request.prompt_length) & (following < len(tokens)))
     return sequences, np.stack(is_answer)
 
 
@@ -79,7 +80,7 @@ def _final_states(target: Target, token_ids: TokenIds) -> Float[Array, "1 length
 
 @jax.jit
 def _compare(
-    unrounded: Target, output: Linear, token_ids: TokenIds, final: Float[Array, "1 length hidden"]
+    unquantised: Target, output: Linear, token_ids: TokenIds, final: Float[Array, "1 length hidden"]
 ) -> tuple[Bool[Array, "1 length"], Float[Array, "1 length"]]:
-    p, q = jax.nn.log_softmax(unrounded(token_ids)), jax.nn.log_softmax(output.logits(final))
+    p, q = jax.nn.log_softmax(unquantised(token_ids)), jax.nn.log_softmax(output.logits(final))
     return p.argmax(-1) == q.argmax(-1), (jnp.exp(p) * (p - q)).sum(-1)

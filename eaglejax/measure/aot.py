@@ -1,4 +1,4 @@
-"""Compiling the engine's own steps for a device that is not here, and reading what comes out."""
+"""Compiling the engine's steps ahead of time for an absent device, and inspecting the result."""
 
 import math
 from collections.abc import Sequence
@@ -37,16 +37,16 @@ from eaglejax.quantised import QuantisedWeight
 
 @dataclass(frozen=True)
 class StepReport:
-    """One compiled program. Bytes are one device's."""
+    """What one compiled step costs and wastes. Bytes are per device."""
 
     step: str
     batch: int
     bound: Bound
     temporary_bytes: int
-    attention_kernels: int  # calls of the Pallas kernel
-    product_kernels: int  # calls of those for packed weights and for experts
+    attention_kernels: int  # calls of the Pallas attention kernel
+    product_kernels: int  # calls of the quantised and MoE matmul kernels
     pools_in_place: bool
-    copies: list[str]  # of a pool or a weight matrix; these three name instructions
+    copies: list[str]  # of a pool or a weight matrix; these three lists name HLO instructions
     vocabulary_sorts: list[str]
     vocabulary_gathers: list[str]
     collectives: dict[str, int]
@@ -54,6 +54,8 @@ class StepReport:
 
 @dataclass(frozen=True)
 class RoundBound:
+    """Roofline times for a speculative round and a plain step, at one batch size."""
+
     batch: int
     round_seconds: float
     plain_seconds: float
@@ -61,6 +63,8 @@ class RoundBound:
 
 @dataclass(frozen=True)
 class Report:
+    """The result of `eaglejax compile`."""
+
     tree: TreeShape
     weight_bytes: int
     memory_bytes: int
@@ -72,7 +76,7 @@ class Report:
 
 
 class AotEngine:
-    """The shapes that an `Engine` would have on these devices."""
+    """Lowers and compiles an `Engine`'s steps for these devices, from shapes alone."""
 
     def __init__(
         self, loaded: LoadedModels, args: EngineArgs, kind: Accelerator, devices: Sequence[Any]
@@ -105,7 +109,7 @@ class AotEngine:
         self._state = self._placed(replace(state, cache=cache))
 
     def calls(self, batches: Sequence[int], context: int) -> list[tuple[Step, int]]:
-        """The steps of a round at each batch size."""
+        """List the steps of a round at each batch size. Raise if a batch would not fit."""
         capacity, tree = self._capacity, self._inputs.largest
         most = min(capacity.sequences, capacity.step_tokens // tree.size)
         if max(batches) > most:
@@ -136,7 +140,7 @@ class AotEngine:
             return lower(step, self._models, self._settings, state, *placed, platform=platform)
 
     def pools(self, step: Step) -> list[tuple[int, ...]]:
-        """The shapes, on one device, of those that the step is given."""
+        """Return the per-device shapes of the KV pools that the step is given."""
         return shard_shapes(
             self._state.cache.draft_part() if step is PROPOSE else self._state.cache
         )
@@ -194,7 +198,7 @@ class AotEngine:
 
     @property
     def vocabularies(self) -> set[int]:
-        """Target's and head's, whole and as one device holds them."""
+        """The target's and the head's vocabulary sizes, both whole and per device."""
         target, head = self._loaded.target, self._loaded.head
         outputs = target.output_layer, head and head.output_layer(target)
         return {
@@ -202,7 +206,10 @@ class AotEngine:
         }
 
     def _copies(self, program: Program, pools: list[tuple[int, ...]]) -> list[str]:
-        """Of a packed matrix only the codes count: a product's sums outnumber its scales."""
+        """Name the instructions that copy a pool or a weight matrix, or that dequantise one.
+
+        Of a quantised matrix only the codes count, since a matmul's sums outnumber its scales.
+        """
         nodes = jax.tree.leaves(
             self._models, lambda node: isinstance(node, QuantisedWeight | Dynamics)
         )
@@ -220,7 +227,7 @@ class AotEngine:
         return Workload(self._kind, self._mesh.size, batch, context)
 
     def _placed(self, arrays: Any) -> Any:
-        """Shapes alone, whole on every device unless they have a sharding already."""
+        """Replace arrays with their shapes, replicated unless they have a sharding already."""
         return jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(
                 x.shape, x.dtype, sharding=getattr(x, "sharding", None) or self._replicated

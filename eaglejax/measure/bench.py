@@ -1,4 +1,4 @@
-"""Speculative against plain decoding, in turn on the same prompts, so that noise hits both."""
+"""Benchmarking speculative against plain decoding. They take turns, so that noise hits both."""
 
 import statistics
 from collections.abc import Mapping, Sequence
@@ -19,11 +19,13 @@ from eaglejax.measure.runs import Acceptance, Run, timed_run, tokens_per_second
 from eaglejax.progress import progress_bar
 
 MIN_PAIRS = 5
-LONGEST_ANSWER = 2048  # what the pools leave room for, if no cap is stated
+LONGEST_ANSWER = 2048  # what the pools leave room for, if max_tokens is not given
 
 
 @dataclass(frozen=True)
 class Speed:
+    """One engine's throughput and latency over several runs."""
+
     tokens_per_second: float
     time_to_first_token: float  # seconds, the median
     host_share: float  # the CPU time of scheduling, dispatch and text, over the wall time
@@ -39,6 +41,8 @@ class Speed:
 
 @dataclass(frozen=True)
 class Comparison:
+    """One row of the benchmark: a set of prompts at one concurrency."""
+
     prompts: str
     concurrency: int
     pairs: int
@@ -51,14 +55,14 @@ class Comparison:
 
 
 class EnginePair:
-    """Two engines on one set of weights, alike but for the drafter."""
+    """A speculative and a plain engine that share one set of weights."""
 
     def __init__(self, loaded: LoadedModels, args: EngineArgs) -> None:
         self.speculative, self.plain = Engine(loaded, args), Engine(loaded.plain(), args)
 
     def warm_up(self) -> None:
         self.speculative.warm_up()
-        self.plain.warm_up(threads=1)  # compilers' memory now comes on top of two decoders'
+        self.plain.warm_up(threads=1)  # by now two engines hold memory, so compile serially
         for engine in (self.speculative, self.plain):
             # A program's first run is slow too.
             timed_run(engine, [Prompt([0])], SamplingParams(max_tokens=16, ignore_eos=True, seed=0))
@@ -70,7 +74,7 @@ class EnginePair:
         concurrency: int,
         least_pairs: int,
     ) -> list[Comparison]:
-        """All prompts together; and before that each set alone, if they ran one at a time."""
+        """Time both engines. Return a row for all prompts, after one per set at concurrency 1."""
         labelled = [(name, prompt) for name, prompts in prompt_sets.items() for prompt in prompts]
         count = max(-(-len(labelled) // concurrency), least_pairs)
         supply = cycle(labelled)
@@ -111,13 +115,11 @@ def _seconds_per_token(runs: Sequence[Run]) -> float:
 
 
 def sized_for(args: EngineArgs, loaded: LoadedModels, lengths: Sequence[int]) -> EngineArgs:
-    """Room for sequences of these lengths at once and no more, since there will be two pools."""
+    """Size the KV pool for just these sequences at once, since two engines will each have one."""
     sequences = args.max_num_seqs or max(device_defaults().max_num_seqs, len(lengths))
     args = replace(args, max_num_seqs=sequences)
-    capacity, lookahead = (
-        fit_capacity(args, loaded.models, loaded.trees),
-        3 * loaded.trees[-1].lookahead,
-    )
+    capacity = fit_capacity(args, loaded.models, loaded.trees)
+    lookahead = 3 * loaded.trees[-1].lookahead
     slots = (min(length, capacity.max_model_len) + lookahead for length in lengths)
     pages = sum(map(capacity.sizes.pages_for, slots))
     return replace(args, num_blocks=args.num_blocks or pages)
@@ -126,7 +128,7 @@ def sized_for(args: EngineArgs, loaded: LoadedModels, lengths: Sequence[int]) ->
 def sized_for_one(
     args: EngineArgs, loaded: LoadedModels, prompts: Sequence[Prompt], params: SamplingParams
 ) -> EngineArgs:
-    """For a short job, one prompt at a time: small steps leave few shapes to compile."""
+    """Size an engine for one prompt at a time, with small steps so that few shapes are compiled."""
     longest = max(len(prompt.token_ids) for prompt in prompts)
     step_tokens = max(loaded.trees[-1].size, SMALL_STEP) if longest <= 16 * SMALL_STEP else None
     args = replace(
@@ -146,6 +148,7 @@ def bench(
     concurrencies: Sequence[int],
     least_pairs: int,
 ) -> list[Comparison]:
+    """Compare speculative with plain decoding at each concurrency."""
     prompts = [prompt for prompts in prompt_sets.values() for prompt in prompts]
     most, answer = max(concurrencies), params.max_tokens or LONGEST_ANSWER
     lengths = sorted(len(p.token_ids) + answer for p in prompts * -(-most // len(prompts)))

@@ -1,12 +1,11 @@
-"""The least time that a step can take on each device, worked out from shapes.
+"""Roofline bounds: the least time that a step can take on a device, worked out from shapes.
 
-XLA's own count overcharges gathers and scatters, and counts a loop's body once. Here a pass reads
-each weight and each live KV row once, and takes as long as its bytes or its FLOPs need, whichever
-is longer. Collectives, launches and sampling are left out, so a real step is slower.
+XLA's own count overcharges gathers and scatters, and counts a loop's body once. Here a forward pass
+reads each weight and each live KV entry once, and takes as long as its bytes or its FLOPs need,
+whichever is longer. Collectives, launches and sampling are left out, so a real step is slower.
 
-Which experts a pass reads depends on its tokens. They are taken to choose evenly and independently,
-so tokens that agree would beat the bound. A packed matrix costs its stored bytes, scales included,
-and the FLOPs of an ordinary one.
+Tokens are assumed to choose experts evenly and independently, so tokens that agree would beat the
+bound. A quantised matrix costs its stored bytes, scales included, and a dense one's FLOPs.
 """
 
 import math
@@ -45,12 +44,12 @@ def shard_shapes(arrays: Any) -> list[tuple[int, ...]]:
 
 
 def weight_leaves(tree: Any) -> list[Any]:
-    """Its arrays, with each packed matrix as one."""
+    """Return a pytree's arrays, with each quantised matrix as one leaf."""
     return jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, QuantisedWeight))
 
 
 def logical_shard_shape(weight: Any) -> tuple[int, ...]:
-    """Of one device's part, counted in weights even if they are packed."""
+    """Return the shape of one device's shard, counted in weights even if they are bit-packed."""
     if not isinstance(weight, QuantisedWeight):
         return shard_shape(weight)
     *rows, width = shard_shape(weight.codes)
@@ -59,6 +58,8 @@ def logical_shard_shape(weight: Any) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class Workload:
+    """A batch of sequences on some devices. Each method bounds one kind of step."""
+
     kind: Accelerator | None  # None counts bytes and FLOPs, but no time
     devices: int
     batch: int
@@ -68,7 +69,7 @@ class Workload:
         return self._target_pass(1, target)
 
     def prompt(self, target: Target) -> Bound:
-        """The layers' pass over the whole context, of which a token sees half on average."""
+        """Bound the layers' prefill of the whole context. A token sees half of it on average."""
         return replace(self, context=self.context // 2)._pass(self.context, target.layers)
 
     def verify(self, models: Models, tree: TreeShape) -> Bound:
@@ -87,24 +88,24 @@ class Workload:
         return self._pass(tokens_each, target.layers, target.output_layer, projection)
 
     def _pass(self, tokens_each: int, layers: Iterable[Block | Layer], *others: Any) -> Bound:
-        weights, rows = weight_leaves((list(layers), others)), self.batch * tokens_each
+        weights, tokens = weight_leaves((list(layers), others)), self.batch * tokens_each
         read = bytes_on_each_device(weights)
-        flops = 2 * rows * sum(math.prod(logical_shard_shape(w)) for w in weights if w.ndim == 2)
+        flops = 2 * tokens * sum(math.prod(logical_shard_shape(w)) for w in weights if w.ndim == 2)
         for layer in layers:
             if experts := layer.config.experts:
                 stacks = [weight for weight in weight_leaves(layer) if weight.ndim == 3]
                 share = experts.chosen / experts.count
-                read -= round(bytes_on_each_device(stacks) * share_unread(experts, rows))
+                read -= round(bytes_on_each_device(stacks) * share_unread(experts, tokens))
                 flops += round(
-                    2 * rows * share * sum(math.prod(logical_shard_shape(w)) for w in stacks)
+                    2 * tokens * share * sum(math.prod(logical_shard_shape(w)) for w in stacks)
                 )
             spec = layer.kv_spec.share(self.devices)
             visible = min(self.context, spec.window or self.context)
-            # A state is read for the pass, and then read and written for the commit.
+            # A recurrent state is read for the pass, then read and written for the commit.
             read += self.batch * (visible * spec.bytes_per_token + 3 * spec.bytes_per_sequence)
             if isinstance(spec, KVSpec):
                 heads = -(-layer.config.heads // self.devices)
-                flops += 2 * rows * visible * heads * (spec.head_size + spec.value_size)
+                flops += 2 * tokens * visible * heads * (spec.head_size + spec.value_size)
         if self.kind is None:
             return Bound(read, flops)
         seconds = max(read / self.kind.bytes_per_second, flops / self.kind.flops_per_second)

@@ -1,4 +1,7 @@
-"""Was the head read rightly? The text cannot tell, so measure how often its drafts are accepted."""
+"""Checking that a head was loaded correctly.
+
+A wrongly loaded head still gives the right text, so this measures its acceptance rate.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,7 +22,7 @@ from eaglejax.progress import progress_bar
 
 DEPTH = 3
 ANSWER_TOKENS = 48
-NEAR_ZERO = 0.15  # first drafts accepted
+NEAR_ZERO = 0.15  # the acceptance rate of the first draft token
 
 
 @dataclass(frozen=True)
@@ -35,11 +38,14 @@ class HeadCheck:
     equality: Equality
     other_readings: list[AuxLayerResult]
     best_aux_layers: tuple[int, ...]
-    near_zero: bool  # even with those
+    near_zero: bool  # even with the best aux layers
 
 
 def check_head(loaded: LoadedModels, args: EngineArgs) -> HeadCheck:
-    """Greedy, with the head alone: a chain of three, unless a tree is stated."""
+    """Decode greedily with the head alone: a chain of three, unless a tree is configured.
+
+    If its aux layers are ambiguous, or almost nothing is accepted, the other candidates are tried.
+    """
     if loaded.reading is None or loaded.config is None:
         raise EaglejaxError(
             """there is no head to check: give --speculative-config '{"model": ...}'"""
@@ -77,13 +83,13 @@ def check_head(loaded: LoadedModels, args: EngineArgs) -> HeadCheck:
         )
 
     candidates = [AuxLayerResult(reading.aux_layers, acceptance), *others]
-    best = max(candidates, key=lambda try_layers: try_layers.acceptance.tokens_per_round)
+    best = max(candidates, key=lambda each: each.acceptance.tokens_per_round)
     hopeless = best.acceptance.by_position[0] < NEAR_ZERO
     return HeadCheck(reading, acceptance, equality, others, best.aux_layers, hopeless)
 
 
 def _with_ordinary_tables(target: Target) -> Target:
-    """Loading a head may read the target's embedding and output layer, but none of its layers."""
+    """Undo the prepacking of the embedding and output layer, which is all that a head may read."""
     copy = restored(target.without_layers())
     copy.layers = target.layers
     return copy

@@ -1,4 +1,4 @@
-"""Accelerators that their compilers can target from a machine that has none."""
+"""The accelerators that `eaglejax compile` can target from a machine that has none."""
 
 import importlib.util
 import os
@@ -36,7 +36,7 @@ class Accelerator:
 
 @dataclass(frozen=True)
 class Card:
-    """An NVIDIA GPU, as its maker describes it."""
+    """An NVIDIA GPU's published specifications."""
 
     name: str
     capability: tuple[int, int]
@@ -45,7 +45,7 @@ class Card:
     flops_per_second: float
     cores: int
     ghz: float
-    lanes: int  # of a core, like the next two
+    lanes: int  # per core, as are `threads` and `shared_kib`
     threads: int
     shared_kib: int
     cache_mib: int
@@ -121,7 +121,7 @@ def hide_accelerators() -> None:
 
 
 def compile_only_devices(kind: Accelerator, count: int) -> list[Any]:
-    """Devices that can be compiled for, but run nothing."""
+    """Return `count` devices that can be compiled for, but that run nothing."""
     extra, plugin = ("tpu", "libtpu") if kind.platform == "tpu" else ("cuda", "jax_plugins")
     if importlib.util.find_spec(plugin) is None:
         raise EaglejaxError(

@@ -1,4 +1,4 @@
-"""Whether two decoders gave the same tokens, up to what rounding can explain."""
+"""Checking that two decoders gave the same tokens, up to what rounding can explain."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -19,14 +19,14 @@ TIE_EPSILONS = 96  # above the most that `benchmarks/flips.py` has seen rounding
 
 
 def near_tie(dtype: str) -> float:
-    """The widest gap between two tokens' scores, in logits, that rounding may close."""
+    """Return the widest gap between two tokens' logits that rounding in `dtype` may close."""
     return max(FINEST_TIE, TIE_EPSILONS * float(jnp.finfo(dtype).eps))
 
 
 @dataclass(frozen=True)
 class Equality:
     identical: int
-    near_ties: int  # outputs that part where the two tokens' scores are within `near_tie`
+    near_ties: int  # outputs that diverge where the two tokens' logits are within `near_tie`
     different: int
 
     @property
@@ -42,17 +42,18 @@ class Equality:
 
 
 def compare(plain_engine: Engine, plain: Sequence[Run], speculative: Sequence[Run]) -> Equality:
+    """Count the outputs that are identical, that diverge at a near tie, and that differ."""
     pairs = [
         pair
         for runs in zip(plain, speculative, strict=True)
         for pair in zip(runs[0].requests, runs[1].requests, strict=True)
     ]
     unequal = [pair for pair in pairs if pair[0].token_ids != pair[1].token_ids]
-    near_ties = sum(_part_at_a_near_tie(plain_engine, *pair) for pair in unequal)
+    near_ties = sum(_diverge_at_a_near_tie(plain_engine, *pair) for pair in unequal)
     return Equality(len(pairs) - len(unequal), near_ties, len(unequal) - near_ties)
 
 
-def _part_at_a_near_tie(engine: Engine, first: Request, second: Request) -> bool:
+def _diverge_at_a_near_tie(engine: Engine, first: Request, second: Request) -> bool:
     for position, (a, b) in enumerate(zip(first.token_ids, second.token_ids, strict=False)):
         if a != b:
             return all(_could_win(engine, first, position, *pair) for pair in ((a, b), (b, a)))
@@ -60,10 +61,11 @@ def _part_at_a_near_tie(engine: Engine, first: Request, second: Request) -> bool
 
 
 def _could_win(engine: Engine, request: Request, position: int, token: int, other: int) -> bool:
-    """The sampler itself decides, so that the noise, the filters and the penalties all count.
+    """Return whether the sampler picks `token` once a logit is moved by the tolerance.
 
-    Raising the token settles a tie, or lets it through a filter. Only lowering the rival undoes a
-    win that a filter barely allowed.
+    The real sampler decides, so that the noise, the filters and the penalties all count. Raising
+    `token` settles a tie, or lets it through a filter. Only lowering `other` undoes a win that a
+    filter barely allowed.
     """
     tolerance = near_tie(engine.loaded.target.config.dtype)
     return any(
@@ -74,7 +76,7 @@ def _could_win(engine: Engine, request: Request, position: int, token: int, othe
 
 
 def _top_ps(params: SamplingParams, tolerance: float) -> Iterator[float]:
-    """The nucleus ends where *other* tokens fill it, and rounding moves their odds too."""
+    """Yield the top-p values to try, since rounding also moves the other tokens' share of it."""
     yield params.top_p
     if params.temperature > 0 and params.top_p < 1:
         factor = math.exp(min(tolerance / max(params.temperature, MIN_TEMPERATURE), 30))
@@ -85,6 +87,7 @@ def _top_ps(params: SamplingParams, tolerance: float) -> Iterator[float]:
 def _draw(
     engine: Engine, request: Request, position: int, top_p: float, nudge: tuple[int, float]
 ) -> int:
+    """Sample the token at `position` again, with `nudge` (a token and an amount) on its logits."""
     length = position - request.prompt_length + 1
     min_tokens = min(request.params.min_tokens, length)
     params = replace(request.params, n=1, max_tokens=length, min_tokens=min_tokens, top_p=top_p)

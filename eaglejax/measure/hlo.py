@@ -1,4 +1,4 @@
-"""Reading a compiled program's text for waste: copies, sorts, gathers and collectives."""
+"""Searching a compiled program's HLO text for waste: copies, sorts, gathers and collectives."""
 
 import math
 import re
@@ -45,12 +45,14 @@ class Instruction:
 
     @property
     def fused(self) -> str | None:
-        """The computation inside a fusion."""
+        """The name of the computation inside a fusion, or None for any other instruction."""
         found = re.search(r"calls=%([^\s,]+)", self.attributes)
         return found[1] if found and self.operation == "fusion" else None
 
 
 class Program:
+    """A parsed HLO module."""
+
     def __init__(self, text: str) -> None:
         self._header, *lines = text.splitlines()
         self._computations: dict[str, list[Instruction]] = {}
@@ -62,17 +64,17 @@ class Program:
         self._all = {each.name: each for body in self._computations.values() for each in body}
 
     def aliased(self) -> list[Shape]:
-        """The inputs whose memory becomes an output's."""
+        """Return the shapes of the inputs whose memory is reused for an output."""
         numbers = set(re.findall(r"\((\d+), \{\}, (?:may|must)-alias\)", self._header))
         inputs = (each for each in self._computations["ENTRY"] if each.operation == "parameter")
         return [shape for each in inputs if each.arguments in numbers for shape in each.shapes]
 
     def copies(self, stored: Collection[Shape]) -> list[str]:
-        """What writes out again, in whatever layout or dtype, an array of one of these shapes."""
+        """Name the instructions that copy an array of these shapes, to any layout or dtype."""
         return [each.name for each in self._outside_fusions() if self._rewrites(each, stored)]
 
     def unpackings(self, sizes: Collection[int]) -> list[str]:
-        """What turns codes into a matrix of one of these sizes, even a slice of a stack."""
+        """Name the instructions that dequantise a matrix of these sizes, even one of a stack."""
         return [
             each.name
             for each in self._outside_fusions()
@@ -84,9 +86,9 @@ class Program:
         ]
 
     def spanning(self, operations: Collection[str], widths: Collection[int]) -> list[str]:
-        """The operations of these kinds whose results hold whole rows of one of these widths.
+        """Name these operations where the result holds whole rows of one of these widths.
 
-        Integers alone do not count: a context may be as long as the vocabulary.
+        Integer results do not count, since a context may be as long as the vocabulary.
         """
         return [
             each.name
@@ -97,12 +99,13 @@ class Program:
         ]
 
     def kernels(self, named: str = "") -> int:
+        """Count the calls of Pallas kernels whose attributes contain `named`."""
         targets = r'custom_call_target="[^"]*(tpu_custom_call|triton|mosaic_gpu)'
         calls = (each for each in self._all.values() if re.search(targets, each.attributes))
         return sum(named in each.attributes for each in calls)
 
     def loop_conditions(self) -> dict[str, bool]:
-        """For each loop, whether its condition needs a kernel. In a CUDA graph, each must."""
+        """Map each loop to whether its condition runs a kernel. In a CUDA graph, each must."""
         conditions = {
             each.name: self._computations[re.findall(r"condition=%([^\s,]+)", each.attributes)[0]]
             for each in self._all.values()
@@ -139,7 +142,7 @@ class Program:
             yield from self._operations(inner)
 
     def _stored_shapes(self, name: str) -> list[Shape]:
-        """No shapes for a matrix that was computed: an activation may have a weight's."""
+        """Return an operand's shapes, but not a computed matrix's, which may match a weight's."""
         each = origin = self._all[name]
         if each.operation == "bitcast":
             return self._stored_shapes(each.operands[0])

@@ -23,7 +23,7 @@ RANDOM_PROMPTS = 40  # they vary far more than questions do
 
 
 def built_in_prompts(loaded: LoadedModels) -> list[Prompt]:
-    """Random tokens, for a model with no tokenizer."""
+    """Return `QUESTIONS` as prompts, or random tokens if the model has no tokenizer."""
     if loaded.tokenizer is not None:
         return [read_question(loaded, question) for question in QUESTIONS]
     return list(map(Prompt, random_prompts(loaded.target.config.vocab_size)))

@@ -1,4 +1,4 @@
-"""One timed batch, and figures over several."""
+"""Timing one batch, and summarising throughput and acceptance over several."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ from eaglejax.engine.request import Request
 @dataclass(frozen=True)
 class Run:
     requests: list[Request]
-    seconds: float  # prompt processing included
+    seconds: float  # prefill included
     first_token_seconds: float
     host_seconds: float  # CPU time of the calling thread, which sleeps while the device works
 
@@ -46,12 +46,12 @@ def tokens_per_second(runs: Sequence[Run]) -> float:
 
 @dataclass(frozen=True)
 class Acceptance:
-    tokens_per_round: float
+    tokens_per_round: float  # the acceptance length, bonus token included
     by_position: list[float]  # the share of all rounds that accepted the draft at each depth
 
     @classmethod
     def of(cls, runs: Sequence[Run], depth: int = 1) -> "Acceptance":
-        """`by_position` has at least `depth` entries."""
+        """Summarise the runs. `by_position` has at least `depth` entries."""
         outputs = [request.output for run in runs for request in run.requests]
         accepted = [count for output in outputs for count in output.accepted]
         after_prompt = sum(len(output.token_ids) - 1 for output in outputs)

@@ -1,4 +1,4 @@
-"""Whether time and memory grow faster than the work, as the queue or the context grows tenfold."""
+"""Measuring how time and memory scale as the queue or the context grows tenfold."""
 
 import random
 import statistics
@@ -25,19 +25,18 @@ CONTEXTS = (400, 4000)
 SHORT = 4  # tokens in a queued request's prompt, and in its answer
 ANSWER = 32
 
+Sample = tuple[Run, int]  # a run, and the peak resident bytes during it
+
 
 @dataclass(frozen=True)
 class Growth:
-    """Each figure is the large case over the small one."""
+    """Ratios of the large case to the small one."""
 
     what: str
     sizes: tuple[int, int]
     work: float
     time: float
     memory: float
-
-
-Sample = tuple[Run, int]  # with the most memory that was resident during it
 
 
 def scaling(loaded: LoadedModels, args: EngineArgs) -> list[Growth]:
@@ -50,7 +49,7 @@ def scaling(loaded: LoadedModels, args: EngineArgs) -> list[Growth]:
     engine.warm_up()
 
     def sample(requests: int, length: int, answer: int) -> Sample:
-        """Random tokens, so that no prefix is cached."""
+        """Time a batch of random prompts, which share no cached prefix."""
         prompts = [Prompt(rng.choices(range(config.vocab_size), k=length)) for _ in range(requests)]
         params = SamplingParams(temperature=0, max_tokens=answer, ignore_eos=True)
         resident = []
@@ -103,7 +102,7 @@ def _growth(
     seconds: Callable[[Run], float],
 ) -> Growth:
     time = statistics.median(seconds(large) / seconds(small) for (small, _), (large, _) in pairs)
-    # Against the first small run: a later one may hold on to what a large one took.
+    # Compare with the first small run, since a later one may keep a large one's memory.
     return Growth(what, sizes, work, time, max(large[1] for _, large in pairs) / pairs[0][0][1])
 
 

@@ -1,4 +1,4 @@
-"""A preset's models without their weights: as shapes to compile, or filled with noise to time."""
+"""Building a preset's models without their weights: abstract to compile, or random to time."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -38,10 +38,11 @@ from eaglejax.utils.json_config import JsonConfig
 Tree = TypeVar("Tree")
 Model = TypeVar("Model", bound=nnx.Module)
 
-_ROUNDED = Layout("plain", columns=INT8_GROUP)
+_INT8_LAYOUT = Layout("plain", columns=INT8_GROUP)
 
 
 def preset_speculation(preset: str) -> SpeculativeConfig | None:
+    """Return the speculative config that the preset itself gives."""
     return parse_speculation(read_config(preset).arguments.get("speculative_config", "auto"))
 
 
@@ -52,7 +53,7 @@ def abstract_models(
     native: str | None = None,
     quantization: str | None = None,
 ) -> LoadedModels:
-    """Each array is only a shape and a dtype. `native` is that of a device that is not here."""
+    """Build a preset's models with only shapes and dtypes. `native` is the device's own dtype."""
     shapes = read_config(preset).shapes
     if not isinstance(shapes, dict) or not isinstance(shapes.get("target"), dict):
         raise EaglejaxError(f"{preset} has no `shapes` with a `target`, as the presets do")
@@ -86,21 +87,21 @@ def _scheme(preset: str, target: Mapping[str, Any], quantization: str | None) ->
 
 
 def _quantised(model: Model, scheme: Scheme | None, quantization: str | None) -> Model:
-    """With the matrices that its checkpoint packs, or else those that loading would round."""
+    """Quantise the shapes of the matrices that the checkpoint, or else loading, would quantise."""
     if scheme is not None:
         return with_quantised_shapes(model, scheme)
     variables, unread = named_variables(model), cast(Any, None)
     tensors = {name: Tensor(x.shape, x.dtype, unread) for name, x in variables.items()}
     for name, tensor in apply_quantization(tensors, quantization, rounds_inputs=True).items():
         if isinstance(tensor, QuantisedTensor):
-            variables[name].set_value(quantised_shapes(_ROUNDED, tensor.shape, jnp.bfloat16))
+            variables[name].set_value(quantised_shapes(_INT8_LAYOUT, tensor.shape, jnp.bfloat16))
     return model
 
 
 def _head(
     preset: str, shapes: Mapping[str, Any], speculation: SpeculativeConfig, target: TargetConfig
 ) -> AnyConfig | None:
-    """The one that `LLM` would load. The shapes under `head` are only those of the head named."""
+    """Return the config of the head that `LLM` would load. `head` in a preset fits only its own."""
     if speculation.model is not None:
         own = preset_speculation(preset)
         if own is None or speculation.model != own.model:
@@ -120,7 +121,7 @@ def _head(
 def abstract_setup(
     preset: str, arguments: Mapping[str, Any], native: str = "bfloat16"
 ) -> tuple[LoadedModels, EngineArgs, int]:
-    """`LLM`'s arguments as an accelerator would take them; the last result counts its devices."""
+    """Resolve `LLM`'s arguments for an accelerator. Return the models, args and device count."""
     args = EngineArgs(**arguments)
     speculation, devices = parse_speculation(args.speculative_config), args.tensor_parallel_size
     check_draft_size(speculation, devices)
@@ -136,7 +137,7 @@ def abstract_setup(
 
 
 def randomised(shapes: Tree, seed: int = 0) -> Tree:
-    """Noise at a scale that keeps states finite. Zeros would flatter a device's speed."""
+    """Fill shapes with noise that keeps activations finite. Zeros would overstate the speed."""
     leaves, structure = jax.tree.flatten(
         shapes, is_leaf=lambda node: isinstance(node, QuantisedWeight)
     )

@@ -1,4 +1,4 @@
-"""Timing a running server from outside, as its clients see it."""
+"""Benchmarking a running server's throughput and latency, as its clients see them."""
 
 import asyncio
 import time
@@ -17,9 +17,11 @@ from eaglejax.serve.client import Endpoint, Prompt, request_for
 
 @dataclass
 class Answer:
+    """One call's tokens and their timing."""
+
     token_ids: list[int] = field(default_factory=list)
     first_token_seconds: float = 0.0
-    gaps: list[float] = field(default_factory=list)  # a message's tokens share the wait for it
+    gaps: list[float] = field(default_factory=list)  # a response's tokens split its wait evenly
     rounds: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -37,6 +39,8 @@ class Latency:
 
 @dataclass(frozen=True)
 class ServedSpeed:
+    """The result of a benchmark at one concurrency."""
+
     concurrency: int
     requests: int
     tokens: int
@@ -62,7 +66,7 @@ class ServedSpeed:
 def timed_calls(
     server: Endpoint, prompts: Sequence[Prompt], params: SamplingParams, concurrency: int
 ) -> tuple[list[Answer], float]:
-    """The answers, and the seconds for all. Each client takes a new prompt when it is free."""
+    """Send the prompts, `concurrency` at a time. Return the answers and the total seconds."""
     requests = [request_for(prompt, params) for prompt in prompts]
     return uvloop.run(_timed_calls(server, requests, concurrency))
 
@@ -70,14 +74,14 @@ def timed_calls(
 async def _timed_calls(
     server: Endpoint, requests: Sequence[Any], concurrency: int
 ) -> tuple[list[Answer], float]:
-    """On one event loop: a thread for each client would take CPU from a server beside them."""
-    turns = asyncio.Semaphore(concurrency)
+    """Run all clients on one event loop: threads would take CPU from a server on this machine."""
+    slots = asyncio.Semaphore(concurrency)
     async with server.connect(grpc.aio) as channel:
         await server.describe(channel)
         generate = v1.method(channel, "Generate")
 
         async def call(request: Any) -> Answer:
-            async with turns:
+            async with slots:
                 return await _timed_answer(generate(request, metadata=server.metadata))
 
         started = time.perf_counter()

@@ -24,7 +24,7 @@ class Calls:
 
     def __init__(self, metrics: Metrics, options: ServerOptions) -> None:
         self.metrics, self.options = metrics, options
-        self.unavailable: str | None = "the model is warming up"  # why no call is let in
+        self.unavailable: str | None = "the model is warming up"  # why calls are refused
         self.none_open = asyncio.Event()
         self.none_open.set()
         self.last_arrival = 0.0  # by `time.time`

@@ -1,7 +1,4 @@
-"""Where a server is, and what it takes to be let in.
-
-A small client for `eaglejax.v1`. It does not import JAX.
-"""
+"""A small gRPC client for the `eaglejax.v1` service. It does not import JAX."""
 
 import json
 import os
@@ -18,50 +15,14 @@ from eaglejax.serve.options import check_api_key
 from eaglejax.tokenizer.chat_template import Message, Tool, normalised, text_parts
 from eaglejax.utils.textfiles import read_text
 
-
-class Endpoint:
-    def __init__(
-        self,
-        address: str,
-        api_key: str | None = None,
-        ssl_ca_certs: str | os.PathLike[str] | None = None,
-    ) -> None:
-        if api_key is not None:
-            check_api_key(api_key)
-        self.metadata = (("authorization", f"Bearer {api_key}"),) if api_key else ()
-        self._credentials = _credentials(address, ssl_ca_certs)
-        self._target = address.removeprefix("grpcs://").removeprefix("grpc://")
-
-    def connect(self, api: Any) -> Any:
-        """A new channel, of `grpc` or of `grpc.aio`."""
-        if self._credentials is None:
-            return api.insecure_channel(self._target)
-        return api.secure_channel(self._target, self._credentials)
-
-    def describe(self, channel: Any, timeout: float | None = None) -> Any:
-        describe = v1.method(channel, "Describe")
-        return describe(v1.DescribeRequest(), timeout=timeout, metadata=self.metadata)
-
-
-def _credentials(address: str, ca_certs: str | os.PathLike[str] | None) -> Any:
-    if not address.startswith("grpcs://"):
-        if ca_certs is not None:
-            raise EaglejaxError("ssl_ca_certs is for TLS: begin the address with grpcs://")
-        return None
-    if ca_certs is None:
-        return grpc.ssl_channel_credentials()
-    if "-----BEGIN CERTIFICATE-----" not in (trusted := read_text(Path(ca_certs))):
-        raise EaglejaxError(f"{ca_certs} holds no PEM certificate")
-    return grpc.ssl_channel_credentials(trusted.encode())
-
-
 Prompt = str | Mapping[str, Any] | Sequence[Message]
 
 
 class Client:
-    """`address` is `host:port`, or `grpcs://host:port` for TLS. Threads may share a client.
+    """A blocking client, which threads may share.
 
-    A request that the server finds wrong raises `EaglejaxError`; any other status, `grpc.RpcError`.
+    `address` is `host:port`, or `grpcs://host:port` for TLS. A request that the server finds
+    invalid raises `EaglejaxError`; any other status raises `grpc.RpcError`.
     """
 
     def __init__(
@@ -84,7 +45,7 @@ class Client:
         self._channel.close()
 
     def describe(self, timeout: float | None = None) -> Any:
-        """The server's `DescribeResponse`."""
+        """Return the server's `DescribeResponse`."""
         return self._endpoint.describe(self._channel, timeout)
 
     def stream(
@@ -97,7 +58,7 @@ class Client:
         cache_salt: str | None = None,
         timeout: float | None = None,
     ) -> Iterator[Any]:
-        """A `GenerateResponse` for each round. Leaving the loop cancels the call.
+        """Yield a `GenerateResponse` for each round. Leaving the loop cancels the call.
 
         The prompt is text, a list of messages, or `{"prompt_token_ids": [...]}`.
         """
@@ -116,7 +77,46 @@ class Client:
             call.cancel()
 
 
+class Endpoint:
+    """A server's address, with the API key and TLS credentials that it needs."""
+
+    def __init__(
+        self,
+        address: str,
+        api_key: str | None = None,
+        ssl_ca_certs: str | os.PathLike[str] | None = None,
+    ) -> None:
+        if api_key is not None:
+            check_api_key(api_key)
+        self.metadata = (("authorization", f"Bearer {api_key}"),) if api_key else ()
+        self._credentials = _credentials(address, ssl_ca_certs)
+        self._target = address.removeprefix("grpcs://").removeprefix("grpc://")
+
+    def connect(self, api: Any) -> Any:
+        """Open a channel. `api` is the module `grpc` or `grpc.aio`."""
+        if self._credentials is None:
+            return api.insecure_channel(self._target)
+        return api.secure_channel(self._target, self._credentials)
+
+    def describe(self, channel: Any, timeout: float | None = None) -> Any:
+        describe = v1.method(channel, "Describe")
+        return describe(v1.DescribeRequest(), timeout=timeout, metadata=self.metadata)
+
+
+def _credentials(address: str, ca_certs: str | os.PathLike[str] | None) -> Any:
+    if not address.startswith("grpcs://"):
+        if ca_certs is not None:
+            raise EaglejaxError("ssl_ca_certs is for TLS: begin the address with grpcs://")
+        return None
+    if ca_certs is None:
+        return grpc.ssl_channel_credentials()
+    if "-----BEGIN CERTIFICATE-----" not in (trusted := read_text(Path(ca_certs))):
+        raise EaglejaxError(f"{ca_certs} holds no PEM certificate")
+    return grpc.ssl_channel_credentials(trusted.encode())
+
+
 def request_for(prompt: Prompt, params: SamplingParams | None, **options: Any) -> Any:
+    """Build a `GenerateRequest`. `options` are its other fields; None leaves one unset."""
     if not isinstance(prompt, Mapping):
         prompt = {"prompt" if isinstance(prompt, str) else "messages": prompt}
     fields = {**prompt, **{name: value for name, value in options.items() if value is not None}}
@@ -141,6 +141,7 @@ def _message(message: dict[str, Any], given: Message) -> dict[str, Any]:
 
 
 def _with_json(fields: dict[str, Any], name: str) -> dict[str, Any]:
+    """Replace the field `name` with `<name>_json`, which holds it as JSON text."""
     value = fields.pop(name, None)
     return fields if value is None else fields | {f"{name}_json": json.dumps(value)}
 
@@ -150,17 +151,17 @@ def _params_message(params: SamplingParams) -> Any:
         raise TypeError(f"expected SamplingParams, not {type(params).__name__}")
     if params.logprobs is not None or params.prompt_logprobs is not None:
         raise ValueError("log-probabilities come only from the VllmEngine service")
-    stated = {name: value for name, value in vars(params).items() if value is not None}
-    if (form := params.structured_outputs) is not None:
-        schema = None if form.json is None else form.as_grammar().text
-        stated["structured_outputs"] = vars(form) | {"json": schema}
+    fields = {name: value for name, value in vars(params).items() if value is not None}
+    if (constraint := params.structured_outputs) is not None:
+        schema = None if constraint.json is None else constraint.as_grammar().text
+        fields["structured_outputs"] = vars(constraint) | {"json": schema}
     return v1.SamplingParams(
-        **stated | {"stop": stop_strings(params), "seed": _signed(params.seed)}
+        **fields | {"stop": stop_strings(params), "seed": _signed(params.seed)}
     )
 
 
 def _signed(seed: int | None) -> int | None:
-    """The same 64 bits, which are all that the engine reads."""
+    """Convert a seed to an int64 with the same 64 bits, which are all that the engine reads."""
     if seed == 2**64 - 1:
         raise ValueError(f"on the wire, seed {seed} would be -1, which means none")
     return seed if seed is None or seed < 2**63 else int(seed) - 2**64

@@ -1,10 +1,8 @@
-"""Which of smg's parsers read a model's tool calls and thoughts. Its chat template tells.
+"""Configuring the smg gateway: its parsers, its chat template and its `RouterArgs`.
 
-The chat template that smg renders: the model's, after a check for spelt control tokens.
-
-smg tokenises its own output, so it cannot keep such a token as text. The check refuses the call.
-
-How smg is set up to stand before one server. The names are those of its `RouterArgs`.
+The model's chat template shows which parsers can read its tool calls and reasoning. smg tokenises
+the rendered template itself, so it cannot keep a control token in a message as text. The template
+that it gets therefore starts with a check that refuses such a call.
 """
 
 import json
@@ -55,6 +53,42 @@ _CONVERSATION: list[Message] = [
 ]
 
 
+# It has no loop over a message's content, from which smg would infer that the model reads parts.
+CHECK = """\
+{%- set _inputs = [INPUTS] %}
+{%- set _given %}
+{{- _inputs | string }}{{ _inputs | tojson }}
+{%- for _parts in messages | map(attribute="content") | select | reject("string") %}
+{{- _parts | map(attribute="text") | select | map("trim") | join }}
+{%- endfor %}
+{%- endset %}
+{%- for _spelling, _token in SPELLINGS if _spelling in _given %}
+{{- raise_exception("the conversation spells the control token " ~ _token ~ ", which could forge \
+a turn: remove it, or start the server with --trust-special-tokens") }}
+{%- endfor %}
+"""
+_FUNCTIONS = {"raise_exception", "strftime_now"}  # that Transformers and smg give a template
+_TRAINING_TAG = re.compile(r"{%[-+]?\s*(end)?generation\s*[-+]?%}")  # which Jinja itself lacks
+
+
+DAY = 24 * 3600
+# With one worker there is nowhere else to send a call, so these could only turn a slow step, or
+# one client's errors, into an outage for all. The server watches its engine itself.
+ONE_WORKER = {
+    "policy": "round_robin",
+    "disable_retries": True,
+    "disable_circuit_breaker": True,
+    "disable_health_check": True,
+    "disable_load_monitoring": True,
+    "worker_overload_protection": False,
+    "worker_stall_secs": DAY,
+    "worker_wedge_secs": DAY,
+    "worker_startup_check_interval": 1,
+    "request_timeout_secs": DAY,
+}
+SPARE_DRAIN_SECONDS = 10  # so that the server's limit is the one that ends a drain
+
+
 @dataclass(frozen=True)
 class Parsers:
     tool_call: str
@@ -102,24 +136,6 @@ def _first_found(parsers: dict[str, str], text: str) -> str:
     return next((parser for mark, parser in parsers.items() if mark in text), NO_PARSER)
 
 
-# It has no loop over a message's content, from which smg would infer that the model reads parts.
-CHECK = """\
-{%- set _inputs = [INPUTS] %}
-{%- set _given %}
-{{- _inputs | string }}{{ _inputs | tojson }}
-{%- for _parts in messages | map(attribute="content") | select | reject("string") %}
-{{- _parts | map(attribute="text") | select | map("trim") | join }}
-{%- endfor %}
-{%- endset %}
-{%- for _spelling, _token in SPELLINGS if _spelling in _given %}
-{{- raise_exception("the conversation spells the control token " ~ _token ~ ", which could forge \
-a turn: remove it, or start the server with --trust-special-tokens") }}
-{%- endfor %}
-"""
-_FUNCTIONS = {"raise_exception", "strftime_now"}  # that Transformers and smg give a template
-_TRAINING_TAG = re.compile(r"{%[-+]?\s*(end)?generation\s*[-+]?%}")  # which Jinja itself lacks
-
-
 def checked_template(tokenizer: Tokenizer) -> str | None:
     """None if smg should use the model's template as it is."""
     if tokenizer.trust_special_tokens or not tokenizer.has_chat_template:
@@ -158,24 +174,6 @@ def _spellings(tokenizer: Tokenizer) -> Iterator[tuple[str, str]]:
         if shapes_turns and len(token) > 2 and not token[1:-1].isalpha():
             for string in (f'{token[:-1]}"', f'"{token[1:]}', f'"{token[1:-1]}"'):
                 yield string, token
-
-
-DAY = 24 * 3600
-# With one worker there is nowhere else to send a call, so these could only turn a slow step, or
-# one client's errors, into an outage for all. The server watches its engine itself.
-ONE_WORKER = {
-    "policy": "round_robin",
-    "disable_retries": True,
-    "disable_circuit_breaker": True,
-    "disable_health_check": True,
-    "disable_load_monitoring": True,
-    "worker_overload_protection": False,
-    "worker_stall_secs": DAY,
-    "worker_wedge_secs": DAY,
-    "worker_startup_check_interval": 1,
-    "request_timeout_secs": DAY,
-}
-SPARE_DRAIN_SECONDS = 10  # so that the server's limit is the one that ends a drain
 
 
 def smg_settings(options: ServerOptions, parsers: Parsers, host: str, port: int) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Ports, TLS and the bearer token."""
+"""Binding the server's ports, and guarding them with TLS and a bearer token."""
 
 import asyncio
 import errno
@@ -21,7 +21,7 @@ from eaglejax.serve.options import API_KEY_VARIABLE, MAX_MESSAGE_BYTES, ServerOp
 TRANSPORT = {
     "grpc.so_reuseport": 0,  # or a second server would silently share the port
     "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
-    # Find peers that vanished without closing, and let gateways look for us likewise.
+    # Detect peers that vanished without closing, and allow gateways' own keepalive pings.
     "grpc.keepalive_time_ms": 30_000,
     "grpc.keepalive_timeout_ms": 20_000,
     "grpc.keepalive_permit_without_calls": 1,
@@ -31,7 +31,7 @@ SEND_THE_KEY = "send 'authorization: Bearer <API key>'"
 
 
 def open_server(options: ServerOptions) -> tuple[Any, str]:
-    """A server that is bound but not started, and its address."""
+    """Bind a gRPC server, but do not start it. Return it and its address."""
     check_exposure(options)
     guards = [BearerToken(options.api_key)] if options.api_key else []
     server = grpc.aio.server(interceptors=guards, options=list(TRANSPORT.items()))
@@ -40,7 +40,7 @@ def open_server(options: ServerOptions) -> tuple[Any, str]:
         credentials = _credentials(options.ssl_certfile, options.ssl_keyfile)
     wanted = _address(options.host, options.port)
     with _binding(wanted):
-        _try_port(options.host, options.port)
+        _check_port(options.host, options.port)
         if credentials is None:
             port = server.add_insecure_port(wanted)
         else:
@@ -49,7 +49,7 @@ def open_server(options: ServerOptions) -> tuple[Any, str]:
 
 
 def open_private_server(path: Path) -> Any:
-    """One that asks for no token, on a Unix socket that its folder's permissions guard."""
+    """Bind a gRPC server to a Unix socket. Its folder's permissions guard it, not a token."""
     server = grpc.aio.server(options=list(TRANSPORT.items()))
     with _binding(str(path)):
         server.add_insecure_port(f"unix:{path}")
@@ -57,11 +57,11 @@ def open_private_server(path: Path) -> Any:
 
 
 class HeldPort:
-    """Kept for a process that starts later. Meanwhile, whoever connects is hung up on."""
+    """Reserves a port for a process that starts later, and closes any connection meanwhile."""
 
     def __init__(self, host: str, port: int) -> None:
         with _binding(_address(host, port)):
-            _try_port(host, port)
+            _check_port(host, port)
             # Only one of a name's addresses can be held, and IPv4's is the surest to work.
             found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
             family, *_, address = min(found, key=lambda each: each[0] != socket.AF_INET)
@@ -83,10 +83,10 @@ class HeldPort:
 
 @contextmanager
 def metrics_server(options: ServerOptions, port: int, registry: CollectorRegistry) -> Iterator[str]:
-    """Gives the page's URL. It shares gRPC's token, and so its TLS, which hides that token."""
+    """Serve the Prometheus page, and yield its URL. It uses gRPC's token, and so its TLS too."""
     tls: dict[str, Any] = {"certfile": options.ssl_certfile, "keyfile": options.ssl_keyfile}
     with _binding(_address(options.host, port)):
-        # It begins to serve at once, so it has nothing to show until the guard is in place.
+        # It serves at once, so it starts with an empty registry until the guard is in place.
         server, _ = start_http_server(port, options.host, CollectorRegistry(), **tls)
     if isinstance(server.socket, ssl.SSLSocket):  # or one silent client would hold up the rest
         server.socket.do_handshake_on_connect = False  # type: ignore[attr-defined]
@@ -115,7 +115,7 @@ def check_exposure(options: ServerOptions) -> None:
 
 
 class BearerToken(grpc.aio.ServerInterceptor):
-    """Guards all but the health checks, since probes carry no token."""
+    """Requires the API key of every call but health checks, since probes carry no token."""
 
     OPEN = ("/grpc.health.v1.Health/Check", "/vllm.grpc.engine.VllmEngine/HealthCheck")
 
@@ -126,26 +126,26 @@ class BearerToken(grpc.aio.ServerInterceptor):
         self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
     ) -> Any:
         header = dict(handler_call_details.invocation_metadata).get("authorization", "")
-        if _bears(header, self._token) or handler_call_details.method in self.OPEN:
+        if _has_token(header, self._token) or handler_call_details.method in self.OPEN:
             return await continuation(handler_call_details)
-        return grpc.stream_stream_rpc_method_handler(_turn_away)  # this kind reads no message
+        return grpc.stream_stream_rpc_method_handler(_reject)  # this kind reads no message
 
 
-async def _turn_away(messages: Any, context: Any) -> None:
+async def _reject(messages: Any, context: Any) -> None:
     await context.abort(grpc.StatusCode.UNAUTHENTICATED, SEND_THE_KEY)
 
 
-def _bears(header: str, token: str) -> bool:
+def _has_token(header: str, token: str) -> bool:
     scheme, _, given = header.partition(" ")
     matches = hmac.compare_digest(given.encode(errors="replace"), token.encode())
     return matches and scheme.lower() == "bearer"
 
 
 def _guarded(page: Callable[..., Iterable[bytes]], token: str) -> Callable[..., Iterable[bytes]]:
-    """A WSGI application that asks for the token first."""
+    """Wrap a WSGI application so that it requires the token."""
 
     def guarded(request: dict[str, Any], respond: Callable[..., object]) -> Iterable[bytes]:
-        if _bears(request.get("HTTP_AUTHORIZATION", ""), token):
+        if _has_token(request.get("HTTP_AUTHORIZATION", ""), token):
             return page(request, respond)
         respond("401 Unauthorized", [("WWW-Authenticate", "Bearer")])
         return [SEND_THE_KEY.encode()]
@@ -159,6 +159,7 @@ def _address(host: str, port: int) -> str:
 
 @contextmanager
 def _binding(address: str) -> Iterator[None]:
+    """Turn a failure to listen on `address` into an `EaglejaxError`."""
     try:
         yield
     except (OSError, RuntimeError, UnicodeError) as error:
@@ -166,8 +167,8 @@ def _binding(address: str) -> Iterator[None]:
         raise EaglejaxError(f"cannot listen on {address}: {cause}") from error
 
 
-def _try_port(host: str, port: int) -> None:
-    """gRPC does not say why a bind failed, and is content with one of a name's addresses."""
+def _check_port(host: str, port: int) -> None:
+    """Raise if the port is unusable. gRPC would give no reason, or bind only some addresses."""
     failures, found = [], socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
     for family, *_, address in found:
         try:
@@ -181,7 +182,7 @@ def _try_port(host: str, port: int) -> None:
 
 def _credentials(certificate: Path, key: Path) -> Any:
     try:
-        # gRPC would take bad files, and then only fail to bind. It has no way to ask a password.
+        # Check first: gRPC accepts bad or encrypted files, and then just fails to bind.
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
         return grpc.ssl_server_credentials([(key.read_bytes(), certificate.read_bytes())])
     except OSError as error:

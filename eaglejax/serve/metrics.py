@@ -19,6 +19,8 @@ COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
 
 
 class Metrics:
+    """One server's Prometheus registry, updated after each round of each sample."""
+
     def __init__(self, model_name: str) -> None:
         self.registry, self._model_name = CollectorRegistry(), model_name
         ProcessCollector(registry=self.registry)
@@ -52,6 +54,7 @@ class Metrics:
 
     @property
     def tokens_per_second(self) -> float:
+        """The throughput over the last `RECENT_SECONDS` whole seconds."""
         now = int(time.monotonic())
         tokens = (count for second, count in self._recent if 0 < now - second <= RECENT_SECONDS)
         return sum(tokens) / RECENT_SECONDS

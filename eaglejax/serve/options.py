@@ -20,6 +20,8 @@ MAX_ID_CHARACTERS = 256
 
 @dataclass(frozen=True)
 class ServerOptions:
+    """The settings of `eaglejax serve` that do not belong to the engine."""
+
     model_name: str
     host: str = "127.0.0.1"
     port: int = 50051  # 0 picks a free one
@@ -33,7 +35,7 @@ class ServerOptions:
     ssl_keyfile: Path | None = None
     max_queue: int = 1024  # samples that may be open, beyond those that fit in the batch
     drain_seconds: float = 30
-    write_seconds: float = 60  # a reader that takes nothing for so long loses its call
+    write_seconds: float = 60  # a call is cancelled if its client reads nothing for this long
     step_seconds: float = 300  # a step that takes longer has hung
 
     def __post_init__(self) -> None:
@@ -62,7 +64,7 @@ def check_api_key(key: str) -> None:
 
 
 def check_limits(request_id: str, params: SamplingParams, queue_room: int) -> None:
-    """Those that the library does not have, since there a caller slows only itself."""
+    """Enforce the limits that only the server has: a library's caller slows only itself."""
     check_integer("n", params.n, 1, min(MAX_SAMPLES, queue_room))
     if len(request_id) > MAX_ID_CHARACTERS:
         raise EaglejaxError(f"request_id may have at most {MAX_ID_CHARACTERS} characters")
@@ -71,7 +73,10 @@ def check_limits(request_id: str, params: SamplingParams, queue_room: int) -> No
 
 
 def read_collections(sampling: Any) -> dict[str, Any]:
-    """Those of either service's `SamplingParams`, measured first: a copy could stall the loop."""
+    """Copy the lists and maps out of either service's `SamplingParams` message.
+
+    Their sizes are checked first, since copying a huge one would stall the event loop.
+    """
     limits = {"stop": MAX_STOP_STRINGS, "stop_token_ids": MAX_STOP_IDS, "logit_bias": MAX_BIASES}
     for name, limit in limits.items():
         if len(getattr(sampling, name)) > limit:

@@ -1,4 +1,4 @@
-"""Between gRPC and a service: its methods take a message, return messages, or raise."""
+"""Adapting a service to gRPC: its methods take a message, and return messages or raise an error."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Collection
@@ -24,14 +24,17 @@ class RpcError(Exception):
 
 
 def refuse_other_fields(message: Any, applied: Collection[str]) -> None:
-    """An allow-list, so that an option from a newer protocol is not ignored either."""
+    """Refuse any set field that is not in `applied`, so that no new option is silently ignored."""
     for field, _ in message.ListFields():
         if field.name not in applied:
             raise _unsupported(f"{message.DESCRIPTOR.name}'s {field.name}")
 
 
 def refuse_unknown_fields(message: Any) -> None:
-    """At any depth. They go by size, since there may be millions, too many to list on the loop."""
+    """Refuse fields, at any depth, that our .proto lacks.
+
+    It compares sizes, since listing millions of such fields would stall the event loop.
+    """
     size = message.ByteSize()
     message.DiscardUnknownFields()
     if message.ByteSize() < size:
@@ -43,7 +46,7 @@ def _unsupported(what: str) -> RpcError:
 
 
 def add_service(server: Any, descriptor: Any, service: object, write_seconds: float) -> None:
-    """gRPC answers UNIMPLEMENTED for the methods that `service` lacks."""
+    """Register `service`'s methods. gRPC answers UNIMPLEMENTED for those that it lacks."""
     handlers = {
         method.name: _handler(method, getattr(service, method.name), write_seconds)
         for method in descriptor.methods
@@ -54,7 +57,7 @@ def add_service(server: Any, descriptor: Any, service: object, write_seconds: fl
     )
 
 
-def _handler(method: Any, answer: Callable[[Any], Any], write_seconds: float) -> Any:
+def _handler(method: Any, handle: Callable[[Any], Any], write_seconds: float) -> Any:
     def parse(data: bytes) -> Any:
         try:
             return GetMessageClass(method.input_type).FromString(data)
@@ -62,10 +65,10 @@ def _handler(method: Any, answer: Callable[[Any], Any], write_seconds: float) ->
             raise EaglejaxError(f"the message is not a {method.input_type.name}") from None
 
     async def unary(data: bytes, context: Any) -> bytes:
-        return (await answer(parse(data))).SerializeToString()
+        return (await handle(parse(data))).SerializeToString()
 
     async def streaming(data: bytes, context: Any) -> None:
-        async with aclosing(answer(parse(data))) as responses:
+        async with aclosing(handle(parse(data))) as responses:
             async for response in responses:
                 try:
                     async with asyncio.timeout(write_seconds):
@@ -88,12 +91,14 @@ def _status_of(error: Exception) -> StatusCode:
 
 
 def _with_status(handle: Callable[[bytes, Any], Awaitable[Any]]) -> Any:
+    """Wrap a handler so that an expected error ends the call with its gRPC status."""
+
     async def handled(data: bytes, context: Any) -> Any:
         try:
             return await handle(data, context)
         except (RpcError, EaglejaxError, EngineDeadError) as error:
             code, details = _status_of(error), one_line(error)[:MAX_DETAILS]
-        # Out here the traceback is gone, and with it whatever the call held.
+        # Abort outside `except`, so that the traceback cannot keep the call's memory alive.
         await context.abort(code, details)
 
     return handled

@@ -1,4 +1,4 @@
-"""A server's life: listen, warm up, serve, and then drain or fail."""
+"""The server's life cycle: listen, load, warm up, serve, and then drain or fail."""
 
 import asyncio
 import logging
@@ -26,17 +26,19 @@ from eaglejax.serve.text_service import TextService
 log = logging.getLogger(__name__)
 
 SERVICES = (vllm_service.SERVICE.full_name, v1.SERVICE.full_name)
-CLOSING_SECONDS = 2  # for the last statuses to leave, and then for the engine's thread to end
+CLOSING_SECONDS = 2  # to send the last statuses, and again for the engine's thread to end
 
 
 @dataclass(frozen=True)
 class Ending:
+    """How `Server.run` ended."""
+
     failed: bool
     stuck: bool  # the engine's thread is still in a compile or a step
 
 
 class Server:
-    """Make it, and call its methods, on a running event loop."""
+    """Serves one engine over gRPC. Make it, and call its methods, on a running event loop."""
 
     def __init__(self, load: LoadEngine, options: ServerOptions) -> None:
         self._grpc, self.address = open_server(options)
@@ -63,11 +65,11 @@ class Server:
         return has_gateway_started and self._calls.unavailable is None
 
     def stop(self) -> None:
-        """Drain; or, the second time, stop waiting for that."""
+        """Start draining. A second call stops waiting for the open calls."""
         (self._stop_now if self._stop.is_set() else self._stop).set()
 
     async def run(self) -> Ending:
-        """A mistake in the model's settings is raised. Any other failure is logged."""
+        """Serve until stopped. Raise a mistake in the model's settings; log any other failure."""
         await self._set_health(health_pb2.HealthCheckResponse.NOT_SERVING)
         await self._grpc.start()
         with ExitStack() as resources:
@@ -82,7 +84,7 @@ class Server:
         return Ending(failed=error is not None, stuck=not stopped)
 
     async def _serve_until_the_end(self, resources: ExitStack) -> BaseException | None:
-        """What went wrong with the engine or the gateway, if anything."""
+        """Serve and drain. Return the engine's or the gateway's failure, if there was one."""
         if (port := self._options.metrics_port) is not None:
             page = metrics_server(self._options, port, self._calls.metrics.registry)
             self.metrics_url = resources.enter_context(page)
@@ -136,6 +138,7 @@ class Server:
             await self.gateway.delivered()
 
     async def _failure(self) -> BaseException:
+        """Wait until the engine or the gateway fails, and return the cause."""
         watches = [self._llm.failure(self._options.step_seconds)]
         watches += [self.gateway.failure()] if self.gateway else []
         tasks = list(map(asyncio.create_task, watches))
@@ -146,6 +149,7 @@ class Server:
                 task.cancel()
 
     async def _end_calls(self, error: BaseException | None) -> None:
+        """Fail the calls that are still open, and log `error` if there is one."""
         if error is None:
             self._llm.fail_all(partial(RpcError, StatusCode.UNAVAILABLE, "the server shut down"))
             return
@@ -168,6 +172,7 @@ class Server:
             await self._health.set(service, status)
 
     def _call_to_try(self) -> str:
+        """Return a grpcurl command that suits this model and these options."""
         tokenizer, prompt = self._llm.loaded.tokenizer, '"prompt_token_ids": [1]'
         if tokenizer is not None and tokenizer.has_chat_template:
             prompt = '"messages": [{"role": "user", "content": "Hi"}]'

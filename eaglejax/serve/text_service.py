@@ -1,4 +1,4 @@
-"""`eaglejax.v1.Generator`: text or a conversation in, text out."""
+"""The `eaglejax.v1.Generator` service, which takes text or a conversation and streams text."""
 
 from collections.abc import AsyncIterator
 from typing import Any
@@ -48,19 +48,19 @@ class TextService:
 
 
 def _params(message: Any) -> SamplingParams:
-    stated = _stated(message) | read_collections(message)
-    if (form := stated.get("structured_outputs")) is not None:
-        stated["structured_outputs"] = StructuredOutputsParams(**_stated(form))
-    return SamplingParams(**stated)
+    fields = _set_fields(message) | read_collections(message)
+    if (constraint := fields.get("structured_outputs")) is not None:
+        fields["structured_outputs"] = StructuredOutputsParams(**_set_fields(constraint))
+    return SamplingParams(**fields)
 
 
 def _prompt(llm: AsyncLLM, message: Any) -> Prompt:
     loaded, context = llm.loaded, llm.capacity.longest
     if sum(map(bool, (message.prompt, message.messages, message.prompt_token_ids))) != 1:
         raise EaglejaxError("give exactly one of prompt, messages and prompt_token_ids")
-    stated = _stated(message)
+    fields = _set_fields(message)
     names = ["enable_thinking", "tools"]
-    switches = {name: stated[name] for name in names if name in stated}
+    switches = {name: fields[name] for name in names if name in fields}
     if switches and not message.messages:
         raise EaglejaxError(f"{min(switches)} is for the chat template, so it needs messages")
     if message.prompt:
@@ -69,21 +69,21 @@ def _prompt(llm: AsyncLLM, message: Any) -> Prompt:
         return Prompt(message.prompt_token_ids)
     if len(message.messages) > MAX_CHAT_MESSAGES:
         raise EaglejaxError(f"a conversation may have at most {MAX_CHAT_MESSAGES} messages")
-    turns = [{"role": "", "content": ""} | _stated(turn) for turn in message.messages]
+    turns = [{"role": "", "content": ""} | _set_fields(turn) for turn in message.messages]
     return read_chat(loaded, turns, switches, context)
 
 
-def _stated(message: Any) -> dict[str, Any]:
-    """The fields that are set, with each `x_json` parsed as `x`."""
-    stated = {field.name: value for field, value in message.ListFields()}
-    for name in [name for name in stated if name.endswith("_json")]:
-        if name.removesuffix("_json") in stated:
+def _set_fields(message: Any) -> dict[str, Any]:
+    """Return the fields that are set, with each `x_json` parsed as `x`."""
+    fields = {field.name: value for field, value in message.ListFields()}
+    for name in [name for name in fields if name.endswith("_json")]:
+        if name.removesuffix("_json") in fields:
             raise EaglejaxError(f"give {name.removesuffix('_json')} or {name}, not both")
         try:
-            stated[name.removesuffix("_json")] = parse_json(stated.pop(name))
+            fields[name.removesuffix("_json")] = parse_json(fields.pop(name))
         except (ValueError, RecursionError) as error:
             raise EaglejaxError(f"{name} is not valid JSON: {error}") from None
-    return stated
+    return fields
 
 
 def _response(sample: Sample, delta: CompletionOutput) -> Any:

@@ -1,7 +1,7 @@
-"""The messages of `v1.proto`.
+"""The message classes of `v1.proto`, built from the descriptors in `v1.binpb`.
 
 Generated Python is tied to the protobuf version that made it, while descriptors load in any. A test
-holds `v1.binpb` to the .proto.
+checks that `v1.binpb` matches the .proto.
 """
 
 from importlib.resources import files
@@ -28,7 +28,7 @@ SamplingParams = _message("SamplingParams")
 
 
 def method(channel: Any, name: str) -> Any:
-    """What a generated stub would have under this name."""
+    """Return the callable for the RPC `name`, as a generated stub would have it."""
     found = SERVICE.methods_by_name[name]
     kind = channel.unary_stream if found.server_streaming else channel.unary_unary
     return kind(

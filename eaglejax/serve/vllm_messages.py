@@ -19,14 +19,14 @@ from eaglejax.serve.rpc import refuse_other_fields, refuse_unknown_fields
 REQUEST_FIELDS = {
     *("request_id", "tokenized", "text", "sampling_params", "stream", "data_parallel_rank")
 }
-# The library has these too. A field with no presence is listed only when it is not 0, so a top_p,
-# repetition_penalty or n of 0 leaves our default in place, as it does vLLM's.
+# Passed to `SamplingParams` by name. A field with no presence is listed only when it is not 0, so a
+# top_p, repetition_penalty or n of 0 leaves the default in place, as it does in vLLM.
 SCALARS = {
     *("n", "temperature", "top_k", "top_p", "min_p", "seed", "max_tokens", "min_tokens"),
     *("ignore_eos", "presence_penalty", "frequency_penalty", "repetition_penalty"),
     *("logprobs", "prompt_logprobs"),
 }
-# Each with our name for it. There is none for a structural tag.
+# The protocol's names, mapped to those of `StructuredOutputsParams`, which has no structural tag.
 CONSTRAINTS = {
     "json_schema": "json",
     **{name: name for name in ("json_object", "regex", "choice", "grammar")},
@@ -35,25 +35,26 @@ SAMPLING_FIELDS = {
     *SCALARS,
     *CONSTRAINTS,
     *("stop", "stop_token_ids", "logit_bias", "truncate_prompt_tokens", "skip_special_tokens"),
-    # These shape only the text, which this protocol leaves to the client.
+    # These affect only the text, which this protocol leaves to the client.
     *("spaces_between_special_tokens", "include_stop_str_in_output"),
 }
 
 
 def read_params(message: Any) -> SamplingParams:
+    """Convert a request's sampling settings, and refuse any field that would be ignored."""
     sampling = message.sampling_params
     refuse_unknown_fields(message)
     refuse_other_fields(message, REQUEST_FIELDS)
     refuse_other_fields(sampling, SAMPLING_FIELDS)
     if message.data_parallel_rank:
         raise EaglejaxError("data_parallel_rank must be 0: a server is one replica")
-    stated = {field.name: value for field, value in sampling.ListFields() if field.name in SCALARS}
+    given = {field.name: value for field, value in sampling.ListFields() if field.name in SCALARS}
     return SamplingParams(
-        **stated, **read_collections(sampling), structured_outputs=_form(sampling)
+        **given, **read_collections(sampling), structured_outputs=_constraint(sampling)
     )
 
 
-def _form(sampling: Any) -> StructuredOutputsParams | None:
+def _constraint(sampling: Any) -> StructuredOutputsParams | None:
     name = sampling.WhichOneof("constraint")
     if name is None or (value := getattr(sampling, name)) is False:
         return None
@@ -72,26 +73,26 @@ def read_token_ids(llm: AsyncLLM, message: Any) -> Prompt:
 
 
 def _tokens_kept(sampling: Any, context: int) -> int | None:
-    """Of the prompt's end. None if it is not to be truncated."""
+    """Return how many of the prompt's last tokens to keep, or None to keep them all."""
     if not sampling.HasField("truncate_prompt_tokens"):
         return None
-    if (stated := sampling.truncate_prompt_tokens) == -1:
+    if (given := sampling.truncate_prompt_tokens) == -1:
         if sampling.max_tokens >= context:
             raise EaglejaxError(f"max_tokens leaves no room for a prompt in a context of {context}")
         return context - (sampling.max_tokens or 1)
-    if stated < 1:
-        raise EaglejaxError(f"truncate_prompt_tokens must be -1 or at least 1, not {stated}")
-    return stated
+    if given < 1:
+        raise EaglejaxError(f"truncate_prompt_tokens must be -1 or at least 1, not {given}")
+    return given
 
 
 def chunk(sample: Sample, delta: CompletionOutput, prompt_logprobs: Any) -> Any:
-    """Only what is new: the client adds it up."""
+    """Build a streamed response. It holds only what is new, and the client accumulates it."""
     fields = _shared_fields(sample, delta, prompt_logprobs)
     return vllm.GenerateResponse(chunk={"token_ids": delta.token_ids, **fields})
 
 
 def complete(sample: Sample, prompt_logprobs: Any) -> Any:
-    """The whole answer, whether or not it was streamed."""
+    """Build the final response, which holds the whole answer even if that was streamed."""
     output = sample.output
     return vllm.GenerateResponse(
         complete=vllm.GenerateComplete(
@@ -107,16 +108,16 @@ def complete(sample: Sample, prompt_logprobs: Any) -> Any:
 
 
 def input_logprobs(sample: Sample) -> Any:
-    """None if they were not asked for, or the call was aborted before they were whole."""
+    """Return the prompt logprobs, or None if they were not asked for or an abort cut them short."""
     request = sample.request
     if request.prompt_logprobs is None or request.scores_prompt:
         return None
     prompt = request.token_ids[: request.prompt_length]
-    rated = zip(prompt, request.prompt_logprobs, strict=True)
+    pairs = zip(prompt, request.prompt_logprobs, strict=True)
     return vllm.InputLogProbs(
         token_ids=prompt,
-        token_logprobs=[{"value": entry[token].logprob} if entry else {} for token, entry in rated],
-        top_logprobs=_likeliest(request.prompt_logprobs, request.params.prompt_logprobs),
+        token_logprobs=[{"value": entry[token].logprob} if entry else {} for token, entry in pairs],
+        top_logprobs=_top_logprobs(request.prompt_logprobs, request.params.prompt_logprobs),
     )
 
 
@@ -130,16 +131,16 @@ def _shared_fields(sample: Sample, output: CompletionOutput, prompt_logprobs: An
         "input_logprobs": prompt_logprobs,
     }
     if output.logprobs:
-        rated = zip(output.token_ids, output.logprobs, strict=True)
+        pairs = zip(output.token_ids, output.logprobs, strict=True)
         fields["output_logprobs"] = vllm.OutputLogProbs(
             token_ids=output.token_ids,
-            token_logprobs=[entry[token].logprob for token, entry in rated],
-            top_logprobs=_likeliest(output.logprobs, request.params.logprobs),
+            token_logprobs=[entry[token].logprob for token, entry in pairs],
+            top_logprobs=_top_logprobs(output.logprobs, request.params.logprobs),
         )
     return fields
 
 
-def _likeliest(entries: Any, count: int | None) -> list[Any]:
+def _top_logprobs(entries: Any, count: int | None) -> list[Any]:
     def top(entry: dict[int, Logprob]) -> Any:
         tokens = sorted(entry, key=lambda token: entry[token].rank)[:count]
         return vllm.TopLogProbs(token_ids=tokens, values=[entry[t].logprob for t in tokens])

@@ -1,4 +1,4 @@
-"""`vllm.grpc.engine.VllmEngine`, the protocol that the smg gateway speaks to vLLM."""
+"""The `vllm.grpc.engine.VllmEngine` service, by which gateways such as smg talk to vLLM."""
 
 import asyncio
 import hashlib
@@ -26,64 +26,6 @@ from eaglejax.serve.rpc import RpcError
 from eaglejax.serve.vllm_messages import read_params, read_token_ids
 from eaglejax.utils.json_config import JsonConfig
 
-
-def model_info(llm: AsyncLLM, name: str) -> Any:
-    """Reads a file."""
-    target, context = llm.loaded.target.config, llm.capacity.longest
-    defaults = {k: v for k, v in llm.loaded.sampling_defaults.items() if k != "max_tokens"}
-    info = vllm.GetModelInfoResponse(
-        model_path=name,
-        served_model_name=name,
-        is_generation=True,
-        max_context_length=context,
-        max_req_input_len=context - 1,
-        vocab_size=target.vocab_size,
-        eos_token_ids=target.eos_token_ids,
-        default_sampling_params_json=json.dumps(defaults) if defaults else "",
-    )
-    if (tokenizer := llm.loaded.tokenizer) is not None:
-        config = JsonConfig.read_optional(tokenizer.folder / "config.json")
-        info.model_type = config.text("model_type", "")
-        info.architectures.extend(config.texts("architectures"))
-        # A gateway that has no such folder asks for GetTokenizer.
-        info.tokenizer_path = str(tokenizer.folder.absolute())
-        info.bos_token_id = tokenizer.backend.bos_token_id or 0
-        info.pad_token_id = tokenizer.backend.pad_token_id or 0
-    return info
-
-
-def scheduler_load(calls: Calls) -> Any:
-    stats, capacity = calls.llm.stats(), calls.llm.capacity
-    requests = (sample.request for call in calls.llm.calls for sample in call.unfinished)
-    return vllm.SchedulerLoad(
-        num_running_reqs=stats.running,
-        num_waiting_reqs=stats.waiting,
-        num_total_reqs=stats.running + stats.waiting,
-        num_used_tokens=stats.kv_cache_tokens,
-        max_total_num_tokens=capacity.pool_tokens,
-        token_usage=stats.kv_cache_usage,
-        utilization=stats.kv_cache_usage,
-        gen_throughput=calls.metrics.tokens_per_second,
-        cache_hit_rate=calls.metrics.cache_hit_rate,
-        max_running_requests=capacity.sequences,
-        # The most it can be: a prompt meets the cache only when it is admitted.
-        num_waiting_uncached_tokens=sum(
-            request.prompt_length for request in requests if request.cached_tokens is None
-        ),
-    )
-
-
-def tokenizer_archive(folder: Path) -> bytes:
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
-        for name in SMALL_FILES:
-            if (folder / name).is_file():
-                # With no dates in it, replicas of one model give one fingerprint.
-                data = (folder / name).read_bytes()
-                archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)
-    return buffer.getvalue()
-
-
 SERVICE = vllm.DESCRIPTOR.services_by_name["VllmEngine"]
 ARCHIVE_CHUNK_BYTES = 64 * 2**10
 FLUSH_RETRY_SECONDS = 0.05
@@ -102,22 +44,22 @@ class VllmService:
             params,
             message.ByteSize(),
             message.request_id,
-            tokenizer=llm.loaded.tokenizer if params.stop else None,  # only these need the text
+            tokenizer=llm.loaded.tokenizer if params.stop else None,  # to match stop strings
             skip_special_tokens=message.sampling_params.skip_special_tokens,
         ) as call:
             begun: set[int] = set()
-            scores = None
+            prompt_logprobs = None
             async for delta in call.deltas():
                 sample, first = call.samples[delta.index], delta.index not in begun
                 if not begun:
-                    scores = vllm_messages.input_logprobs(call.samples[0])
+                    prompt_logprobs = vllm_messages.input_logprobs(call.samples[0])
                 begun.add(delta.index)
                 if message.stream and delta.token_ids:
-                    yield vllm_messages.chunk(sample, delta, scores if first else None)
+                    yield vllm_messages.chunk(sample, delta, prompt_logprobs if first else None)
                 if message.stream and delta.finish_reason:
-                    yield vllm_messages.complete(sample, scores)
+                    yield vllm_messages.complete(sample, prompt_logprobs)
             for sample in () if message.stream else call.samples:
-                yield vllm_messages.complete(sample, scores)
+                yield vllm_messages.complete(sample, prompt_logprobs)
 
     async def Abort(self, message: Any) -> Any:
         if self._calls.started:
@@ -180,3 +122,61 @@ class VllmService:
             digest.update(data := archive[start : start + ARCHIVE_CHUNK_BYTES])
             last = start + len(data) == len(archive)
             yield common.GetTokenizerChunk(data=data, sha256=digest.hexdigest() if last else "")
+
+
+def model_info(llm: AsyncLLM, name: str) -> Any:
+    """Describe the model. It reads `config.json`, so call it off the event loop."""
+    target, context = llm.loaded.target.config, llm.capacity.longest
+    defaults = {k: v for k, v in llm.loaded.sampling_defaults.items() if k != "max_tokens"}
+    info = vllm.GetModelInfoResponse(
+        model_path=name,
+        served_model_name=name,
+        is_generation=True,
+        max_context_length=context,
+        max_req_input_len=context - 1,
+        vocab_size=target.vocab_size,
+        eos_token_ids=target.eos_token_ids,
+        default_sampling_params_json=json.dumps(defaults) if defaults else "",
+    )
+    if (tokenizer := llm.loaded.tokenizer) is not None:
+        config = JsonConfig.read_optional(tokenizer.folder / "config.json")
+        info.model_type = config.text("model_type", "")
+        info.architectures.extend(config.texts("architectures"))
+        # A gateway that has no such folder asks for GetTokenizer.
+        info.tokenizer_path = str(tokenizer.folder.absolute())
+        info.bos_token_id = tokenizer.backend.bos_token_id or 0
+        info.pad_token_id = tokenizer.backend.pad_token_id or 0
+    return info
+
+
+def scheduler_load(calls: Calls) -> Any:
+    stats, capacity = calls.llm.stats(), calls.llm.capacity
+    requests = (sample.request for call in calls.llm.calls for sample in call.unfinished)
+    return vllm.SchedulerLoad(
+        num_running_reqs=stats.running,
+        num_waiting_reqs=stats.waiting,
+        num_total_reqs=stats.running + stats.waiting,
+        num_used_tokens=stats.kv_cache_tokens,
+        max_total_num_tokens=capacity.pool_tokens,
+        token_usage=stats.kv_cache_usage,
+        utilization=stats.kv_cache_usage,
+        gen_throughput=calls.metrics.tokens_per_second,
+        cache_hit_rate=calls.metrics.cache_hit_rate,
+        max_running_requests=capacity.sequences,
+        # An upper bound: a prompt is looked up in the prefix cache only on admission.
+        num_waiting_uncached_tokens=sum(
+            request.prompt_length for request in requests if request.cached_tokens is None
+        ),
+    )
+
+
+def tokenizer_archive(folder: Path) -> bytes:
+    """Zip the tokenizer's and the model's small files, for a gateway on another machine."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name in SMALL_FILES:
+            if (folder / name).is_file():
+                # Leave out the dates, so that replicas of one model have the same digest.
+                data = (folder / name).read_bytes()
+                archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)
+    return buffer.getvalue()
