@@ -45,10 +45,8 @@ def answers(model: str, tokens: int) -> tuple[list[tuple[list[int], list[int]]],
 def score(llm: LLM, samples: list[tuple[list[int], list[int]]]) -> TopLogprobs:
     params = SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=8)
     results = llm.generate([{"prompt_token_ids": a + b} for a, b in samples], params)
-    pairs = zip(results, samples, strict=True)
-    return as_floats(
-        [each for out, (prompt, _) in pairs for each in out.prompt_logprobs[len(prompt) :]]
-    )
+    answers = (out.prompt_logprobs[len(a) :] for out, (a, _) in zip(results, samples, strict=True))
+    return as_floats([each for answer in answers for each in answer])
 
 
 def as_floats(logprobs: list[dict]) -> TopLogprobs:

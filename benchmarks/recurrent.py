@@ -31,7 +31,7 @@ from eaglejax.models.target import Target
 from eaglejax.progress import progress_bar
 
 PROMPT, NEW = 128, 49
-# Three draft tokens are right, and lie between two wrong ones, so that the commit must move them.
+# Three draft tokens are right, and lie between two wrong ones, so that the commit does full work.
 PARENTS, DEPTHS, IS_WRONG = np.array([[ROOT, ROOT, 1, 1, 3], [0, 0, 1, 1, 2], [1, 0, 1, 0, 0]])
 SIX_NODES = SpeculativeConfig(num_speculative_tokens=3, eagle_topk=2, num_draft_tokens=6)
 

@@ -97,25 +97,16 @@ def main(
 ) -> None:
     # Not `load_models`' target, whose weights are prepacked for the engine alone.
     target = eaglejax.load_target(model)
-    loaded = LoadedModels(
-        target,
-        eaglejax.load_head(None, target),
-        None,
-        load_models(EngineArgs(model, None)).tokenizer,
-    )
+    tokenizer = load_models(EngineArgs(model, None)).tokenizer
+    loaded = LoadedModels(target, eaglejax.load_head(None, target), None, tokenizer)
     read = [record.prompt(loaded) for path in prompts or () for record in read_records(path)]
     token_ids = [list(prompt.token_ids) for prompt in read or built_in_prompts(loaded)]
     random.Random(0).shuffle(token_ids)
+    rows = []
     with progress_bar() as bar:
-        rows = [
-            [
-                name,
-                *time_case(
-                    loaded, token_ids, CASES[name], bar.track(range(pairs), description=name)
-                ),
-            ]
-            for name in case or CASES
-        ]
+        for name in case or CASES:
+            turns = bar.track(range(pairs), description=name)
+            rows.append([name, *time_case(loaded, token_ids, CASES[name], turns)])
     show_table(HEADER, rows)
 
 

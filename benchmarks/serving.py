@@ -88,13 +88,10 @@ def main(
     engine.warm_up()
     params = SamplingParams(temperature=0, max_tokens=max_tokens)
     with ServerProcess(settings) as server:
-        endpoint = Endpoint(server.address)
-        ratios = [
-            time_ratio(
-                engine, endpoint, read, params, count, max(least_pairs, -(-len(read) // count))
-            )
-            for count in clients
-        ]
+        endpoint, ratios = Endpoint(server.address), []
+        for count in clients:
+            pairs = max(least_pairs, -(-len(read) // count))
+            ratios.append(time_ratio(engine, endpoint, read, params, count, pairs))
     if min(ratios) < TARGET:
         raise typer.Exit(1)
 

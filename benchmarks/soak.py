@@ -134,10 +134,8 @@ def main(
 
     quarter = len(memory) // 4
     early, late = map(statistics.median, (memory[quarter : 2 * quarter], memory[-quarter:]))
-    held, compiles = (
-        after["vllm:kv_cache_usage_perc"],
-        after["eaglejax:compiles_after_warm_up_total"],
-    )
+    held = after["vllm:kv_cache_usage_perc"]
+    compiles = after["eaglejax:compiles_after_warm_up_total"]
     programs = after["eaglejax:programs"] - before["eaglejax:programs"]
     preemptions = after["vllm:num_preemptions_total"]
     needed = math.ceil(PREEMPTIONS_A_MINUTE * minutes)

@@ -71,13 +71,9 @@ def main(
     engines.warm_up()
 
     def run(engine, prompt, schema):
-        constraint = StructuredOutputsParams(
-            json=schema, disable_any_whitespace=disable_any_whitespace
-        )
+        output = StructuredOutputsParams(json=schema, disable_any_whitespace=disable_any_whitespace)
         settings = {"temperature": temperature, "seed": 0, "max_tokens": MAX_TOKENS}
-        return timed_run(
-            engine, [prompt], SamplingParams(**settings, structured_outputs=constraint)
-        )
+        return timed_run(engine, [prompt], SamplingParams(**settings, structured_outputs=output))
 
     runs = {engines.plain: [], engines.speculative: []}
     for engine in runs:  # the first grammar indexes the vocabulary
@@ -93,16 +89,14 @@ def main(
         (o.text, s) for o, s in zip(outputs, schemas, strict=True) if o.finish_reason == "stop"
     ]
     valid = sum(is_valid(*answer) for answer in finished)
+    speedup = f"{result.speedup:.2f}x; {result.decoding_speedup:.2f}x after the first token"
     rows = [
         ("Finished", f"{len(finished)} of {len(outputs)}, of which {valid} are valid"),
         ("Tokens an answer", f"{sum(len(o.token_ids) for o in outputs) / len(outputs):.0f}"),
         ("Tokens a round", f"{result.acceptance.tokens_per_round:.2f}"),
         ("Plain", f"{result.plain.tokens_per_second:.1f} tokens/s"),
         ("Speculative", f"{result.speculative.tokens_per_second:.1f} tokens/s"),
-        (
-            "Speed-up",
-            f"{result.speedup:.2f}x; {result.decoding_speedup:.2f}x after the first token",
-        ),
+        ("Speed-up", speedup),
         ("Same tokens", str(result.equality)),
     ]
     show_table(("", ""), rows)

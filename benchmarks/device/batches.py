@@ -26,12 +26,12 @@ def measure(sizes: Sizes) -> Iterator[Row]:
     )
     pools = set(shard_shapes(usual.runner.state.cache))
     for batch in sizes.batches:
-        seconds = medians(
-            {tree: partial(each.seconds_per_round, batch, tree) for tree, each in decoders.items()}
-        )
+        timers = {t: partial(each.seconds_per_round, batch, t) for t, each in decoders.items()}
+        seconds = medians(timers)
         for tree, taken in seconds.items():
             programs = [job() for job in decoders[tree].compile_jobs([(batch, tree)])]
             temporaries = max(each.memory_analysis().temp_size_in_bytes for each in programs)
+            copies = sum(len(Program(each.as_text()).copies(pools)) for each in programs)
             yield {
                 "Batch": batch,
                 "Nodes": tree.size,
@@ -39,9 +39,7 @@ def measure(sizes: Sizes) -> Iterator[Row]:
                 "Plain steps": taken / seconds[PLAIN],
                 "Temporaries, GB": temporaries / 1e9,
                 "Peak, GB": _peak_beyond_what_stays() / 1e9,
-                "Pools copied": sum(
-                    len(Program(each.as_text()).copies(pools)) for each in programs
-                ),
+                "Pools copied": copies,
             }
 
 

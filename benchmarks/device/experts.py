@@ -27,9 +27,8 @@ def measure(sizes: Sizes) -> Iterator[Row]:
     jitted = jax.jit(_one_after_another, compiler_options=engine_options())
     programs = in_parallel(jitted.lower(layer, passes).compile for passes in inputs)
     for tokens, passes, program in zip(counts, inputs, programs, strict=True):
-        seconds = (
-            medians({tokens: partial(seconds_per_call, program, layer, passes)})[tokens] / PASSES
-        )
+        timer = partial(seconds_per_call, program, layer, passes)
+        seconds = medians({tokens: timer})[tokens] / PASSES
         chosen = float(np.mean([len(np.unique(_choices(layer, x))) for x in passes]))
         floor = chosen * expert_bytes / rate
         yield {

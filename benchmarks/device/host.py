@@ -26,20 +26,14 @@ from eaglejax.engine.inputs import plan_key
 
 def measure(sizes: Sizes) -> Iterator[Row]:
     loaded = random_models(sizes.small)
-    decoders = (
-        Decoder(loaded.plain(), PLAIN, sizes.context),
-        Decoder(loaded, TREES[32], sizes.context),
-    )
+    plain = Decoder(loaded.plain(), PLAIN, sizes.context)
+    decoders = plain, Decoder(loaded, TREES[32], sizes.context)
     in_parallel(job for each in decoders for job in each.compile_jobs([(1, each.largest)]))
     loops = in_parallel(partial(_loop_on_device, each) for each in decoders)
     for decoder, loop in zip(decoders, loops, strict=True):
-        engine, looped, dispatch = medians(
-            {
-                "engine": partial(decoder.seconds_per_round, 1, decoder.largest),
-                "looped": loop,
-                "dispatch": partial(_seconds_to_dispatch, decoder),
-            }
-        ).values()
+        in_engine = partial(decoder.seconds_per_round, 1, decoder.largest)
+        timers = {"engine": in_engine, "loop": loop, "host": partial(_seconds_to_dispatch, decoder)}
+        engine, looped, dispatch = medians(timers).values()
         yield {
             "Nodes": decoder.largest.size,
             "Engine, ms": engine * 1e3,

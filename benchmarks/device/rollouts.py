@@ -54,11 +54,8 @@ class Rollout:
 
 def measure(sizes: Sizes) -> Iterator[Row]:
     loaded = random_models(sizes.small)
-    variants = {
-        "None": (loaded.plain(), None),
-        "Default": (loaded, None),
-        "Largest": (loaded, LARGEST),
-    }
+    plain = loaded.plain()
+    variants = {"None": (plain, None), "Default": (loaded, None), "Largest": (loaded, LARGEST)}
 
     def prepared(batch: int, name: str) -> tuple[int, Callable[[], float]]:
         models, tree = variants[name]

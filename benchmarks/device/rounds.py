@@ -37,12 +37,8 @@ def measure(sizes: Sizes) -> Iterator[Row]:
         for job in decoder.compile_jobs((1, tree) for tree in decoders if decoders[tree] is decoder)
     )
     for name, params in {"Greedy": GREEDY, "Temperature 0.7, top-p 0.9": SAMPLED}.items():
-        seconds = medians(
-            {
-                tree: partial(each.seconds_per_round, 1, tree, params)
-                for tree, each in decoders.items()
-            }
-        )
+        timers = {t: partial(each.seconds_per_round, 1, t, params) for t, each in decoders.items()}
+        seconds = medians(timers)
         for tree, taken in seconds.items():
             yield {
                 "Sampling": name,

@@ -41,9 +41,8 @@ class DecoderPool(ExitStack):
         settings = model, workload.threads, workload.context, workload.stop
         worker = self._add(Variant(group), "llama_cpp.LlamaCpp", *settings)
         for each in [lookup] if lookup else LOOKUPS[precision]:
-            self.decoders[Variant(group, f"lookup of {each[0]}")] = partial(
-                worker.answer, lookup=each
-            )
+            variant = Variant(group, f"lookup of {each[0]}")
+            self.decoders[variant] = partial(worker.answer, lookup=each)
         if self._head:
             self._add_eagle(group, model)
 

@@ -44,20 +44,16 @@ Decoders = Mapping[Variant, Callable[[list[int]], Answer]]
 
 
 def time_prompts(
-    decoders: Decoders,
-    prompts: Sequence[tuple[str, list[int]]],
-    sleep: Callable[[float], object] = time.sleep,
+    decoders: Decoders, prompts: Sequence[tuple[str, list[int]]]
 ) -> list[PromptResult]:
     """Time every decoder on every prompt, in shuffled order so that drift hits all alike."""
     results, rng = [], random.Random(0)
     with progress_bar() as bar:
         for name, prompt in bar.track([prompts[0], *prompts], description="Prompts"):
-            answers = {}
+            answers = dict.fromkeys(decoders)  # in the tables' order, not the shuffled one
             for variant in rng.sample(list(decoders), len(decoders)):
-                sleep(REST_SECONDS)
+                time.sleep(REST_SECONDS)
                 answers[variant] = decoders[variant](prompt)
-            results.append(
-                PromptResult(name, prompt, {variant: answers[variant] for variant in decoders})
-            )
+            results.append(PromptResult(name, prompt, answers))
     _warm_up, *results = results
     return results

@@ -48,7 +48,7 @@ def measure_agreement(
     unquantised = load_unquantised()
     with progress_bar() as bar:
         pairs = bar.track(list(zip(sequences, finals, strict=True)), description="Comparing")
-        results = [jax.device_get(_compare(unquantised, output, *tokens)) for tokens in pairs]
+        results = [jax.device_get(_compare(unquantised, output, *pair)) for pair in pairs]
     delete_models((unquantised, output))
     same, kl = (np.concatenate(part)[is_answer] for part in zip(*results, strict=True))
     return Agreement(len(kl), float(same.mean()), float(kl.mean()))

@@ -20,13 +20,7 @@ from eaglejax.engine.memory import Hardware, fit_capacity
 from eaglejax.engine.params import MAX_LOGPROBS
 from eaglejax.engine.programs import INIT_STATE, PROPOSE, VERIFY, FlatState, StateShape, Step, lower
 from eaglejax.errors import EaglejaxError, one_line
-from eaglejax.measure.bounds import (
-    Bound,
-    Workload,
-    logical_shard_shape,
-    shard_shapes,
-    weight_leaves,
-)
+from eaglejax.measure.bounds import Bound, Workload, logical_shape, shard_shapes, weight_leaves
 from eaglejax.measure.devices import Accelerator
 from eaglejax.measure.hlo import Program
 from eaglejax.mesh import MODEL
@@ -141,9 +135,8 @@ class AotEngine:
 
     def pools(self, step: Step) -> list[tuple[int, ...]]:
         """Return the per-device shapes of the KV pools that the step is given."""
-        return shard_shapes(
-            self._state.cache.draft_part() if step is PROPOSE else self._state.cache
-        )
+        cache = self._state.cache
+        return shard_shapes(cache.draft_part() if step is PROPOSE else cache)
 
     def compile(self, step: Step, batch: int, context: int) -> StepReport:
         lowered, work = self.lower(step, batch), self._workload(batch, context)
@@ -172,11 +165,8 @@ class AotEngine:
 
     def report(self, steps: list[StepReport], context: int) -> Report:
         weights = bytes_on_each_device(self._models)
-        needed = (
-            weights
-            + bytes_on_each_device(self._state)
-            + max(step.temporary_bytes for step in steps)
-        )
+        temporaries = max(step.temporary_bytes for step in steps)
+        needed = weights + bytes_on_each_device(self._state) + temporaries
         rounds = [
             RoundBound(
                 batch,
@@ -201,9 +191,7 @@ class AotEngine:
         """The target's and the head's vocabulary sizes, both whole and per device."""
         target, head = self._loaded.target, self._loaded.head
         outputs = target.output_layer, head and head.output_layer(target)
-        return {
-            shape[0] for m in weight_leaves(outputs) for shape in (logical_shard_shape(m), m.shape)
-        }
+        return {shape[0] for m in weight_leaves(outputs) for shape in (logical_shape(m), m.shape)}
 
     def _copies(self, program: Program, pools: list[tuple[int, ...]]) -> list[str]:
         """Name the instructions that copy a pool or a weight matrix, or that dequantise one.
@@ -215,11 +203,8 @@ class AotEngine:
         )
         matrices = [node for node in nodes if not isinstance(node, Dynamics) and node.ndim >= 2]
         stored = shard_shapes([m.codes if isinstance(m, QuantisedWeight) else m for m in matrices])
-        unpacked = {
-            math.prod(logical_shard_shape(m)[-2:])
-            for m in matrices
-            if isinstance(m, QuantisedWeight)
-        }
+        quantised = [m for m in matrices if isinstance(m, QuantisedWeight)]
+        unpacked = {math.prod(logical_shape(m)[-2:]) for m in quantised}
         found = program.copies({*pools, *stored}) + program.unpackings(unpacked)
         return list(dict.fromkeys(found))
 

@@ -48,12 +48,16 @@ def weight_leaves(tree: Any) -> list[Any]:
     return jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, QuantisedWeight))
 
 
-def logical_shard_shape(weight: Any) -> tuple[int, ...]:
+def logical_shape(weight: Any) -> tuple[int, ...]:
     """Return the shape of one device's shard, counted in weights even if they are bit-packed."""
     if not isinstance(weight, QuantisedWeight):
         return shard_shape(weight)
     *rows, width = shard_shape(weight.codes)
     return *rows, width * 8 // weight.bits
+
+
+def _weight_count(weights: Iterable[Any]) -> int:
+    return sum(math.prod(logical_shape(weight)) for weight in weights)
 
 
 @dataclass(frozen=True)
@@ -90,15 +94,13 @@ class Workload:
     def _pass(self, tokens_each: int, layers: Iterable[Block | Layer], *others: Any) -> Bound:
         weights, tokens = weight_leaves((list(layers), others)), self.batch * tokens_each
         read = bytes_on_each_device(weights)
-        flops = 2 * tokens * sum(math.prod(logical_shard_shape(w)) for w in weights if w.ndim == 2)
+        flops = 2 * tokens * _weight_count(w for w in weights if w.ndim == 2)
         for layer in layers:
             if experts := layer.config.experts:
                 stacks = [weight for weight in weight_leaves(layer) if weight.ndim == 3]
                 share = experts.chosen / experts.count
                 read -= round(bytes_on_each_device(stacks) * share_unread(experts, tokens))
-                flops += round(
-                    2 * tokens * share * sum(math.prod(logical_shard_shape(w)) for w in stacks)
-                )
+                flops += round(2 * tokens * share * _weight_count(stacks))
             spec = layer.kv_spec.share(self.devices)
             visible = min(self.context, spec.window or self.context)
             # A recurrent state is read for the pass, then read and written for the commit.

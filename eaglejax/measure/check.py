@@ -77,10 +77,8 @@ def check_head(loaded: LoadedModels, args: EngineArgs) -> HeadCheck:
         drafted, plain = run(Engine(loaded, args), "Drafting"), Engine(loaded.plain(), args)
         equality = compare(plain, run(plain, "Plain decoding"), drafted)
         acceptance = Acceptance.of(drafted, depth)
-        near_zero = acceptance.by_position[0] < NEAR_ZERO
-        others = (
-            list(map(try_layers, reading.other_readings)) if reading.ambiguous or near_zero else []
-        )
+        in_doubt = reading.ambiguous or acceptance.by_position[0] < NEAR_ZERO
+        others = list(map(try_layers, reading.other_readings)) if in_doubt else []
 
     candidates = [AuxLayerResult(reading.aux_layers, acceptance), *others]
     best = max(candidates, key=lambda each: each.acceptance.tokens_per_round)

@@ -35,9 +35,8 @@ class Equality:
 
     def __str__(self) -> str:
         if not self.equal:
-            return (
-                f"NO: {self.different} of {self.identical + self.near_ties + self.different} differ"
-            )
+            total = self.identical + self.near_ties + self.different
+            return f"NO: {self.different} of {total} differ"
         return f"yes, but {self.near_ties} parted at a near tie" if self.near_ties else "yes"
 
 

@@ -9,15 +9,8 @@ from dataclasses import dataclass
 Shape = tuple[int, ...]
 
 COLLECTIVES = ("all-reduce", "all-gather", "all-to-all", "reduce-scatter", "collective-permute")
-PASS_ALONG = {
-    "tuple",
-    "get-tuple-element",
-    "bitcast",
-    "opt-barrier",
-    "while",
-    "conditional",
-    "call",
-}
+CONTROL_FLOW = {"while", "conditional", "call"}
+PASS_ALONG = {"tuple", "get-tuple-element", "bitcast", "opt-barrier", *CONTROL_FLOW}
 NO_KERNEL = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "reshape", "copy"}
 COMPUTE_OR_UPDATE = {"dot", "convolution", "custom-call", "scatter", "dynamic-update-slice"}
 

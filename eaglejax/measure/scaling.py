@@ -4,6 +4,7 @@ import random
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from operator import attrgetter
 
 from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.engine import Engine
@@ -65,24 +66,12 @@ def scaling(loaded: LoadedModels, args: EngineArgs) -> list[Growth]:
     long = _alternate("Context", contexts, lambda size: sample(1, size, ANSWER))
     small, large = (Workload(None, model_devices(loaded.models), 1, size) for size in contexts)
     loaded = replace(loaded, target=outline(loaded.target), head=outline(loaded.head))
+    prefill = large.prompt(loaded.target).flops / small.prompt(loaded.target).flops
+    decode = _round_bytes(loaded, large) / _round_bytes(loaded, small)
     return [
         _growth("queued requests", QUEUES, QUEUES[1] / QUEUES[0], queued, lambda run: run.seconds),
-        _growth(
-            "context: the prompt",
-            contexts,
-            large.prompt(loaded.target).flops / small.prompt(loaded.target).flops,
-            long,
-            lambda run: run.first_token_seconds,
-        ),
-        _growth(
-            "context: a round",
-            contexts,
-            _round_bytes(loaded, large) / _round_bytes(loaded, small),
-            long,
-            lambda run: (
-                (run.seconds - run.first_token_seconds) / len(run.requests[0].output.accepted)
-            ),
-        ),
+        _growth("context: the prompt", contexts, prefill, long, attrgetter("first_token_seconds")),
+        _growth("context: a round", contexts, decode, long, _round_seconds),
     ]
 
 
@@ -104,6 +93,10 @@ def _growth(
     time = statistics.median(seconds(large) / seconds(small) for (small, _), (large, _) in pairs)
     # Compare with the first small run, since a later one may keep a large one's memory.
     return Growth(what, sizes, work, time, max(large[1] for _, large in pairs) / pairs[0][0][1])
+
+
+def _round_seconds(run: Run) -> float:
+    return (run.seconds - run.first_token_seconds) / len(run.requests[0].output.accepted)
 
 
 def _round_bytes(loaded: LoadedModels, work: Workload) -> int:

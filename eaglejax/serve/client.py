@@ -155,9 +155,8 @@ def _params_message(params: SamplingParams) -> Any:
     if (constraint := params.structured_outputs) is not None:
         schema = None if constraint.json is None else constraint.as_grammar().text
         fields["structured_outputs"] = vars(constraint) | {"json": schema}
-    return v1.SamplingParams(
-        **fields | {"stop": stop_strings(params), "seed": _signed(params.seed)}
-    )
+    fields |= {"stop": stop_strings(params), "seed": _signed(params.seed)}
+    return v1.SamplingParams(**fields)
 
 
 def _signed(seed: int | None) -> int | None:

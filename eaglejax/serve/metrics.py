@@ -79,24 +79,22 @@ class Metrics:
         finally:
             jax.monitoring.unregister_event_duration_listener(self._on_jax_event)
 
-    def _count(
-        self, sample: Sample, delta: CompletionOutput, arrived_at: float, now: float
-    ) -> None:
+    def _count(self, sample: Sample, delta: CompletionOutput, arrived: float, now: float) -> None:
         """Count `delta`, which is one round at most, and is not yet part of `sample`."""
         request = sample.request
         if delta.accepted:
             self._between.observe(now - sample.last_round_at)
             self._count_drafts(request.drafted[len(sample.output.accepted)], delta.accepted[0])
         elif delta.token_ids:
-            self._queue_time.observe(request.admitted_at - arrived_at)
-            self._first_token.observe(now - arrived_at)
+            self._queue_time.observe(request.admitted_at - arrived)
+            self._first_token.observe(now - arrived)
             self._prompt_tokens.inc(request.prompt_length)
             self._queries.inc(request.prompt_length)
             self._hits.inc(request.cached_tokens or 0)
         self._count_tokens(len(delta.token_ids), int(now))
         if delta.finish_reason:
             self._endings.labels(self._model_name, delta.finish_reason).inc()
-            self._whole.observe(now - arrived_at)
+            self._whole.observe(now - arrived)
             self._preemptions.inc(request.preemptions)
 
     def _count_drafts(self, drafted: int, accepted: int) -> None:

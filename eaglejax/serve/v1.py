@@ -9,9 +9,8 @@ from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
-_STORED = descriptor_pb2.FileDescriptorSet.FromString(
-    (files(__package__) / "v1.binpb").read_bytes()
-)
+_BYTES = (files(__package__) / "v1.binpb").read_bytes()
+_STORED = descriptor_pb2.FileDescriptorSet.FromString(_BYTES)
 _FILE = descriptor_pool.Default().AddSerializedFile(_STORED.file[0].SerializeToString())
 
 

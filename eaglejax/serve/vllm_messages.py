@@ -49,9 +49,8 @@ def read_params(message: Any) -> SamplingParams:
     if message.data_parallel_rank:
         raise EaglejaxError("data_parallel_rank must be 0: a server is one replica")
     given = {field.name: value for field, value in sampling.ListFields() if field.name in SCALARS}
-    return SamplingParams(
-        **given, **read_collections(sampling), structured_outputs=_constraint(sampling)
-    )
+    given |= read_collections(sampling)
+    return SamplingParams(**given, structured_outputs=_constraint(sampling))
 
 
 def _constraint(sampling: Any) -> StructuredOutputsParams | None:

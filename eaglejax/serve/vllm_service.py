@@ -20,10 +20,15 @@ from smg_grpc_proto.generated import common_pb2 as common
 from eaglejax.checkpoint.hub import SMALL_FILES
 from eaglejax.engine.async_llm import AsyncLLM
 from eaglejax.errors import EaglejaxError, check_number
-from eaglejax.serve import vllm_messages
 from eaglejax.serve.calls import Calls
 from eaglejax.serve.rpc import RpcError
-from eaglejax.serve.vllm_messages import read_params, read_token_ids
+from eaglejax.serve.vllm_messages import (
+    chunk,
+    complete,
+    input_logprobs,
+    read_params,
+    read_token_ids,
+)
 from eaglejax.utils.json_config import JsonConfig
 
 SERVICE = vllm.DESCRIPTOR.services_by_name["VllmEngine"]
@@ -52,14 +57,14 @@ class VllmService:
             async for delta in call.deltas():
                 sample, first = call.samples[delta.index], delta.index not in begun
                 if not begun:
-                    prompt_logprobs = vllm_messages.input_logprobs(call.samples[0])
+                    prompt_logprobs = input_logprobs(call.samples[0])
                 begun.add(delta.index)
                 if message.stream and delta.token_ids:
-                    yield vllm_messages.chunk(sample, delta, prompt_logprobs if first else None)
+                    yield chunk(sample, delta, prompt_logprobs if first else None)
                 if message.stream and delta.finish_reason:
-                    yield vllm_messages.complete(sample, prompt_logprobs)
+                    yield complete(sample, prompt_logprobs)
             for sample in () if message.stream else call.samples:
-                yield vllm_messages.complete(sample, prompt_logprobs)
+                yield complete(sample, prompt_logprobs)
 
     async def Abort(self, message: Any) -> Any:
         if self._calls.started:
