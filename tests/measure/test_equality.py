@@ -106,7 +106,7 @@ def test_the_tolerance_follows_the_dtype(monkeypatch, engine, dtype, near_ties):
     first, second = two_runs(engine, [1, 2], temperature=0, logit_bias=bias)
     second[0].requests[0].token_ids[2] = 4
     target = SimpleNamespace(config=SimpleNamespace(dtype=dtype))  # the programs stay as they are
-    monkeypatch.setattr(engine, "pair", replace(engine.loaded, target=target))
+    monkeypatch.setattr(engine, "loaded", replace(engine.loaded, target=target))
     assert compare(engine, first, second) == Equality(0, near_ties, 1 - near_ties)
 
 
