@@ -12,6 +12,7 @@ from eaglejax.errors import (
     check_flag,
     check_integer,
     check_names,
+    short_repr,
     unknown_name,
 )
 
@@ -76,7 +77,9 @@ class SpeculativeConfig:
     @classmethod
     def parse(cls, keys: Mapping[str, Any]) -> "SpeculativeConfig":
         if not isinstance(keys, Mapping):
-            raise EaglejaxError(f"speculative_config must be a dict of settings, not {keys!r}")
+            raise EaglejaxError(
+                f"speculative_config must be a dict of settings, not {short_repr(keys)}"
+            )
         check_names("speculative_config key", keys, [field.name for field in fields(cls)])
         return cls(**{**keys, "method": "mtp"} if keys.get("method") in MTP_ALIASES else keys)
 
@@ -84,7 +87,9 @@ class SpeculativeConfig:
         if self.method is not None and self.method not in METHODS:
             raise unknown_name("speculative method", self.method, METHODS)
         if self.model is not None and not isinstance(self.model, str | os.PathLike):
-            raise EaglejaxError(f"a head's model is a Hub name or a folder, not {self.model!r}")
+            raise EaglejaxError(
+                f"a head's model is a Hub name or a folder, not {short_repr(self.model)}"
+            )
         for name in ("num_speculative_tokens", "eagle_topk", "num_draft_tokens"):
             if (value := getattr(self, name)) is not None:
                 check_integer(name, value, 1, MAX_TREE_SIZE)

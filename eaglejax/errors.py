@@ -3,6 +3,7 @@
 import difflib
 import math
 import numbers
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -11,6 +12,7 @@ from typing import Any
 FLOAT32_MAX = 3.4e38
 INT32_MAX = 2**31 - 1
 UNSEEDED = (None, -1)  # as in vLLM
+LONGEST_REPR = 200  # characters, of a user's value in a message
 
 
 class EaglejaxError(ValueError):
@@ -56,12 +58,21 @@ class InvalidTokenError(AnswerError):
         )
 
 
+def short_repr(value: object) -> str:
+    """Show a user's value in a message. Anything as large as a model is shown only by its type."""
+    if len(text := repr(value)) <= LONGEST_REPR and "\n" not in text:
+        return text
+    if isinstance(value, str | bytes | int):
+        return f"{text[:LONGEST_REPR]}..."
+    return f"an object of type {type(value).__name__}"
+
+
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> EaglejaxError:
     """The error for a misspelt key or choice, pointing at the nearest real one."""
     names = sorted(known)
-    nearest = difflib.get_close_matches(str(name), names, n=1, cutoff=0)[0]
+    nearest = difflib.get_close_matches(str(name)[:LONGEST_REPR], names, n=1, cutoff=0)[0]
     return EaglejaxError(
-        f"unknown {kind} {name!r}; did you mean {nearest!r}? (known: {', '.join(names)})"
+        f"unknown {kind} {short_repr(name)}; did you mean {nearest!r}? (known: {', '.join(names)})"
     )
 
 
@@ -88,12 +99,12 @@ def error_context(source: str | None) -> Iterator[None]:
 
 def check_flag(name: str, value: object) -> None:
     if not isinstance(value, bool):
-        raise EaglejaxError(f"{name} must be true or false, not {value!r}")
+        raise EaglejaxError(f"{name} must be true or false, not {short_repr(value)}")
 
 
 def check_integer(name: str, value: object, low: float, high: float = math.inf) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise EaglejaxError(f"{name} must be an integer, not {value!r}")
+        raise EaglejaxError(f"{name} must be an integer, not {short_repr(value)}")
     check_number(name, value, low, high)
 
 
@@ -102,14 +113,21 @@ def check_number(
 ) -> None:
     """Require a finite number from `low` to `high`; with `above`, `low` itself is refused."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise EaglejaxError(f"{name} must be a number, not {value!r}")
+        raise EaglejaxError(f"{name} must be a number, not {short_repr(value)}")
     number: Any = value
     if not abs(number) <= FLOAT32_MAX:
-        raise EaglejaxError(f"{name} must be a finite number that float32 holds, not {value!r}")
+        raise EaglejaxError(
+            f"{name} must be a finite number that float32 holds, not {short_repr(value)}"
+        )
     if not low <= number <= high or (above and number == low):
         limit = "" if high == math.inf else f" and at most {high}"
         least = f"above {low}" if above else f"at least {low}"
-        raise EaglejaxError(f"{name} must be {least}{limit}, not {value!r}")
+        raise EaglejaxError(f"{name} must be {least}{limit}, not {short_repr(value)}")
+
+
+def check_model_name(model: object) -> None:
+    if not isinstance(model, str | os.PathLike) or not os.fspath(model):
+        raise EaglejaxError(f"a model is a Hub name or a folder, not {short_repr(model)}")
 
 
 def check_seed(seed: object) -> None:
@@ -121,7 +139,7 @@ def check_seed(seed: object) -> None:
 def check_token_ids(token_ids: Iterable[object], vocab_size: int, source: str) -> None:
     for token in token_ids:
         if isinstance(token, bool) or not isinstance(token, int | numbers.Integral):
-            raise EaglejaxError(f"{source} holds {token!r}, which is not a token id")
+            raise EaglejaxError(f"{source} holds {short_repr(token)}, which is not a token id")
         if not 0 <= int(token) < vocab_size:
             raise EaglejaxError(
                 f"{source} holds token id {token}, outside the vocabulary of {vocab_size}"
@@ -130,7 +148,7 @@ def check_token_ids(token_ids: Iterable[object], vocab_size: int, source: str) -
 
 def check_aux_layers(layers: object) -> None:
     if not isinstance(layers, list | tuple) or not layers:
-        raise EaglejaxError(f"aux_layers must be a list of layers, not {layers!r}")
+        raise EaglejaxError(f"aux_layers must be a list of layers, not {short_repr(layers)}")
     for layer in layers:
         check_integer("each of aux_layers", layer, 0)
 

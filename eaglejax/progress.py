@@ -1,12 +1,13 @@
-"""Showing on standard error that long work is under way."""
+"""Progress bars and lines on standard error, which keep out of a streamed answer."""
 
 import importlib.util
 import logging
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager
+from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
@@ -15,9 +16,15 @@ log = logging.getLogger(__name__)
 
 REMINDER_SECONDS = 10
 
+Item = TypeVar("Item")
+
+# The streams that have begun and are computing their next item. This is shared by all threads,
+# because the work may be reported from any of them.
+_mid_answer: set[object] = set()
+
 
 def progress_bar(visible: bool = True) -> Progress:
-    """It shows only on a terminal or in a notebook with widgets, and leaves nothing behind."""
+    """Make a transient bar, which shows only on a terminal or in a notebook with widgets."""
     console = Console(stderr=True)
     drawable = importlib.util.find_spec("ipywidgets") if console.is_jupyter else console.is_terminal
     return Progress(
@@ -33,7 +40,11 @@ def progress_bar(visible: bool = True) -> Progress:
 
 @contextmanager
 def reported(work: str, at_once: bool = True, state: Callable[[], str] = str) -> Iterator[None]:
-    """Plain lines, which a notebook and a log file show too: one now, and more while it lasts."""
+    """Report `work` in plain lines, which a notebook and a log file show too.
+
+    One line comes at the start, if `at_once`. Reminders follow while the block lasts, and each
+    ends with `state()`.
+    """
     began, ended = time.monotonic(), threading.Event()
 
     def remind() -> None:
@@ -52,10 +63,32 @@ def reported(work: str, at_once: bool = True, state: Callable[[], str] = str) ->
         reminders.join()
 
 
+def muted_once_started(stream: Generator[Item, None, None]) -> Generator[Item, None, None]:
+    """Yield a stream's items, muting progress while each one after the first is computed.
+
+    By then the caller has printed part of an answer, which a progress line would break. Nothing
+    is muted between items, so a stream that is left unfinished does not silence later work.
+    """
+    with closing(stream):
+        try:
+            for item in stream:
+                _mid_answer.discard(stream)
+                yield item
+                _mid_answer.add(stream)
+        finally:
+            _mid_answer.discard(stream)
+
+
+def is_muted() -> bool:
+    return bool(_mid_answer)
+
+
 def _say(line: str, seconds: float) -> None:
-    """Through `logging` for whoever has set it up for us. By default it would hide the line."""
+    """Log the line if the user has set up logging, and else print it: the default would hide it."""
     has_own_level = log.level or logging.getLogger("eaglejax").level
-    if log.hasHandlers() if log.isEnabledFor(logging.INFO) else has_own_level:
+    if is_muted():
+        log.debug(line)
+    elif log.hasHandlers() if log.isEnabledFor(logging.INFO) else has_own_level:
         log.info(line, extra={"seconds": seconds})
     else:
         print(f"eaglejax: {line}", file=sys.stderr, flush=True)

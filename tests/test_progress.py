@@ -45,3 +45,24 @@ def test_asking_for_more_logging_with_no_handler_hides_nothing(capsys, caplog, m
     with progress.reported("loading it"):
         pass
     assert capsys.readouterr().err == "eaglejax: loading it\n"
+
+
+def working_stream():
+    for word in ("one", "two"):
+        with progress.reported(f"compiling {word}"):
+            pass
+        yield word
+
+
+def test_a_stream_reports_work_before_its_first_item_but_not_after(capsys):
+    assert list(progress.muted_once_started(working_stream())) == ["one", "two"]
+    assert capsys.readouterr().err == "eaglejax: compiling one\n"
+    assert not progress.is_muted()
+
+
+def test_a_stream_that_is_left_unfinished_does_not_silence_other_work(capsys):
+    stream = progress.muted_once_started(working_stream())
+    assert [next(stream), next(stream)] == ["one", "two"]
+    with progress.reported("loading it"):
+        pass
+    assert capsys.readouterr().err.endswith("eaglejax: loading it\n")

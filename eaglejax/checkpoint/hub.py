@@ -23,7 +23,7 @@ from eaglejax.checkpoint.files import (
     sidecar_names,
     weight_files,
 )
-from eaglejax.errors import EaglejaxError, one_line
+from eaglejax.errors import EaglejaxError, check_model_name, one_line, short_repr
 
 ModelName = str | os.PathLike[str]
 
@@ -103,10 +103,11 @@ def find_repository(model: ModelName | Repository, revision: str | None = None) 
     """Find a model at a branch, tag or commit. If the Hub does not answer, use its cache."""
     if isinstance(model, Repository):
         return model
-    if not isinstance(model, str | os.PathLike) or not os.fspath(model):
-        raise EaglejaxError(f"a model is a Hub name or a folder, not {model!r}")
+    check_model_name(model)
     if revision is not None and (not isinstance(revision, str) or not revision):
-        raise EaglejaxError(f"revision is the name of a branch, tag or commit, not {revision!r}")
+        raise EaglejaxError(
+            f"revision is the name of a branch, tag or commit, not {short_repr(revision)}"
+        )
     name = os.fspath(model)
     path = Path(os.path.expanduser(name))
     if os.path.isdir(path):
@@ -116,7 +117,7 @@ def find_repository(model: ModelName | Repository, revision: str | None = None) 
     if os.path.exists(path):
         raise EaglejaxError(f"{name!r} is a file; give the folder that holds the model")
     if not isinstance(model, str) or not _is_hub_name(name):
-        raise EaglejaxError(f"there is no folder {name!r}")
+        raise EaglejaxError(f"there is no folder {short_repr(name)}")
     try:
         return _ask_hub(name, revision)
     except _HubError as error:

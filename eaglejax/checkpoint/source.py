@@ -17,7 +17,7 @@ from eaglejax.checkpoint.generation_config import KNOWN_KEYS, read_generation_co
 from eaglejax.checkpoint.hub import ModelName, Repository, find_repository
 from eaglejax.checkpoint.lora_config import LoraConfig, read_lora_config
 from eaglejax.checkpoint.saved import MANIFEST, Saved
-from eaglejax.errors import EaglejaxError, check_names
+from eaglejax.errors import EaglejaxError, check_names, short_repr
 from eaglejax.tokenizer.files import has_tokenizer
 from eaglejax.utils.json_config import JsonConfig
 
@@ -75,7 +75,7 @@ class Source:
             return self
         if not isinstance(generation_config, Mapping):
             raise EaglejaxError(
-                f"override_generation_config must be a dict, not {generation_config!r}"
+                f"override_generation_config must be a dict, not {short_repr(generation_config)}"
             )
         check_names("override_generation_config key", generation_config, KNOWN_KEYS)
         return replace(self, generation_overrides=dict(generation_config))

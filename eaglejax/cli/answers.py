@@ -1,4 +1,4 @@
-"""Where `eaglejax generate` writes the answers to a file of prompts."""
+"""Writing the answers of `eaglejax generate` to a file, without losing an earlier one."""
 
 import json
 import os
@@ -17,19 +17,22 @@ from eaglejax.cli.terminal import inert
 from eaglejax.engine.outputs import RequestOutput
 from eaglejax.errors import EaglejaxError
 
-_DESCRIPTOR = re.compile(r"/dev/std(out|err)|/(dev|proc/self)/fd/\d+")  # which a shell has opened
+_DESCRIPTOR = re.compile(r"/dev/std(out|err)|/(dev|proc/self)/fd/\d+")  # opened by the shell
 
 
 @contextmanager
 def open_output(path: Path | None, overwrite: bool) -> Iterator[TextIO]:
-    """A file that takes the name `path` only once the block has ended well."""
+    """Open the output, or standard output for None.
+
+    A regular file takes the name `path` only if the block succeeds. A stream is appended to.
+    """
     if path is None:
         yield sys.stdout
         return
     with _writing(path):
-        is_stream = path.exists() and not path.is_file()  # /dev/null or a pipe holds nothing
-    adds = is_stream or _DESCRIPTOR.fullmatch(str(path))
-    with _opened(path, "a") if adds else _replacement(path, overwrite) as file:
+        is_stream = path.exists() and not path.is_file()  # such as /dev/null or a pipe
+    appends = is_stream or _DESCRIPTOR.fullmatch(str(path))
+    with _opened(path, "a") if appends else _replacement(path, overwrite) as file:
         yield file
 
 
@@ -40,6 +43,8 @@ def write(file: TextIO, text: str) -> None:
 
 @contextmanager
 def _replacement(path: Path, overwrite: bool) -> Iterator[TextIO]:
+    """Write to a partial file, and rename it to `path`. On failure, keep it if it has answers."""
+
     def check_free() -> None:
         if path.exists() and not overwrite:
             raise EaglejaxError(f"{path} already exists: add --overwrite to replace it")
@@ -80,6 +85,7 @@ def _opened(path: Path, mode: str, known_as: Path | None = None) -> Iterator[Tex
 
 @contextmanager
 def _writing(name: object) -> Iterator[None]:
+    """Turn an `OSError` into a one-line error that names the file."""
     try:
         yield
     except OSError as error:
@@ -87,25 +93,25 @@ def _writing(name: object) -> Iterator[None]:
 
 
 def as_json_lines(record: Record, result: RequestOutput) -> str:
-    """A line for each sample: the record as it came, and the answer. ASCII, so safe to print."""
+    """Format a line for each sample: the record, then the answer. It is ASCII, so safe to print."""
     lines, prompt_logprobs = [], asdict(replace(result, outputs=[]))["prompt_logprobs"]
     for output in result.outputs:
         answer = asdict(output) | {"prompt_logprobs": prompt_logprobs}
-        stated = {key: value for key, value in answer.items() if value is not None}
+        present = {key: value for key, value in answer.items() if value is not None}
         values = record.values
-        kept = {_free_name(k, values) if k in stated else k: v for k, v in values.items()}
-        lines.append(json.dumps(kept | stated) + "\n")
+        kept = {_free_name(k, values) if k in present else k: v for k, v in values.items()}
+        lines.append(json.dumps(kept | present) + "\n")
     return "".join(lines)
 
 
 def _free_name(key: str, taken: Container[str]) -> str:
-    """A key of the record's own, such as a reference "text", is kept under another name."""
+    """Rename a record's key that the answer would overwrite, such as a reference "text"."""
     while key in taken:
         key = f"input_{key}"
     return key
 
 
 def as_text_lines(record: Record, result: RequestOutput) -> str:
-    """A line for each sample, its line breaks escaped, so that line i answers prompt i."""
+    """Format a line for each sample, with line breaks escaped, so that line i answers prompt i."""
     escapes = str.maketrans({"\\": "\\\\", "\n": "\\n", "\r": "\\r"})
     return "".join(output.text.translate(escapes) + "\n" for output in result.outputs)

@@ -1,23 +1,30 @@
-"""`eaglejax bench`."""
+"""`eaglejax bench`: time speculative against plain decoding, or time a running server."""
 
 import os
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from itertools import cycle, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Exit, Option
 
-from eaglejax.cli.flags import AsJson, ModelFlags, SamplingFlags, with_flag_groups
-from eaglejax.cli.prompt_files import read_records
+from eaglejax.cli.flags import AsJson, ModelFlags, SamplingFlags, option, with_flag_groups
+from eaglejax.cli.prompt_files import Record, read_records
 from eaglejax.cli.terminal import notes, percentages, show_json, show_table
-from eaglejax.errors import EaglejaxError
+from eaglejax.engine.params import SamplingParams
+from eaglejax.errors import EaglejaxError, error_context
 from eaglejax.serve.options import API_KEY_VARIABLE
 
 if TYPE_CHECKING:
     from eaglejax.measure.bench import Comparison
+    from eaglejax.serve.bench import Latency, ServedSpeed
+    from eaglejax.serve.client import Endpoint, Prompt
 
 DEFAULTS = {"temperature": 0, "max_tokens": 128, "seed": 0}
+MIN_CALLS_PER_CLIENT = 4  # prompts are reused if there are too few
+CONNECT_SECONDS = 10
+SERVER = "A running server"  # a group in `--help`
 
 
 @with_flag_groups
@@ -38,13 +45,16 @@ def bench(
         bool, Option("--scaling", help="Instead, grow the queue and the context tenfold.")
     ] = False,
     server: Annotated[
-        str | None, Option(metavar="ADDRESS", help="Instead, time a running server.")
+        str | None, option(SERVER, "Time this server instead.", metavar="ADDRESS")
     ] = None,
-    api_key: Annotated[str | None, Option(help=f"For --server. Or set {API_KEY_VARIABLE}.")] = None,
-    ssl_ca_certs: Annotated[Path | None, Option(help="Whom to trust, for grpcs://.")] = None,
+    api_key: Annotated[str | None, option(SERVER, f"Its key. Or set {API_KEY_VARIABLE}.")] = None,
+    ssl_ca_certs: Annotated[Path | None, option(SERVER, "The CAs to trust, for grpcs://.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Time speculative against plain decoding: greedy, and 128 new tokens, unless stated."""
+    """Time speculative against plain decoding.
+
+    By default, decoding is greedy and each answer has up to 128 tokens.
+    """
     if server is None and (api_key is not None or ssl_ca_certs is not None):
         raise EaglejaxError("--api-key and --ssl-ca-certs need --server")
     if server is not None and (scaling or model_flags != ModelFlags()):
@@ -65,22 +75,21 @@ def bench(
             raise EaglejaxError(f"{record.source}: bench takes sampling settings only as flags")
     params, concurrency = sampling.over(DEFAULTS), concurrency or [1]
     if server is not None:
-        from eaglejax.cli.bench_server import bench_server, show_speeds
         from eaglejax.serve.client import Endpoint
 
         endpoint = Endpoint(server, api_key or os.environ.get(API_KEY_VARIABLE), ssl_ca_certs)
-        show_speeds(bench_server(endpoint, all_records, every, params, concurrency), as_json)
+        _show_speeds(_bench_server(endpoint, all_records, every, params, concurrency), as_json)
         return
 
-    # Prompts may come round again, and must be processed each time.
-    pair, options = model_flags.load(enable_prefix_caching=False)
+    # Prompts are reused, and must be prefilled each time.
+    loaded, args = model_flags.load(enable_prefix_caching=False)
     from eaglejax.measure import bench
     from eaglejax.measure.prompts import built_in_prompts
     from eaglejax.utils import system
 
-    sets = {name: [record.prompt(pair) for record in records] for name, records in files.items()}
-    sets = sets or {"built-in": built_in_prompts(pair)[::every]}
-    results = bench.bench(pair, options, sets, params, concurrency, pairs or bench.MIN_PAIRS)
+    sets = {name: [record.prompt(loaded) for record in records] for name, records in files.items()}
+    sets = sets or {"built-in": built_in_prompts(loaded)[::every]}
+    results = bench.bench(loaded, args, sets, params, concurrency, pairs or bench.MIN_PAIRS)
     notes.show()
     peak, device_peak = system.peak_bytes(), system.peak_device_bytes()
     equal = all(result.equality.equal for result in results)
@@ -119,10 +128,10 @@ def _show_comparisons(results: Sequence["Comparison"]) -> None:
 
 
 def _scaling(model_flags: ModelFlags, as_json: bool) -> None:
-    pair, options = model_flags.load()
+    loaded, args = model_flags.load()
     from eaglejax.measure.scaling import scaling
 
-    growths = scaling(pair, options)
+    growths = scaling(loaded, args)
     notes.show()
     if as_json:
         show_json({"scaling": list(map(asdict, growths))})
@@ -136,3 +145,70 @@ def _scaling(model_flags: ModelFlags, as_json: bool) -> None:
         for g in growths
     ]
     show_table(("Growing", "From", "Work", "Time", "Memory"), rows)
+
+
+def _bench_server(
+    server: "Endpoint",
+    records: Sequence[Record],
+    every: int,
+    params: SamplingParams,
+    concurrencies: Sequence[int],
+) -> list["ServedSpeed"]:
+    """Time a server at each concurrency, on `records` or else on the built-in prompts."""
+    import grpc
+
+    from eaglejax.serve.bench import ServedSpeed, timed_calls
+
+    try:
+        with server.connect(grpc) as channel:
+            model = server.describe(channel, CONNECT_SECONDS)
+        prompts = [_prompt(record, model) for record in records or _built_in(model)[::every]]
+        # Untimed, as a program's first run is slow.
+        timed_calls(server, [{"prompt_token_ids": [0]}], replace(params, max_tokens=16), 1)
+        speeds = []
+        for clients in concurrencies:
+            calls = list(islice(cycle(prompts), max(len(prompts), MIN_CALLS_PER_CLIENT * clients)))
+            speeds.append(ServedSpeed.of(*timed_calls(server, calls, params, clients), clients))
+        return speeds
+    except grpc.RpcError as error:
+        raise EaglejaxError(f"a call failed: {error.code().name}: {error.details()}") from None
+
+
+def _show_speeds(speeds: Sequence["ServedSpeed"], as_json: bool) -> None:
+    if as_json:
+        show_json({"results": list(map(asdict, speeds))})
+        return
+    rows = {
+        "Concurrency": [str(speed.concurrency) for speed in speeds],
+        "Requests": [str(speed.requests) for speed in speeds],
+        "Tokens/s": [f"{speed.tokens_per_second:.1f}" for speed in speeds],
+        "First token, median / p99": [_milliseconds(s.time_to_first_token) for s in speeds],
+        "Between tokens, median / p99": [_milliseconds(s.time_between_tokens) for s in speeds],
+        "Prompt tokens cached": [f"{speed.cached_share:.0%}" for speed in speeds],
+    }
+    show_table([""] * (1 + len(speeds)), [[label, *cells] for label, cells in rows.items()])
+
+
+def _milliseconds(latency: "Latency | None") -> str:
+    return f"{latency.median * 1e3:.1f} / {latency.p99 * 1e3:.1f} ms" if latency else "-"
+
+
+def _built_in(model: Any) -> list[Record]:
+    from eaglejax.measure.prompts import QUESTIONS, random_prompts
+
+    if model.has_tokenizer:
+        return [Record({"prompt": question}) for question in QUESTIONS]
+    return [Record({"prompt_token_ids": prompt}) for prompt in random_prompts(model.vocab_size)]
+
+
+def _prompt(record: Record, model: Any) -> "Prompt":
+    """Like `Record.prompt`, but leave the tokenising to the server."""
+    from eaglejax.serve.client import request_for
+
+    asked = record.request(lambda: model.has_chat_template)
+    with error_context(record.source):
+        switches = asked.pop("chat_template_kwargs", {})
+        if not isinstance(switches, dict) or switches.keys() - {"enable_thinking"}:
+            raise EaglejaxError("of chat_template_kwargs, a server takes only enable_thinking")
+        request_for(asked := asked | switches, None)  # so that a bad one is named by its line
+    return asked

@@ -1,4 +1,4 @@
-"""`eaglejax cache`."""
+"""`eaglejax cache`: list or clear the compile cache."""
 
 from datetime import datetime
 from typing import Annotated, Any, Literal
@@ -14,12 +14,13 @@ HEADER = ("Region", "Hash", "Size", "Target", "Drafter", "Device", "MB", "Last u
 
 
 def cache(
-    action: Annotated[Literal["list", "clear"], Argument()] = "list", as_json: AsJson = False
+    action: Annotated[Literal["list", "clear"], Argument(help="What to do.")] = "list",
+    as_json: AsJson = False,
 ) -> None:
     """List the compiled programs on disk, or clear them."""
     store = Store()
     try:
-        entries = [_described(entry) for entry in store.entries()]
+        entries = [_describe(entry) for entry in store.entries()]
         if action == "clear":
             store.clear()
     except OSError as error:
@@ -36,7 +37,7 @@ def cache(
         print(f"{summary} (limit {store.limit / 1e9:g} GB)")
 
 
-def _described(entry: Entry) -> dict[str, Any]:
+def _describe(entry: Entry) -> dict[str, Any]:
     return {
         "region": entry.region,
         "hash": entry.path.stem,
@@ -61,7 +62,7 @@ def _row(entry: dict[str, Any]) -> list[str]:
 
 
 def _model(key: Key, role: str) -> str:
-    """Its layers and width, since a key holds no name."""
+    """Describe the target or the drafter by its layers and width, since a key holds no name."""
     own = {name.rpartition(".")[2]: text for name, text in key.items() if name.startswith(role)}
     if not own.keys() >= {"layers", "hidden_size", "dtype"}:
         return key.get(role, "")

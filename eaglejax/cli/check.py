@@ -1,4 +1,4 @@
-"""`eaglejax check`."""
+"""`eaglejax check`: report on a head, and on what int8 changes."""
 
 import json
 from collections.abc import Iterator
@@ -18,15 +18,18 @@ if TYPE_CHECKING:
 
 @with_flag_groups
 def check(model_flags: ModelFlags, as_json: AsJson = False) -> None:
-    """Show how a head was read, and measure how well it drafts and what int8 costs."""
-    pair, options = model_flags.load()
+    """Measure how well a head drafts, and what int8 changes.
+
+    The report also shows how the head's checkpoint was read.
+    """
+    loaded, args = model_flags.load()
     from eaglejax.checkpoint.quantised.rounding import INT8
     from eaglejax.measure.agreement import measure_agreement
     from eaglejax.measure.check import check_head
 
-    is_rounded = model_flags.arguments().get("quantization") == INT8
-    report = None if is_rounded and pair.head is None else check_head(pair, options)
-    agreement = measure_agreement(pair, options, model_flags.load_unrounded) if is_rounded else None
+    is_int8 = model_flags.arguments().get("quantization") == INT8
+    report = None if is_int8 and loaded.head is None else check_head(loaded, args)
+    agreement = measure_agreement(loaded, args, model_flags.load_unrounded) if is_int8 else None
     if as_json:
         of_head = asdict(report) | {"equal": report.equality.equal} if report else {}
         show_json(of_head | ({"agreement": asdict(agreement)} if agreement else {}))

@@ -1,4 +1,4 @@
-"""`eaglejax compile`."""
+"""`eaglejax compile`: compile ahead of time, and report each step's memory and cost."""
 
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
@@ -22,15 +22,18 @@ if TYPE_CHECKING:
 
 @with_flag_groups
 def compile_steps(
-    device: Annotated[str, Option(help=f"{', '.join(ACCELERATORS)}.")],
+    device: Annotated[str, Option(help=f"One of {', '.join(ACCELERATORS)}.")],
     model_flags: ModelFlags,
     batch: Annotated[
         list[int] | None, Option(min=1, help="Sequences in a step; may be repeated.  [default: 1]")
     ] = None,
-    context: Annotated[int, Option(min=1, help="Each one's length, for the bounds.")] = 1024,
+    context: Annotated[int, Option(min=1, help="Tokens in each, for the bounds.")] = 1024,
     as_json: AsJson = False,
 ) -> None:
-    """Compile a preset's steps for a TPU or GPU, with neither the device nor the weights."""
+    """Compile a preset's steps for a TPU or GPU.
+
+    This needs neither the device nor the weights.
+    """
     kind, arguments = accelerator(device), model_flags.arguments()
     if model_flags.config is None or model_flags.model is not None:
         raise EaglejaxError("compile reads the models' shapes from --config, not from --model")
@@ -39,8 +42,8 @@ def compile_steps(
     from eaglejax.measure.shapes import abstract_setup
 
     notes.listen()
-    pair, options, count = abstract_setup(model_flags.config, arguments, kind.dtype)
-    engine = AotEngine(pair, options, kind, compile_only_devices(kind, count))
+    loaded, args, count = abstract_setup(model_flags.config, arguments, kind.dtype)
+    engine = AotEngine(loaded, args, kind, compile_only_devices(kind, count))
     with progress_bar() as bar:
         calls = bar.track(engine.calls(sorted(set(batch or [1])), context), description="Compiling")
         report = engine.report([engine.compile(*call, context) for call in calls], context)

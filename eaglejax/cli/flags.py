@@ -1,91 +1,90 @@
-"""The flags that several commands share."""
+"""The groups of flags that commands share: the model's, sampling's and structured output's."""
 
 import inspect
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, fields, is_dataclass, replace
-from functools import wraps
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, fields, is_dataclass, make_dataclass, replace
+from functools import partial, wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin
 
 from typer import Option
 
 from eaglejax.cli.terminal import notes
-from eaglejax.engine.args import EngineArgs
+from eaglejax.engine.args import MODEL, EngineArgs
 from eaglejax.engine.params import SamplingParams, with_defaults
 from eaglejax.errors import EaglejaxError, check_names
+from eaglejax.grammar.params import StructuredOutputsParams
 from eaglejax.presets import DEFAULT_MODEL, preset_names, read_config
-from eaglejax.utils.keys import parse_json
+from eaglejax.utils.keys import RepeatedKeyError, parse_json
+from eaglejax.utils.textfiles import read_text
 
 if TYPE_CHECKING:
     from eaglejax.engine.loading import LoadedModels
     from eaglejax.models.target import Target
 
+
+def option(group: str, help_text: str, *names: str, **settings: Any) -> Any:
+    """Declare a flag that `--help` lists under the heading `group`."""
+    return Option(*names, help=help_text, rich_help_panel=group, **settings)
+
+
 AsJson = Annotated[bool, Option("--json", help="Report as JSON.")]
 Colour = Annotated[bool, Option("--color", help="Show accepted drafts in green.")]
-Model = Annotated[str | None, Option(help=f"A Hub name or a folder.  [default: {DEFAULT_MODEL}]")]
 Config = Annotated[
-    str | None, Option(metavar="FILE", help="A YAML or JSON file, or a preset. Flags win.")
+    str | None, option(MODEL, "A YAML or JSON file, or a preset. Flags win.", metavar="FILE")
 ]
-Dtype = Annotated[str | None, Option(help="auto, float32, bfloat16 or float16.")]
-Quantization = Annotated[
-    str | None, Option(help="int8 rounds the weights while loading, which changes answers.")
-]
-Revision = Annotated[str | None, Option(help="The model's branch, tag or commit on the Hub.")]
-TrustSpecialTokens = Annotated[
-    bool | None, Option(help="Read special tokens spelt in a message as tokens, not as text.")
-]
+_ENGINE_FIELDS = {field.name: field for field in fields(EngineArgs)}
+_sampling, _structured = partial(option, "Sampling"), partial(option, "Structured output")
+
+
+def engine_option(name: str, **settings: Any) -> Any:
+    """Declare the flag for one of `EngineArgs`, with that field's help, group and default."""
+    field = _ENGINE_FIELDS[name]
+    default = ("on" if field.default else "off") if field.type is bool else field.default
+    suffix = "" if default is None else f"  [default: {default}]"
+    return option(field.metadata["group"], field.metadata["help"] + suffix, **settings)
+
+
+def _engine_flag(name: str) -> Any:
+    """Return the annotation of that flag. It is None unless given, and takes a dict as JSON."""
+    types: Any = get_args(_ENGINE_FIELDS[name].type) or [_ENGINE_FIELDS[name].type]
+    if any(get_origin(each) is Mapping for each in types):
+        return Annotated[str | None, engine_option(name, metavar="JSON")]
+    return Annotated[types[0] | None, engine_option(name)]
+
+
+_EngineFlags: Any = make_dataclass(
+    "_EngineFlags", [(name, _engine_flag(name), None) for name in _ENGINE_FIELDS], frozen=True
+)
 
 
 @dataclass(frozen=True)
-class ModelFlags:
-    model: Model = None
-    revision: Revision = None
-    trust_remote_code: Annotated[bool | None, Option(help="A model's code is never run.")] = None
-    speculative_config: Annotated[
-        str | None, Option(metavar="JSON", help="An object, auto (the default), or null for none.")
-    ] = None
+class ModelFlags(_EngineFlags):
+    """A flag for each field of `EngineArgs`, and `--config`."""
+
     config: Config = None
-    dtype: Dtype = None
-    max_model_len: Annotated[int | None, Option(help="The longest prompt plus answer.")] = None
-    max_num_seqs: Annotated[int | None, Option(help="Sequences in the batch at once.")] = None
-    max_num_batched_tokens: Annotated[int | None, Option(help="Tokens in one step.")] = None
-    block_size: Annotated[int | None, Option(help="Tokens in a KV page.")] = None
-    num_blocks: Annotated[int | None, Option(help="Pages in the KV pool.")] = None
-    gpu_memory_utilization: Annotated[float | None, Option(help="The share to use.")] = None
-    enable_prefix_caching: Annotated[bool | None, Option(help="On by default.")] = None
-    tensor_parallel_size: Annotated[int | None, Option(help="Devices that share the model.")] = None
-    enforce_eager: Annotated[bool | None, Option(help="Run op by op, to debug.")] = None
-    attention_backend: Annotated[str | None, Option(help="auto, xla, tpu, gpu or mosaic.")] = None
-    seed: Annotated[int | None, Option(help="Seeds the requests that have no seed.")] = None
-    logprobs_mode: Annotated[
-        str | None, Option(help="raw_logprobs (the default) or processed_logprobs.")
-    ] = None
-    quantization: Quantization = None
-    override_generation_config: Annotated[
-        str | None, Option(metavar="JSON", help="Keys of generation_config.json; null removes one.")
-    ] = None
-    trust_special_tokens: TrustSpecialTokens = None
 
     def arguments(self) -> dict[str, Any]:
-        """Those of `LLM`: the config file's, then the flags'."""
+        """Return `LLM`'s arguments: the config file's, overridden by the flags."""
         stored = read_config(self.config).arguments if self.config is not None else {}
         known = [field.name for field in fields(self) if field.name != "config"]
         check_names(f"setting in {self.config}:", stored, known)
-        arguments = {"model": DEFAULT_MODEL} | stored | _stated(self)
+        arguments = {"model": DEFAULT_MODEL} | stored | _given(self)
         arguments.pop("config", None)
         if self.model in preset_names() and not Path(self.model).exists():
             raise EaglejaxError(f"{self.model} is a preset: give it as --config, not --model")
         if isinstance(text := arguments.get("speculative_config"), str):
-            stated, before = _parse_speculation(text), stored.get("speculative_config")
+            given, before = _parse_speculation(text), stored.get("speculative_config")
             # A flag adjusts the file's drafter, unless it names another.
-            if isinstance(stated, dict) and isinstance(before, dict):
-                stated = stated if stated.keys() & {"model", "method"} else before | stated
-            arguments["speculative_config"] = stated
+            if isinstance(given, dict) and isinstance(before, dict):
+                given = given if given.keys() & {"model", "method"} else before | given
+            arguments["speculative_config"] = given
         if isinstance(text := arguments.get("override_generation_config"), str):
             arguments["override_generation_config"] = _parse_overrides(text)
         return arguments
 
     def load(self, **defaults: Any) -> tuple["LoadedModels", EngineArgs]:
+        """Load the models. The config file and the flags override `defaults`."""
         from eaglejax.engine.loading import load_models
 
         notes.listen()
@@ -93,7 +92,7 @@ class ModelFlags:
         return load_models(args), args
 
     def load_unrounded(self) -> "Target":
-        """The same target, as its checkpoint holds it."""
+        """Load the same target as its checkpoint holds it, without `--quantization`."""
         from eaglejax.engine.loading import load_models
 
         args = replace(EngineArgs(**self.arguments()), speculative_config=None, quantization=None)
@@ -102,26 +101,69 @@ class ModelFlags:
 
 @dataclass(frozen=True)
 class SamplingFlags:
-    temperature: Annotated[float | None, Option(help="0 is greedy.")] = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    seed: Annotated[int | None, Option(help="Makes every answer repeatable.")] = None
-    max_tokens: Annotated[int | None, Option(help="The most new tokens.")] = None
-    stop: Annotated[list[str] | None, Option(help="A stop string; may be repeated.")] = None
-    ignore_eos: bool | None = None
+    """Flags for the common fields of `SamplingParams`."""
+
+    temperature: Annotated[float | None, _sampling("0 is greedy.")] = None
+    top_k: Annotated[int | None, _sampling("Keep only this many of the likeliest tokens.")] = None
+    top_p: Annotated[float | None, _sampling("Keep the top tokens that sum to this.")] = None
+    min_p: Annotated[
+        float | None, _sampling("Drop tokens below this share of the top probability.")
+    ] = None
+    seed: Annotated[int | None, _sampling("Makes every answer repeatable.")] = None
+    max_tokens: Annotated[int | None, _sampling("The most new tokens.")] = None
+    stop: Annotated[list[str] | None, _sampling("A stop string; may be repeated.")] = None
+    ignore_eos: Annotated[bool | None, _sampling("Go on past the end-of-sequence token.")] = None
 
     def __post_init__(self) -> None:
         self.over({})  # refuse a bad value before the model loads
 
     def over(self, defaults: Any) -> SamplingParams:
-        return with_defaults(_stated(self), defaults)
+        """Return `defaults`, overridden by the flags that were given."""
+        return with_defaults(_given(self), defaults)
+
+
+@dataclass(frozen=True)
+class StructuredOutputFlags:
+    """Flags for the fields of `StructuredOutputsParams`."""
+
+    json_schema: Annotated[Path | None, _structured("Answer to this file's JSON schema.")] = None
+    json_object: Annotated[bool, _structured("Answer with a JSON object.", "--json-object")] = False
+    regex: Annotated[str | None, _structured("The whole answer must match this.")] = None
+    choice: Annotated[list[str] | None, _structured("A possible answer; may be repeated.")] = None
+    grammar: Annotated[Path | None, _structured("A file in Lark's syntax or GBNF.")] = None
+    structured_outputs: Annotated[
+        str | None, _structured("StructuredOutputsParams' fields, as an object.", metavar="JSON")
+    ] = None
+
+    def params(self) -> StructuredOutputsParams | None:
+        files = {"json": self.json_schema, "grammar": self.grammar}
+        flags = {name: read_text(path.expanduser()) for name, path in files.items() if path}
+        others = {
+            "json_object": self.json_object or None,
+            "regex": self.regex,
+            "choice": self.choice,
+        }
+        given = flags | {name: value for name, value in others.items() if value is not None}
+        if self.structured_outputs is None:
+            return StructuredOutputsParams.parse(given) if given else None
+        try:
+            more = parse_json(self.structured_outputs)
+        except RepeatedKeyError as error:
+            raise EaglejaxError(f"--structured-outputs: {error}") from None
+        except (ValueError, RecursionError) as error:
+            raise EaglejaxError(f"--structured-outputs is not JSON: {error}") from None
+        if not isinstance(more, dict):
+            return StructuredOutputsParams.parse(more)
+        if twice := more.keys() & given:
+            raise EaglejaxError(f"--structured-outputs and another flag both state {min(twice)}")
+        return StructuredOutputsParams.parse(more | given)
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Let a command take a dataclass of flags as one parameter, which typer cannot.
 
-    A flag that two groups have is the later one's: beside sampling flags, `--seed` is a request's.
+    If two groups have the same flag, the later one gets it: so `--seed` is the request's seed in a
+    command that has sampling flags.
     """
     own = inspect.signature(command).parameters.values()
     groups: dict[str, Any] = {
@@ -142,7 +184,7 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     return grouped
 
 
-def _stated(flags: Any) -> dict[str, Any]:
+def _given(flags: Any) -> dict[str, Any]:
     return {name: value for name, value in asdict(flags).items() if value is not None}
 
 

@@ -1,4 +1,4 @@
-"""`eaglejax generate`."""
+"""`eaglejax generate`: stream one answer, or answer a file of prompts."""
 
 import os
 import secrets
@@ -11,10 +11,16 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 from eaglejax.cli.answers import as_json_lines, as_text_lines, open_output, write
-from eaglejax.cli.flags import AsJson, Colour, ModelFlags, SamplingFlags, with_flag_groups
-from eaglejax.cli.form_flags import FormFlags
+from eaglejax.cli.flags import (
+    AsJson,
+    Colour,
+    ModelFlags,
+    SamplingFlags,
+    StructuredOutputFlags,
+    with_flag_groups,
+)
 from eaglejax.cli.prompt_files import Record, read_records
-from eaglejax.cli.terminal import notes, show_round, show_table
+from eaglejax.cli.terminal import notes, show_answer, show_round, show_table
 from eaglejax.engine.outputs import CompletionOutput
 from eaglejax.engine.params import SamplingParams
 from eaglejax.errors import UNSEEDED, EaglejaxError
@@ -30,14 +36,14 @@ if TYPE_CHECKING:
 def generate(
     model_flags: ModelFlags,
     sampling: SamplingFlags,
-    form: FormFlags,
-    text: Annotated[str | None, Argument(metavar="[PROMPT]", help="The user's message.")] = None,
+    structured: StructuredOutputFlags,
+    text: Annotated[str | None, Argument(metavar="PROMPT", help="The user's message.")] = None,
     prompt: Annotated[str | None, Option(help="The same as PROMPT.")] = None,
     prompts: Annotated[Path | None, Option(help="A text, JSON Lines or CSV file.")] = None,
     output: Annotated[Path | None, Option(help="JSON Lines, or text if it ends in .txt.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the --output file.")] = False,
     raw: Annotated[bool, Option("--raw", help="Leave out the chat template.")] = False,
-    compare: Annotated[bool, Option("--compare", help="Then race plain decoding.")] = False,
+    compare: Annotated[bool, Option("--compare", help="Then time plain decoding.")] = False,
     color: Colour = False,
     as_json: AsJson = False,
 ) -> None:
@@ -61,59 +67,60 @@ def generate(
 
     for record in records:
         record.params(SamplingParams())  # a bad setting is refused before the model loads
-    formed = {"structured_outputs": form.params()}
-    sampling.over(formed)  # a conflict too is refused before the model loads
+    constraint = {"structured_outputs": structured.params()}
+    sampling.over(constraint)  # a conflict too is refused before the model loads
 
     with open_output(output, overwrite) as file:  # a bad name fails before the model loads
-        pair, options = model_flags.load()
+        loaded, args = model_flags.load()
         from eaglejax.engine.batch import Batch
         from eaglejax.engine.engine import Engine
 
-        defaults = sampling.over({**pair.sampling_defaults, **formed})
+        defaults = sampling.over({**loaded.sampling_defaults, **constraint})
         params = [record.params(defaults) for record in records]
-        read = [record.prompt(pair, raw) for record in records]
-        show = partial(show_round, colour_with=pair.tokenizer if color else None)
+        read = [record.prompt(loaded, raw) for record in records]
+        colour_with = loaded.tokenizer if color else None
         if compare:
-            _compare(pair, options, read[0], params[0], show)
+            _compare(loaded, args, read[0], params[0], partial(show_round, colour_with=colour_with))
             return
-        batch = Batch(Engine(pair, options), read, params)
+        batch = Batch(Engine(loaded, args), read, params)
         notes.show()
         if streams:
-            for delta in batch.rounds():
-                show(delta)
+            show_answer(batch.rounds(), colour_with)
             return
-        for result, record in zip(batch.results(show_progress=True), records, strict=True):
+        results = batch.results(show_progress=not file.isatty())  # a bar would run into the answers
+        for result, record in zip(results, records, strict=True):
             write(file, (as_text_lines if as_text else as_json_lines)(record, result))
 
 
 def _compare(
-    pair: "LoadedModels",
-    options: "EngineArgs",
+    loaded: "LoadedModels",
+    args: "EngineArgs",
     prompt: "Prompt",
     params: SamplingParams,
     show: Callable[[CompletionOutput], None],
 ) -> None:
+    """Stream the speculative answer, then time plain decoding of the same prompt."""
     from eaglejax.engine.batch import Batch
     from eaglejax.measure.bench import EnginePair, sized_for_one
     from eaglejax.measure.runs import timed_run
 
     if params.seed in UNSEEDED:  # both must draw the same noise
-        seed = secrets.randbits(63) if options.seed in UNSEEDED else options.seed
+        seed = secrets.randbits(63) if args.seed in UNSEEDED else args.seed
         params = replace(params, seed=seed)
-    rivals = EnginePair(pair, sized_for_one(options, pair, [prompt], params))
-    Batch(rivals.plain, [prompt], params)  # a bad prompt is refused before the long work
+    engines = EnginePair(loaded, sized_for_one(args, loaded, [prompt], params))
+    Batch(engines.plain, [prompt], params)  # a bad prompt is refused before the long work
     notes.show()
-    rivals.warm_up()
-    drafted = timed_run(rivals.speculative, [prompt], params, show)
-    race = rivals.summary("prompt", [timed_run(rivals.plain, [prompt], params)], [drafted])
+    engines.warm_up()  # so nothing compiles, or reports progress, during the answer
+    drafted = timed_run(engines.speculative, [prompt], params, show)
+    result = engines.summary("prompt", [timed_run(engines.plain, [prompt], params)], [drafted])
     print()
     rows = [
-        ("Tokens a round", f"{race.acceptance.tokens_per_round:.2f}"),
-        ("Speculative", f"{race.speculative.tokens_per_second:.1f} tokens/s"),
-        ("Plain", f"{race.plain.tokens_per_second:.1f} tokens/s"),
-        ("Speed-up", f"{race.speedup:.2f}x"),
-        ("Same tokens", str(race.equality)),
+        ("Tokens a round", f"{result.acceptance.tokens_per_round:.2f}"),
+        ("Speculative", f"{result.speculative.tokens_per_second:.1f} tokens/s"),
+        ("Plain", f"{result.plain.tokens_per_second:.1f} tokens/s"),
+        ("Speed-up", f"{result.speedup:.2f}x"),
+        ("Same tokens", str(result.equality)),
     ]
     show_table(("", ""), rows)
-    if not race.equality.equal:
+    if not result.equality.equal:
         raise Exit(1)

@@ -1,4 +1,4 @@
-"""`eaglejax serve`."""
+"""`eaglejax serve`: run the gRPC server, and the HTTP one if asked, until a signal."""
 
 import asyncio
 import os
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import uvloop
 from typer import Exit, Option
 
-from eaglejax.cli.flags import ModelFlags, with_flag_groups
+from eaglejax.cli.flags import ModelFlags, option, with_flag_groups
 from eaglejax.cli.terminal import notes
 from eaglejax.serve.options import API_KEY_VARIABLE, ServerOptions
 
@@ -19,25 +19,29 @@ if TYPE_CHECKING:
     from eaglejax.engine.engine import Engine
     from eaglejax.serve.server import Ending
 
+HTTP, SECURITY = "OpenAI's API", "Security"  # groups in `--help`
+
 
 @with_flag_groups
 def serve(
     model_flags: ModelFlags,
     host: Annotated[str, Option(help="The address to listen on.")] = ServerOptions.host,
-    port: Annotated[int, Option(help="0 picks a free one.")] = ServerOptions.port,
+    port: Annotated[int, Option(help="The gRPC port; 0 picks a free one.")] = ServerOptions.port,
     metrics_port: Annotated[int | None, Option(help="Serve Prometheus metrics here.")] = None,
-    http_port: Annotated[int | None, Option(help="Serve OpenAI's API here, through smg.")] = None,
-    tool_call_parser: Annotated[str | None, Option(help="smg's name for one.")] = None,
-    reasoning_parser: Annotated[str | None, Option(help="smg's name for one.")] = None,
+    http_port: Annotated[int | None, option(HTTP, "Serve it on this port, through smg.")] = None,
+    tool_call_parser: Annotated[str | None, option(HTTP, "smg's parser of tool calls.")] = None,
+    reasoning_parser: Annotated[str | None, option(HTTP, "smg's parser of reasoning.")] = None,
     served_model_name: Annotated[str | None, Option(help="What clients call the model.")] = None,
     api_key: Annotated[
-        str | None, Option(help=f"Require this bearer token. Or set {API_KEY_VARIABLE}.")
+        str | None, option(SECURITY, f"Require this bearer token. Or set {API_KEY_VARIABLE}.")
     ] = None,
     allow_unauthenticated: Annotated[
-        bool, Option("--allow-unauthenticated", help="Listen beyond loopback with no key.")
+        bool, option(SECURITY, "Listen beyond loopback with no key.", "--allow-unauthenticated")
     ] = False,
-    ssl_certfile: Annotated[Path | None, Option(help="A PEM certificate chain, for TLS.")] = None,
-    ssl_keyfile: Annotated[Path | None, Option(help="Its PEM key.")] = None,
+    ssl_certfile: Annotated[
+        Path | None, option(SECURITY, "A PEM certificate chain, for TLS.")
+    ] = None,
+    ssl_keyfile: Annotated[Path | None, option(SECURITY, "Its PEM key.")] = None,
     max_queue: Annotated[
         int, Option(help="Samples that may be open beyond --max-num-seqs.")
     ] = ServerOptions.max_queue,
@@ -45,7 +49,10 @@ def serve(
         float, Option(help="How long open calls get after SIGTERM.")
     ] = ServerOptions.drain_seconds,
 ) -> None:
-    """Serve a model over gRPC, in vLLM's protocol and in eaglejax.v1, and in OpenAI's API."""
+    """Serve a model over gRPC and OpenAI's API.
+
+    The gRPC port speaks vLLM's protocol and eaglejax.v1.
+    """
     options = ServerOptions(
         model_name=served_model_name or str(model_flags.arguments()["model"]),
         host=host,
@@ -54,7 +61,7 @@ def serve(
         http_port=http_port,
         tool_call_parser=tool_call_parser,
         reasoning_parser=reasoning_parser,
-        # Not by typer, which takes an empty variable for none, and so would leave the door open.
+        # Read here, since typer takes an empty variable as unset, and no key would be required.
         api_key=os.environ.get(API_KEY_VARIABLE) if api_key is None else api_key,
         allow_unauthenticated=allow_unauthenticated,
         ssl_certfile=ssl_certfile,
@@ -70,7 +77,7 @@ def serve(
         notes.show()
         return engine
 
-    # uvloop takes a quarter off the cost of a message, which a CPU's model would otherwise lose.
+    # uvloop cuts a message's cost by a quarter. On a CPU, that time comes out of the model's.
     ending = uvloop.run(_run(load, options))
     notes.show()
     if ending.stuck:  # an ordinary exit would wait for the compiles, or for a hung device

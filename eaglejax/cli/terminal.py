@@ -1,14 +1,17 @@
-"""Showing text that a user or a model wrote, without letting it act on the terminal."""
+"""The commands' output: answers, tables and log lines, with control characters escaped."""
 
 import json
 import logging
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
+from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.table import Table
+
+from eaglejax.progress import is_muted, muted_once_started
 
 if TYPE_CHECKING:
     from eaglejax.engine.outputs import CompletionOutput
@@ -19,11 +22,22 @@ GREEN, RESET = "\x1b[32m", "\x1b[0m"
 
 
 def inert(text: str) -> str:
+    """Escape control characters, so that a user's or a model's text cannot act on the terminal."""
     return _CONTROLS.sub(lambda control: f"\\x{ord(control[0]):02x}", text)
 
 
+def show_answer(
+    rounds: Generator["CompletionOutput", None, None], colour_with: "Tokenizer | None"
+) -> None:
+    """Print an answer as it is decoded, and only then whatever was logged meanwhile."""
+    with closing(muted_once_started(rounds)) as deltas:
+        for delta in deltas:
+            show_round(delta, colour_with)
+    notes.show()
+
+
 def show_round(delta: "CompletionOutput", colour_with: "Tokenizer | None" = None) -> None:
-    """Print a round's text at once; given a tokenizer, with its accepted drafts in green."""
+    """Print a round's text. Given a tokenizer, show its accepted drafts in green."""
     drafted = 0
     if colour_with is not None and (accepted := sum(delta.accepted)):
         # Counted from the end, since the start may be text that an earlier round held back.
@@ -51,28 +65,37 @@ def percentages(shares: Sequence[float]) -> str:
 
 
 class Notes(logging.Handler):
-    """The library's log, held back until the input has proved good: an error stands alone."""
+    """Prints the library's log on standard error, when it cannot be in the way.
+
+    Lines are held until the input has been checked, so that an error stands alone. They are also
+    held while an answer is streaming.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self._held: list[str] | None = []
+        self._held: list[str] = []
+        self._is_holding = True
 
     def emit(self, record: logging.LogRecord) -> None:
-        line = inert(record.getMessage())
-        waited = getattr(record, "seconds", 0)
-        if self._held is None or waited:  # a long wait must not be silent
-            print(line, file=sys.stderr)
-        else:
-            self._held.append(line)
+        self._held.append(inert(record.getMessage()))
+        is_reminder = getattr(record, "seconds", 0)  # a long wait must not be silent
+        if not is_muted() and (is_reminder or not self._is_holding):
+            self._print_held()
 
     def listen(self) -> None:
+        """Start to collect the log, and hold it until `show`."""
         logger = logging.getLogger("eaglejax")
         logger.setLevel(logging.INFO)
         logger.addHandler(self)
-        self._held = []
+        self._held, self._is_holding = [], True
 
     def show(self) -> None:
-        held, self._held = self._held or [], None
+        """Print the lines held so far, and later ones as they come."""
+        self._is_holding = False
+        self._print_held()
+
+    def _print_held(self) -> None:
+        held, self._held = self._held, []
         for line in held:
             print(line, file=sys.stderr)
 

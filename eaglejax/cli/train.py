@@ -1,24 +1,17 @@
-"""`eaglejax train`."""
+"""`eaglejax train`: turn flags into a training job, and run it."""
 
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-from eaglejax.cli.flags import (
-    Config,
-    Dtype,
-    Model,
-    ModelFlags,
-    Quantization,
-    Revision,
-    TrustSpecialTokens,
-)
+from eaglejax.cli.flags import Config, ModelFlags, engine_option, option
 from eaglejax.errors import EaglejaxError
 
 Count = int | None
 Minutes = float | None
-OF_THE_TARGET = (
+DATA, TRAINING, HEAD = "Data", "Training", "Head"  # groups in `--help`
+TARGET_SETTINGS = (
     "model",
     "revision",
     "dtype",
@@ -30,49 +23,54 @@ OF_THE_TARGET = (
 
 def train(
     output: Annotated[Path, Option(help="The folder for the head, its corpus and checkpoints.")],
-    model: Model = None,
-    revision: Revision = None,
+    model: Annotated[str | None, engine_option("model")] = None,
+    revision: Annotated[str | None, engine_option("revision")] = None,
     config: Config = None,
-    dtype: Dtype = None,
-    quantization: Quantization = None,
+    dtype: Annotated[str | None, engine_option("dtype")] = None,
+    quantization: Annotated[str | None, engine_option("quantization")] = None,
     data: Annotated[
-        Path | None, Option(help="Conversations or prompts, as JSON, JSON Lines, CSV or text.")
+        Path | None, option(DATA, "Conversations or prompts, as JSON, JSON Lines, CSV or text.")
     ] = None,
-    trust_special_tokens: TrustSpecialTokens = None,
+    trust_special_tokens: Annotated[bool | None, engine_option("trust_special_tokens")] = None,
     regenerate: Annotated[
-        bool, Option("--regenerate", help="Replace the data's answers with the target's.")
+        bool, option(DATA, "Replace the data's answers with the target's.", "--regenerate")
     ] = False,
     corpus_minutes: Annotated[
-        Minutes, Option(help="Time for the corpus. With no budget and no data: 60.")
+        Minutes, option(DATA, "Time for the corpus. With no budget and no data: 60.")
     ] = None,
-    corpus_tokens: Annotated[Count, Option(help="Tokens in the corpus.")] = None,
-    train_minutes: Annotated[Minutes, Option(help="Time for training. With no budget: 30.")] = None,
-    train_steps: Annotated[Count, Option(help="Steps of training.")] = None,
-    max_length: Annotated[int, Option(help="The most tokens in a conversation.")] = 512,
-    from_head: Annotated[str | None, Option(help="Go on training this head.")] = None,
+    corpus_tokens: Annotated[Count, option(DATA, "Tokens in the corpus.")] = None,
+    train_minutes: Annotated[
+        Minutes, option(TRAINING, "Time for training. With no budget: 30.")
+    ] = None,
+    train_steps: Annotated[Count, option(TRAINING, "Steps of training.")] = None,
+    max_length: Annotated[int, option(DATA, "The most tokens in a conversation.")] = 512,
+    from_head: Annotated[str | None, option(HEAD, "Go on training this head.")] = None,
     method: Annotated[
-        str | None, Option(help="A new head's kind: eagle3 (the default), dflash or dspark.")
+        str | None, option(HEAD, "A new head's kind: eagle3 (the default), dflash or dspark.")
     ] = None,
-    head_width: Annotated[Count, Option(help="A new head's width, if not the target's.")] = None,
-    head_layers: Annotated[Count, Option(help="A new DFlash or DSpark head's layers.")] = None,
+    head_width: Annotated[Count, option(HEAD, "A new head's width, if not the target's.")] = None,
+    head_layers: Annotated[Count, option(HEAD, "A new DFlash or DSpark head's layers.")] = None,
     head_drafts: Annotated[
-        Count, Option(help="The tokens that a new DFlash or DSpark head drafts in a pass.")
+        Count, option(HEAD, "The tokens that a new DFlash or DSpark head drafts in a pass.")
     ] = None,
     layout: Annotated[
-        str, Option(help="speculators (vLLM), specforge (SGLang and vLLM), eaglejax, or auto.")
+        str, option(HEAD, "speculators (vLLM), specforge (SGLang and vLLM), eaglejax, or auto.")
     ] = "auto",
     tensor_parallel_size: Annotated[
-        Count, Option(help="Devices that share the work. By default, as many as can.")
+        Count, option(TRAINING, "Devices that share the work. By default, as many as can.")
     ] = None,
     overwrite: Annotated[
         bool, Option("--overwrite", help="Replace a head that train wrote in the folder.")
     ] = False,
 ) -> None:
-    """Train a head, on your data or on text that the target writes. Run it again to resume."""
+    """Train a head, on your data or on text that the target writes.
+
+    Run the same command again to resume.
+    """
     flags = dict(locals())
-    stated = {name: flags.pop(name) for name in ("config", *OF_THE_TARGET)}
-    settings = ModelFlags(**stated).arguments()
-    flags.update({name: settings.pop(name) for name in OF_THE_TARGET if name in settings})
+    given = {name: flags.pop(name) for name in ("config", *TARGET_SETTINGS)}
+    settings = ModelFlags(**given).arguments()
+    flags.update({name: settings.pop(name) for name in TARGET_SETTINGS if name in settings})
     if settings:
         raise EaglejaxError(
             f"training has no use for {', '.join(settings)} in {config}: remove "

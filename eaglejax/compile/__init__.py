@@ -1,1 +1,1 @@
-"""Compiled programs that outlive the process: their keys, and the folder that keeps them."""
+"""The compile cache, which keeps the engine's programs between runs, and XLA's options."""

@@ -1,7 +1,4 @@
-"""Why a program was not in the cache.
-
-Load a program if it was ever compiled here; otherwise compile it and keep it.
-"""
+"""The compile cache: load a program that was compiled before, or compile it and store it."""
 
 import copyreg
 import logging
@@ -21,27 +18,9 @@ from eaglejax.compile.store import Entry, Key, Store
 from eaglejax.errors import one_line
 from eaglejax.progress import reported
 
-FIELDS_SHOWN = 4
-
-
-def explain_miss(key: Key, entries: Iterable[Entry]) -> str | None:
-    """The fields in which the nearest entry differs, or None if there is nothing to tell."""
-    others = filter(None, (entry.key() for entry in entries))
-    changes = min((_changes(other, key) for other in others), key=len, default=[])
-    if len(changes) > FIELDS_SHOWN:
-        changes[FIELDS_SHOWN:] = [f"and {len(changes) - FIELDS_SHOWN} more"]
-    return "; ".join(changes) or None
-
-
-def _changes(old: Key, new: Key) -> list[str]:
-    return [
-        f"{name} ({old.get(name) or 'unset'} -> {new.get(name) or 'unset'})"
-        for name in new | old
-        if old.get(name) != new.get(name)
-    ]
-
-
 log = logging.getLogger(__name__)
+
+FIELDS_SHOWN = 4  # in the explanation of a miss
 
 # An array's type holds this marker, and compares it by identity. Were it pickled as a copy, a
 # loaded program's results could not be carried through the loops of a new one.
@@ -51,15 +30,15 @@ _lowering = threading.local()
 
 
 def mark_provisional() -> None:
-    """The program that this thread is lowering rests on more than its key, so it is not kept."""
+    """Keep the program that this thread is lowering out of the cache: its key does not cover it."""
     _lowering.is_provisional = True
 
 
 class CompileCache:
-    """`device` is any one of those that the programs run on.
+    """Loads or compiles an engine's programs. A region is one step, such as "verify", at any size.
 
-    A miss of a region's first program is explained in the log. Later sizes would only repeat the
-    reason, in the middle of an answer, so theirs are debug messages, like those of `minor` regions.
+    `device` is any one of those that the programs run on. A region's first compile is reported at
+    once. Its other sizes, and all of the `minor` regions, are reported only if they are slow.
     """
 
     def __init__(self, device: Any, minor: Iterable[str] = ()) -> None:
@@ -67,16 +46,22 @@ class CompileCache:
         self._quiet = set(minor)
 
     def program(self, region: str, arguments: Key, lower: Callable[[], Lowered]) -> Compiled:
-        """`arguments` must describe all that `lower` reads. A hit does not call it."""
-        first, work = region not in self._quiet, f"compiling {region}"
-        self._quiet.add(region)  # now, since other sizes may be compiling in other threads
+        """Return the program that `lower` would give. A hit does not call `lower`.
+
+        So `arguments` must describe everything that `lower` reads.
+        """
+        compiling = reported(f"compiling {region}", at_once=region not in self._quiet)
+        self._quiet.add(region)  # before compiling, as other threads may be on other sizes
         if not self._store.open(region):
-            with reported(work, at_once=first):
+            with compiling:
                 return lower().compile()
         key = arguments | environment(self._device)
         if (compiled := self._load(region, key)) is None:
-            explained = self._log_miss(region, key, logging.INFO if first else logging.DEBUG)
-            with reported(work, at_once=first and not explained):
+            if log.isEnabledFor(logging.DEBUG):
+                log.debug(
+                    "compiling %s: %s", region, _explain_miss(key, self._store.entries(region))
+                )
+            with compiling:
                 _lowering.is_provisional = False
                 compiled = _compile_afresh(lower())
             if not _lowering.is_provisional:
@@ -101,29 +86,39 @@ class CompileCache:
         try:
             device_ids = [device.id for device in executable.local_devices()]
             program = pickle.dumps((serialize(compiled), device_ids))
-        except Exception as error:  # it calls back into this process, as an interpreted kernel does
+        except Exception as error:  # it has a host callback, as an interpreted kernel does
             log.debug("the %s program cannot be kept: %s", region, one_line(error))
             return
         self._store.write(region, key, program)
 
-    def _log_miss(self, region: str, key: Key, level: int) -> bool:
-        """Whether it gave a reason."""
-        if not log.isEnabledFor(level):
-            return False
-        if changes := explain_miss(key, self._store.entries(region)):
-            log.log(level, "compiling %s: the nearest cached one differs in %s", region, changes)
-        else:
-            log.debug("compiling %s: none is cached", region)
-        return bool(changes)
-
 
 def _compile_afresh(lowered: Lowered) -> Compiled:
-    """Never from JAX's own persistent cache, which a mark unlike any other keeps from matching.
+    """Compile with a unique attribute on the module, so that JAX's persistent cache cannot hit.
 
-    A CPU program that was itself loaded serialises without its machine code. The copy loads
-    without complaint, and fails only when it runs.
+    A CPU program that was loaded from that cache serialises without its machine code. The copy
+    loads without complaint, and fails only when it runs. JAX still stores the marked program, as
+    it has no public switch for one compile or one thread.
     """
     module: Any = lowered.compiler_ir()
     mark = ir.StringAttr.get(uuid.uuid4().hex, module.context)
     module.operation.attributes["eaglejax.mark"] = mark
     return lowered.compile()
+
+
+def _explain_miss(key: Key, entries: Iterable[Entry]) -> str:
+    """Name the fields in which the nearest entry's key differs from `key`."""
+    others = filter(None, (entry.key() for entry in entries))
+    changes = min((_changes(other, key) for other in others), key=len, default=[])
+    if len(changes) > FIELDS_SHOWN:
+        changes[FIELDS_SHOWN:] = [f"and {len(changes) - FIELDS_SHOWN} more"]
+    return (
+        f"the nearest cached one differs in {'; '.join(changes)}" if changes else "none is cached"
+    )
+
+
+def _changes(old: Key, new: Key) -> list[str]:
+    return [
+        f"{name} ({old.get(name) or 'unset'} -> {new.get(name) or 'unset'})"
+        for name in new | old
+        if old.get(name) != new.get(name)
+    ]

@@ -1,8 +1,7 @@
-"""A program's key: all that shapes it, as named lines of text.
+"""The compile cache's keys: everything that shapes a program, as named lines of text.
 
-Nothing here lists a config's fields. They are read from the types, so a new one is covered too.
-
-What shapes a program besides its arguments: the machine, the settings and the code.
+`describe` covers a program's arguments, and `environment` the machine, the settings and the code.
+A config's fields are read from its type, so a new field is covered without being listed here.
 """
 
 import hashlib
@@ -28,74 +27,12 @@ from eaglejax.utils.system import usable_cores
 
 Lines = Iterator[tuple[str, str]]
 
-
-def describe(**values: Any) -> Key:
-    """Such as `{"settings.largest.depth": "5", ...}`. An array's contents are left out."""
-    return dict(line for name, value in values.items() for line in _lines(name, value))
-
-
-def fingerprint(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
-
-
-def _lines(name: str, value: Any) -> Lines:
-    if isinstance(value, nnx.Module):
-        yield from _model_lines(name, value)
-    elif is_dataclass(value):
-        yield name, type(value).__qualname__
-        for field in fields(value):
-            yield from _lines(f"{name}.{field.name}", getattr(value, field.name))
-    elif isinstance(value, tuple | list):
-        yield from _item_lines(name, value)
-    elif hasattr(value, "dtype") and hasattr(value, "shape"):
-        yield name, _array(value)
-    else:
-        yield name, value if isinstance(value, str) else repr(value)
-
-
-def _model_lines(name: str, model: Any) -> Lines:
-    """Its config field by field, and its hundreds of weights in one line."""
-    yield from _lines(name, model.config)
-    weights, structure = jax.tree.flatten(model)
-    dtypes = ", ".join(sorted({str(weight.dtype) for weight in weights}))
-    yield f"{name}.weights", f"{dtypes} #{fingerprint((structure, [*map(_array, weights)]))}"
-
-
-def _item_lines(name: str, items: tuple | list) -> Lines:
-    if all(isinstance(item, int | float | str) for item in items):
-        yield name, repr(items)
-        return
-    yield name, f"{len(items)} items"
-    each = [list(_lines("", item)) for item in items]
-    alike = all(lines == each[0] for lines in each)  # as most models' layers are
-    for index, lines in [("*", each[0])] if alike else enumerate(each):
-        yield from ((f"{name}[{index}]{rest}", text) for rest, text in lines)
-
-
-def _array(array: Any) -> str:
-    weak = "weak " if getattr(array, "weak_type", False) else ""
-    return f"{weak}{array.dtype}{list(array.shape)}{_place(getattr(array, 'sharding', None))}"
-
-
-def _place(sharding: Any) -> str:
-    if sharding is None:
-        return ""
-    if not isinstance(sharding, NamedSharding):
-        first, *others = sharding.device_set
-        return f" on {sharding}" if others else f" in {sharding.memory_kind} {first.id}"
-    spec = list(sharding.spec)
-    while spec and spec[-1] is None:  # two spellings of one layout
-        spec.pop()
-    devices = np.ravel(sharding.mesh.device_ids).tolist()  # type: ignore[union-attr]
-    return f" split {spec} over {sharding.mesh.abstract_mesh} of {devices} {sharding.memory_kind}"
-
-
 # XLA's options for the engine's steps. Programs get them through `step_options`, and so do keys.
 COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
     "cpu": {"xla_cpu_prefer_vector_width": 512},  # XLA's default leaves half of AVX-512 unused
     "gpu": GPU_OPTIONS,
 }
-# XLA splits the loops between products over its own threads, which must first win a core from the
+# XLA splits the loops between matmuls over its own threads, which must first win a core from the
 # native kernels' threads. With few cores to split them over, that costs more than it saves.
 FEW_CORES, UNSPLIT_LOOPS = 4, {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 
@@ -122,8 +59,72 @@ JAX_SETTINGS = (
 )
 
 
+def describe(**values: Any) -> Key:
+    """Flatten values into a key, such as `{"settings.largest.depth": "5", ...}`.
+
+    An array gives its dtype, shape and sharding, but not its contents.
+    """
+    return dict(line for name, value in values.items() for line in _lines(name, value))
+
+
+def fingerprint(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
+
+
+def _lines(name: str, value: Any) -> Lines:
+    if isinstance(value, nnx.Module):
+        yield from _model_lines(name, value)
+    elif is_dataclass(value):
+        yield name, type(value).__qualname__
+        for field in fields(value):
+            yield from _lines(f"{name}.{field.name}", getattr(value, field.name))
+    elif isinstance(value, tuple | list):
+        yield from _item_lines(name, value)
+    elif hasattr(value, "dtype") and hasattr(value, "shape"):
+        yield name, _array(value)
+    else:
+        yield name, value if isinstance(value, str) else repr(value)
+
+
+def _model_lines(name: str, model: Any) -> Lines:
+    """Describe a model's config field by field, and its hundreds of weights in one line."""
+    yield from _lines(name, model.config)
+    weights, structure = jax.tree.flatten(model)
+    dtypes = ", ".join(sorted({str(weight.dtype) for weight in weights}))
+    yield f"{name}.weights", f"{dtypes} #{fingerprint((structure, [*map(_array, weights)]))}"
+
+
+def _item_lines(name: str, items: tuple | list) -> Lines:
+    if all(isinstance(item, int | float | str) for item in items):
+        yield name, repr(items)
+        return
+    yield name, f"{len(items)} items"
+    each = [list(_lines("", item)) for item in items]
+    alike = all(lines == each[0] for lines in each)  # as most models' layers are
+    for index, lines in [("*", each[0])] if alike else enumerate(each):
+        yield from ((f"{name}[{index}]{rest}", text) for rest, text in lines)
+
+
+def _array(array: Any) -> str:
+    weak = "weak " if getattr(array, "weak_type", False) else ""
+    return f"{weak}{array.dtype}{list(array.shape)}{_placement(getattr(array, 'sharding', None))}"
+
+
+def _placement(sharding: Any) -> str:
+    if sharding is None:
+        return ""
+    if not isinstance(sharding, NamedSharding):
+        first, *others = sharding.device_set
+        return f" on {sharding}" if others else f" in {sharding.memory_kind} {first.id}"
+    spec = list(sharding.spec)
+    while spec and spec[-1] is None:  # two spellings of one layout
+        spec.pop()
+    devices = np.ravel(sharding.mesh.device_ids).tolist()  # type: ignore[union-attr]
+    return f" split {spec} over {sharding.mesh.abstract_mesh} of {devices} {sharding.memory_kind}"
+
+
 def step_options(platform: str, graph_loops: bool = False) -> dict[str, Any]:
-    """XLA's options for an engine step. `graph_loops` puts a GPU's loops in its CUDA graphs."""
+    """Return XLA's options for an engine step. `graph_loops` puts loops in CUDA graphs."""
     platform = "gpu" if platform in ("cuda", "rocm") else platform
     options = COMPILER_OPTIONS.get(platform, {})
     if platform == "gpu" and graph_loops:
@@ -138,12 +139,15 @@ def source_fingerprint(package: Path) -> str:
     return fingerprint([(str(path.relative_to(package)), path.read_bytes()) for path in files])
 
 
-# Read now: after an upgrade on disk, this process would still be running the old code.
+# Read at import: after an upgrade on disk, this process would still be running the old code.
 SOURCE = source_fingerprint(Path(__file__).parent.parent)
 
 
 def environment(device: Any) -> Key:
-    """On a CPU this also registers the native kernels, without which no program would load."""
+    """Describe the code, the libraries, the device and the compiler's settings.
+
+    On a CPU this also registers the native kernels, without which no program would load.
+    """
     settings = jax.config.values
     key = {
         "source": SOURCE,

@@ -1,7 +1,7 @@
 """The folder of compiled programs: a subfolder for each region, and a file for each program.
 
-A file holds a checksum, the key as one line of JSON, and the program. It appears whole, by a
-rename, so processes share the folder without locks.
+A file holds a checksum, the key as one line of JSON, and the program. It is written under another
+name and then renamed, so processes share the folder without locks.
 """
 
 import hashlib
@@ -28,6 +28,8 @@ LIMIT_VARIABLE, DEFAULT_LIMIT_GB = "EAGLEJAX_CACHE_LIMIT_GB", 10
 
 @dataclass(frozen=True)
 class Entry:
+    """One file in the store."""
+
     path: Path
     bytes: int
     used: float  # seconds since the epoch
@@ -37,7 +39,7 @@ class Entry:
         return self.path.parent.name
 
     def key(self) -> Key | None:
-        """None if the file is damaged or gone. The program itself is not read."""
+        """Read the key, without the program. Return None if the file is damaged or gone."""
         with suppress(OSError, ValueError), self.path.open("rb") as file:
             file.readline()
             if isinstance(key := json.loads(file.readline()), dict):
@@ -46,14 +48,17 @@ class Entry:
 
 
 class Store:
-    """Trouble with the disk costs one warning, and is otherwise a miss."""
+    """Reads and writes programs, within a size limit. A disk error warns once, and is a miss."""
 
     def __init__(self) -> None:
         self.folder, self.limit = cache_dir() / FOLDER, _limit_bytes()
         self._warned = False
 
     def open(self, region: str) -> bool:
-        """Whether a region's folder may be used. Whoever can write to it can run code here."""
+        """Make a region's folder, and return whether it may be used.
+
+        It must be private, because whoever can write to it can run code in this process.
+        """
         if self.limit == 0:
             return False
         try:
@@ -74,7 +79,7 @@ class Store:
             log.info("%s is damaged, and will be compiled again", path)
             return None
         with suppress(OSError):
-            os.utime(path)
+            os.utime(path)  # marks it as recently used
         return program
 
     def write(self, region: str, key: Key, program: bytes) -> None:
@@ -85,12 +90,12 @@ class Store:
             return
         try:
             self._shrink_to(self.limit - len(data))
-            _write_whole(path, data)
+            _write_atomically(path, data)
         except OSError as error:
             self._warn(error)
 
     def entries(self, region: str = "*", suffix: str = SUFFIX) -> list[Entry]:
-        """The most recently used first."""
+        """List the entries, the most recently used first."""
         found = []
         for path in self.folder.glob(f"{region}/*{suffix}"):
             with suppress(OSError):  # another process has just removed it
@@ -102,7 +107,7 @@ class Store:
         self._shrink_to(-1)
 
     def _shrink_to(self, room: int) -> None:
-        """Remove the least recently used, and with them what killed processes left unfinished."""
+        """Evict the least recently used files, unfinished ones included, down to `room` bytes."""
         files = self.entries(suffix=f"{SUFFIX}*")
         total = sum(entry.bytes for entry in files)
         while files and total > room:
@@ -119,7 +124,7 @@ class Store:
         self._warned = True
 
 
-def _write_whole(path: Path, data: bytes) -> None:
+def _write_atomically(path: Path, data: bytes) -> None:
     descriptor, unfinished = tempfile.mkstemp(UNFINISHED, dir=path.parent)
     try:
         with open(descriptor, "wb") as file:

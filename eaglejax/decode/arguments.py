@@ -22,6 +22,7 @@ from eaglejax.errors import (
     EaglejaxError,
     check_integer,
     check_token_ids,
+    short_repr,
 )
 from eaglejax.mesh import DATA, axis_size, mesh_of
 from eaglejax.models.config import TargetConfig
@@ -146,7 +147,7 @@ def batch_sampler(
             raise EaglejaxError("sampling needs a `key`; only temperature=0 does without")
         key = jax.random.key(0)
     if not isinstance(key, jax.Array | np.ndarray):
-        raise EaglejaxError(f"key must come from jax.random.key, not be {key!r}")
+        raise EaglejaxError(f"key must come from jax.random.key, not be {short_repr(key)}")
     row_keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(batch))
     return Sampler(
         key=jax.vmap(lambda row_key: jax.random.bits(row_key, (2,), jnp.uint32))(row_keys),

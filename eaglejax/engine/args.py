@@ -11,9 +11,11 @@ from eaglejax.presets import DEFAULT_MODEL
 
 Arguments = ParamSpec("Arguments")
 
+MODEL, MEMORY, EXECUTION = "Model", "Batching and memory", "Execution"  # the groups in `--help`
 
-def _argument(default: Any, help_text: str) -> Any:
-    return field(default=default, metadata={"help": help_text})
+
+def _argument(default: Any, help_text: str, group: str = MODEL) -> Any:
+    return field(default=default, metadata={"help": help_text, "group": group})
 
 
 @dataclass(frozen=True)
@@ -25,20 +27,22 @@ class EngineArgs:
         "auto", "The drafter: a JSON object, auto, or null for none."
     )
     dtype: str = _argument("auto", "auto, float32, bfloat16 or float16.")
-    max_model_len: int | None = _argument(None, "The longest prompt plus answer.")
-    max_num_seqs: int | None = _argument(None, "Sequences in the batch at once.")
-    max_num_batched_tokens: int | None = _argument(None, "Tokens in one step.")
-    block_size: int | None = _argument(None, "Tokens in a KV page.")
-    num_blocks: int | None = _argument(None, "Pages in the KV pool.")
-    gpu_memory_utilization: float = _argument(0.9, "The share of the device's memory to use.")
-    enable_prefix_caching: bool = _argument(True, "Reuse the KV of prefixes seen before.")
-    tensor_parallel_size: int = _argument(1, "Devices that share the model.")
-    enforce_eager: bool = _argument(False, "Run op by op, to debug.")
-    attention_backend: str = _argument("auto", "auto, xla, tpu, gpu or mosaic.")
-    seed: int | None = _argument(None, "Seeds the requests that have no seed.")
+    max_model_len: int | None = _argument(None, "The longest prompt plus answer.", MEMORY)
+    max_num_seqs: int | None = _argument(None, "Sequences in the batch at once.", MEMORY)
+    max_num_batched_tokens: int | None = _argument(None, "Tokens in one step.", MEMORY)
+    block_size: int | None = _argument(None, "Tokens in a KV page.", MEMORY)
+    num_blocks: int | None = _argument(None, "Pages in the KV pool.", MEMORY)
+    gpu_memory_utilization: float = _argument(
+        0.9, "The share of the device's memory to use.", MEMORY
+    )
+    enable_prefix_caching: bool = _argument(True, "Reuse the KV of prefixes seen before.", MEMORY)
+    tensor_parallel_size: int = _argument(1, "Devices that share the model.", EXECUTION)
+    enforce_eager: bool = _argument(False, "Run op by op, to debug.", EXECUTION)
+    attention_backend: str = _argument("auto", "auto, xla, tpu, gpu or mosaic.", EXECUTION)
+    seed: int | None = _argument(None, "Seeds the requests that have no seed.", EXECUTION)
     revision: str | None = _argument(None, "The model's branch, tag or commit on the Hub.")
     trust_remote_code: bool = _argument(False, "Either way, a model's code is never run.")
-    logprobs_mode: str = _argument("raw_logprobs", "raw_logprobs or processed_logprobs.")
+    logprobs_mode: str = _argument("raw_logprobs", "raw_logprobs or processed_logprobs.", EXECUTION)
     quantization: str | None = _argument(
         None, "int8 rounds the weights while loading, which changes answers."
     )

@@ -23,6 +23,7 @@ from eaglejax.engine.prompts import (
 )
 from eaglejax.errors import AnswerError, EaglejaxError, error_context
 from eaglejax.models.target import Target
+from eaglejax.progress import muted_once_started
 from eaglejax.tokenizer.chat_template import Tool
 
 
@@ -90,7 +91,7 @@ class LLM:
         if getattr(sampling_params, "prompt_logprobs", None) is not None:
             raise EaglejaxError("stream does not report prompt_logprobs: use generate")
         read = read_any(self._loaded, prompt, chat_template_kwargs, self._context, tools)
-        return Batch(self._engine, [read], sampling_params).rounds()
+        return muted_once_started(Batch(self._engine, [read], sampling_params).rounds())
 
     def warm_up(self) -> None:
         """Compile every shape now, so that no request has to."""

@@ -39,7 +39,7 @@ from eaglejax.engine.weights import (
     prepack_weights,
     runs_natively,
 )
-from eaglejax.errors import EaglejaxError, error_context
+from eaglejax.errors import EaglejaxError, check_model_name, error_context, short_repr
 from eaglejax.mesh import MODEL, without_mesh
 from eaglejax.models.config import TargetConfig
 from eaglejax.models.sharding import check_divides
@@ -100,6 +100,7 @@ class LoadedModels:
 def load_models(args: EngineArgs) -> LoadedModels:
     """Load the target and its drafter. `args.model` is a target, or a head that names its own."""
     config, dtype = parse_speculation(args.speculative_config), args.dtype
+    check_model_name(args.model)  # before it is printed
     check_draft_size(config, args.tensor_parallel_size)
     with without_mesh(), reported(f"loading {args.model}"), ExitStack() as on_failure:
         source, named = _find_models(find_source(args.model, args.revision), config)
@@ -217,7 +218,6 @@ def parse_speculation(speculative_config: Speculation) -> SpeculativeConfig | No
     if not isinstance(speculative_config, str):
         return SpeculativeConfig.parse(speculative_config)
     if speculative_config != "auto":
-        raise EaglejaxError(
-            f"speculative_config must be 'auto', None or a dict, not {speculative_config!r}"
-        )
+        given = short_repr(speculative_config)
+        raise EaglejaxError(f"speculative_config must be 'auto', None or a dict, not {given}")
     return SpeculativeConfig()

@@ -13,6 +13,7 @@ from eaglejax.errors import (
     check_number,
     check_seed,
     check_token_ids,
+    short_repr,
 )
 from eaglejax.grammar.params import StructuredOutputsParams
 
@@ -92,7 +93,7 @@ class SamplingParams:
         if len(self.logit_bias or ()) > MAX_BIASES:
             raise EaglejaxError(f"logit_bias may name at most {MAX_BIASES} tokens")
         for token, bias in (self.logit_bias or {}).items():
-            check_number(f"logit_bias[{token!r}]", _clamped(bias), -MAX_BIAS)
+            check_number(f"logit_bias[{short_repr(token)}]", _clamped(bias), -MAX_BIAS)
 
 
 def with_defaults(stated: Mapping[str, Any], defaults: Mapping[str, Any]) -> SamplingParams:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from eaglejax.engine.loading import LoadedModels
-from eaglejax.errors import EaglejaxError, unknown_name
+from eaglejax.errors import EaglejaxError, short_repr, unknown_name
 from eaglejax.tokenizer.chat_template import Message, Tool
 from eaglejax.tokenizer.control_tokens import unescaped
 from eaglejax.utils.record_settings import check_tools_once
@@ -59,7 +59,9 @@ def read_chat(
 ) -> Prompt:
     """Render a conversation with the model's chat template, and tokenise it."""
     if not isinstance(template_kwargs, Mapping | None):
-        raise EaglejaxError(f"chat_template_kwargs must be a dict, not {template_kwargs!r}")
+        raise EaglejaxError(
+            f"chat_template_kwargs must be a dict, not {short_repr(template_kwargs)}"
+        )
     check_tools_once({"tools": tools, "chat_template_kwargs": template_kwargs})
     tokenizer = loaded.text_tokenizer()
     options = {**(template_kwargs or {}), **({"tools": tools} if tools not in (None, []) else {})}

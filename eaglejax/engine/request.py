@@ -11,7 +11,14 @@ from eaglejax.decode.state import NO_TOKEN
 from eaglejax.engine.outputs import FAILED, CompletionOutput, Logprob, extend
 from eaglejax.engine.params import SamplingParams, checked_copy, stop_strings
 from eaglejax.engine.scheduler_output import NewRequest, SampledToken
-from eaglejax.errors import UNSEEDED, AnswerError, EaglejaxError, GrammarError, check_token_ids
+from eaglejax.errors import (
+    UNSEEDED,
+    AnswerError,
+    EaglejaxError,
+    GrammarError,
+    check_token_ids,
+    short_repr,
+)
 from eaglejax.grammar.client import GrammarClient
 from eaglejax.grammar.messages import Grammar
 from eaglejax.kvcache.allocator import salt_hash
@@ -48,7 +55,9 @@ class RequestRules:
         if params.stop and self.tokenizer is None:
             raise EaglejaxError("stop strings need a tokenizer, and this model has none")
         if cache_salt is not None and not (isinstance(cache_salt, str) and cache_salt):
-            raise EaglejaxError(f"cache_salt must be a non-empty string, not {cache_salt!r}")
+            raise EaglejaxError(
+                f"cache_salt must be a non-empty string, not {short_repr(cache_salt)}"
+            )
         if not prompt:
             raise EaglejaxError("the prompt is empty")
         limits = {"the model's context": self.max_model_len, "the whole KV pool": self.pool_tokens}

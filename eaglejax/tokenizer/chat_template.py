@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from eaglejax.errors import EaglejaxError, error_context, one_line
+from eaglejax.errors import EaglejaxError, error_context, one_line, short_repr
 from eaglejax.tokenizer.control_tokens import ControlTokens, unescaped
 
 Message = Mapping[str, Any]
@@ -79,7 +79,7 @@ def _text_of(part: object) -> str:
         return part
     kind = part.get("type", "text") if isinstance(part, Mapping) else None
     if not isinstance(part, Mapping) or not isinstance(kind, str) or kind not in _TEXT_KEYS:
-        raise EaglejaxError(f"only text is supported, not a part of type {kind!r}")
+        raise EaglejaxError(f"only text is supported, not a part of type {short_repr(kind)}")
     if not isinstance(text := part.get(_TEXT_KEYS[kind]), str):
         raise EaglejaxError(f"a part of type {kind!r} must have a string as {_TEXT_KEYS[kind]!r}")
     return text

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 from tunix.rl.rollout.base_rollout import RolloutConfig
 
-from eaglejax.errors import EaglejaxError, check_integer, check_number, check_seed
+from eaglejax.errors import EaglejaxError, check_integer, check_number, check_seed, short_repr
 from eaglejax.mesh import DATA, MODEL
 from eaglejax.models.config import TargetConfig, arithmetic_dtype
 from eaglejax.models.sharding import check_divides, most_devices
@@ -36,7 +36,9 @@ IGNORED = ("kv_cache_size",)
 def check_config(config: RolloutConfig, initial: RolloutConfig) -> None:
     """Refuse any setting that would be ignored. `initial` is the config given to `Rollout`."""
     if not isinstance(config, RolloutConfig):
-        raise EaglejaxError(f"rollout_config must be tunix's RolloutConfig, not {config!r}")
+        raise EaglejaxError(
+            f"rollout_config must be tunix's RolloutConfig, not {short_repr(config)}"
+        )
     default = RolloutConfig()
     for name in (field.name for field in fields(RolloutConfig)):
         value = getattr(config, name)
@@ -92,7 +94,9 @@ def rollout_dtype(config: RolloutConfig, actor: TargetConfig) -> str:
 def rollout_mesh(config: RolloutConfig, given: Mesh, actor: TargetConfig) -> Mesh:
     """Arrange the mesh's devices as data-parallel replicas of a tensor-parallel model."""
     if not isinstance(given, Mesh) or given.empty:
-        raise EaglejaxError(f"the rollout's mesh must be a Mesh with devices in it, not {given!r}")
+        raise EaglejaxError(
+            f"the rollout's mesh must be a Mesh with devices in it, not {short_repr(given)}"
+        )
     tensor_parallel, replicas = config.tensor_parallel_size, config.data_parallel_size
     for name, size in (("tensor_parallel_size", tensor_parallel), ("data_parallel_size", replicas)):
         if size != -1:

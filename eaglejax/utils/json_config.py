@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from eaglejax.errors import EaglejaxError
+from eaglejax.errors import EaglejaxError, short_repr
 from eaglejax.utils.textfiles import read_text, reading
 
 
@@ -94,7 +94,7 @@ class JsonConfig:
                 raise self.error(f"{key!r} is missing")
             return default
         if not valid(self.values[key]):
-            raise self.error(f"{key!r} must be {kind}, not {self.values[key]!r}")
+            raise self.error(f"{key!r} must be {kind}, not {short_repr(self.values[key])}")
         return self.values[key]
 
 

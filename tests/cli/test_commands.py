@@ -1,16 +1,21 @@
 import io
 import json
+import logging
 import re
 import shutil
 import subprocess
 import sys
 import tomllib
+from contextlib import redirect_stderr, redirect_stdout
 from functools import partial
 
 import pytest
 
-from eaglejax import SamplingParams, load_target
+from eaglejax import LLM, SamplingParams, load_target, progress
+from eaglejax.cli.main import run
+from eaglejax.cli.terminal import notes
 from eaglejax.engine import loading
+from eaglejax.engine.engine import Engine
 from tests import oracle
 from tests.goldens import GOLDEN, golden, ids_of, overflowing_at, text_of
 from tests.manual import ROOT
@@ -125,6 +130,72 @@ def test_chat_remembers_until_cleared_and_outlives_an_overlong_message(command, 
     second = answer(f"u:Hi\na:{kept}\nu:Go\na:", max_tokens=6)
     assert (status, out) == (0, f"{first}\n{second}\n{first}\n")
     assert "too long" in err
+
+
+@pytest.mark.parametrize("word", ["exit", "Quit", "/exit"])
+def test_chat_greets_a_person_and_knows_its_commands(command, model, monkeypatch, word):
+    monkeypatch.setattr("sys.stdin", typed := io.StringIO(f"/help\n{word}\nHi\n"))
+    typed.isatty = lambda: True
+    status, out, err = command("chat", *model)
+    assert (status, out, typed.read()) == (0, "> > ", "Hi\n")
+    assert re.search(rf"Chatting with {re.escape(str(model[1]))}.*/help.*/clear +forget", err, re.S)
+
+
+def test_a_long_wait_shows_the_held_lines_in_order(capsys):
+    notes.listen()
+    progress.log.info("loading it")
+    assert not capsys.readouterr().err
+    progress.log.info("still loading it", extra={"seconds": 10})
+    assert capsys.readouterr().err == "loading it\nstill loading it\n"
+
+
+@pytest.fixture
+def noisy_steps(monkeypatch):
+    """Every step reports progress, as one that compiles does."""
+    step = Engine.step
+
+    def noisy(engine):
+        with progress.reported("compiling a step"):
+            step(engine)
+
+    monkeypatch.setattr(Engine, "step", noisy)
+
+
+@pytest.mark.parametrize("arguments", [["generate", "Hi"], ["chat"]])
+def test_progress_comes_before_an_answer_and_the_log_after_it(
+    model, noisy_steps, monkeypatch, arguments
+):
+    step = Engine.step
+    monkeypatch.setattr(Engine, "step", lambda e: (loading.log.warning("a note"), step(e)))
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hi\n"))
+    with redirect_stdout(screen := io.StringIO()), redirect_stderr(screen):
+        assert run(list(map(str, [*arguments, *model, *GREEDY]))) == 0
+    before, after = screen.getvalue().split(answer("u:Hi\na:") + "\n")
+    assert before.endswith("compiling a step\n")
+    assert set(after.splitlines()) == {"a note"}
+
+
+def test_a_stream_from_the_library_has_no_progress_inside_it(chat_model, noisy_steps, caplog):
+    caplog.set_level(logging.INFO, "eaglejax")
+    with LLM(chat_model, CHAIN, max_num_seqs=2, max_num_batched_tokens=6, num_blocks=16) as llm:
+        stream = llm.stream("Hi", SamplingParams(temperature=0, max_tokens=24))
+        first = next(stream).text
+        assert "compiling a step" in caplog.messages
+        caplog.clear()
+        assert first + "".join(delta.text for delta in stream) == answer("Hi") != first
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize("on_terminal", [False, True])
+def test_a_bar_is_drawn_unless_the_answers_go_to_the_terminal(
+    command, model, monkeypatch, tmp_path, on_terminal
+):
+    (tmp_path / "in.txt").write_text("Hi\nGo\n")
+    monkeypatch.setenv("FORCE_COLOR", "1")  # rich then takes standard error for a terminal
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: on_terminal)
+    _, out, err = command("generate", "--prompts", tmp_path / "in.txt", *model, *GREEDY)
+    assert (len(out.splitlines()), "Generating" in err) == (2, not on_terminal)
 
 
 def test_chat_outlives_logits_that_are_not_finite(command, model, monkeypatch):
@@ -247,3 +318,26 @@ def test_compile_names_the_extra_that_holds_a_missing_compiler(device, compiler,
 def test_the_version_is_the_projects(command):
     version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
     assert command("--version") == (0, f"eaglejax {version}\n", "")
+
+
+FULL_DISK = """
+import pathlib, resource, jax
+from eaglejax.cli.main import main
+from eaglejax.train import checkpoints, run
+
+def save(job):
+    # Enough arrays that some are still on their way when the first fails.
+    arrays = list(jax.random.uniform(jax.random.key(0), (40, 100_000)))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+    checkpoints.Checkpoints(job.output, "").save(arrays, checkpoints.TrainProgress(steps=1))
+
+run.train_head = save
+main()
+"""
+
+
+def test_a_checkpoint_that_cannot_be_written_is_one_line_and_status_2(tmp_path):
+    arguments = [sys.executable, "-c", FULL_DISK, "train", "--output", tmp_path]
+    done = subprocess.run(arguments, capture_output=True, text=True)
+    assert (done.returncode, "Traceback" in done.stderr) == (2, False), done.stderr
+    assert f"eaglejax: cannot write {tmp_path}" in done.stderr

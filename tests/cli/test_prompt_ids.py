@@ -18,7 +18,7 @@ TOOLS = [{"name": "f"}]
 
 @pytest.fixture(scope="module")
 def both(chat_model, tmp_path_factory):
-    """Our pair, and transformers' tokenizer."""
+    """Our loaded models, and transformers' tokenizer."""
     folder = shutil.copytree(chat_model, tmp_path_factory.mktemp("first") / "model")
     pipeline = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     first = [("u", pipeline.token_to_id("u"))]
@@ -44,15 +44,15 @@ def both(chat_model, tmp_path_factory):
     ],
 )
 def test_a_chat_gets_the_templates_ids(both, values, options):
-    pair, theirs = both
+    loaded, theirs = both
     expected = theirs.apply_chat_template(HI, add_generation_prompt=True, **options)["input_ids"]
-    assert Record(values).prompt(pair).token_ids == expected
+    assert Record(values).prompt(loaded).token_ids == expected
 
 
 def test_raw_text_gets_the_first_token_and_keeps_its_salt(both):
-    pair, theirs = both
-    prompt = Record({"prompt": "Hi", "cache_salt": "mine"}).prompt(pair, raw=True)
+    loaded, theirs = both
+    prompt = Record({"prompt": "Hi", "cache_salt": "mine"}).prompt(loaded, raw=True)
     assert (prompt.token_ids, prompt.cache_salt) == (theirs("Hi")["input_ids"], "mine")
     assert len(prompt.token_ids) == 3
     with pytest.raises(EaglejaxError, match="line 2: 'tools' needs"):
-        Record({"prompt": "Hi", "tools": TOOLS}, "line 2").prompt(pair, raw=True)
+        Record({"prompt": "Hi", "tools": TOOLS}, "line 2").prompt(loaded, raw=True)

@@ -30,11 +30,20 @@ def start(function=double, **key):
 def test_a_miss_names_what_differs_from_the_nearest_entry(caplog):
     assert start(width="64", depth="3", page="4") == (6, True)
     assert start(width="32", depth="5", page="8") == (6, True)
-    with caplog.at_level(logging.INFO, "eaglejax"):
+    with caplog.at_level(logging.DEBUG, "eaglejax.compile"):
         caplog.clear()
         assert start(width="64", depth="3", page="4") == (6, False)
         assert start(width="64", depth="3", page="8") == (6, True)
     assert caplog.messages == ["compiling verify: the nearest cached one differs in page (4 -> 8)"]
+
+
+def test_an_ordinary_miss_is_reported_without_its_key(caplog, monkeypatch):
+    start(size="1")
+    monkeypatch.setattr("eaglejax.progress.log.disabled", False)
+    with caplog.at_level(logging.INFO, "eaglejax"):
+        caplog.clear()
+        start(size="2")
+    assert caplog.messages == ["compiling verify"]
 
 
 def test_a_provisional_program_is_not_kept():
@@ -45,8 +54,8 @@ def test_a_provisional_program_is_not_kept():
     assert [start(falling_back), start(), start()] == [(9, True), (6, True), (6, False)]
 
 
-def test_sizes_that_compile_at_once_explain_one_miss(caplog):
-    start(size="1")
+def test_sizes_that_compile_at_once_are_reported_once(caplog, monkeypatch):
+    monkeypatch.setattr("eaglejax.progress.log.disabled", False)
     cache = CompileCache(jax.devices()[0])
 
     def lower():
@@ -58,7 +67,7 @@ def test_sizes_that_compile_at_once_explain_one_miss(caplog):
 
     with caplog.at_level(logging.INFO, "eaglejax"):
         cache.program("verify", {"size": "2"}, lower_while_another_compiles)
-    assert caplog.messages == ["compiling verify: the nearest cached one differs in size (1 -> 2)"]
+    assert caplog.messages == ["compiling verify"]
 
 
 def test_a_whole_entry_that_does_not_load_is_compiled_again():

@@ -84,11 +84,13 @@ def test_in_one_folder_each_head_and_shape_starts_cold_and_then_warm(targets, ca
     def start(width=32, aux_layers=(0, 1), depth=3, page=4):
         """The answer and the head's last state; and the regions that missed, and why."""
         head = tiny_head(target, width=width, aux_layers=aux_layers)
-        options = EngineArgs(16, 1, 4, page)
+        args = EngineArgs(
+            max_model_len=16, max_num_seqs=1, max_num_batched_tokens=4, block_size=page
+        )
         caplog.clear()
         with caplog.at_level(logging.DEBUG, "eaglejax.compile"):
-            pair = LoadedModels(target, head, SpeculativeConfig(num_speculative_tokens=depth))
-            engine = Engine(pair, options)
+            loaded = LoadedModels(target, head, SpeculativeConfig(num_speculative_tokens=depth))
+            engine = Engine(loaded, args)
             (out,) = outputs(engine, [PROMPT], SAMPLED)
         missed = {record.args[0]: record.getMessage() for record in caplog.records[::-1]}
         return (out, engine.runner.state.drafter_state.tolist()), missed

@@ -53,7 +53,7 @@ from eaglejax.draft.mtp.checkpoint import (
 )
 from eaglejax.draft.registry import KINDS, AnyConfig, AnyHead, build_head
 from eaglejax.draft.vocabulary import checked_vocabulary, output_rows
-from eaglejax.errors import EaglejaxError
+from eaglejax.errors import EaglejaxError, short_repr
 from eaglejax.mesh import mesh_of
 from eaglejax.models.config import FINAL_STATE, TargetConfig
 from eaglejax.models.sharding import unsplit
@@ -120,7 +120,7 @@ def load_head(
     `quantization="int8"`, so a quantised target's head can be trained.
     """
     if path is None and revision is not None:
-        raise EaglejaxError(f"the bundled head has no revision {revision!r}")
+        raise EaglejaxError(f"the bundled head has no revision {short_repr(revision)}")
     repository = None if path is None else find_repository(path, revision)
     if quantization is not None:
         settings = JsonConfig()

@@ -12,7 +12,7 @@ from jax.experimental import multihost_utils
 from eaglejax.checkpoint.saved import write_saved
 from eaglejax.checkpoint.weights import named_variables, on_host
 from eaglejax.draft.registry import AnyHead
-from eaglejax.errors import EaglejaxError
+from eaglejax.errors import EaglejaxError, short_repr
 from eaglejax.mesh import without_mesh
 from eaglejax.models.target import Target
 from eaglejax.quantised import QuantisedWeight
@@ -27,9 +27,9 @@ def save(model: Target | AnyHead, folder: str | os.PathLike[str], overwrite: boo
     if not isinstance(model, Target | AnyHead):
         raise EaglejaxError(f"save takes a target or a head, not a {type(model).__name__}")
     if not isinstance(folder, str | os.PathLike) or not folder or "://" in os.fspath(folder):
-        raise EaglejaxError(f"save takes a local folder, not {folder!r}")
+        raise EaglejaxError(f"save takes a local folder, not {short_repr(folder)}")
     if not isinstance(overwrite, bool):
-        raise EaglejaxError(f"overwrite must be True or False, not {overwrite!r}")
+        raise EaglejaxError(f"overwrite must be True or False, not {short_repr(overwrite)}")
     arrays = {name: variable.get_value() for name, variable in named_variables(model).items()}
     kind = "head" if isinstance(model, AnyHead) else "target"
     if quantised := [name for name, array in arrays.items() if isinstance(array, QuantisedWeight)]:
