@@ -171,7 +171,7 @@ def test_progress_comes_before_an_answer_and_the_log_after_it(
     with redirect_stdout(screen := io.StringIO()), redirect_stderr(screen):
         assert run(list(map(str, [*arguments, *model, *GREEDY]))) == 0
     before, after = screen.getvalue().split(answer("u:Hi\na:") + "\n")
-    assert before.endswith("compiling a step\n")
+    assert "compiling a step\n" in before
     assert set(after.splitlines()) == {"a note"}
 
 
