@@ -35,9 +35,6 @@ test: test-one-device test-sharding
 
 test-one-device test-sharding: PYTEST_FLAGS += $(if $(EXHAUSTIVE),-m "")
 test-one-device test-sharding: export QUICK_EMITTERS = 1
-# XLA's compiler makes many small allocations, which a larger per-thread cache serves sooner.
-test-one-device test-sharding test-newest-jax: \
-	export GLIBC_TUNABLES = glibc.malloc.tcache_count=4096:glibc.malloc.mxfast=0
 
 test-one-device: .venv/.dev-installed
 	.venv/bin/python -m pytest $(PYTEST_FLAGS) --ignore tests/sharding

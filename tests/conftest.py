@@ -66,9 +66,23 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 gc.set_threshold(50_000, 20, 100)
 
 
+_folder = None  # of the last test module
+
+
 @pytest.fixture(autouse=True, scope="module")
-def _freeze_survivors():
-    """Frees the last module's garbage, and hides what is left (JAX's caches) from later scans."""
+def _tidy_memory(request):
+    """Frees the last module's garbage, and hides what is left (JAX's caches) from later scans.
+
+    JAX's caches are emptied between folders, which share few programs. Each program takes dozens
+    of memory mappings, and Linux allows a process 65,530.
+    """
+    global _folder
+    if request.path.parent != _folder:
+        import jax
+
+        _folder = request.path.parent
+        jax.clear_caches()
+        gc.unfreeze()
     gc.collect()
     gc.freeze()
 
