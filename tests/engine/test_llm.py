@@ -3,7 +3,7 @@
 import gc
 import json
 import logging
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from types import MappingProxyType, SimpleNamespace
 
@@ -28,7 +28,9 @@ from tests.engine.engines import GREEDY, OPTIONS
 from tests.goldens import GOLDEN, golden, ids_of, text_of, write_chat_model
 from tests.tiny import tiny_head, tiny_target
 
-SMALL = asdict(replace(OPTIONS, max_num_batched_tokens=6)) | {"dtype": "float32"}
+SIZES = "max_model_len", "max_num_seqs", "block_size", "num_blocks"
+SMALL = {name: getattr(OPTIONS, name) for name in SIZES}
+SMALL |= {"max_num_batched_tokens": 6, "dtype": "float32"}
 HEAD = str(GOLDEN / "eagle3-original/head")
 HI = [{"role": "user", "content": "Hi"}]
 

@@ -66,6 +66,13 @@ def test_llm(tiny, capsys):
     assert capsys.readouterr().out.count(answer) == 2
 
 
+def test_async_llm(tiny):
+    names = run_section("docs/library.md#asyncllm", tiny)
+    questions = (ids_of(f"u:{text}\na:") for text in ("Name three rivers.", "Say hello."))
+    plain = (oracle.decode(golden().target, question, names["params"]) for question in questions)
+    assert names["answers"] == list(map(text_of, plain))
+
+
 def test_generate_and_score(tiny):
     names = run_section("docs/library.md#generate", tiny)
     assert names["out"].lengths.tolist() == [32, 32]

@@ -112,8 +112,8 @@ def test_a_head_finds_its_local_target_and_never_a_namesake(model, narrow, tmp_p
 
 
 def test_the_card_counts_all_but_the_borrowed_embedding(model, narrow, tmp_path, monkeypatch):
-    monkeypatch.setattr(loop, "learn", lambda learner, *_: (learner, 1.0))  # slow to compile
-    monkeypatch.setattr(evaluate, "tokens_a_round", lambda *_: 0.0)
+    monkeypatch.setattr(loop, "train_step", lambda state, *_: (state, 1.0))  # slow to compile
+    monkeypatch.setattr(evaluate, "acceptance_length", lambda *_: 0.0)
     train(tmp_path, model, data=narrow / "data.json", train_steps=1)
     with safe_open(tmp_path / "model.safetensors", "numpy") as file:
         own = set(file.keys()) - {"embed_tokens.weight", "d2t", "t2d"}
