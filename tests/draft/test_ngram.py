@@ -70,7 +70,7 @@ def test_a_short_text_costs_little_in_a_large_capacity():
     def tokens_read(length):
         texts = CountedTexts(capacity)
         with jax.disable_jit():  # so that only the chosen branch runs
-            LOOKUP.chain(replace(inputs([[]], np.int32([length])), texts=texts))
+            LOOKUP.chain(replace(inputs([[]], np.int32([length])), token_ids=texts))
         return texts.tokens_read
 
     assert 10 * tokens_read(100) < capacity <= tokens_read(capacity)

@@ -25,7 +25,8 @@ def fit(windows, memory, max_model_len=16 * WINDOW, defaults=ACCELERATOR, **stat
     """The capacity, and the bytes of its pools."""
     target = nnx.eval_shape(partial(windowed_target, windows, max_positions=2**17))
     models, hardware = Models(target, Drafter()), Hardware(defaults, [(memory, 0)])
-    capacity = fit_capacity(EngineArgs(max_model_len, **stated), models, [PLAIN], hardware=hardware)
+    args = EngineArgs(max_model_len=max_model_len, **stated)
+    capacity = fit_capacity(args, models, [PLAIN], hardware=hardware)
     return capacity, bytes_on_each_device(models.abstract_cache(capacity.sizes))
 
 
