@@ -16,7 +16,7 @@ CHECK = -m benchmarks.device $(STEPS) --commit "$(COMMIT)" $(if $(REPORT),--repo
 
 # The tests that touch the parts of JAX and Flax most likely to change.
 NEWEST_JAX_TESTS = tests/test_sampling.py tests/test_package.py tests/cpu/test_matmul.py \
-	tests/cpu/test_packed.py tests/pallas/test_packed.py \
+	tests/cpu/test_quantised.py tests/pallas/test_quantised.py \
 	tests/pallas/test_experts_tpu.py tests/kvcache/test_recurrence.py \
 	tests/ops/test_splits.py tests/pallas/test_lowering.py tests/draft/test_save.py \
 	tests/engine/test_prepack.py tests/train/test_unroll.py tests/decode/test_back_ends.py \

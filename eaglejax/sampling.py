@@ -13,8 +13,8 @@ To be accepted often, the drafter adds the same noise to its own logits (`Sample
 predicts the sample rather than the likeliest token. At temperature 1:
 
     token    noise    target's logit    drafter's logit
-    sky       0.1      2.0 -> 2.1        1.8 -> 1.9
-    sun       0.9      1.5 -> 2.4        1.4 -> 2.3       both pick "sun", so it is accepted
+    sky       0.9     -0.5 ->  0.4      -0.9 ->  0.0      both pick "sky", so it is accepted
+    sun       0.2     -1.2 -> -1.0      -0.7 -> -0.5
 
 Top-k and top-p take a few passes over the logits. Nothing here sorts the vocabulary.
 """
@@ -101,7 +101,7 @@ class Sampler:
 
 
 def usable_temperature(temperature: Values) -> Values:
-    """Clip a temperature above 0. Do it before narrowing to float32, which takes 1e-50 for 0."""
+    """Clip a positive temperature to the usable range, before float32 rounds 1e-50 to 0."""
     return temperature.clip(MIN_TEMPERATURE, MAX_TEMPERATURE) * (temperature > 0)
 
 
@@ -122,7 +122,10 @@ def gumbel(
 
 
 def argmax(scores: Scores) -> Ints:
-    """Each row's argmax. By blocks on a CPU, which vectorises only a max; a TPU would copy them."""
+    """Return each row's argmax.
+
+    A CPU vectorises max but not argmax, so it finds the best block first. A TPU would copy blocks.
+    """
 
     def by_blocks() -> Array:
         rows, size = len(scores), math.gcd(scores.shape[-1], 256)
@@ -201,7 +204,10 @@ def _while_any(
 
 
 def _kth_largest(scores: Scores, k: Ints) -> Floats:
-    """Bisect for a threshold that only the k best scores and their ties reach. None exceeds 0."""
+    """Bisect for a threshold that only the k best scores and their ties reach.
+
+    All scores must be at most 0.
+    """
 
     def halve(bounds: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         low, high, searching = bounds

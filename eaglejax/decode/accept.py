@@ -3,6 +3,8 @@
 All sequences share one flat token axis. Each brings some known tokens and then its drafts. If the
 known tokens reach the end of the sequence, the last one is the root of its tree. So a prompt, a
 chunk of one, a plain decode step and a tree are all the same thing.
+
+Here a row is one place on that axis, and `Ragged` says which sequence owns it.
 """
 
 from dataclasses import dataclass

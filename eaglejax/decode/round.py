@@ -91,7 +91,7 @@ def verify(
     """
     target, sequences = models.target, state.sequences
 
-    # 1. One forward pass. Each node attends to its sequence's cached tokens and its own ancestors.
+    # One forward pass. Each node attends to its sequence's cached tokens and its own ancestors.
     inputs = VerifyInputs.lay_out(sequences, tree, plan)
     pages = settings.pages(tables, state.cache)
     hidden, pools = target.run(
@@ -102,11 +102,11 @@ def verify(
         state.cache.pools(target.kv_specs),
     )
 
-    # 2. Sample the target's next token at each node, and follow the children that match.
+    # Sample the target's next token at each node, and follow the children that match.
     sampled = sample_nodes(target, hidden.final, inputs, sequences, plan, settings)
     path = accept(inputs, sampled.tokens, sequences)
 
-    # 3. Keep the KV, samples and hidden states of the known tokens and of the accepted path.
+    # Keep the KV, samples and hidden states of the known tokens and of the accepted path.
     kept, source = _kept_rows(inputs, path)
     positions = inputs.positions[source]
     accepted = Accepted(pages, inputs.queries, kept, source, positions)
@@ -114,12 +114,13 @@ def verify(
     sampled = jax.tree.map(lambda column: column[source], sampled)
     features = kept.zero_padding(hidden.features(models.drafter.aux_layers)[source])
     drafted = jnp.where(inputs.has_root, tree.sizes - 1, 0)
+    # The drafter's KV goes `token_shift` slots later, and never into a shared page.
     slots = positions + models.drafter.token_shift
     writes = kept.live & (slots >= sequences.shared[kept.sequence])
     committed = Committed(kept, positions, sampled.tokens, features, slots, writes)
     state = State(_append(sequences, kept, path), cache, state.drafter_state)
 
-    # 4. The drafter catches up even after a step with no drafts, so that it can always resume.
+    # The drafter catches up even after a step with no drafts, so that it can always resume.
     if extend_drafter:
         state = extend(models, state, tables, committed, settings)
     return state, RoundOutput(kept.starts, sampled, path.lengths, path.accepted, drafted, committed)

@@ -7,7 +7,8 @@ so that the drafter catches up with the accepted tokens. To add a drafter:
    as a pytree. `ngram.py` is an example without weights, and `assistant/drafter.py` one with.
 2. Write `propose`. Given a function that runs one level of the tree, `growth.grow` does the rest.
 3. If it keeps KV or reads the target's hidden states, declare them and write `extend`.
-4. List it in `registry.py`, and recognise its checkpoints, if any, in `loading/load.py`.
+4. List it in `registry.py`, and any new `method` in `config.py`. Recognise its checkpoints, if it
+   has any, in `loading/load.py`.
 
 A drafter's KV shares the target's page ids, and the prefix cache identifies a page by the tokens up
 to its end. So a page must depend on no later token. But EAGLE's KV for position t depends on token
@@ -120,7 +121,7 @@ class Drafter:
 
     @property
     def borrowed_windows(self) -> tuple[int | None, ...]:
-        """Attention windows. For each, `propose` may read the target's last pool that has it."""
+        """The windows of the target's KV that `propose` reads: the last such layer's pool."""
         return ()
 
     @property

@@ -80,8 +80,9 @@ class Tree:
 class DraftCandidates:
     """The draft tokens that a drafter proposes: a tree of any size, without its root.
 
-    A score is the logprob of the whole path, so no child outscores its parent. Parents precede
-    their children, and an unused entry scores minus infinity.
+    A score is the logprob of the whole path, so no child outscores its parent. When sampling, it is
+    taken after adding the shared noise. Parents precede their children, and an unused entry scores
+    minus infinity.
     """
 
     tokens: Int32[Array, "sequences candidates"]

@@ -22,7 +22,7 @@ from eaglejax.engine.params import SamplingParams
 from eaglejax.engine.prompts import Conversation, Prompt, read_any
 from eaglejax.engine.request import Request
 from eaglejax.engine.thread import EngineThread
-from eaglejax.errors import EaglejaxError, EngineDeadError
+from eaglejax.errors import EaglejaxError, EngineDeadError, short_repr
 from eaglejax.grammar.limits import QUICK_COMPILE_SECONDS
 from eaglejax.tokenizer.chat_template import Tool
 
@@ -42,6 +42,7 @@ class AsyncLLM:
     @takes_arguments_of(EngineArgs)
     def __init__(self, model: ModelName, *args: Any, **kwargs: Any) -> None:
         self._start(_ready_for_threads(Engine.from_args(EngineArgs(model, *args, **kwargs))))
+        self._thread.stop_at_exit()
 
     @classmethod
     def unloaded(cls) -> Self:
@@ -65,9 +66,9 @@ class AsyncLLM:
         self._slow_grammars = ThreadPoolExecutor(1)
         self._thread = EngineThread(self._hand_over)
         self._thread.engine = engine
-        self._thread.failure.add_done_callback(lambda _: self._tell_loop(self._on_failure))
 
     async def __aenter__(self) -> Self:
+        self._check_running()
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -116,6 +117,8 @@ class AsyncLLM:
         `read` tokenises the prompt, in another thread. `rules` override fields of `RequestRules`.
         """
         engine = self._running_engine()
+        if not isinstance(request_id, str):
+            raise EaglejaxError(f"request_id must be a string, not {short_repr(request_id)}")
         if self.is_open(request_id):
             raise EaglejaxError("a call with this request_id is still open")
         self.calls.add(call := Call())
@@ -259,10 +262,12 @@ class AsyncLLM:
         self._rounds.append((call, delta))
 
     def _hand_over(self) -> None:
-        """Pass a step's rounds from the engine's thread to the event loop, in one wake-up."""
+        """Pass a step's rounds or its failure from the engine's thread to the event loop."""
         if self._rounds:
             rounds, self._rounds = self._rounds, []
             self._tell_loop(self._deliver, rounds, time.monotonic())
+        if self._thread.failure.done():
+            self._tell_loop(self._on_failure)
 
     def _tell_loop(self, callback: Callable[..., object], *arguments: object) -> None:
         if self._loop is not None:

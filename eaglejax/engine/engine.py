@@ -270,7 +270,7 @@ class Engine:
     def _complete(self, in_flight: InFlight, away: float) -> None:
         """Read a step's results, and time it for the policy.
 
-        `away` is the time since `step` last returned. If that was long, the timing is void.
+        `away` is the time between two calls of `Engine.step`. A long one voids the timing.
         """
         step = in_flight.step
         results = read_results(step, in_flight.output)

@@ -152,10 +152,10 @@ def _find_models(
     given: Source, config: SpeculativeConfig | None
 ) -> tuple[Source, Repository | None]:
     """Find the target, and the head if one is named. The Hub is asked once about each."""
-    stated = config.model if config else None
+    head_name = config.model if config else None
     if (target_name := named_target(given.folder)) is None:
-        return given, None if stated is None else find_repository(stated)
-    if stated is not None:
+        return given, None if head_name is None else find_repository(head_name)
+    if head_name is not None:
         raise EaglejaxError(f"{given} is a head already: leave out speculative_config's model")
     with error_context(
         "the head's target (pass another as `model`, and the head in speculative_config)"
@@ -197,14 +197,14 @@ def _mesh(
         return None
     target, devices = read_target_config(source, dtype)[0], jax.local_devices()
     check_divides(target.layers, size, "the target", len(devices))
-    if config is not None and named and (head := _stated_head(named, target)):
+    if config is not None and named and (head := _head_config(named, target)):
         if config.draft_tensor_parallel_size == size:
             check_divides((*head.layers, *target.layers), size, "the head", len(devices))
         check_kv_sharing(head, config, size)
     return Mesh(np.array(devices[:size]), (MODEL,))
 
 
-def _stated_head(head: Repository, target: TargetConfig) -> AnyConfig | None:
+def _head_config(head: Repository, target: TargetConfig) -> AnyConfig | None:
     """Read a head's config without its tensors. If that fails, loading will say why."""
     try:
         return config_from_json(JsonConfig.read(head.folder / "config.json"), target)

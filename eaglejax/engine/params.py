@@ -96,15 +96,15 @@ class SamplingParams:
             check_number(f"logit_bias[{short_repr(token)}]", _clamped(bias), -MAX_BIAS)
 
 
-def with_defaults(stated: Mapping[str, Any], defaults: Mapping[str, Any]) -> SamplingParams:
-    """Fill in a model's defaults, except those that would overrule or contradict `stated`."""
+def with_defaults(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> SamplingParams:
+    """Fill in a model's defaults, except those that would overrule or contradict `given`."""
     inherited = dict(defaults)
-    if "max_length" in stated:
+    if "max_length" in given:
         inherited["max_tokens"] = None
-    if isinstance(most := stated.get("max_tokens"), int) and most > 0:
+    if isinstance(most := given.get("max_tokens"), int) and most > 0:
         least = inherited.get("min_tokens", 0)
         inherited["min_tokens"] = min(least, most) if isinstance(least, int) else least
-    return SamplingParams(**{**inherited, **stated})
+    return SamplingParams(**{**inherited, **given})
 
 
 def _clamped(bias: Any) -> Any:

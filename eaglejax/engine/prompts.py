@@ -28,15 +28,15 @@ class Prompt:
 
 def read_prompt(loaded: LoadedModels, prompt: object, context: int | None = None) -> Prompt:
     """Tokenise a string or a prompt dict. Text far longer than `context` is refused early."""
-    stated = {"prompt": prompt} if isinstance(prompt, str) else prompt
-    if not isinstance(stated, Mapping) or not stated:
+    given = {"prompt": prompt} if isinstance(prompt, str) else prompt
+    if not isinstance(given, Mapping) or not given:
         raise EaglejaxError(PROMPT_FORMS)
-    if "role" in stated:
+    if "role" in given:
         raise EaglejaxError("a message is not a prompt: give conversations to `chat`")
-    for key in stated.keys() - PROMPT_KEYS:
+    for key in given.keys() - PROMPT_KEYS:
         raise unknown_name("key of a prompt", key, PROMPT_KEYS)
-    text: Any = stated.get("prompt")
-    token_ids: Any = stated.get("prompt_token_ids")
+    text: Any = given.get("prompt")
+    token_ids: Any = given.get("prompt_token_ids")
     if not isinstance(text, str | None) or (text is None and token_ids is None):
         raise EaglejaxError(PROMPT_FORMS)
     if token_ids is None:
@@ -47,7 +47,7 @@ def read_prompt(loaded: LoadedModels, prompt: object, context: int | None = None
     token_ids = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
     if not isinstance(token_ids, list | tuple | range):
         raise EaglejaxError("prompt_token_ids must be a list of token ids")
-    return Prompt(token_ids, text, cache_salt=stated.get("cache_salt"))
+    return Prompt(token_ids, text, cache_salt=given.get("cache_salt"))
 
 
 def read_chat(
@@ -99,6 +99,6 @@ def is_conversation(messages: object) -> bool:
     )
 
 
-def _context(loaded: LoadedModels, stated: int | None) -> int | None:
+def _context(loaded: LoadedModels, given: int | None) -> int | None:
     """Return the engine's context if it is known, or else the model's, which is no smaller."""
-    return stated or (None if loaded.target is None else loaded.target.config.max_positions)
+    return given or (None if loaded.target is None else loaded.target.config.max_positions)

@@ -47,7 +47,7 @@ class RunningRequest:
 
     @property
     def prefill_ready(self) -> int:
-        """Prompt tokens that may run now. The last is a root, and waits for any grammar's mask."""
+        """Prompt tokens that may run now. The last one samples, so it needs any grammar's mask."""
         return max(self.prefill_left - (not self.request.has_mask), 0)
 
     @property

@@ -1,8 +1,10 @@
 """The thread that steps an `AsyncLLM`'s engine. The event loop sends it jobs, and never blocks."""
 
+import atexit
 import math
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from queue import SimpleQueue
@@ -15,13 +17,16 @@ class EngineThread:
     """Steps `engine` whenever it has work, and runs jobs between steps.
 
     An exception in a job or a step is the end of the engine, and becomes the result of `failure`.
+    `notify` is a method to call after each step, job or failure. The thread holds it weakly, and
+    ends once its owner is collected, so that dropping the owner frees the engine.
     """
 
-    def __init__(self, after_work: Callable[[], object]) -> None:
+    def __init__(self, notify: Any) -> None:
         self.engine: Engine | None = None
         self.failure: Future[BaseException] = _uncancellable()
-        self._after_work = after_work
         self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self._notify = weakref.WeakMethod(notify)
+        weakref.finalize(notify.__self__, self._jobs.put, None)
         self._work_began = math.inf
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
@@ -49,6 +54,11 @@ class EngineThread:
         self._thread.join(seconds)
         return not self._thread.is_alive()
 
+    def stop_at_exit(self) -> None:
+        """Make the interpreter wait for the present step: killing it inside XLA would abort."""
+        own = weakref.ref(self)
+        atexit.register(lambda: (thread := own()) and thread.stop(None))
+
     def _run(self) -> None:
         try:
             while self._do_jobs():
@@ -56,6 +66,7 @@ class EngineThread:
                     self._timed(self.engine.step)
         except BaseException as error:
             self.failure.set_result(error)
+            self._tell_owner()
 
     def _do_jobs(self) -> bool:
         """Run only the jobs already here, so that a flood stalls no step. If idle, wait for one."""
@@ -70,7 +81,11 @@ class EngineThread:
         self._work_began = time.monotonic()
         work()
         self._work_began = math.inf
-        self._after_work()
+        self._tell_owner()
+
+    def _tell_owner(self) -> None:
+        if notify := self._notify():
+            notify()
 
 
 def _uncancellable() -> Future:

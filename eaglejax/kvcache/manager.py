@@ -42,7 +42,7 @@ class SequencePages:
 
     @property
     def num_pages(self) -> int:
-        """The entries that every table has. Sliding tables are equal, and the full one may lead."""
+        """The pages that every table has. The full-attention table may have more."""
         return len(self.page_ids[-1])
 
 
@@ -111,7 +111,7 @@ class KVCacheManager:
             self.snapshots.cache(pages.snapshots, pages.num_cached, hashes[index])
 
     def free_passed(self, pages: SequencePages, computed: int) -> None:
-        """Free passed snapshots, and pages behind a window. `computed` may be low, never high."""
+        """Free passed snapshots, and pages behind a window. `computed` may be an underestimate."""
         self.snapshots.free_passed(pages.snapshots, pages.num_cached, computed)
         for table in range(1, len(self.allocators)):
             if (first := self._first_needed(table, computed)) > pages.first_held[table]:

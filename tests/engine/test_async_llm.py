@@ -1,7 +1,11 @@
 """`AsyncLLM`, as a user's own server would call it."""
 
 import asyncio
+import gc
 import inspect
+import subprocess
+import sys
+import weakref
 from contextlib import aclosing
 from dataclasses import fields, replace
 
@@ -13,17 +17,22 @@ from eaglejax.errors import EngineDeadError
 from tests import oracle
 from tests.engine.engines import DEPTH, GREEDY, LIMIT, PAGE, random_prompt
 from tests.goldens import golden
+from tests.manual import ROOT
+from tests.serve.servers import until
 
 LONG = SamplingParams(temperature=0, max_tokens=50, ignore_eos=True)
 
 
-@pytest.fixture
-def llm():
+def make_llm():
     tree = {"num_speculative_tokens": DEPTH, "eagle_topk": 2, "num_draft_tokens": 8}
     sizes = {"max_num_seqs": 4, "max_num_batched_tokens": 32, "block_size": PAGE, "num_blocks": 96}
     head = {"model": golden().folder / "head", **tree}
-    llm = AsyncLLM(golden().target_folder, head, "float32", LIMIT, **sizes)
-    yield llm
+    return AsyncLLM(golden().target_folder, head, "float32", LIMIT, **sizes)
+
+
+@pytest.fixture
+def llm():
+    yield (llm := make_llm())
     asyncio.run(llm.close())
 
 
@@ -84,6 +93,8 @@ def test_abort_and_leaving_early_end_a_call_and_free_its_pages(llm):
 def test_a_bad_request_is_refused_and_spoils_nothing(llm):
     with pytest.raises(EaglejaxError, match="too long"):
         asyncio.run(collect(llm.generate(ids([1] * LIMIT), GREEDY)))
+    with pytest.raises(EaglejaxError, match="request_id must be a string"):
+        asyncio.run(collect(llm.generate(ids([1]), GREEDY, 7)))
     assert asyncio.run(collect(llm.generate(ids([1]), GREEDY)))[-1].finished
 
 
@@ -107,11 +118,38 @@ def test_closing_fails_open_and_later_calls(llm):
         async with llm:
             waiting = asyncio.create_task(collect(llm.generate(ids([1, 2]), LONG)))
             await asyncio.sleep(0)
-        for call in (waiting, collect(llm.generate(ids([1])))):
+        for call in (waiting, collect(llm.generate(ids([1]))), llm.__aenter__()):
             with pytest.raises(EaglejaxError, match="closed"):
                 await call
 
     asyncio.run(run())
+
+
+def test_dropping_it_ends_its_thread_and_frees_its_engine():
+    llm = make_llm()
+    asyncio.run(collect(llm.generate(ids([1]), GREEDY)))
+    engine, thread = weakref.ref(llm._engine), llm._thread._thread
+    del llm
+    until(lambda: (gc.collect(), engine() is None)[1])
+    until(lambda: not thread.is_alive())
+
+
+def test_a_program_that_ends_in_the_middle_of_a_step_waits_for_it():
+    script = """
+import asyncio, threading, time
+from tests.engine.test_async_llm import make_llm
+llm, began = make_llm(), threading.Event()
+def slow_step():
+    if not began.is_set():
+        began.set(), time.sleep(1), print("the step ended", flush=True)
+llm._engine.step = slow_step
+async def main():
+    task = asyncio.create_task(anext(llm.generate({"prompt_token_ids": [1]})))
+    await asyncio.to_thread(began.wait)
+asyncio.run(main())
+"""
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=ROOT)
+    assert (ended.returncode, ended.stdout) == (0, "the step ended\n"), ended.stderr
 
 
 @pytest.mark.parametrize("kind", [LLM, AsyncLLM])

@@ -10,7 +10,6 @@ import pytest
 
 from benchmarks import bad_grammars
 from eaglejax import LLM, EaglejaxError, SamplingParams, StructuredOutputsParams
-from eaglejax.engine import runner
 from eaglejax.grammar import client
 from tests import oracle
 from tests.drafting import watch_requests
@@ -151,7 +150,7 @@ def test_a_batch_with_no_grammar_shows_the_host_no_tree_and_a_grammar_compiles_n
     compilations.clear()
     generate(llm, [PROMPT], constrained(choice=["yes", "no"]))
     assert not compilations
-    monkeypatch.setattr(runner, "constrained", None)
+    monkeypatch.setattr("eaglejax.engine.engine.constrain_trees", None)
     assert generate(llm, [PROMPT], FREE)[0].finish_reason
 
 

@@ -10,7 +10,7 @@ import pytest
 
 import eaglejax
 from eaglejax.cli.main import run
-from eaglejax.decode.setup import _shapes
+from eaglejax.decode.setup import _attention_shapes
 from eaglejax.decode.state import Models
 from eaglejax.draft.registry import select_drafter
 from eaglejax.ops.attention import backends, selftest, xla
@@ -147,7 +147,7 @@ def test_each_shape_of_both_models_is_tried():
     layers = pair.target.config.layers[0], pair.head.config.layers[0]
     expected = {AttentionShape(x.heads, x.kv_heads, x.head_size, "float32", 4, 8) for x in layers}
     drafter = select_drafter(eaglejax.config.SpeculativeConfig(), pair.head)
-    assert set(_shapes(Models(pair.target, drafter), 4, 8)) == expected
+    assert set(_attention_shapes(Models(pair.target, drafter), 4, 8)) == expected
     assert len(expected) == 2
 
 

@@ -149,7 +149,7 @@ def test_a_closed_stream_frees_its_pages_with_its_next_tokens(shared, client):
     for _ in range(50):  # far too few to finish it
         engine.take(1)
         time.sleep(0.01)
-    assert not any(engine.scheduler.kv_manager.used_pages)
+    until(lambda: not any(engine.scheduler.kv_manager.used_pages))  # with the engine held
 
 
 def test_a_disconnect_frees_its_pages_at_once(shared, client):

@@ -38,7 +38,7 @@ def serve(monkeypatch):
 
     monkeypatch.setattr(socket, "getaddrinfo", resolve)
     monkeypatch.setattr(listening.grpc.aio, "server", stop)
-    monkeypatch.setattr(listening, "_try_port", stop)
+    monkeypatch.setattr(listening, "_check_port", stop)
     monkeypatch.setattr(listening, "start_http_server", stop)
     return lambda host, *flags: run(["serve", "--host", host, "--metrics-port", "0", *flags])
 

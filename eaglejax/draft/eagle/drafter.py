@@ -3,6 +3,8 @@
 At position t the head reads the target's hidden states at t and the embedding of token t + 1. That
 KV is stored in slot t + 1, so that the head can share the target's pages and cached prefixes
 (`draft/base.py` explains why). Slot 0 stays empty.
+
+`growth.children_of` adds the shared sampling noise to its logits, and picks each node's children.
 """
 
 from collections.abc import Sequence

@@ -71,10 +71,10 @@ class Recorder:
         width = len(aux_layers) * target.config.hidden_size
         self.features = np.zeros((rows, capacity, width), STATE_DTYPE)
 
-    def start(self, row: int, number: int, cue: TurnRequest, random: Random) -> None:
+    def start(self, row: int, number: int, turn: TurnRequest, random: Random) -> None:
         """Give a row a new prompt. What that shares with the row's old text is not run again."""
         rows, capacity = self.sequences, self.features.shape[1]
-        prompt = [*cue.prompt, *cue.answer][: capacity - 1]
+        prompt = [*turn.prompt, *turn.answer][: capacity - 1]
         reusable = min(rows.computed[row], len(prompt) - 1)
         agrees = rows.tokens[row, :reusable] == prompt[:reusable]
         common = np.logical_and.accumulate(agrees).sum()
@@ -82,12 +82,14 @@ class Recorder:
         rows.computed[row] = 0 if is_rewound and self.models.has_states else common
         rows.tokens[row, : len(prompt)] = prompt
         rows.lengths[row], self.numbers[row] = len(prompt), number
-        self.prompt_lengths[row] = min(len(cue.prompt), len(prompt))
-        self.first_answers[row] = min(cue.first_answer or len(cue.prompt), self.prompt_lengths[row])
-        rows.max_lengths[row] = min(len(prompt) + cue.max_tokens, capacity)
-        rows.finished[row], self.only_reads[row] = False, bool(cue.answer)
+        self.prompt_lengths[row] = min(len(turn.prompt), len(prompt))
+        self.first_answers[row] = min(
+            turn.first_answer or len(turn.prompt), self.prompt_lengths[row]
+        )
+        rows.max_lengths[row] = min(len(prompt) + turn.max_tokens, capacity)
+        rows.finished[row], self.only_reads[row] = False, bool(turn.answer)
         rows.sampler.key[row] = random.getrandbits(32), random.getrandbits(32)
-        rows.sampler.temperature[row] = cue.temperature
+        rows.sampler.temperature[row] = turn.temperature
 
     def step(self) -> None:
         """Run one token for each row on average: a row in prefill delays newer ones."""
