@@ -115,7 +115,7 @@ def test_weights_are_rounded_no_more_than_the_arithmetic_would(held, new, arithm
 
 @pytest.mark.exhaustive
 def test_an_engine_with_bfloat16_weights_and_float32_arithmetic_takes_float32_ones(trained):
-    pair = make_engine().pair
+    pair = make_engine().loaded
     stored = jax.tree.map(lambda weight: weight.astype(jnp.bfloat16), pair.target)
     engine = make_engine(replace(pair, target=stored))
     outputs(engine, [PROMPT])
