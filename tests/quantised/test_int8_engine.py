@@ -140,6 +140,6 @@ def test_check_reports_the_agreement_that_numpy_finds(twin, capsys, monkeypatch)
 def test_commands_take_the_option_from_a_config_file(arguments, expected, tmp_path, capsys):
     model, config = write_chat_model(tmp_path / "model"), tmp_path / "config.json"
     settings = {"model": str(model), "speculative_config": speculation(), "quantization": "int8"}
-    config.write_text(json.dumps(settings))
+    config.write_text(json.dumps(settings | {"max_num_batched_tokens": 8}))  # few step sizes
     assert run([*arguments, "--config", str(config)]) == 0
     assert re.search(expected, capsys.readouterr().out)
