@@ -18,7 +18,7 @@ from safetensors import safe_open
 from eaglejax.checkpoint.load import load_target
 from eaglejax.cli import main
 from eaglejax.cli.train import train
-from eaglejax.draft.loading.load import load_head
+from eaglejax.draft.loading.load import load_head, read_head
 from eaglejax.draft.loading.locate import named_target
 from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.loading import load_models
@@ -119,7 +119,8 @@ def test_the_card_counts_all_but_the_borrowed_embedding(model, narrow, tmp_path,
         own = set(file.keys()) - {"embed_tokens.weight", "d2t", "t2d"}
         stored = sum(file.get_tensor(name).size for name in own)
     card = (tmp_path / "README.md").read_text()
-    assert f"{stored:,} parameters (not counting the target's embedding)" in card
+    assert f"{stored:,} parameters (not counting the embedding)" in card
+    assert read_head(tmp_path, load_target(model))[1].parameters == stored
 
 
 def test_a_head_left_unpublished_goes_only_to_its_own_command(model, narrow, tmp_path, monkeypatch):

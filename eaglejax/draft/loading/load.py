@@ -78,7 +78,7 @@ class HeadReport:
     ambiguous: bool  # the file may number its aux layers the other way
     other_readings: tuple[Layers, ...]  # values of `aux_layers` worth trying
     borrowed: tuple[str, ...]  # what it takes from the target
-    parameters: int
+    parameters: int  # without an input embedding
     bytes: int
     quantization: str | None = None  # what it was rounded to while loading
 
@@ -168,6 +168,18 @@ def config_from_json(
     return head_config(settings.values, target, aux_layers=aux_layers)
 
 
+def count_parameters(head: AnyHead) -> int:
+    """Count a head's parameters, without any input embedding.
+
+    Some layouts store a copy of the target's, and one head should have one count in all of them.
+    """
+    return sum(
+        slot[...].size
+        for name, slot in named_variables(head).items()
+        if isinstance(slot, nnx.Param) and not name.startswith("embed_tokens.")
+    )
+
+
 def _describe(
     head: AnyHead, found: Found, target: Target, folder: Path, quantization: str | None
 ) -> HeadReport:
@@ -187,7 +199,7 @@ def _describe(
         ambiguous=found.ambiguous and bool(others),
         other_readings=others,
         borrowed=tuple(part for part, is_borrowed in borrowed.items() if is_borrowed),
-        parameters=sum(weight.size for weight in weights),
+        parameters=count_parameters(head),
         bytes=sum(weight.nbytes for weight in weights),
         quantization=quantization,
     )

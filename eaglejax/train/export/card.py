@@ -4,11 +4,10 @@ import io
 import re
 from collections.abc import Sequence
 
-import jax
-from flax import nnx
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from eaglejax.draft.loading.load import count_parameters
 from eaglejax.draft.registry import TrainableHead
 from eaglejax.train.checkpoints import TrainProgress
 from eaglejax.train.data.corpus import Entry
@@ -55,14 +54,11 @@ def card(
     progress: TrainProgress,
     evaluation: Evaluation,
 ) -> str:
-    parameters = sum(weight.size for weight in jax.tree.leaves(nnx.state(head, nnx.Param)))
-    # The speculators layout may store a copy of a borrowed embedding, which the loader does count.
-    note = " (not counting the target's embedding)" if head.embed_tokens is None else ""
     return _TEMPLATE.format(
         title=head.config.title,
         model=public_name(job.model),
         command=job.command,
-        size=f"{parameters:,} parameters{note}",
+        size=f"{count_parameters(head):,} parameters (not counting the embedding)",
         layout=layout,
         vocabulary=f"{head.config.draft_vocab_size:,}",
         plot=PLOT,
