@@ -132,11 +132,15 @@ def test_the_agentic_learner_which_trains_on_our_logprobs():
         def parse(self, messages, **_):
             return "".join(np.hstack([message["content"] for message in messages]))
 
-    inputs = config(eos_tokens=list(range(8)))  # it drops any answer that runs to the limit
+    def three_letters(prompts, completions, **_):
+        return [-abs(len(text) - 3) for text in completions]
+
+    # Keep answers short: tunix drops any that runs to the limit, leaving nothing to compare.
+    inputs = config(eos_tokens=list(range(8)))
     cluster, logged = cluster_of(qwen(), 2, mesh_of(), mesh_of(), rollout_config=inputs), []
     cluster.with_external_metrics_logger(lambda step: logged.append(step.metrics))
     settings = AgenticGRPOConfig(num_generations=4, beta=0.0, max_response_length=24)
-    AgenticGRPOLearner(cluster, settings, vowels, chat_parser=Plain()).train(batches(2))
+    AgenticGRPOLearner(cluster, settings, three_letters, chat_parser=Plain()).train(batches(2))
     differences = [metrics["sampler_trainer/logp_diff_max"][0] for metrics in logged[:2]]
     assert [0 < max(step) < 1e-3 for step in differences] == [True, True]
 
