@@ -21,6 +21,7 @@ import jax
 import numpy as np
 
 from eaglejax import LLM, SamplingParams
+from eaglejax.engine import loading
 from eaglejax.measure.prompts import QUESTIONS
 from eaglejax.ops.matmul import dense
 from eaglejax.presets import DEFAULT_MODEL
@@ -74,9 +75,12 @@ def another_order_of_sums() -> Iterator[None]:
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, EAGLEJAX_CACHE_DIR=folder),
-        mock.patch.object(dense, "native_matmul", dense.fused_matmul),
+        mock.patch.object(loading, "prepack_weights"),  # prepacked weights would bypass the swap
+        mock.patch.object(dense, "native_matmul", side_effect=dense.fused_matmul) as swapped,
     ):
         yield
+    if not swapped.called:
+        raise SystemExit("this model does not use the CPU's matmul, so there is no order to change")
 
 
 def main() -> None:
@@ -93,9 +97,10 @@ def main() -> None:
     one = score_with(1)
     report("1 row against float32", exact, one)
     report(f"{ROWS} rows against 1", one, score_with(ROWS))
-    if jax.default_backend() == "cpu":
+    if jax.default_backend() == "cpu" and args.dtype != "float16":  # float16 already uses XLA's
         with another_order_of_sums():
-            report(f"{ROWS} rows, summed in another order, against 1", one, score_with(ROWS))
+            reordered = score_with(ROWS)
+        report(f"{ROWS} rows, summed in another order, against 1", one, reordered)
 
 
 if __name__ == "__main__":
