@@ -82,7 +82,7 @@ def report_speed(
         ]
         for name in engines
     ]
-    show_table(["Speed-up", *sets, "All", "Tokens/s", "Tokens a round", "Same tokens"], rows)
+    show_table(["Speed-up", *sets, "All", "Tokens/s", "Acceptance length", "Same tokens"], rows)
 
 
 def with_tree(loaded: LoadedModels, tree: TreeShape) -> LoadedModels:
@@ -133,7 +133,7 @@ def report_trees(
         ]
         for name, steps in seconds.items()
     ]
-    show_table(["", "Depth", "Tokens a round", "Drafting", "Verifying"], rows)
+    show_table(["", "Depth", "Acceptance length", "Drafting", "Verifying"], rows)
     print(f"Costs are in plain steps of {unit * 1e3:.1f} ms.")
 
 

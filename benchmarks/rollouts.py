@@ -42,7 +42,7 @@ CASES = {
     **{f"batch-{batch}": Case(batch) for batch in (1, 2, 4, 8, 32, 128)},
     **{f"rollouts-{tokens}": Case(32, 0.7, tokens) for tokens in (256, 512, 1024)},
 }
-HEADER = "Case", "Mean length", "Plain, s", "Speed-up", "Range", "Tokens a round", "Same rows"
+HEADER = "Case", "Mean length", "Plain, s", "Speed-up", "Range", "Acceptance length", "Same rows"
 
 
 def time_case(

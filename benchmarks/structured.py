@@ -93,7 +93,7 @@ def main(
     rows = [
         ("Finished", f"{len(finished)} of {len(outputs)}, of which {valid} are valid"),
         ("Tokens an answer", f"{sum(len(o.token_ids) for o in outputs) / len(outputs):.0f}"),
-        ("Tokens a round", f"{result.acceptance.tokens_per_round:.2f}"),
+        ("Acceptance length", f"{result.acceptance.tokens_per_round:.2f}"),
         ("Plain", f"{result.plain.tokens_per_second:.1f} tokens/s"),
         ("Speculative", f"{result.speculative.tokens_per_second:.1f} tokens/s"),
         ("Speed-up", speedup),

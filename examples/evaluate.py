@@ -57,11 +57,12 @@ def evaluate(target, head, prompts, answers):
 
     _, (right, logprobs, out) = jax.lax.scan(run_batch, None, (prompts, answers))
     answer_lengths = answers[1]
+    after_prefill = jnp.maximum(out.lengths - 1, 0).sum()
     return {
         "exact match": right.sum() / (answer_lengths > 0).sum(),
         "rows that failed": out.failed.sum(),
         "perplexity": jnp.exp(-logprobs.sum() / answer_lengths.sum()),
-        "tokens a round": jnp.maximum(out.lengths - 1, 0).sum() / jnp.maximum(out.rounds.sum(), 1),
+        "acceptance length": after_prefill / jnp.maximum(out.rounds.sum(), 1),
     }
 
 

@@ -92,7 +92,7 @@ def start(model, head_path):
 
 
 def train(state, steps, head_rate):
-    """Each step's reward, and its tokens a round."""
+    """Each step's reward, and its acceptance length."""
     history = []
     for seed in range(steps):
         state, failed, *figures = step(state, seed, head_rate)

@@ -113,7 +113,7 @@ def _show_comparisons(results: Sequence["Comparison"]) -> None:
             "Speculative, tokens/s": f"{result.speculative.tokens_per_second:.1f}",
             "Speed-up": f"{result.speedup:.2f}x",
             "After the first token": f"{result.decoding_speedup:.2f}x",
-            "Tokens a round": f"{result.acceptance.tokens_per_round:.2f}",
+            "Acceptance length": f"{result.acceptance.tokens_per_round:.2f}",
             "Accepted by position": percentages(result.acceptance.by_position),
             "First token, plain": f"{result.plain.time_to_first_token * 1e3:.0f} ms",
             "First token, speculative": f"{result.speculative.time_to_first_token * 1e3:.0f} ms",

@@ -69,7 +69,7 @@ def _agreement_rows(agreement: "Agreement") -> list[tuple[str, str]]:
 def _accepted(acceptance: "Acceptance") -> str:
     return (
         f"{percentages(acceptance.by_position)} by position, "
-        f"{acceptance.tokens_per_round:.2f} tokens a round"
+        f"acceptance length {acceptance.tokens_per_round:.2f}"
     )
 
 

@@ -115,7 +115,7 @@ def _compare(
     result = engines.summary("prompt", [timed_run(engines.plain, [prompt], params)], [drafted])
     print()
     rows = [
-        ("Tokens a round", f"{result.acceptance.tokens_per_round:.2f}"),
+        ("Acceptance length", f"{result.acceptance.tokens_per_round:.2f}"),
         ("Speculative", f"{result.speculative.tokens_per_second:.1f} tokens/s"),
         ("Plain", f"{result.plain.tokens_per_second:.1f} tokens/s"),
         ("Speed-up", f"{result.speedup:.2f}x"),

@@ -162,7 +162,7 @@ def _make_head(job: Job, plan: Plan, output: Output) -> None:
         text = card(job, plan.layout, head, entries, progress, evaluation)
         write_atomically(folder / CARD, text.encode())
         write_atomically(folder / PLOT, plot(progress))
-    say(f"{evaluation.acceptance_length:.2f} tokens a round on held-out prompts")
+    say(f"acceptance length {evaluation.acceptance_length:.2f} on held-out prompts")
 
 
 def _write_corpus(job: Job, plan: Plan, folder: Path) -> list[Entry]:

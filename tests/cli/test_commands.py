@@ -56,7 +56,7 @@ def test_compare_shows_the_answer_with_its_drafts_coloured_and_then_the_race(com
     assert status == 0
     assert "\x1b[32m" in out
     assert re.sub(r"\x1b\[\d+m", "", out).startswith(answer("u:Hi\na:", 1, seed=3))
-    assert float(re.search(r"Tokens a round +([\d.]+)", out)[1]) > 1.2
+    assert float(re.search(r"Acceptance length +([\d.]+)", out)[1]) > 1.2
     assert re.search(r"Speed-up +[\d.]+x", out)
     assert re.search(r"Same tokens +yes", out)
 

@@ -51,4 +51,4 @@ def test_evaluate_matches_plain_decoding(model, head, tmp_path, capsys):
     figures = {name: float(value) for name, value in (line.split(": ") for line in lines)}
     assert figures["exact match"] == pytest.approx(2 / 3, abs=1e-3)
     assert figures["perplexity"] == pytest.approx(np.exp(-np.mean(logprobs)), abs=2e-3)
-    assert figures["tokens a round"] >= 1
+    assert figures["acceptance length"] >= 1

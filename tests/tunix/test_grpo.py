@@ -91,7 +91,7 @@ def test_grpo_raises_its_reward_with_no_compile_after_the_first_step(lora, compi
 
     cluster.sync_weights = end_step
     train(cluster, STEPS, reward)
-    for name, figures in ("reward", rewards), ("tokens a round", speeds):
+    for name, figures in ("reward", rewards), ("acceptance length", speeds):
         print(f"\n{name}: {np.mean(figures[:3]):.2f} to {np.mean(figures[-3:]):.2f}", end="")
     print("\ncompiles in each step:", *map(len, compiled))
 

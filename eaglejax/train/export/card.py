@@ -39,9 +39,9 @@ It is derived from the target's weights, so the target's licence applies.
 |---|---|
 | Answer tokens in the draft vocabulary | {coverage} |
 | Chains that match the text through each draft in turn | {acceptance} |
-| Tokens a round with a tree of {nodes} nodes | {acceptance_length} |
+| Acceptance length with a tree of {nodes} nodes | {acceptance_length} |
 
-Tokens a round come from greedy answers of up to {decoded_tokens} tokens to at most \
+The acceptance length comes from greedy answers of up to {decoded_tokens} tokens to at most \
 {decoded_prompts} of those prompts.
 """
 
