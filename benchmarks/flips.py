@@ -21,6 +21,7 @@ import jax
 import numpy as np
 
 from eaglejax import LLM, SamplingParams
+from eaglejax.cpu import native
 from eaglejax.engine import loading
 from eaglejax.measure.prompts import QUESTIONS
 from eaglejax.ops.matmul import dense
@@ -97,7 +98,7 @@ def main() -> None:
     one = score_with(1)
     report("1 row against float32", exact, one)
     report(f"{ROWS} rows against 1", one, score_with(ROWS))
-    if jax.default_backend() == "cpu" and args.dtype != "float16":  # float16 already uses XLA's
+    if native.is_active() and args.dtype != "float16":  # otherwise XLA's matmul is already in use
         with another_order_of_sums():
             reordered = score_with(ROWS)
         report(f"{ROWS} rows, summed in another order, against 1", one, reordered)
