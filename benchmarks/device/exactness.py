@@ -11,7 +11,7 @@ from benchmarks.device.sizes import Sizes
 # On a device, `auto` is its kernel. The others would only be interpreted.
 CHECKS = {
     "tests/pallas/test_attention.py": "Attention against NumPy, in each dtype",
-    "tests/pallas/test_quantised.py": "The product by packed weights against NumPy",
+    "tests/pallas/test_quantised.py": "The quantised matmul against NumPy",
     "tests/pallas/test_experts.py": "The experts' kernel against NumPy",
     "tests/decode/test_golden.py": "Drafts and acceptance against upstream's",
     "tests/decode/test_generate.py": "Speculative tokens against plain ones, in float32",

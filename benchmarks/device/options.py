@@ -20,8 +20,8 @@ CHANGES: dict[str, Options] = {
     "Loops in the graph": GRAPH_LOOPS,  # as the engine has them
     "No loops in the graph": GPU_OPTIONS,  # as `generate` has them
     "Graphs of five or more": {"xla_gpu_graph_min_graph_size": 5},
-    "Products merged": {"xla_gpu_dot_merger_threshold_mb": 64},
-    "No Triton products": {"xla_gpu_enable_triton_gemm": False},
+    "Matmuls merged": {"xla_gpu_dot_merger_threshold_mb": 64},
+    "No Triton matmuls": {"xla_gpu_enable_triton_gemm": False},
     "Kernels side by side": {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"},
     "`SKIP_TEMP`": {"xla_gpu_command_buffer_update_mode": "SKIP_TEMP"},
 }

@@ -72,7 +72,7 @@ def _show(report: "Report", what: str, context: int) -> None:
             "Time, a lower bound": f"{step.bound.seconds * 1e3:.2f} ms",
             "Temporaries": f"{step.temporary_bytes / 1e6:,.0f} MB",
             "Attention kernels": str(step.attention_kernels),
-            "Kernels for products": str(step.product_kernels),
+            "Matmul kernels": str(step.product_kernels),
             "Pools updated in place": "yes" if step.pools_in_place else "no",
             "Copies of pools or weights": str(len(step.copies)),
             "Sorts of the vocabulary": str(len(step.vocabulary_sorts)),

@@ -51,7 +51,7 @@ def _sides(size: int) -> list[int]:
 def unsupported_reason(x: Rows, stack: Stack) -> str | None:
     """Why the kernel cannot take these shapes, if it cannot."""
     if other := [array.dtype for array in (x, stack) if array.dtype not in DTYPES]:
-        return f"a TPU's grouped product takes {' or '.join(DTYPES)}, not {other[0]}"
+        return f"a TPU's grouped matmul takes {' or '.join(DTYPES)}, not {other[0]}"
     # XLA may store such a stack transposed, to spare padding, and would then copy it for a kernel.
     if any(size % LANES for size in stack.shape[1:]):
         return f"an expert's shape {stack.shape[1:]} is not a multiple of {LANES}"

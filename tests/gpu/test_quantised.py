@@ -64,7 +64,7 @@ def test_a_t4_is_seen_to_unpack_every_matrix_but_holds_less_than_a_layer(tmp_pat
 
 
 def compiled_loop(card, name, rows=32, dtype="bfloat16", layers=1, width=WIDTH):
-    """A chain of products in a loop, out of which XLA might move the widening."""
+    """A chain of matmuls in a loop, out of which XLA might move the widening."""
     (device,) = compile_only_devices(accelerator(card), 1)  # before anything starts a back end
     import jax
 

@@ -1,4 +1,4 @@
-"""Which form a product by packed weights takes on each platform, and what XLA's forms cost."""
+"""Which form a quantised matmul takes on each platform, and what XLA's forms cost."""
 
 import sys
 from functools import partial

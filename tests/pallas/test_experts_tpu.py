@@ -1,4 +1,4 @@
-"""The experts' grouped product for a TPU: interpreted, and lowered."""
+"""The experts' grouped matmul for a TPU: interpreted, and lowered."""
 
 from functools import partial
 

@@ -1,4 +1,4 @@
-"""The experts' grouped product through the real compiler."""
+"""The experts' grouped matmul through the real compiler."""
 
 from functools import partial
 

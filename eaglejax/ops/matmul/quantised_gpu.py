@@ -41,7 +41,7 @@ def _multiply(platform: str, x: Matrix, *parts: Array, layout: Any, dtype: DType
     if platform == "cuda" and _fuses(weight):
         return quantised_xla.fused(x, weight, dtype)
     if reason := _unsupported_reason(platform, x, weight, dtype):
-        slow = "quantised weights are unpacked for each product, which is slow"
+        slow = "quantised weights are unpacked for each matmul, which is slow"
         dispatch.warn_once(f"{slow}: {reason}")
         return quantised_xla.unpacked(x, weight, dtype)
     return importlib.import_module(KERNEL).multiply(x, weight, dtype)

@@ -55,7 +55,7 @@ def _run(
     matmuls = list(zip(stacks, dtypes, strict=True))
     for stack, dtype in matmuls:
         if reason := _unsupported_reason(platform, rows, stack, dtype, size):
-            warn_once(f"experts run in a loop of products, which is slow: {reason}")
+            warn_once(f"experts run in a loop of matmuls, which is slow: {reason}")
             return loop(activation, size, rows, owners, stacks)
     kernel = importlib.import_module(KERNELS[platform])
 
