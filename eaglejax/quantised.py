@@ -12,9 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int8, Int32, Shaped
+from jaxtyping import Array, Float, Float32, Int8, Int32, Shaped
 
 INT8_GROUP = 32
+FP8, FP8_MAX = np.dtype(jnp.float8_e4m3fn), 448.0
+_TINY = np.finfo(np.float32).tiny
 _CHUNK = 1 << 22  # weights that are widened at once, to be rounded
 
 
@@ -31,6 +33,9 @@ class QuantisedWeight:
     order: Int32[Array, "*stack in"] | None = None
     # Whether a CPU may round each token's inputs to 16 bits, for an integer matmul.
     rounds_inputs: bool = field(default=True, metadata={"static": True})
+    # Whether every matmul first rounds its inputs with `round_tokens_to_fp8`, on any device and for
+    # any number of tokens. Only for FP8 codes with one scale a row.
+    fp8_inputs: bool = field(default=False, metadata={"static": True})
 
     @property
     def bits(self) -> int:
@@ -103,7 +108,50 @@ def quantise_to_int8(weight: Float[np.ndarray, "*stack out in"]) -> QuantisedWei
         # The margin lets a scale be rounded to bfloat16 without clipping its largest weight.
         scales[part] = np.abs(wide).max(-1) / 126.9
         with np.errstate(invalid="ignore"):  # a weight that is not finite spoils its scale too
-            wide /= np.maximum(scales[part, None].astype(np.float32), np.finfo(np.float32).tiny)
+            wide /= np.maximum(scales[part, None].astype(np.float32), _TINY)
             codes[part] = np.rint(wide, out=wide)
     parts: Any = codes.reshape(weight.shape), scales.reshape(*weight.shape[:-1], -1)
     return QuantisedWeight(*parts)
+
+
+def quantise_to_fp8(weight: Float[np.ndarray, "*stack out in"]) -> QuantisedWeight:
+    """Quantise to the nearest FP8 (e4m3) value, with one float32 scale for each row."""
+    rows = weight.reshape(-1, weight.shape[-1])
+    codes, scales = np.empty(rows.shape, FP8), np.empty(len(rows), np.float32)
+    step = max(_CHUNK // rows.shape[1], 1)
+    for start in range(0, len(rows), step):
+        part = slice(start, start + step)
+        wide = rows[part].astype(np.float32)
+        scales[part] = np.maximum(np.abs(wide).max(-1) / FP8_MAX, _TINY)
+        with np.errstate(invalid="ignore"):  # a weight that is not finite spoils its scale too
+            codes[part] = np.divide(wide, scales[part, None], out=wide)
+    parts: Any = codes.reshape(weight.shape), scales.reshape(*weight.shape[:-1], 1)
+    return QuantisedWeight(*parts)
+
+
+def quantise_like(held: QuantisedWeight, weight: Float[np.ndarray, "*rows in"]) -> QuantisedWeight:
+    """Quantise a new weight as loading would: to FP8 if `held` is FP8, and otherwise to int8."""
+    quantise = quantise_to_fp8 if held.codes.dtype == FP8 else quantise_to_int8
+    return with_inputs_like(held, quantise(weight))
+
+
+def with_inputs_like(held: QuantisedWeight, weight: QuantisedWeight) -> QuantisedWeight:
+    """Make `weight` round a matmul's inputs as `held` does."""
+    return replace(weight, rounds_inputs=held.rounds_inputs, fp8_inputs=held.fp8_inputs)
+
+
+def to_fp8(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """Round to FP8. It has no infinity, so a value that is too large is clipped. NaN stays NaN."""
+    return jnp.clip(x, -FP8_MAX, FP8_MAX).astype(FP8)
+
+
+def round_tokens_to_fp8(
+    x: Float[Array, "*tokens in"],
+) -> tuple[Float[Array, "*tokens in"], Float32[Array, "*tokens 1"]]:
+    """Return FP8 codes, and a scale for each token, whose product is about `x`.
+
+    A token that is not finite gets a scale that is not finite, so an overflow still shows.
+    """
+    wide = x.astype(jnp.float32)
+    scales = jnp.maximum(jnp.abs(wide).max(-1, keepdims=True) / FP8_MAX, _TINY)
+    return to_fp8(wide / scales), scales

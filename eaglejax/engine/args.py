@@ -6,12 +6,21 @@ from dataclasses import dataclass, field
 from os import PathLike
 from typing import Any, Concatenate, ParamSpec, cast
 
-from eaglejax.errors import INT32_MAX, check_flag, check_integer, check_number, check_seed
+from eaglejax.errors import (
+    INT32_MAX,
+    check_flag,
+    check_integer,
+    check_names,
+    check_number,
+    check_seed,
+)
 from eaglejax.presets import DEFAULT_MODEL
 
 Arguments = ParamSpec("Arguments")
 
 MODEL, MEMORY, EXECUTION = "Model", "Batching and memory", "Execution"  # the groups in `--help`
+WEIGHT_FORMATS = ("auto", "stored", "12bit")
+KV_CACHE_DTYPES = ("auto", "fp8", "fp8_e4m3")  # as in vLLM, the last two are the same
 
 
 def _argument(default: Any, help_text: str, group: str = MODEL) -> Any:
@@ -52,6 +61,12 @@ class EngineArgs:
     trust_special_tokens: bool = _argument(
         False, "Read special tokens spelt in a message as tokens, not as text."
     )
+    weight_format: str = _argument(
+        "auto", "auto, stored or 12bit: how a Hopper GPU holds the weights.", MEMORY
+    )
+    kv_cache_dtype: str = _argument(
+        "auto", "auto, or fp8 to hold twice the tokens, which changes answers.", MEMORY
+    )
 
     def __post_init__(self) -> None:
         # These import JAX, which `--help` must not wait for.
@@ -74,6 +89,8 @@ class EngineArgs:
         check_logprobs_mode(self.logprobs_mode)
         check_quantization_name(self.quantization)
         check_seed(self.seed)
+        check_names("weight_format", [self.weight_format], WEIGHT_FORMATS)
+        check_names("kv_cache_dtype", [self.kv_cache_dtype], KV_CACHE_DTYPES)
 
 
 def takes_arguments_of(

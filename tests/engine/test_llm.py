@@ -229,6 +229,8 @@ def test_a_bad_call_is_named(llm, call, message):
         ({"enforce_eager": "yes"}, "enforce_eager must be"),
         ({"trust_remote_code": "no"}, "trust_remote_code must be"),
         ({"logprobs_mode": "processed"}, "did you mean 'processed_logprobs'"),
+        ({"weight_format": "12"}, "did you mean '12bit'"),
+        ({"kv_cache_dtype": "fp8_e5m2"}, "unknown kv_cache_dtype 'fp8_e5m2'"),
         ({"seed": 0.5}, "seed must be"),
         ({"max_model_len": 513}, "limit of 512"),
         ({"num_blocks": 10**9}, "do not fit"),

@@ -5,13 +5,19 @@ copy fetches a page for all heads, and a head of size 64 still fills a TPU's 128
 The value may have another width. If a row is only as wide as a key, its value is that key's start.
 A *slot* is a place in one sequence's cache: slot s is row `s % page_size` of the sequence's page
 `s // page_size`. Slots and page-table entries that no query sees may hold anything, even NaN.
+
+A pool has the queries' dtype, or is FP8 with a scale of 1. A back end widens FP8 to the queries'
+dtype, which is exact, and computes as usual.
 """
 
 from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int32, UInt32
+
+from eaglejax.quantised import FP8, to_fp8
 
 Pool = Float[Array, "pages kv_heads page_size row_size"]
 Indices = Int32[Array, "tokens"]
@@ -62,6 +68,16 @@ def pack_bits(flags: Bool[Array, "*batch nodes"]) -> UInt32[Array, "*batch words
     return (words << jnp.arange(WORD_BITS, dtype=jnp.uint32)).sum(-1, dtype=jnp.uint32)
 
 
+def round_for_pool(rows: Float[Array, "*shape"], dtype: DTypeLike) -> Float[Array, "*shape"]:
+    """Convert keys or values to a pool's dtype."""
+    return to_fp8(rows) if dtype == FP8 else rows.astype(dtype)
+
+
+def widened(rows: Float[Array, "*shape"], dtype: DTypeLike) -> Float[Array, "*shape"]:
+    """Convert rows of an FP8 pool to the queries' `dtype`. Leave those of any other pool alone."""
+    return rows.astype(dtype) if rows.dtype == FP8 else rows
+
+
 def write_rows(
     pool: Pool,
     pages: Indices,
@@ -73,7 +89,7 @@ def write_rows(
 
     A page past the pool's end drops that write.
     """
-    rows = jnp.concatenate([keys, values], axis=-1).astype(pool.dtype)
+    rows = round_for_pool(jnp.concatenate([keys, values], axis=-1), pool.dtype)
     return pool.at[_row_index(pool, pages, offsets)].set(rows, mode="drop")
 
 

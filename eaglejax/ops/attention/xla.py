@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
-from eaglejax.ops.attention.layout import AttentionMetadata, Pool, value_columns
+from eaglejax.ops.attention.layout import AttentionMetadata, Pool, value_columns, widened
 from eaglejax.ops.attention.tiling import (
     RowMasks,
     Softmax,
@@ -71,6 +71,7 @@ def _attend_block(
         sees = visible(fields, slots) & owned & (slots < end_slot)
         page_ids = pages.take(step * block_pages + jnp.arange(block_pages), mode="clip")
         kv = pool.take(page_ids, axis=0, mode="clip").swapaxes(0, 1).reshape(kv_heads, -1, width)
+        kv = widened(kv, q.dtype)
         keys, values = kv[..., :head_size], kv[..., value_columns(pool, head_size, value_size)]
         return absorb(softmax, q, keys, jnp.where(sees.any(0)[:, None], values, 0), sees)
 
