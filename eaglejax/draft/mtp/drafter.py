@@ -79,8 +79,8 @@ class MtpDrafter(HeadDrafter):
                 states.append(output)
                 updated.append(pool)
             drafting = jax.lax.select_n(level.depth % len(states), *states)
-            token_ids = jnp.arange(self.head.config.vocab_size)
-            children = children_of(inputs, level.parents, target.output_layer, drafting, token_ids)
+            lm_head, ids = self.head.output_layer(target), jnp.arange(self.head.config.vocab_size)
+            children = children_of(inputs, level.parents, lm_head, drafting, ids)
             # A root's own states are in the drafter state, as `extend` has run it.
             onward = [
                 jnp.where(level.depth > 0, new, old)

@@ -72,13 +72,14 @@ class MtpHead(nnx.Module):
     def __init__(self, config: MtpConfig, rngs: nnx.Rngs) -> None:
         self.config = config
         self.layers = nnx.List([MtpLayer(layer, config.dtype, rngs) for layer in config.layers])
+        self.lm_head: Linear | None = None  # or a cheaper copy of the target's, made at load
 
     @property
     def kv_specs(self) -> tuple[KVSpec, ...]:
         return tuple(layer.self_attn.kv_spec for layer in self.layers)
 
     def output_layer(self, target: Target) -> Linear:
-        return target.output_layer
+        return target.output_layer if self.lm_head is None else self.lm_head
 
     def extend_weights(self) -> tuple[Sequence[Any], Sequence[Any]]:
         """Return a `Pass`'s `layers` and `others`. Of the last layer, only KV is computed."""
