@@ -5,9 +5,15 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array
+from jaxtyping import Array, Float, Float32
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {"silu": jax.nn.silu, "gelu_tanh": jax.nn.gelu}
+
+
+def normalise(x: Float[Array, "*rows width"], eps: float) -> Float32[Array, "*rows width"]:
+    """Scale to a root mean square of 1, in float32."""
+    wide = x.astype(jnp.float32)
+    return wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)
 
 
 def branch_dtype(dtype: DTypeLike) -> DTypeLike:

@@ -29,7 +29,7 @@ def no_triton(monkeypatch):
 
 
 def choose(backend, platform, **shapes):
-    return backends.choose(backend, platform, *abstract_arguments(**shapes)[1:])
+    return backends.choose(backend, platform, *abstract_arguments(**shapes))
 
 
 def install_card(monkeypatch, name, capability):
@@ -42,7 +42,7 @@ def assert_falls_back(caplog, platform, cause, **shapes):
     [message] = caplog.messages
     assert cause in message
     with pytest.raises(EaglejaxError, match=cause):
-        choose(backends.PLATFORM_KERNELS[platform][0], platform, **shapes)
+        choose(backends.PLATFORM_KERNELS[platform][-1], platform, **shapes)
 
 
 def test_auto_picks_the_kernel_of_the_device(monkeypatch, caplog):
@@ -80,10 +80,13 @@ def test_a_t4_falls_back(monkeypatch, caplog):
     assert_falls_back(caplog, "cuda", "Tesla T4")
 
 
-def test_hopper_prefers_triton_unless_mosaic_is_named(monkeypatch):
+def test_hopper_prefers_mosaic_and_leaves_the_rest_to_triton(monkeypatch, caplog):
     install_card(monkeypatch, "NVIDIA H200", "9.0")
-    assert choose("auto", "cuda") is triton.attend
-    assert choose("mosaic", "cuda") is mosaic.attend
+    assert choose("auto", "cuda") is mosaic.attend
+    assert choose("gpu", "cuda") is choose(backends.WITHOUT_MOSAIC, "cuda") is triton.attend
+    for shapes in {"dtype": "float16"}, {"head_size": 512}, {"page_size": 8}:
+        assert choose("auto", "cuda", **shapes) is triton.attend
+    assert not caplog.messages
 
 
 @pytest.mark.usefixtures("no_triton")

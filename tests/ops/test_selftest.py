@@ -13,9 +13,9 @@ from eaglejax.cli.main import run
 from eaglejax.decode.setup import _attention_shapes
 from eaglejax.decode.state import Models
 from eaglejax.draft.registry import select_drafter
-from eaglejax.ops.attention import backends, selftest, xla
+from eaglejax.ops.attention import backends, paged_attention, selftest, xla
 from eaglejax.ops.attention.selftest import AttentionShape, selftest_cases
-from eaglejax.pallas.attention import tpu, triton
+from eaglejax.pallas.attention import mosaic, tpu, triton
 from tests.goldens import golden
 from tests.pallas.cases import ON_GPU, assert_close, oracle, seen_slots
 
@@ -110,6 +110,26 @@ def test_a_kernel_is_tried_in_captured_loops_only_for_an_engine_that_has_them(in
 def test_a_wrong_kernel_is_found(install, fault):
     install(WRONG[fault])
     assert prove() == "xla"
+
+
+@pytest.mark.parametrize("triton_works", [True, False])
+def test_triton_is_tried_when_mosaic_fails(install, monkeypatch, caplog, triton_works):
+    monkeypatch.setitem(backends.PLATFORM_KERNELS, "cpu", ("mosaic", "gpu"))
+    monkeypatch.setattr(backends, "_mosaic_unsupported_reason", lambda platform: None)
+    monkeypatch.setattr(mosaic, "attend", refusing)
+    calls = install(xla.attend if triton_works else refusing)
+    backend = prove()
+    assert "'mosaic' kernel does not compile" in warnings(caplog)[0]
+    assert len(warnings(caplog)) == (1 if triton_works else 2)
+
+    calls.clear()
+    paged_attention.lower(*next(selftest_cases(SHAPE)), scale=0.1, backend=backend)
+    assert len(calls) == triton_works
+
+
+def test_the_cases_have_the_pools_own_dtype():
+    q, pool, _ = next(selftest_cases(replace(SHAPE, pool_dtype="float8_e4m3fn")))
+    assert (q.dtype, pool.dtype) == (jnp.bfloat16, jnp.float8_e4m3fn)
 
 
 def test_float32_that_was_rounded_is_found(install):

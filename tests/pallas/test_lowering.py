@@ -24,7 +24,7 @@ LARGEST = [
 @pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
 @pytest.mark.parametrize("shapes", [*SHAPES, {"dtype": "float16"}], ids=str)
 def test_the_triton_kernel_lowers(shapes):
-    assert "triton" in lower_attention(H100, **shapes)
+    assert "triton" in lower_attention(H100, "gpu", **shapes)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,13 @@ from typing import Any
 import jax
 from jaxtyping import Array, Float
 
-from eaglejax.ops.attention.backends import BACKENDS, PLATFORM_KERNELS, check_backend, choose
+from eaglejax.ops.attention.backends import (
+    AUTOMATIC,
+    BACKENDS,
+    PLATFORM_KERNELS,
+    check_backend,
+    choose,
+)
 from eaglejax.ops.attention.layout import AttentionMetadata, Pool, value_columns
 from eaglejax.ops.dispatch import platform_primitive
 
@@ -31,7 +37,8 @@ def paged_attention(
     Values are as wide as keys, unless `value_size` says otherwise; `layout.py` says where they lie.
     Slots and page-table entries that no query sees may hold anything. There is no gradient.
     """
-    check_backend(backend)
+    if backend not in AUTOMATIC:
+        check_backend(backend)
     head_size = q.shape[-1]
     value_size = head_size if value_size is None else value_size
     is_halved = value_columns(pool, head_size, value_size) == slice(head_size, 2 * head_size)
@@ -49,7 +56,7 @@ def _attend(
     value_size: int | None,
 ) -> Array:
     metadata = AttentionMetadata(*fields)
-    return choose(backend, platform, pool, metadata, value_size)(q, pool, metadata, scale)
+    return choose(backend, platform, q, pool, metadata, value_size)(q, pool, metadata, scale)
 
 
 def _result(q: Any, *_: Any, value_size: int | None, **__: Any) -> Any:

@@ -21,13 +21,15 @@ from eaglejax.ops.dispatch import HOPPER_CAPABILITY, gpu_card, triton_unsupporte
 Attend = Callable[[Array, Pool, AttentionMetadata, float], Array]
 
 BACKENDS = ("auto", "xla", "tpu", "gpu", "mosaic")
+WITHOUT_MOSAIC = "auto without mosaic"  # what `auto` becomes if that kernel fails its self-test
+AUTOMATIC = ("auto", WITHOUT_MOSAIC)
 # `auto` takes the first that can run. "gpu" is the Triton kernel.
-PLATFORM_KERNELS = {"tpu": ("tpu",), "cuda": ("gpu", "mosaic"), "rocm": ("gpu",)}
+PLATFORM_KERNELS = {"tpu": ("tpu",), "cuda": ("mosaic", "gpu"), "rocm": ("gpu",)}
 KERNEL_MODULES = {"tpu": "tpu", "gpu": "triton", "mosaic": "mosaic"}
 KERNEL_DTYPES = {
     "cpu": ("bfloat16", "float32"),
-    "tpu": ("bfloat16", "float32"),
-    "gpu": ("bfloat16", "float16", "float32"),
+    "tpu": ("bfloat16", "float32", "float8_e4m3fn"),
+    "gpu": ("bfloat16", "float16", "float32", "float8_e4m3fn"),
 }
 MOSAIC_INTERPRETER_JAX = (0, 12, 1)
 HALVES_ONLY = "it reads only keys beside values of the same width, which latent attention lacks"
@@ -41,6 +43,7 @@ def check_backend(name: str) -> None:
 def choose(
     backend: str,
     platform: str,
+    q: Array,
     pool: Pool,
     metadata: AttentionMetadata,
     value_size: int | None = None,
@@ -52,20 +55,20 @@ def choose(
     """
     if value_size is not None:
         refuse_kernel(backend)
-        if backend == "auto" and platform in PLATFORM_KERNELS:
-            kernel = PLATFORM_KERNELS[platform][0]
+        if backend in AUTOMATIC and platform in PLATFORM_KERNELS:
+            kernel = PLATFORM_KERNELS[platform][-1]
             warn_once(f"attention runs in plain XLA, not the {kernel!r} kernel: {HALVES_ONLY}")
         return partial(_without_pallas(backend, platform, pool), value_size=value_size)
-    if compiled := kernel_on(platform, backend, pool, metadata):
+    if compiled := kernel_on(platform, backend, q, pool, metadata):
         return kernel_attend(compiled)
-    if backend not in ("auto", "xla"):
+    if backend not in (*AUTOMATIC, "xla"):
         return partial(_import_kernel(backend).attend, interpret=True)
     return _without_pallas(backend, platform, pool)
 
 
 def refuse_kernel(backend: str) -> None:
     """Raise if `backend` names a Pallas kernel. For MLA's rows, which none can even interpret."""
-    if backend not in ("auto", "xla"):
+    if backend not in (*AUTOMATIC, "xla"):
         raise _cannot_run(backend, HALVES_ONLY)
 
 
@@ -74,20 +77,23 @@ def _cannot_run(backend: str, reason: str) -> EaglejaxError:
 
 
 def _without_pallas(backend: str, platform: str, pool: Pool) -> Callable[..., Array]:
-    if backend == "auto" and platform == "cpu" and pool.dtype in KERNEL_DTYPES["cpu"]:
+    if backend in AUTOMATIC and platform == "cpu" and pool.dtype in KERNEL_DTYPES["cpu"]:
         return _attend_natively if native.available() else xla.attend
     return xla.attend
 
 
-def kernel_on(platform: str, backend: str, pool: Pool, metadata: AttentionMetadata) -> str | None:
+def kernel_on(
+    platform: str, backend: str, q: Array, pool: Pool, metadata: AttentionMetadata
+) -> str | None:
     """Name the Pallas kernel that the device would compile, if any.
 
     Raise if `backend` names a kernel that cannot run.
     """
     own = PLATFORM_KERNELS.get(platform, ())
-    if backend == "auto":
-        return _first_supported(own, platform, pool, metadata)
-    if backend != "xla" and (reason := _unsupported_reason(backend, platform, pool, metadata)):
+    if backend in AUTOMATIC:
+        trusted = (kernel for kernel in own if backend == "auto" or kernel != "mosaic")
+        return _first_supported(trusted, platform, q, pool, metadata)
+    if backend != "xla" and (reason := _unsupported_reason(backend, platform, q, pool, metadata)):
         raise _cannot_run(backend, reason)
     return backend if backend in own else None
 
@@ -97,11 +103,11 @@ def kernel_attend(kernel: str) -> Attend:
 
 
 def _first_supported(
-    kernels: Iterable[str], platform: str, pool: Pool, metadata: AttentionMetadata
+    kernels: Iterable[str], platform: str, q: Array, pool: Pool, metadata: AttentionMetadata
 ) -> str | None:
     causes = []
     for kernel in kernels:
-        if not (reason := _unsupported_reason(kernel, platform, pool, metadata)):
+        if not (reason := _unsupported_reason(kernel, platform, q, pool, metadata)):
             return kernel
         causes.append(f"the {kernel!r} kernel: {reason}")
     if causes:
@@ -116,14 +122,14 @@ def _attend_natively(
 
 
 def _unsupported_reason(
-    kernel: str, platform: str, pool: Pool, metadata: AttentionMetadata
+    kernel: str, platform: str, q: Array, pool: Pool, metadata: AttentionMetadata
 ) -> str | None:
     try:
         module = _import_kernel(kernel)
     except ImportError as error:
         return f"JAX {jax.__version__} lacks its Pallas back end ({error})"
     if kernel == "mosaic":  # even its interpreter takes only what the card does
-        return _mosaic_unsupported_reason(platform) or module.unsupported_reason(pool, metadata)
+        return _mosaic_unsupported_reason(platform) or module.unsupported_reason(q, pool)
     if kernel not in PLATFORM_KERNELS.get(platform, ()):
         return None  # the interpreter takes any shape
     if pool.dtype not in KERNEL_DTYPES[kernel]:

@@ -38,6 +38,7 @@ class AttentionShape:
     page_size: int
     tree_size: int
     is_halved: bool = True  # each row is a key beside a value of the same width
+    pool_dtype: str | None = None  # None: `dtype`
 
 
 def checked_backend(
@@ -45,7 +46,7 @@ def checked_backend(
 ) -> str:
     """Self-test the kernel that `backend` selects on `device`, and return the back end to use.
 
-    If the kernel fails, "auto" falls back to "xla", and a named back end raises.
+    If the kernel fails, a named back end raises. "auto" falls from Mosaic GPU to Triton, then XLA.
     With `graph_loops`, the test runs in a loop that a CUDA graph captures, as the engine's will.
     """
     has_kernel = _platform(device) in backends.PLATFORM_KERNELS
@@ -63,20 +64,21 @@ def _checked(
     backend: str, shapes: tuple[AttentionShape, ...], device: Any, graph_loops: bool
 ) -> str:
     for shape in shapes:
-        failure = in_new_thread(_failure, backend, shape, device, graph_loops)
-        if failure and backend != "auto":
+        kernel = backends.kernel_on(_platform(device), backend, *next(selftest_cases(shape)))
+        if not (failure := kernel and in_new_thread(_failure, kernel, shape, device, graph_loops)):
+            continue
+        if backend not in backends.AUTOMATIC:
             raise EaglejaxError(f"{failure}; use attention_backend 'auto' ({RETRY})")
-        if failure:
-            log.warning("attention runs in plain XLA: %s (%s)", failure, RETRY)
-            return "xla"
+        if kernel == "mosaic":
+            log.warning("attention runs without Mosaic GPU: %s (%s)", failure, RETRY)
+            return _checked(backends.WITHOUT_MOSAIC, shapes, device, graph_loops)
+        log.warning("attention runs in plain XLA: %s (%s)", failure, RETRY)
+        return "xla"
     return backend
 
 
-def _failure(backend: str, shape: AttentionShape, device: Any, graph_loops: bool) -> str | None:
-    """Self-test the kernel that `backend` selects for one shape. Return why it failed, or None."""
-    _, pool, metadata = next(selftest_cases(shape))
-    if (kernel := backends.kernel_on(_platform(device), backend, pool, metadata)) is None:
-        return None
+def _failure(kernel: str, shape: AttentionShape, device: Any, graph_loops: bool) -> str | None:
+    """Self-test a kernel at one shape. Return why it failed, or None."""
 
     def attempt() -> Fault | None:
         attend, reference = _scaled(backends.kernel_attend(kernel)), _scaled(xla.attend)
@@ -134,7 +136,8 @@ def _batch(
     size, dtype = shape.page_size, jnp.dtype(shape.dtype)
     lengths = [run[-1].end if run else 0 for run in runs]
     counts = [-(-length // size) for length in lengths]
-    pool = np.full((sum(counts) + 1, shape.kv_heads, size, 2 * shape.head_size), np.nan, dtype)
+    pool_shape = sum(counts) + 1, shape.kv_heads, size, 2 * shape.head_size
+    pool = np.full(pool_shape, np.nan, jnp.dtype(shape.pool_dtype or dtype))
     table = np.zeros((len(runs), max(counts)), np.int32)
     pages = np.split(1 + rng.permutation(sum(counts)), np.cumsum(counts))
     for sequence, length in enumerate(lengths):

@@ -29,9 +29,11 @@ MAX_PROGRAMS = 264  # an H100 holds two on each multiprocessor, at head size 128
 _ONE_INTERPRETER = threading.Lock()  # its simulated memory is global
 
 
-def unsupported_reason(pool: Pool, metadata: AttentionMetadata) -> str | None:
+def unsupported_reason(q: Array, pool: Pool) -> str | None:
     """Why the kernel cannot run on these shapes, if it cannot."""
     _, _, page_size, width = pool.shape
+    if q.dtype != jnp.bfloat16:
+        return f"the queries are {q.dtype}, not bfloat16"
     if pool.dtype != jnp.bfloat16:
         return f"the cache is {pool.dtype}, not bfloat16"
     if width // 2 not in HEAD_SIZES:
