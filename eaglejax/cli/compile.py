@@ -18,6 +18,7 @@ from eaglejax.progress import progress_bar
 
 if TYPE_CHECKING:
     from eaglejax.measure.aot import Report
+    from eaglejax.measure.launches import Launches, Span
 
 
 @with_flag_groups
@@ -78,6 +79,7 @@ def _show(report: "Report", what: str, context: int) -> None:
             "Sorts of the vocabulary": str(len(step.vocabulary_sorts)),
             "Gathers of the vocabulary": str(len(step.vocabulary_gathers)),
             "Collectives": ", ".join(f"{n} {name}" for name, n in step.collectives.items()) or "0",
+            **_launch_rows(step.launches),
         }
         for step in report.steps
     ]
@@ -89,3 +91,26 @@ def _show(report: "Report", what: str, context: int) -> None:
             f"batch {each.batch}: a round {each.round_seconds * 1e3:.2f} ms, a plain step "
             f"{each.plain_seconds * 1e3:.2f} ms, {each.round_seconds / each.plain_seconds:.2f}x"
         )
+    estimates = [
+        f"batch {each.batch}: a round {_ms(each.round_estimate)}, "
+        f"a plain step {_ms(each.plain_estimate)}"
+        for each in report.rounds
+        if each.round_estimate and each.plain_estimate
+    ]
+    if estimates:
+        print("\nEstimates, not measurements: greedy, with each kernel at its cost on an H100:")
+        print("\n".join(estimates))
+
+
+def _launch_rows(launches: "Launches | None") -> dict[str, str]:
+    if launches is None:
+        return {}
+    return {
+        "Kernels launched": f"{launches.total:,}",
+        "Kernels in a target layer": str(len(launches.layer) or "-"),
+        "Kernels in a draft level": str(len(launches.level) or "-"),
+    }
+
+
+def _ms(span: "Span") -> str:
+    return f"{span.least * 1e3:.1f} to {span.most * 1e3:.1f} ms"

@@ -10,7 +10,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
 
-from eaglejax.config import TreeShape
+from eaglejax.config import PLAIN, TreeShape
+from eaglejax.cpu.prepack import distinct_arrays
 from eaglejax.decode.setup import ACCELERATOR
 from eaglejax.decode.state import RoundSettings
 from eaglejax.engine.args import EngineArgs
@@ -18,11 +19,27 @@ from eaglejax.engine.inputs import StepInputs, bucket, vacant_row
 from eaglejax.engine.loading import LoadedModels
 from eaglejax.engine.memory import Hardware, fit_capacity
 from eaglejax.engine.params import MAX_LOGPROBS
-from eaglejax.engine.programs import INIT_STATE, PROPOSE, VERIFY, FlatState, StateShape, Step, lower
+from eaglejax.engine.programs import (
+    INIT_STATE,
+    PROPOSE,
+    VERIFY,
+    FlatState,
+    StateShape,
+    Step,
+    lower,
+    step_weights,
+)
 from eaglejax.errors import EaglejaxError, one_line
 from eaglejax.measure.bounds import Bound, Workload, logical_shape, shard_shapes, weight_leaves
 from eaglejax.measure.devices import Accelerator
 from eaglejax.measure.hlo import Program
+from eaglejax.measure.launches import (
+    ATTENTION_KERNEL,
+    MATMUL_KERNELS,
+    Launches,
+    Span,
+    count_launches,
+)
 from eaglejax.mesh import MODEL
 from eaglejax.models.deltanet import Dynamics
 from eaglejax.models.sharding import bytes_on_each_device, place
@@ -44,15 +61,21 @@ class StepReport:
     vocabulary_sorts: list[str]
     vocabulary_gathers: list[str]
     collectives: dict[str, int]
+    launches: Launches | None  # on a GPU
 
 
 @dataclass(frozen=True)
 class RoundBound:
-    """Roofline times for a speculative round and a plain step, at one batch size."""
+    """Roofline times for a speculative round and a plain step, at one batch size.
+
+    For a GPU there are estimates too, which add the cost of launching each kernel.
+    """
 
     batch: int
     round_seconds: float
     plain_seconds: float
+    round_estimate: Span | None
+    plain_estimate: Span | None
 
 
 @dataclass(frozen=True)
@@ -82,7 +105,8 @@ class AotEngine:
         if len(devices) > 1:
             self._replicated = NamedSharding(self._mesh, jax.P())
             target, head = place((target, head), self._mesh)
-        self._loaded = replace(loaded, target=self._placed(target), head=self._placed(head))
+        target, head = self._placed_model((target, head))
+        self._loaded = replace(loaded, target=target, head=head)
         self._models, trees = self._loaded.models, loaded.trees_for(ACCELERATOR)
         hardware = Hardware(ACCELERATOR, [(kind.memory, 0)])
         self._capacity = capacity = fit_capacity(args, self._models, trees, hardware=hardware)
@@ -120,14 +144,15 @@ class AotEngine:
         steps: tuple[Step, ...] = (PROPOSE, VERIFY) if tree.size > 1 else (VERIFY,)
         return [(step, batch) for batch in batches for step in steps]
 
-    def lower(self, step: Step, batch: int) -> jax.stages.Lowered:
+    def lower(self, step: Step, batch: int, tree: TreeShape | None = None) -> jax.stages.Lowered:
+        """Lower the program that runs `batch` trees. They are the largest, unless one is given."""
         inputs, state, tables = self._inputs, FlatState(self._state), self._inputs.blank_tables()
         arguments: tuple
         if step is PROPOSE:
             size = bucket(batch, inputs.drafting_buckets)
             arguments = tables, inputs.draft_plan(size)
         else:
-            size = bucket(batch * inputs.largest.size, inputs.token_buckets)
+            size = bucket(batch * (tree or inputs.largest).size, inputs.token_buckets)
             arguments = tables, self._roots, inputs.verify_plan(size)
         with jax.sharding.use_abstract_mesh(self.abstract_mesh):
             placed, platform = self._placed(arguments), self._kind.platform
@@ -138,9 +163,12 @@ class AotEngine:
         cache = self._state.cache
         return shard_shapes(cache.draft_part() if step is PROPOSE else cache)
 
-    def compile(self, step: Step, batch: int, context: int) -> StepReport:
-        lowered, work = self.lower(step, batch), self._workload(batch, context)
-        bound, tree = work.propose if step is PROPOSE else work.verify, self._inputs.largest
+    def compile(
+        self, step: Step, batch: int, context: int, tree: TreeShape | None = None
+    ) -> StepReport:
+        lowered, work = self.lower(step, batch, tree), self._workload(batch, context)
+        tree = tree or self._inputs.largest
+        bound = (work.propose if step is PROPOSE else work.verify)(self._models, tree)
         try:
             compiled: Any = lowered.compile()
         except jax.errors.JaxRuntimeError as error:
@@ -148,31 +176,32 @@ class AotEngine:
                 raise
             raise EaglejaxError(f"{step.name} does not fit: {one_line(error)[:300]}") from error
         program, pools = Program(compiled.as_text()), self.pools(step)
-        matmuls = program.kernels(named="packed_product") + program.kernels("experts_product")
+        matmuls = sum(map(program.kernels, MATMUL_KERNELS))
+        launches = None
+        if self._kind.platform == "cuda":
+            launches = count_launches(program, self._layer_weights(step), tree.depth, bound.seconds)
         return StepReport(
             step.name,
             batch,
-            bound(self._models, tree),
+            bound,
             temporary_bytes=compiled.memory_analysis().temp_size_in_bytes,
-            attention_kernels=program.kernels() - matmuls,
+            attention_kernels=program.kernels(ATTENTION_KERNEL),
             product_kernels=matmuls,
             pools_in_place=sum(shape in pools for shape in program.aliased()) == len(pools),
             copies=self._copies(program, pools),
             vocabulary_sorts=program.spanning(["sort"], self.vocabularies),
             vocabulary_gathers=program.spanning(["gather", "all-gather"], self.vocabularies),
             collectives=program.collectives(),
+            launches=launches,
         )
 
     def report(self, steps: list[StepReport], context: int) -> Report:
+        """Sum up compiled steps. For a GPU's estimates, this compiles the plain steps too."""
         weights = bytes_on_each_device(self._models)
         temporaries = max(step.temporary_bytes for step in steps)
         needed = weights + bytes_on_each_device(self._state) + temporaries
         rounds = [
-            RoundBound(
-                batch,
-                sum(step.bound.seconds for step in steps if step.batch == batch),
-                self._workload(batch, context).plain(self._loaded.target).seconds,
-            )
+            self._round([step for step in steps if step.batch == batch], batch, context)
             for batch in dict.fromkeys(step.batch for step in steps)
         ]
         memory, tokens = self._kind.memory, self._capacity.pool_tokens
@@ -192,6 +221,29 @@ class AotEngine:
         target, head = self._loaded.target, self._loaded.head
         outputs = target.output_layer, head and head.output_layer(target)
         return {shape[0] for m in weight_leaves(outputs) for shape in (logical_shape(m), m.shape)}
+
+    def _round(self, steps: list[StepReport], batch: int, context: int) -> RoundBound:
+        plain = steps
+        if self._kind.platform == "cuda" and self._inputs.largest.size > 1:
+            plain = [self.compile(VERIFY, batch, context, PLAIN)]
+        return RoundBound(
+            batch,
+            sum(step.bound.seconds for step in steps),
+            self._workload(batch, context).plain(self._loaded.target).seconds,
+            self._estimate(steps),
+            self._estimate(plain),
+        )
+
+    def _estimate(self, steps: list[StepReport]) -> Span | None:
+        if self._kind.platform != "cuda":
+            return None
+        return sum((step.launches.seconds for step in steps if step.launches), Span())
+
+    def _layer_weights(self, step: Step) -> list[set[int]]:
+        """For each target layer, list the places of its arrays among the step's weights."""
+        places = {id(array): i for i, array in enumerate(step_weights(step, self._models))}
+        layers = (map(id, jax.tree.leaves(layer)) for layer in self._models.target.layers)
+        return [{places[each] for each in layer if each in places} for layer in layers]
 
     def _copies(self, program: Program, pools: list[tuple[int, ...]]) -> list[str]:
         """Name the instructions that copy a pool or a weight matrix, or that dequantise one.
@@ -219,3 +271,8 @@ class AotEngine:
             ),
             arrays,
         )
+
+    def _placed_model(self, model: Any) -> Any:
+        """Like `_placed`, but an array that several layers share stays one argument."""
+        arrays, rebuild = distinct_arrays(model)
+        return rebuild(self._placed(arrays))

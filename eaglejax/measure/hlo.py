@@ -16,6 +16,7 @@ COMPUTE_OR_UPDATE = {"dot", "convolution", "custom-call", "scatter", "dynamic-up
 
 _COMPUTATION = re.compile(r"(ENTRY )?%(\S+) ")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][a-z0-9\-]*)\((.*?)\)(?:, (.*))?$")
+_PALLAS = re.compile(r'custom_call_target="[^"]*(tpu_custom_call|triton|mosaic_gpu)')
 _CODES = re.compile(r"([su]8|f8\w+)\[")
 _FAST_MEMORY = re.compile(r"\(?\w+\[[\d,]*\]\{[^}]*S\(1\)")
 
@@ -42,6 +43,20 @@ class Instruction:
         found = re.search(r"calls=%([^\s,]+)", self.attributes)
         return found[1] if found and self.operation == "fusion" else None
 
+    @property
+    def source(self) -> str:
+        """JAX's name for the operation, with its scopes, or for the argument of a parameter."""
+        return "".join(re.findall(r'op_name="([^"]*)"', self.attributes)[:1])
+
+    @property
+    def is_pallas(self) -> bool:
+        return _PALLAS.search(self.attributes) is not None
+
+    def called(self, role: str) -> list[str]:
+        """Name the computations under an attribute such as "body" or "branch_computations"."""
+        found = re.findall(role + r"=(\{[^}]*\}|%[^\s,]+)", self.attributes)
+        return re.findall(r"%([^\s,}]+)", " ".join(found))
+
 
 class Program:
     """A parsed HLO module."""
@@ -55,6 +70,19 @@ class Program:
             elif self._computations and (parts := _INSTRUCTION.match(line)):
                 body.append(Instruction(*parts.groups("")))
         self._all = {each.name: each for body in self._computations.values() for each in body}
+
+    def __getitem__(self, name: str) -> Instruction:
+        return self._all[name]
+
+    def computation(self, name: str = "ENTRY") -> list[Instruction]:
+        """Return a computation's instructions. A compiled program lists them as they run."""
+        return self._computations[name]
+
+    def operations(self, each: Instruction) -> Iterator[str]:
+        """Yield an instruction's operation, and those that are fused inside it."""
+        yield each.operation
+        for inner in self._computations[each.fused] if each.fused else ():
+            yield from self.operations(inner)
 
     def aliased(self) -> list[Shape]:
         """Return the shapes of the inputs whose memory is reused for an output."""
@@ -72,7 +100,7 @@ class Program:
             each.name
             for each in self._outside_fusions()
             if each.operation not in PASS_ALONG
-            and not {"gather", *COMPUTE_OR_UPDATE} & set(self._operations(each))
+            and not {"gather", *COMPUTE_OR_UPDATE} & set(self.operations(each))
             and re.search(r"f(16|32)\[", each.result)
             and any(math.prod(shape) in sizes for shape in each.shapes)
             and any(_CODES.match(self._all[name].result) for name in each.operands)
@@ -93,14 +121,12 @@ class Program:
 
     def kernels(self, named: str = "") -> int:
         """Count the calls of Pallas kernels whose attributes contain `named`."""
-        targets = r'custom_call_target="[^"]*(tpu_custom_call|triton|mosaic_gpu)'
-        calls = (each for each in self._all.values() if re.search(targets, each.attributes))
-        return sum(named in each.attributes for each in calls)
+        return sum(each.is_pallas and named in each.attributes for each in self._all.values())
 
     def loop_conditions(self) -> dict[str, bool]:
         """Map each loop to whether its condition runs a kernel. In a CUDA graph, each must."""
         conditions = {
-            each.name: self._computations[re.findall(r"condition=%([^\s,]+)", each.attributes)[0]]
+            each.name: self._computations[each.called("condition")[0]]
             for each in self._all.values()
             if each.operation == "while"
         }
@@ -119,7 +145,7 @@ class Program:
             yield from () if name in inside else body
 
     def _rewrites(self, each: Instruction, stored: Collection[Shape]) -> bool:
-        if each.operation in PASS_ALONG or COMPUTE_OR_UPDATE & set(self._operations(each)):
+        if each.operation in PASS_ALONG or COMPUTE_OR_UPDATE & set(self.operations(each)):
             return False
         if each.operation != "copy-start" and each.operation.endswith(("-start", "-done")):
             return False  # their results list their operands too
@@ -128,11 +154,6 @@ class Program:
         written = max(map(math.prod, each.shapes), default=0)
         read = (shape for name in each.operands for shape in self._stored_shapes(name))
         return any(shape in stored and written >= math.prod(shape) for shape in read)
-
-    def _operations(self, each: Instruction) -> Iterator[str]:
-        yield each.operation
-        for inner in self._computations[each.fused] if each.fused else ():
-            yield from self._operations(inner)
 
     def _stored_shapes(self, name: str) -> list[Shape]:
         """Return an operand's shapes, but not a computed matrix's, which may match a weight's."""
