@@ -41,15 +41,21 @@ def used_tensors(stored: Tensors, config: TargetConfig) -> Tensors:
     """Keep the text model's tensors. Unknown ones stay, to be refused: the config may be wrong."""
     text = _text_model(stored)
     unused = _unused_prefixes(text, config)
-    spare = {name for name in text if _OTHER_HEADS.match(name) or _KV_CACHE_SCALE.search(name)}
+    spare = {name for name in text if _OTHER_HEADS.match(name)}
     if spare:
         log.info(
             "leaving out %d tensors that do not affect text, such as %r", len(spare), min(spare)
         )
+    if scales := {name for name in text if _KV_CACHE_SCALE.search(name)}:
+        log.info(
+            "the checkpoint's KV cache scales, such as %r, are not used: the cache is FP8 only "
+            "with kv_cache_dtype='fp8', and its scale is then 1",
+            min(scales),
+        )
     return {
         name: tensor
         for name, tensor in text.items()
-        if name not in spare and not name.startswith(unused)
+        if name not in spare and name not in scales and not name.startswith(unused)
     }
 
 

@@ -4,7 +4,7 @@ The engine, `generate`, `watch_rounds` and the trainer's recorder all start here
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any
 
@@ -63,12 +63,14 @@ def round_settings(
     logprobs_mode: str = RAW,
     max_alternatives: int = 0,
     graph_loops: bool = False,
+    kv_dtype: str | None = None,
 ) -> RoundSettings:
     """Make the round's static settings, after a self-test of the attention kernel.
 
     The test runs at these models' shapes. If the kernel fails it, "auto" falls back to XLA.
     """
     shapes = _attention_shapes(models, defaults.page_size, max(largest.size, largest.block))
+    shapes = (replace(shape, pool_dtype=kv_dtype) for shape in shapes)
     return RoundSettings(
         largest,
         checked_backend(attention_backend, shapes, local_device(models), graph_loops),

@@ -20,7 +20,8 @@ Arguments = ParamSpec("Arguments")
 
 MODEL, MEMORY, EXECUTION = "Model", "Batching and memory", "Execution"  # the groups in `--help`
 WEIGHT_FORMATS = ("auto", "stored", "12bit")
-KV_CACHE_DTYPES = ("auto", "fp8", "fp8_e4m3")  # as in vLLM, the last two are the same
+# vLLM's names, and what each makes `PoolSizes.kv_dtype`.
+KV_CACHE_DTYPES = {"auto": None, "fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn"}
 
 
 def _argument(default: Any, help_text: str, group: str = MODEL) -> Any:
@@ -90,7 +91,12 @@ class EngineArgs:
         check_quantization_name(self.quantization)
         check_seed(self.seed)
         check_names("weight_format", [self.weight_format], WEIGHT_FORMATS)
-        check_names("kv_cache_dtype", [self.kv_cache_dtype], KV_CACHE_DTYPES)
+        check_names("kv_cache_dtype", [self.kv_cache_dtype], tuple(KV_CACHE_DTYPES))
+
+    @property
+    def kv_dtype(self) -> str | None:
+        """The dtype of the KV pools, or None if it is that of the model's arithmetic."""
+        return KV_CACHE_DTYPES[self.kv_cache_dtype]
 
 
 def takes_arguments_of(

@@ -108,11 +108,12 @@ class Capacity:
     sliding: tuple[tuple[int, int], ...] = ()  # as in `PoolSizes`
     rerun_tokens: int = 1  # of a prefix hit, whose states the drafter needs
     snapshots: int = 0  # of recurrent states
+    kv_dtype: str | None = None
 
     @property
     def sizes(self) -> PoolSizes:
         states = self.sequences, self.snapshots, self.rerun_tokens
-        return PoolSizes(self.page_size, self.pages, self.sliding, *states)
+        return PoolSizes(self.page_size, self.pages, self.sliding, *states, self.kv_dtype)
 
     @property
     def pool_tokens(self) -> int:
@@ -170,8 +171,8 @@ def fit_capacity(
     step_tokens = args.max_num_batched_tokens or _step_tokens(
         args, models, hardware, max(defaults.max_num_batched_tokens, 2 * sequences * trees[0].size)
     )
-    page_size = args.block_size or _page_size(models, defaults.page_size, sequences * context)
-    token_bytes = _token_bytes(models, eager)
+    page_size = args.block_size or _page_size(args, models, defaults.page_size, sequences * context)
+    token_bytes = _token_bytes(args, models, eager)
     demand = Demand(token_bytes, page_size, sequences, context, step_tokens, trees[-1])
     spare, snapshots = _spare_bytes(args, models, demand, hardware), 0
     if models.has_states:
@@ -181,7 +182,7 @@ def fit_capacity(
         spare -= (sequences + snapshots) * each
     sizes = _pool_sizes(args, models, replace(demand, sequences=sequences), spare, hardware)
     pools = page_size, sizes.pages, sizes.sliding, models.drafter.rerun_tokens, snapshots
-    return Capacity(context, sequences, step_tokens, *pools)
+    return Capacity(context, sequences, step_tokens, *pools, args.kv_dtype)
 
 
 def _step_tokens(args: EngineArgs, models: Models, hardware: Hardware, tokens: int) -> int:
@@ -276,19 +277,20 @@ def _own_specs(models: Models) -> list[Spec]:
     return [spec.share(model_devices(models)) for spec in models.kv_specs]
 
 
-def _page_size(models: Models, size: int, table_tokens: int) -> int:
+def _page_size(args: EngineArgs, models: Models, size: int, table_tokens: int) -> int:
     """Double the page size until the table is small, or a kernel could take no larger page."""
-    widest = max(spec.bytes_per_token for spec in _own_specs(models))
+    widest = max(spec.stored_as(args.kv_dtype).bytes_per_token for spec in _own_specs(models))
     while table_tokens > TABLE_ENTRIES * size and 2 * size * widest <= MAX_PAGE_BYTES:
         size *= 2
     return size
 
 
-def _token_bytes(models: Models, eager: Eager) -> Counter[int | None]:
+def _token_bytes(args: EngineArgs, models: Models, eager: Eager) -> Counter[int | None]:
     """Return the bytes of KV that a token takes on each device, by window."""
     devices, token_bytes = model_devices(models), Counter[int | None]()
     for model, is_eager in ((models.target, eager.target), (models.drafter, eager.drafter)):
         for spec in model.kv_specs:
             copies = EAGER_COPIES if is_eager else 1
-            token_bytes[spec.window] += copies * spec.share(devices).bytes_per_token
+            own = spec.share(devices).stored_as(args.kv_dtype)
+            token_bytes[spec.window] += copies * own.bytes_per_token
     return token_bytes

@@ -59,7 +59,14 @@ class Runner:
         graph_loops = is_compiled and graph_loops_work(local_device(models))
         defaults = replace(device_defaults(), page_size=capacity.page_size)
         self.settings = round_settings(
-            models, largest, defaults, attention_backend, logprobs_mode, MAX_LOGPROBS, graph_loops
+            models,
+            largest,
+            defaults,
+            attention_backend,
+            logprobs_mode,
+            MAX_LOGPROBS,
+            graph_loops,
+            capacity.kv_dtype,
         )
         self.programs = Programs(models, self.settings, eager)
         # While the same sequences decode, the same few plans recur. Each is sent only once.

@@ -51,6 +51,7 @@ class PoolSizes:
     sequences: int = 1
     snapshots: int = 0
     rerun_tokens: int = 1  # at the end of a prefix hit: see `resumes_at`
+    kv_dtype: str | None = None  # of the KV pools. None: that of each layer's arithmetic
 
     @classmethod
     def of(cls, page_size: int, pages: int, sliding: Iterable[tuple[int, int]]) -> "PoolSizes":
@@ -110,14 +111,18 @@ class KVSpec:
             return self
         return replace(self, kv_heads=math.lcm(self.kv_heads, devices) // devices, parts=1)
 
+    def stored_as(self, kv_dtype: str | None) -> "KVSpec":
+        """The spec as a pool holds it, given `PoolSizes.kv_dtype`."""
+        return replace(self, dtype=kv_dtype or self.dtype)
+
     def partition(self, mesh: AnyMesh | None) -> PartitionSpec:
         return _by_head(mesh, self.parts)
 
     def abstract_pool(self, sizes: PoolSizes, mesh: AnyMesh | None) -> jax.ShapeDtypeStruct:
         devices = axis_size(mesh, MODEL) if self.partition(mesh) else 1
-        stored = replace(self, kv_heads=math.lcm(self.kv_heads, devices))
+        stored = replace(self.stored_as(sizes.kv_dtype), kv_heads=math.lcm(self.kv_heads, devices))
         sharding = None if mesh is None else NamedSharding(mesh, self.partition(mesh))
-        return jax.ShapeDtypeStruct(stored.pool_shape(sizes), self.dtype, sharding=sharding)
+        return jax.ShapeDtypeStruct(stored.pool_shape(sizes), stored.dtype, sharding=sharding)
 
     def pool_shape(self, sizes: PoolSizes) -> tuple[int, int, int, int]:
         row = self.head_size + (0 if self.values_in_keys else self.value_size)
@@ -172,6 +177,9 @@ class StateSpec:
         if devices == 1 or self.parts % devices:
             return self
         return replace(self, heads=self.heads // devices, parts=1)
+
+    def stored_as(self, kv_dtype: str | None) -> "StateSpec":
+        return self  # a state is never rounded: its errors would add up from token to token
 
     def partition(self, mesh: AnyMesh | None) -> PartitionSpec:
         return _by_head(mesh, self.parts)

@@ -261,7 +261,7 @@ class AotEngine:
         return list(dict.fromkeys(found))
 
     def _workload(self, batch: int, context: int) -> Workload:
-        return Workload(self._kind, self._mesh.size, batch, context)
+        return Workload(self._kind, self._mesh.size, batch, context, self._capacity.kv_dtype)
 
     def _placed(self, arrays: Any) -> Any:
         """Replace arrays with their shapes, replicated unless they have a sharding already."""

@@ -68,6 +68,7 @@ class Workload:
     devices: int
     batch: int
     context: int
+    kv_dtype: str | None = None  # as in `PoolSizes`
 
     def plain(self, target: Target) -> Bound:
         return self._target_pass(1, target)
@@ -101,7 +102,7 @@ class Workload:
                 share = experts.chosen / experts.count
                 read -= round(bytes_on_each_device(stacks) * share_unread(experts, tokens))
                 flops += round(2 * tokens * share * _weight_count(stacks))
-            spec = layer.kv_spec.share(self.devices)
+            spec = layer.kv_spec.share(self.devices).stored_as(self.kv_dtype)
             visible = min(self.context, spec.window or self.context)
             # A recurrent state is read for the pass, then read and written for the commit.
             read += self.batch * (visible * spec.bytes_per_token + 3 * spec.bytes_per_sequence)

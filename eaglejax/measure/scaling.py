@@ -64,7 +64,8 @@ def scaling(loaded: LoadedModels, args: EngineArgs) -> list[Growth]:
 
     queued = _alternate("Queue", QUEUES, lambda size: sample(size, SHORT, SHORT))
     long = _alternate("Context", contexts, lambda size: sample(1, size, ANSWER))
-    small, large = (Workload(None, model_devices(loaded.models), 1, size) for size in contexts)
+    devices = model_devices(loaded.models)
+    small, large = (Workload(None, devices, 1, size, args.kv_dtype) for size in contexts)
     loaded = replace(loaded, target=outline(loaded.target), head=outline(loaded.head))
     prefill = large.prompt(loaded.target).flops / small.prompt(loaded.target).flops
     decode = _round_bytes(loaded, large) / _round_bytes(loaded, small)

@@ -129,6 +129,13 @@ def test_tensors_that_cannot_change_the_logits_are_left_out(plain, tmp_path):
     assert_same(load_target(write_folder(tmp_path, CONFIG, TENSORS | spare)), plain)
 
 
+def test_a_note_says_that_kv_cache_scales_are_not_used(tmp_path, caplog):
+    scale = {"model.layers.0.self_attn.v_scale": np.ones(1)}
+    with caplog.at_level("INFO", "eaglejax"):
+        load_target(write_folder(tmp_path, CONFIG, TENSORS | scale))
+    assert "scales, such as 'layers.0.self_attn.v_scale', are not used" in caplog.text
+
+
 @pytest.mark.parametrize(
     "name", ["0.self_attn.q_proj.bias", "0.mlp.up_proj.weight_scale", "2.mlp.up_proj.weight"]
 )

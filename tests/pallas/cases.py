@@ -61,6 +61,7 @@ class Case:
     padding: int = 3
     value_size: int | None = None  # None: that of the keys
     values_in_keys: bool = False
+    pool_dtype: str | None = None  # None: `dtype`
 
     @property
     def scale(self):
@@ -68,7 +69,7 @@ class Case:
 
     def build(self):
         """Arguments for `paged_attention`, and its answer. Whatever no query sees is poisoned."""
-        rng = np.random.default_rng(0)
+        rng, pool_dtype = np.random.default_rng(0), jnp.dtype(self.pool_dtype or self.dtype)
         nodes = max(run.drafted + run.count if run.is_tree else 1 for run in self.runs)
         queries = [list(self._queries(run, nodes, rng)) for run in self.runs]
         lengths = [run.cached + run.drafted + run.count for run in self.runs]
@@ -84,6 +85,7 @@ class Case:
         expected = np.zeros((*q.shape[:2], value_size))
         for b, length in enumerate(lengths):
             kv = self._random(rng, length, self.kv_heads, row_size)
+            kv = kv.astype(pool_dtype).astype(np.float64)
             apart = np.concatenate([kv, kv[..., :value_size]], -1) if self.values_in_keys else kv
             for token, query in enumerate(queries[b], starts[b]):
                 slots = seen_slots(*query)
@@ -97,7 +99,7 @@ class Case:
         first, tree_start, ancestors = zip(*chain(*queries), *padding, strict=True)
         integers = (jnp.asarray(x, jnp.int32) for x in (starts, table, lengths, first, tree_start))
         seen = AttentionMetadata(*integers, pack_bits(np.array(ancestors)))
-        return (jnp.asarray(q, self.dtype), jnp.asarray(pool, self.dtype), seen), expected
+        return (jnp.asarray(q, self.dtype), jnp.asarray(pool, pool_dtype), seen), expected
 
     def _queries(self, run, nodes, rng):
         """Each query's first visible slot, tree start and ancestors."""
@@ -138,6 +140,7 @@ def abstract_arguments(
     page_size=16,
     max_pages=8192,
     words=2,
+    pool_dtype=None,
 ):
     """Shapes for `paged_attention`; by default, Llama-3.1-8B checking a tree in a full engine."""
     sequences, pages = 256, 2**17 // page_size
@@ -145,7 +148,7 @@ def abstract_arguments(
     integers = (jax.ShapeDtypeStruct(shape, jnp.int32) for shape in shapes)
     return (
         jax.ShapeDtypeStruct((tokens, heads, head_size), dtype),
-        jax.ShapeDtypeStruct((pages, kv_heads, page_size, 2 * head_size), dtype),
+        jax.ShapeDtypeStruct((pages, kv_heads, page_size, 2 * head_size), pool_dtype or dtype),
         AttentionMetadata(*integers, jax.ShapeDtypeStruct((tokens, words), jnp.uint32)),
     )
 

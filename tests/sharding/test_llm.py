@@ -27,11 +27,11 @@ PARAMS = [
 
 @pytest.fixture(scope="module")
 def make_llm(saved_pair):
-    def make(size, **speculation):
+    def make(size, kv_cache_dtype="auto", **speculation):
         return eaglejax.LLM(
             saved_pair / "target", TREE | {"model": saved_pair / "head"} | speculation,
             tensor_parallel_size=size, max_model_len=32, max_num_seqs=1, max_num_batched_tokens=6,
-            block_size=4, num_blocks=16,
+            block_size=4, num_blocks=16, kv_cache_dtype=kv_cache_dtype,
         )  # fmt: skip
 
     return make
@@ -72,6 +72,12 @@ def test_two_devices_agree_with_one_and_start_again_without_compiling(
     compilations.clear()
     assert_answers(make_llm(2), expected)
     assert [event for event in compilations if isinstance(event, dict)] == []
+
+
+def test_two_devices_agree_with_one_on_an_fp8_cache(make_llm):
+    llm = make_llm(2, "fp8")
+    assert {pool.dtype.itemsize for pool in jax.tree.leaves(llm._engine.runner.state.cache)} == {1}
+    assert_answers(llm, answers(make_llm(1, "fp8")))
 
 
 def test_a_whole_head_and_new_weights_from_anywhere_while_the_caller_has_set_another_mesh(

@@ -16,7 +16,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float
 
-from eaglejax.ops.attention.layout import MAX_PAGE_BYTES, AttentionMetadata, Pool, page_bytes
+from eaglejax.ops.attention.layout import (
+    MAX_PAGE_BYTES,
+    AttentionMetadata,
+    Pool,
+    page_bytes,
+    widened,
+)
 from eaglejax.ops.attention.tiling import Softmax, Tiles, rows_to_tokens, split_into_tiles, visible
 from eaglejax.pallas.attention.cost import cost_bound
 
@@ -205,7 +211,7 @@ def _absorb(softmax: Softmax, q: Ref, pages: Ref, sees: Array, scale: float) -> 
 
     @pl.loop(0, kv_heads, unroll=True)
     def each_head(head: Array) -> None:
-        kv = pages[:, head].reshape(-1, 2 * head_size)
+        kv = widened(pages[:, head], q.dtype).reshape(-1, 2 * head_size)
         keys, values = kv[:, :head_size], jnp.where(is_seen, kv[:, head_size:], 0)
         before = Softmax(*(part[head] for part in softmax))
         _store(softmax, head, before.absorb(q[head], keys, values, sees, scale))

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from eaglejax.ops.attention.layout import AttentionMetadata, Pool
@@ -27,7 +28,10 @@ from eaglejax.ops.attention.tiling import (
     split_into_tiles,
     visible,
 )
+from eaglejax.ops.dispatch import gpu_card
 from eaglejax.pallas.attention.cost import cost_bound
+from eaglejax.pallas.fp8 import widen_by_bits
+from eaglejax.quantised import FP8, FP8_MAX
 
 Ref = Any
 
@@ -35,6 +39,7 @@ MIN_BLOCK = 16  # the smallest size that Triton's dot takes, along any axis
 MAX_BLOCK = 64
 MAX_HEAD_SIZE = 512
 BLOCK_BYTES = 2**14  # of queries, keys or values; several such blocks lie in shared memory
+FP8_CAPABILITY = 8.9  # from here on, a card has an instruction that widens FP8
 
 
 def unsupported_reason(pool: Pool, metadata: AttentionMetadata) -> str | None:
@@ -54,7 +59,7 @@ def attend(
 ) -> Float[Array, "tokens heads head_size"]:
     tokens, heads, head_size = q.shape
     _, kv_heads, page_size, _ = pool.shape
-    block_slots = _block_size(BLOCK_BYTES // (head_size * pool.dtype.itemsize))
+    block_slots = _block_size(BLOCK_BYTES // (head_size * q.dtype.itemsize))
     # A few queries probably belong to as many sequences, and each sequence computes a whole block.
     block_rows = MIN_BLOCK if tokens * heads // kv_heads <= MAX_BLOCK else block_slots
     rows, masks, tiles = split_into_tiles(q, kv_heads, metadata, block_rows)
@@ -100,7 +105,7 @@ def _kernel(
         owned = tiles.owned_rows(tile, block_rows)
         fields = [masks[block, field][:, None] for field in range(masks.shape[1])]
         queries, oldest = q[head, block], fields[FIRST_VISIBLE]
-        load = partial(_load_slots, pool, table, tiles.sequence[tile], head)
+        load = partial(_load_slots, pool, q.dtype, table, tiles.sequence[tile], head)
         first_slot, end_slot = tiles.first_slot[tile], tiles.end_slot[tile]
 
         def absorb_prefix(step: Array, softmax: Softmax) -> Softmax:
@@ -125,15 +130,37 @@ def _kernel(
 
 
 def _load_slots(
-    pool: Ref, table: Ref, sequence: Array, head: Array, slots: Array, wanted: Array | None = None
+    pool: Ref,
+    dtype: DTypeLike,
+    table: Ref,
+    sequence: Array,
+    head: Array,
+    slots: Array,
+    wanted: Array | None = None,
 ) -> tuple[Float[Array, "slots head_size"], Float[Array, "slots head_size"]]:
     """Load one head's keys and values, zero where not wanted. Each slot looks up its own page."""
     _, _, page_size, width = pool.shape
 
     def load(ref: Ref, mask: Array | None) -> Array:
-        return ref[...] if mask is None else pltriton.load(ref, mask=mask, other=0)
+        if mask is None:
+            return ref[...]
+        # JAX would convert a Python 0 inside the kernel, which an A100 cannot do to FP8.
+        return pltriton.load(
+            ref, mask=mask, other=jnp.zeros(ref.shape, FP8) if ref.dtype == FP8 else 0
+        )
 
     pages = load(table.at[sequence, lax.div(slots, page_size)], wanted)
     rows = pages[:, None], head, lax.rem(slots, page_size)[:, None]
     columns, mask = jnp.arange(width // 2)[None], None if wanted is None else wanted[:, None]
-    return load(pool.at[*rows, columns], mask), load(pool.at[*rows, columns + width // 2], mask)
+    keys = _widened(load(pool.at[*rows, columns], mask), dtype)
+    return keys, _widened(load(pool.at[*rows, columns + width // 2], mask), dtype)
+
+
+def _widened(rows: Float[Array, "slots head_size"], dtype: DTypeLike) -> Array:
+    """`layout.widened`, in operations that the card has."""
+    if rows.dtype != FP8:
+        return rows
+    if gpu_card()[1] >= FP8_CAPABILITY:
+        return rows.astype(dtype)
+    wide = widen_by_bits(rows)
+    return jnp.where(jnp.abs(wide) > FP8_MAX, jnp.nan, wide).astype(dtype)
