@@ -10,24 +10,31 @@ import multiprocessing
 import os
 import sys
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.device.sizes import Sizes
+from benchmarks.device.sizes import FORMATS, Sizes
 from benchmarks.device.step import run_step
 
+# The most telling come first, since time on a device is often short.
 STEPS = (
-    "exactness",
     "sampling",
+    "rounds:llm",
+    "throughput",
+    *(f"formats:{name}" for name in FORMATS),
+    "rounds:generate",
+    "samplers",
     "bandwidth",
-    "rounds",
-    "host",
-    "options",
     "attention",
-    "batches",
-    "rollouts",
     "experts",
+    "rollouts",
+    "exactness",
+    "options",
 )
+
+
+def steps_named(name: str) -> list[str]:
+    """Return the step with this name, or all its cases, such as those of "formats"."""
+    return [step for step in STEPS if name in (step, step.partition(":")[0])]
 
 
 def parse_options() -> argparse.Namespace:
@@ -39,7 +46,7 @@ def parse_options() -> argparse.Namespace:
     size.add_argument("--preset", default=Sizes.large, help="the large model's shapes")
     size.add_argument("--rehearse", action="store_true", help="at a tiny size, on the CPU")
     args = parser.parse_args()
-    if unknown := [step for step in args.steps if step not in STEPS]:
+    if unknown := [step for step in args.steps if not steps_named(step)]:
         parser.error(f"there is no step {unknown[0]!r}: choose from {', '.join(STEPS)}")
     return args
 
@@ -49,10 +56,9 @@ def main() -> None:
     if args.rehearse:
         os.environ["JAX_PLATFORMS"] = "cpu"
     with tempfile.TemporaryDirectory() as folder:
-        sizes = replace(Sizes(), large=args.preset)
-        sizes = Sizes.rehearsal(Path(folder)) if args.rehearse else sizes
-        for step in args.steps or STEPS:
-            print(f"{step}:", flush=True)
+        sizes = Sizes.rehearsal(Path(folder)) if args.rehearse else Sizes.of(args.preset)
+        for step in [step for name in args.steps or STEPS for step in steps_named(name)]:
+            print(f"Running {step}", flush=True)
             arguments = step, sizes, args.report, args.commit
             process = multiprocessing.get_context("spawn").Process(None, run_step, args=arguments)
             process.start()

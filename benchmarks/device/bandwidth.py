@@ -5,7 +5,7 @@ from functools import partial
 
 import jax
 
-from benchmarks.device.harness import medians, seconds_per_call
+from benchmarks.device.harness import median, seconds_per_call
 from benchmarks.device.report import Row
 from benchmarks.device.sizes import Sizes
 from eaglejax.measure.bounds import Workload
@@ -16,7 +16,7 @@ def copy_bandwidth(sizes: Sizes) -> float:
     """Return a copy's bytes per second, counting those read and those written."""
     noise = jax.random.uniform(jax.random.key(0, impl="rbg"), (sizes.copy_bytes // 4,))
     copy = partial(seconds_per_call, jax.jit(jax.numpy.negative), noise)
-    return 2 * noise.nbytes / medians({"copy": copy})["copy"]
+    return 2 * noise.nbytes / median(copy)
 
 
 def weight_bytes(preset: str) -> int:

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from benchmarks.device.bandwidth import copy_bandwidth
-from benchmarks.device.harness import engine_options, in_parallel, medians, seconds_per_call
+from benchmarks.device.harness import engine_options, in_parallel, median, seconds_per_call
 from benchmarks.device.report import Row
 from benchmarks.device.sizes import Sizes
 from eaglejax.measure.shapes import abstract_models, randomised
@@ -28,7 +28,7 @@ def measure(sizes: Sizes) -> Iterator[Row]:
     programs = in_parallel(jitted.lower(layer, passes).compile for passes in inputs)
     for tokens, passes, program in zip(counts, inputs, programs, strict=True):
         timer = partial(seconds_per_call, program, layer, passes)
-        seconds = medians({tokens: timer})[tokens] / PASSES
+        seconds = median(timer) / PASSES
         chosen = float(np.mean([len(np.unique(_choices(layer, x))) for x in passes]))
         floor = chosen * expert_bytes / rate
         yield {

@@ -19,15 +19,28 @@ def record(path: Path, step: str, results: dict[str, Any]) -> None:
     unfinished.replace(path)
 
 
+def section(step: str, results: dict[str, Any]) -> str:
+    """Return a step's heading and table, with its warnings and what stopped it."""
+    heading = f"{step}: {results['device']}, JAX {results['jax']}, {results['seconds']} s"
+    parts = [heading, *([table(results["rows"])] if results["rows"] else [])]
+    parts += [f"Warning: {message}" for message in results.get("warnings", ())]
+    if not results["finished"]:
+        parts.append(f"Not finished: {results.get('error', 'it was stopped')}")
+    return "\n\n".join(parts) + "\n"
+
+
 def table(rows: list[Row]) -> str:
     columns = list(dict.fromkeys(column for row in rows for column in row))
-    cells = [[_cell(row.get(column, "")) for column in columns] for row in rows]
+    columns.sort(key="Kernels".__eq__)  # the widest goes last
+    cells = [[_cell(row.get(column)) for column in columns] for row in rows]
     return "\n".join(
         f"| {' | '.join(line)} |" for line in (columns, ["---"] * len(columns), *cells)
     )
 
 
 def _cell(value: object) -> str:
+    if value is None:
+        return ""
     if isinstance(value, float):
         return f"{value:,.{2 if abs(value) < 100 else 0}f}"
     return f"{value:,}" if isinstance(value, int) else str(value)
@@ -35,4 +48,4 @@ def _cell(value: object) -> str:
 
 if __name__ == "__main__":
     for step, results in json.loads(Path(sys.argv[1]).read_text()).items():
-        print(f"{step}: {results['device']}, JAX {results['jax']}\n\n{table(results['rows'])}\n")
+        print(section(step, results))

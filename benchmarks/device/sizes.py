@@ -1,12 +1,13 @@
-"""How large each step of the check is: for a real device, or for a rehearsal on a CPU."""
+"""The models and sizes of each step: for a real device, or for a rehearsal on a CPU."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
-from eaglejax.presets import PRESETS
+from eaglejax.presets import PRESETS, preset_names, read_config
 
 TINY = {
     "num_hidden_layers": 1,
@@ -22,27 +23,95 @@ TINY = {
     "vocab_size": 256,
     "draft_vocab_size": 128,
     "max_position_embeddings": 2048,
+    "mask_token_id": 255,
+    "target_layer_ids": [0],
+}
+
+
+class Format(NamedTuple):
+    """A way to hold the target's weights or its KV."""
+
+    arguments: Mapping[str, Any] = {}  # of `LLM`
+    checkpoint: Mapping[str, Any] | None = None  # its `quantization_config`
+    target_ms: tuple[float | None, float | None] = (None, None)  # a plain step; a 32-node round
+
+
+BLOCK_FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128}
+FORMATS = {
+    "12bit": Format({"weight_format": "12bit"}, target_ms=(5.2, 6.9)),
+    "fp8": Format({"quantization": "fp8"}, target_ms=(4.2, 5.8)),
+    "block-fp8": Format(checkpoint=BLOCK_FP8, target_ms=(4.2, 5.8)),
+    "4bit": Format(checkpoint=AWQ, target_ms=(3.1, 4.6)),
+    "int8": Format({"quantization": "int8"}),
+    "stored": Format({"weight_format": "stored"}),
+    "fp8-kv": Format({"kv_cache_dtype": "fp8"}),
 }
 
 
 @dataclass(frozen=True)
 class Sizes:
-    large: str = "qwen3-8b"  # these three are presets
+    large: str = "qwen3-8b"  # these four are presets
+    dflash: str | None = "qwen3-8b-dflash"  # the large target with a DFlash head
     small: str = "qwen3-1.7b"
     experts: str = "qwen3-30b-a3b"
     context: int = 1024
-    batches: tuple[int, ...] = (8, 32, 64)
+    nodes: tuple[int, ...] = (32, 64)  # of the default trees to time; most steps take the first
+    rounds: int = 32  # in each timed call
+    sampled_tokens: int = 100
+    long_prompt: int = 8192
+    crowd: tuple[int, int, int] = (512, 128, 128)  # requests, and each one's prompt and answer
+    limits: Mapping[str, int] = field(default_factory=dict)  # on the `LLM` that serves it
+    sampler_batches: tuple[int, ...] = (1, 128)
     rollout_batches: tuple[int, ...] = (8, 64)
     rollout_context: int = 256
+    rollout_answer: int = 128
     attention_contexts: tuple[int, ...] = (512, 2048, 8192, 32768)
     attention_layers: int = 32
     copy_bytes: int = 2**31
     is_rehearsal: bool = False
 
     @classmethod
+    def of(cls, large: str) -> "Sizes":
+        dflash = f"{large}-dflash"
+        return cls(large, dflash if dflash in preset_names() else None)
+
+    @classmethod
     def rehearsal(cls, folder: Path) -> "Sizes":
-        dense, experts = tiny_preset(cls.small, folder), tiny_preset(cls.experts, folder)
-        return cls(dense, dense, experts, 16, (2,), (2,), 16, (512,), 1, 2**20, is_rehearsal=True)
+        dense = tiny_preset(cls.large, folder)
+        return cls(
+            large=dense,
+            dflash=tiny_preset(str(cls.dflash), folder),
+            small=dense,
+            experts=tiny_preset(cls.experts, folder),
+            context=2,
+            nodes=(4, 8),
+            rounds=4,
+            sampled_tokens=16,
+            long_prompt=40,
+            crowd=(3, 8, 8),
+            limits={"max_num_seqs": 1, "max_num_batched_tokens": 8},  # few programs to warm up
+            sampler_batches=(1, 2),
+            rollout_batches=(2,),
+            rollout_context=16,
+            rollout_answer=8,
+            attention_contexts=(512,),
+            attention_layers=1,
+            copy_bytes=2**20,
+            is_rehearsal=True,
+        )
+
+
+def quantised_preset(name: str, quantization_config: Mapping[str, Any] | None, folder: Path) -> str:
+    """Write a config file for the preset's target as a quantised checkpoint, if one is given."""
+    if quantization_config is None:
+        return name
+    preset = read_config(name)
+    preset.shapes["target"]["quantization_config"] = dict(quantization_config)
+    (path := folder / "quantised.yaml").write_text(
+        yaml.dump(preset.arguments | {"shapes": preset.shapes})
+    )
+    return str(path)
 
 
 def tiny_preset(name: str, folder: Path) -> str:
