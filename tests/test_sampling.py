@@ -7,10 +7,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from eaglejax.sampling import Sampler, _unrolled_top_k, gumbel, largest, top_k
+from eaglejax.sampling import Sampler, gumbel
+from eaglejax.sampling.select import largest, short_top_k, top_k, top_logprobs
 from tests import oracle
+from tests.platforms import forms_of
 
 sample = jax.jit(Sampler.sample)
+
+
+@pytest.fixture(autouse=True, scope="module", params=["cpu", "cuda"])
+def each_platforms_form(request):
+    with forms_of(request.param):
+        yield
 
 
 def sampler(seeds, temperature, top_k=0, top_p=1.0, min_p=0.0):
@@ -106,18 +114,57 @@ def test_nan_logits_end_the_searches():
     assert 0 <= tokens[0] < 8
 
 
-def test_largest_is_a_stable_sort():
-    scores = np.float32(np.random.default_rng(0).integers(0, 9, (5, 30)))
-    values, ids = largest(scores, 8, 6)
+@pytest.mark.parametrize("top_k", [0, 50, 64, 65, 3000])
+def test_a_row_draws_the_oracles_token_alone_and_beside_any_other(top_k):
+    """On an accelerator, a row's neighbours decide whether a shortlist or a radix select runs."""
+    vocab, top_ps = 5003, [1, 0.95, 0.6, 0.02] * 4
+    logits = np.float32(np.random.default_rng(top_k).normal(size=(len(top_ps), vocab)).round(1))
+    rows, positions = sampler(range(len(top_ps)), 0.9, top_k, top_ps), np.full(len(top_ps), 3, "i4")
+    expected = [
+        (oracle.truncated(row, 0.9, top_k, top_p) + oracle.noise((0, seed), 3, vocab)).argmax()
+        for seed, (row, top_p) in enumerate(zip(logits.astype(float), top_ps, strict=True))
+    ]
+    assert sample(rows, logits, positions).tolist() == expected
+    each = np.arange(len(top_ps))[:, None]
+    assert [sample(rows.take(row), logits[row], positions[row])[0] for row in each] == expected
+
+
+@pytest.mark.parametrize("top_k", [1, 7, 64, 65, 999])
+@pytest.mark.parametrize("spread", [1e-30, 1, 1e30])
+def test_top_k_tells_neighbouring_floats_apart(top_k, spread):
+    steps = np.random.default_rng(0).permutation(1000).astype(np.int32)
+    logits = (np.float32(-spread).view(np.int32) + steps).view(np.float32)
+    logits[steps == 0] = 0  # so that subtracting the best logit changes no bit
+    drawn = np.int32([steps.argmin()])
+    scores = jax.jit(Sampler.distribution)(sampler([0], 1.0, top_k), logits[None], drawn)
+    np.testing.assert_array_equal(np.isfinite(scores[0]), steps < top_k)
+
+
+@pytest.mark.parametrize("vocab", [7, 30, 3001])
+def test_largest_is_a_stable_sort_as_far_as_it_is_asked(vocab):
+    scores = np.float32(np.random.default_rng(0).integers(0, 9, (5, vocab)))
+    values, ids = jax.jit(largest, static_argnums=1)(scores, 8, 6)
     order = np.argsort(-scores, kind="stable")[:, :6]
-    np.testing.assert_array_equal(ids[:, :6], order)
+    np.testing.assert_array_equal(ids, np.pad(order, ((0, 0), (0, 2)), constant_values=-1))
     np.testing.assert_array_equal(values[:, :6], np.take_along_axis(scores, order, 1))
 
 
-@pytest.mark.parametrize("k", [1, 4, 17])
-@pytest.mark.parametrize("find", [top_k, _unrolled_top_k])
-def test_top_k_is_a_stable_sort_in_each_devices_form(find, k):
-    scores = np.float32(np.random.default_rng(0).integers(0, 2000, (5, 4096)))
+@pytest.mark.parametrize("k", [1, 3, 4, 17])
+@pytest.mark.parametrize("find", [top_k, short_top_k, top_logprobs])
+def test_each_top_k_is_a_stable_sort(find, k):
+    scores = np.float32(np.random.default_rng(0).integers(0, 1000, (5, 4099)) / 64)
+    scores[0, :4000] = -np.inf
     values, ids = jax.jit(find, static_argnums=1)(scores, k)
-    np.testing.assert_array_equal(ids, np.argsort(-scores, kind="stable")[:, :k])
-    np.testing.assert_array_equal(values, -np.sort(-scores)[:, :k])
+    order = np.argsort(-scores, kind="stable")[:, :k]
+    expected = oracle.log_softmax(scores.astype(float)) if find is top_logprobs else scores
+    np.testing.assert_array_equal(ids, order)
+    np.testing.assert_allclose(values, np.take_along_axis(expected, order, 1), rtol=1e-5)
+
+
+@pytest.mark.parametrize("overflow", [np.nan, np.inf])
+def test_an_overflow_gives_no_logprob_and_no_id_outside_the_vocabulary(overflow):
+    scores = np.float32(np.random.default_rng(0).normal(size=(1, 300)))
+    scores[0, 17] = overflow
+    values, ids = jax.jit(top_logprobs, static_argnums=1)(scores, 4)
+    assert not np.isfinite(values).any()
+    assert ((ids >= 0) & (ids < 300)).all()

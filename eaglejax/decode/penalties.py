@@ -64,10 +64,17 @@ class Penalties:
     presence: Float[Array, "sequences"]
     prompt_lengths: Int32[Array, "sequences"]
 
+    def affect(
+        self, sequences: Int32[Array, "rows"], lengths: Int32[Array, "rows"]
+    ) -> Bool[Array, "rows"]:
+        """Whether a bias or a penalty applies to each of these sequences' next token."""
+        return self._penalised[sequences] | (
+            lengths < self.bias_until[sequences].max(-1, initial=0)
+        )
+
     def apply(self, logits: Scores, histories: Histories) -> Scores:
         own: Penalties = jax.tree.map(lambda setting: setting[histories.sequence], self)
         in_force = histories.next_positions[:, None] < own.bias_until
-        penalised = (own.repetition != 1) | (own.frequency != 0) | (own.presence != 0)
 
         def biased(logits: Scores, which: slice) -> Scores:
             values = jnp.where(in_force, own.bias_values, 0)[:, which]
@@ -76,10 +83,11 @@ class Penalties:
         def penalise() -> Scores:
             return biased(own._penalise(biased(logits, slice(-1)), histories), slice(-1, None))
 
-        def adjust() -> Scores:
-            return jax.lax.cond(penalised.any(), penalise, lambda: biased(logits, slice(None)))
+        return jax.lax.cond(own._penalised.any(), penalise, lambda: biased(logits, slice(None)))
 
-        return jax.lax.cond(in_force.any() | penalised.any(), adjust, lambda: logits)
+    @property
+    def _penalised(self) -> Bool[Array, "sequences"]:
+        return (self.repetition != 1) | (self.frequency != 0) | (self.presence != 0)
 
     def _penalise(self, logits: Scores, histories: Histories) -> Scores:
         vocab = logits.shape[-1]

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int32
 from eaglejax.decode.accept import VerifyInputs
 from eaglejax.decode.penalties import Histories, suppress
 from eaglejax.decode.state import (
+    NO_GRAMMAR,
     NO_LOGPROBS,
     NO_TOKEN,
     PROCESSED,
@@ -24,7 +25,7 @@ from eaglejax.kvcache.paged import Ragged
 from eaglejax.models.config import TargetConfig
 from eaglejax.models.layers import map_logits
 from eaglejax.models.target import Target
-from eaglejax.sampling import Scores, all_finite, largest, pick
+from eaglejax.sampling.select import Scores, all_finite, argmax, largest, pick
 
 Ids = TypeVar("Ids", int, np.ndarray, Array)
 
@@ -110,26 +111,45 @@ def _sample_rows(
 
     def sample_at(logits: Scores, rows: Array) -> SampledTokens:
         owners = inputs.rows.sequence[rows]
-        sampler = sequences.sampler.take(owners)
-        scores = suppress(_penalised(logits, rows, inputs, sequences), suppressed)
-        if plan.allowed is not None:
-            scores = plan.allowed.apply(scores, logits, owners, inputs.indices[rows])
-        token = sampler.sample(scores, inputs.positions[rows] + 1)
-        checked = jnp.where(all_finite(logits), token, NO_TOKEN)
-        tokens = jnp.where(inputs.in_tree[rows], checked, known_next[rows])
+        is_adjusted = _is_adjusted(owners, sequences, plan)
 
-        def with_logprobs() -> SampledTokens:
-            scored = logits
-            if settings.logprobs_mode == PROCESSED:  # but a prompt's tokens were not sampled
-                processed = sampler.distribution(scores, token)
-                scored = jnp.where(inputs.in_tree[rows, None], processed, logits)
-            return _compute_logprobs(scored, tokens, max_alternatives, plan.alternatives)
+        def reported(token: Array) -> Array:
+            checked = jnp.where(all_finite(logits), token, NO_TOKEN)
+            return jnp.where(inputs.in_tree[rows], checked, known_next[rows])
 
-        return jax.lax.cond(
-            plan.alternatives == NO_LOGPROBS,
-            lambda: SampledTokens.without_logprobs(tokens, max_alternatives),
-            with_logprobs,
-        )
+        def adjusted() -> Scores:
+            scores = suppress(_penalised(logits, rows, inputs, sequences), suppressed)
+            if plan.allowed is None:
+                return scores
+            return plan.allowed.apply(scores, logits, owners, inputs.indices[rows])
+
+        def greedy() -> SampledTokens:
+            token = argmax(suppress(logits, suppressed))
+            return SampledTokens.without_logprobs(reported(token), max_alternatives)
+
+        def in_full() -> SampledTokens:
+            sampler = sequences.sampler.take(owners)
+            scores = jax.lax.cond(is_adjusted.any(), adjusted, lambda: suppress(logits, suppressed))
+            token = sampler.sample(scores, inputs.positions[rows] + 1)
+            tokens = reported(token)
+
+            def with_logprobs() -> SampledTokens:
+                scored = logits
+                if settings.logprobs_mode == PROCESSED:  # but a prompt's tokens were not sampled
+                    processed = sampler.distribution(scores, token)
+                    scored = jnp.where(inputs.in_tree[rows, None], processed, logits)
+                return _compute_logprobs(scored, tokens, max_alternatives, plan.alternatives)
+
+            return jax.lax.cond(
+                plan.alternatives == NO_LOGPROBS,
+                lambda: SampledTokens.without_logprobs(tokens, max_alternatives),
+                with_logprobs,
+            )
+
+        # A branch that leaves the logits as they are still copies them, so greedy rows skip all.
+        is_warm = sequences.sampler.temperature[owners] > 0
+        needs_more = is_adjusted | is_warm | (plan.alternatives != NO_LOGPROBS)
+        return jax.lax.cond(needs_more.any(), in_full, greedy)
 
     def add_row(index: Array, sampled: SampledTokens) -> SampledTokens:
         row, is_parent = rows[index], live & (rows == parent_rows[rows[index]])
@@ -152,6 +172,18 @@ def _sample_rows(
 
 def _known_next(inputs: VerifyInputs, sequences: Sequences) -> Int32[Array, "tokens"]:
     return sequences.tokens[inputs.rows.sequence, inputs.positions + 1]
+
+
+def _is_adjusted(
+    owners: Int32[Array, "rows"], sequences: Sequences, plan: VerifyPlan
+) -> Bool[Array, "rows"]:
+    """Whether a grammar, a bias or a penalty may change each row's logits."""
+    found = jnp.zeros(len(owners), bool)
+    if sequences.penalties is not None:
+        found |= sequences.penalties.affect(owners, sequences.lengths[owners])
+    if plan.allowed is not None:
+        found |= plan.allowed.first_rows[owners] != NO_GRAMMAR
+    return found
 
 
 def _penalised(

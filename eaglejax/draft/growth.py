@@ -6,6 +6,7 @@ usually ends by calling `children_of`.
 
 from collections.abc import Callable
 from functools import partial
+from itertools import accumulate
 from operator import getitem
 from typing import NamedTuple
 
@@ -18,7 +19,8 @@ from eaglejax.draft.tree import ROOT, DraftCandidates
 from eaglejax.kvcache.paged import Queries, Ragged
 from eaglejax.models.layers import Hidden, Linear, map_logits
 from eaglejax.ops.attention.layout import Pool
-from eaglejax.sampling import Sampler, top_k
+from eaglejax.sampling import Sampler
+from eaglejax.sampling.select import short_top_k, top_logprobs
 
 # Running a level costs as much as verifying several nodes. So if a node needs probability p to be
 # verified, a level runs only if its nodes' probabilities sum to p ** LEVEL_POWER.
@@ -64,17 +66,21 @@ class Frontier(NamedTuple):
     indices: Int32[Array, "sequences width"]  # among all candidates
     tokens: Int32[Array, "sequences width"]
     scores: Float[Array, "sequences width"]
-    parent_states: Float[Array, "sequences width hidden"]
+    parent_rows: Int32[Array, "sequences width"]  # on the last level's token axis
     ancestors: Bool[Array, "sequences width slots"]  # over the root's slot, then each level's
 
 
 class Growth(NamedTuple):
-    """The state of the loop in `grow`."""
+    """The tree so far."""
 
     depth: Int32[Array, ""]
     candidates: DraftCandidates
     frontier: Frontier
-    pools: list[Pool]
+    to_expand: Int32[Array, "sequences"]  # how many of the frontier's nodes are promising
+
+
+# The loop in `grow` carries a packed `Growth`, the last level's states and the KV pools.
+Carry = tuple[Int32[Array, "words"], Float[Array, "tokens hidden"], list[Pool]]
 
 
 def grow(
@@ -91,29 +97,29 @@ def grow(
 
     All six candidates are returned, and `DraftCandidates.best` picks those three.
     """
+    start = _roots(inputs)
 
-    def deepen(growth: Growth) -> Growth:
+    def continues(carry: Carry) -> Bool[Array, ""]:
+        growth = _unpack(carry[0], start)
+        return ((growth.depth < inputs.depth) & (growth.to_expand > 0)).any()
+
+    def deepen(carry: Carry) -> Carry:
+        packed, states, pools = carry
+        growth = _unpack(packed, start)
         frontier = growth.frontier
-        rows = Ragged.pack(_promising(inputs, growth).sum(-1), frontier.tokens.size)
+        rows = Ragged.pack(growth.to_expand, frontier.tokens.size)
         level = Level(
             growth.depth,
             rows.gather(frontier.tokens),
-            rows.zero_padding(rows.gather(frontier.parent_states)),
+            rows.zero_padding(states[rows.gather(frontier.parent_rows)]),
             _frontier_queries(inputs, growth, rows),
         )
-        children, states, pools = expand(level, growth.pools)
-        return _add_children(growth._replace(pools=pools), level.queries, states, children)
+        children, states, pools = expand(level, pools)
+        return _pack(_add_children(inputs, growth, level.queries, children)), states, pools
 
-    shape = inputs.largest
-    candidates = DraftCandidates.none(
-        len(inputs.lengths), max(shape.depth * shape.width**2, shape.size)
-    )
-    grown = jax.lax.while_loop(
-        lambda growth: (growth.depth < inputs.depth) & _promising(inputs, growth).any(),
-        deepen,
-        Growth(jnp.int32(0), candidates, _root_frontier(inputs), pools),
-    )
-    return grown.candidates, grown.pools
+    states = jnp.repeat(inputs.drafter_state, inputs.largest.width, axis=0)
+    packed, _, pools = jax.lax.while_loop(continues, deepen, (_pack(start), states, pools))
+    return _unpack(packed, start).candidates, pools
 
 
 def children_of(
@@ -188,36 +194,43 @@ def _noisy_top_k(
 ) -> Children:
     """Pick the top tokens after adding the Gumbel noise with which the target will sample."""
     logits = sampler.take(owners).perturb(logits, positions, target_ids)
-    best, draft_ids = top_k(logits, width)
-    log_probs = jnp.minimum(best - jax.nn.logsumexp(logits, -1, keepdims=True), 0)
+    log_probs, draft_ids = top_logprobs(logits, width)
     tokens = jax.vmap(getitem, (0 if target_ids.ndim > 1 else None, 0))(target_ids, draft_ids)
     # A head that overflows loses its candidates: a NaN would corrupt the ranking.
-    return Children(tokens, jnp.where(jnp.isnan(log_probs), -jnp.inf, log_probs))
+    return Children(tokens, jnp.where(jnp.isnan(log_probs), -jnp.inf, jnp.minimum(log_probs, 0)))
 
 
-def _root_frontier(inputs: DraftInputs) -> Frontier:
-    """Return the first frontier, which holds only each sequence's last token."""
-    sequences, hidden = inputs.drafter_state.shape
-    shape = sequences, inputs.largest.width
-    return Frontier(
-        indices=jnp.full(shape, ROOT, jnp.int32),
-        tokens=jnp.broadcast_to(inputs.last_tokens[:, None], shape),
-        scores=jnp.full(shape, -jnp.inf, jnp.float32).at[:, 0].set(0),
-        parent_states=jnp.broadcast_to(inputs.drafter_state[:, None], (*shape, hidden)),
-        ancestors=jnp.zeros((*shape, 1 + inputs.largest.draft_slots), bool),
-    )
-
-
-def _promising(inputs: DraftInputs, growth: Growth) -> Bool[Array, "sequences width"]:
-    """Mark the frontier's nodes that are worth expanding.
+def promising(
+    inputs: DraftInputs,
+    scores: Float[Array, "sequences width"],
+    rivals: Float[Array, "sequences candidates"],
+) -> Bool[Array, "sequences width"]:
+    """Mark the nodes of a frontier that are worth expanding, given all candidates' scores so far.
 
     No child outscores its parent, so a node that would come last in the tree needs none.
     """
-    scores = growth.frontier.scores
-    ahead = (growth.candidates.scores[:, None, :] >= scores[:, :, None]).sum(-1)
-    promising = (scores > inputs.floor) & (ahead < inputs.sizes[:, None] - 1)
-    total = jnp.where(promising, jnp.exp(scores), 0).sum(-1, keepdims=True)
-    return promising & (total >= jnp.exp(inputs.floor * LEVEL_POWER))
+    ahead = (rivals[:, None, :] >= scores[:, :, None]).sum(-1)
+    likely = (scores > inputs.floor) & (ahead < inputs.sizes[:, None] - 1)
+    total = jnp.where(likely, jnp.exp(scores), 0).sum(-1, keepdims=True)
+    return likely & (total >= jnp.exp(inputs.floor * LEVEL_POWER))
+
+
+def _roots(inputs: DraftInputs) -> Growth:
+    """Return trees with no candidates, whose frontier holds only each sequence's last token."""
+    sequences, largest = len(inputs.lengths), inputs.largest
+    shape = sequences, largest.width
+    candidates = DraftCandidates.none(
+        sequences, max(largest.depth * largest.width**2, largest.size)
+    )
+    frontier = Frontier(
+        indices=jnp.full(shape, ROOT, jnp.int32),
+        tokens=jnp.broadcast_to(inputs.last_tokens[:, None], shape),
+        scores=jnp.full(shape, -jnp.inf, jnp.float32).at[:, 0].set(0),
+        parent_rows=jnp.arange(sequences * largest.width, dtype=jnp.int32).reshape(shape),
+        ancestors=jnp.zeros((*shape, 1 + largest.draft_slots), bool),
+    )
+    to_expand = promising(inputs, frontier.scores, candidates.scores).sum(-1, dtype=jnp.int32)
+    return Growth(jnp.int32(0), candidates, frontier, to_expand)
 
 
 def _frontier_queries(inputs: DraftInputs, growth: Growth, rows: Ragged) -> Queries:
@@ -235,9 +248,7 @@ def _frontier_queries(inputs: DraftInputs, growth: Growth, rows: Ragged) -> Quer
     )
 
 
-def _add_children(
-    growth: Growth, queries: Queries, states: Float[Array, "tokens hidden"], found: Children
-) -> Growth:
+def _add_children(inputs: DraftInputs, growth: Growth, queries: Queries, found: Children) -> Growth:
     """Add the frontier's children to the candidates, and make the best the next frontier."""
     frontier, rows, (tokens, log_probs) = growth.frontier, queries.rows, found
     sequences, width = frontier.scores.shape
@@ -256,13 +267,32 @@ def _add_children(
         children,
     )
 
-    best_scores, best = jax.lax.top_k(children.scores, width)
+    best_scores, best = short_top_k(children.scores, width)
     parent_rows = rows.starts[:-1, None] + best // width
     frontier = Frontier(
         indices=start + best,
         tokens=jnp.take_along_axis(children.tokens, best, axis=1),
         scores=best_scores,
-        parent_states=states[parent_rows],
+        parent_rows=parent_rows,
         ancestors=queries.ancestors[parent_rows],
     )
-    return Growth(growth.depth + 1, candidates, frontier, growth.pools)
+    to_expand = promising(inputs, best_scores, candidates.scores).sum(-1, dtype=jnp.int32)
+    return Growth(growth.depth + 1, candidates, frontier, to_expand)
+
+
+def _pack(growth: Growth) -> Int32[Array, "words"]:
+    """Join the arrays into one, since a GPU would run a kernel to update each."""
+    flat = [x.ravel() for x in jax.tree.leaves(growth)]
+    return jnp.concatenate([jnp.int32(x) if x.dtype == bool else x.view(jnp.int32) for x in flat])
+
+
+def _unpack(packed: Int32[Array, "words"], like: Growth) -> Growth:
+    """Undo `_pack`, given a growth of the same shapes."""
+
+    def restored(words: Array, old: Array) -> Array:
+        return (words != 0 if old.dtype == bool else words.view(old.dtype)).reshape(old.shape)
+
+    leaves, structure = jax.tree.flatten(like)
+    ends = accumulate(x.size for x in leaves)
+    parts = (packed[end - x.size : end] for x, end in zip(leaves, ends, strict=True))
+    return jax.tree.unflatten(structure, map(restored, parts, leaves))

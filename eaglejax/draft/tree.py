@@ -13,6 +13,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int32
 
+from eaglejax.ops.attention.layout import WORD_BITS, pack_bits
+
 ROOT = -1  # the parent of a candidate that directly follows the sequence's last token
 
 
@@ -53,11 +55,12 @@ class Tree:
         """
         sequences, nodes = self.parents.shape
         each = jnp.arange(sequences)[:, None]
-        on_path = jnp.broadcast_to(jnp.eye(nodes, dtype=bool), (sequences, nodes, nodes))
-        jump = self.parents
+        itself = pack_bits(jnp.eye(nodes, dtype=bool))  # as bits, a step moves far fewer elements
+        on_path, jump = jnp.broadcast_to(itself, (sequences, *itself.shape)), self.parents
         for _ in range((nodes - 1).bit_length()):
             on_path, jump = on_path | on_path[each, jump], jump[each, jump]
-        return on_path
+        bits = on_path[..., None] >> jnp.arange(WORD_BITS, dtype=jnp.uint32)
+        return (bits & 1).reshape(sequences, nodes, -1)[..., :nodes] == 1
 
     def pruned(self, drafts: Int32[Array, ""], most: int) -> "Tree":
         """Keep the roots, and the `drafts` likeliest draft tokens of the whole batch.

@@ -12,13 +12,13 @@ import numpy as np
 import pytest
 
 import eaglejax
-from eaglejax import sampling
 from eaglejax.config import SpeculativeConfig
 from eaglejax.decode.state import LOGPROBS_MODES, PROCESSED
 from eaglejax.engine.loading import LoadedModels
 from eaglejax.engine.programs import PROPOSE, VERIFY
 from eaglejax.measure.hlo import Program
 from eaglejax.measure.shapes import abstract_models
+from eaglejax.sampling import filters_cpu
 from tests.decode.one_row import (
     CHAIN,
     assert_all_need_kernels,
@@ -91,5 +91,5 @@ def test_a_bare_any_is_found(monkeypatch):
     def while_any(pending, body, start):
         return jax.lax.while_loop(lambda carry: pending(carry).any(), body, start)
 
-    monkeypatch.setattr(sampling, "_while_any", while_any)
+    monkeypatch.setattr(filters_cpu, "_while_any", while_any)
     assert len(loops_without_kernels(lowered_step(LoadedModels(golden().target), VERIFY))) == 2

@@ -14,7 +14,7 @@ from eaglejax.engine.prompts import Prompt
 from eaglejax.engine.request import RequestRules
 from eaglejax.engine.scheduler_output import SampledToken
 from eaglejax.errors import InvalidTokenError
-from eaglejax.sampling import Sampler
+from eaglejax.sampling import Sampler, argmax
 from eaglejax.train.data.conversations import TurnRequest
 from eaglejax.train.data.recorder import Recorder
 from tests.engine.engines import GREEDY, assert_all_pages_return, make_engine
@@ -30,14 +30,13 @@ CAUSE = f"id {GARBAGE} for .* outside the vocabulary of {VOCAB}"
 @pytest.fixture(autouse=True, scope="module")
 def faulty_sampler():
     """It returns garbage in place of one token. No program that has it may outlive these tests."""
-    sample = Sampler.sample
 
-    def faulty(*arguments):
-        drawn = sample(*arguments)
-        return jnp.where(drawn == SPOILT, GARBAGE, drawn)
+    def faulty(draw):
+        return lambda *given: jnp.where((drawn := draw(*given)) == SPOILT, GARBAGE, drawn)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Sampler, "sample", faulty)
+        patch.setattr(Sampler, "sample", faulty(Sampler.sample))
+        patch.setattr("eaglejax.decode.sample.argmax", faulty(argmax))
         patch.setenv("EAGLEJAX_CACHE_LIMIT_GB", "0")
         jax.clear_caches()
         yield

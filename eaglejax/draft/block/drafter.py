@@ -25,7 +25,7 @@ from eaglejax.draft.base import (
     Pass,
 )
 from eaglejax.draft.block.model import BlockHead
-from eaglejax.draft.block.trees import Depths, Rows, Scorer, within_block
+from eaglejax.draft.block.trees import Depths, Rows, within_block
 from eaglejax.draft.growth import Children, Level, children_among
 from eaglejax.draft.tree import DraftCandidates
 from eaglejax.draft.unroll import KV, Batch, Bias, Loss, at_rows, attend_jointly
@@ -34,7 +34,7 @@ from eaglejax.kvcache.specs import KVSpec
 from eaglejax.models.layers import Hidden, map_logits
 from eaglejax.models.target import Target
 from eaglejax.ops.attention.layout import Pool
-from eaglejax.sampling import largest
+from eaglejax.sampling.select import largest
 
 Heads = Float[Array, "lanes rows block heads head_size"]
 
@@ -112,17 +112,18 @@ class BlockDrafter(HeadDrafter):
 
         depths = Depths.of(inputs)
         rows = block.starts[depths.rows.sequence] + config.first_row + depths.rows.offset
-        score = self._scorer(target, inputs, depths, depths.rows.zero_padding(states[rows]))
-        return depths.grow(inputs, score), pools
+        return self._tree(target, inputs, depths, depths.rows.zero_padding(states[rows])), pools
 
-    def _scorer(
+    def _tree(
         self, target: Target, inputs: DraftInputs, depths: Depths, states: Hidden
-    ) -> Scorer:
-        """Choose how to score children: by DSpark's bias, DFlash 2's selector, or depth alone."""
+    ) -> DraftCandidates:
+        """Grow the tree, scoring children by DSpark's bias, DFlash 2's selector, or depth alone."""
         head, count = self.head, self.head.config.selector_top_k
         (output, x), target_ids = head.read_out(target, states), head.target_ids
         if head.markov_head is not None:
-            return depths.biased(inputs, output, x, target_ids, head.markov_head)
+            return depths.grow(
+                inputs, depths.biased(inputs, output, x, target_ids, head.markov_head)
+            )
         if (selector := head.candidate_selector) is None:
             return depths.independent(inputs, output, x, target_ids)
 
@@ -137,7 +138,7 @@ class BlockDrafter(HeadDrafter):
             scores = logits[rows] + selector(projected[rows], level.tokens, ids[rows])
             return children_among(inputs, level.parents, scores, ids[rows])
 
-        return selected
+        return depths.grow(inputs, selected)
 
 
 class _Unpaged:

@@ -10,17 +10,18 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int32
+from jaxtyping import Array, Float, Int32
 
 from eaglejax.config import TreeShape
 from eaglejax.draft.base import DraftInputs
 from eaglejax.draft.block.model import MarkovBias
-from eaglejax.draft.growth import Children, Level, Parents, children_of, grow
-from eaglejax.draft.tree import DraftCandidates
+from eaglejax.draft.growth import Children, Level, Parents, children_of, grow, promising
+from eaglejax.draft.tree import ROOT, DraftCandidates
 from eaglejax.errors import EaglejaxError
 from eaglejax.kvcache.paged import Ragged
 from eaglejax.models.layers import Hidden, Linear, split_logits
 from eaglejax.ops.attention.layout import Pool
+from eaglejax.sampling.select import short_top_k
 
 Rows = Int32[Array, "rows"]  # indices into `Depths.rows`
 # Scores the children of a level's nodes, given the row of each node's depth.
@@ -43,8 +44,8 @@ class Depths(NamedTuple):
         output: Linear,
         x: Hidden,
         target_ids: Int32[Array, "draft_vocab"],
-    ) -> Scorer:
-        """Return a scorer that gives all nodes at a depth the same children, found in advance."""
+    ) -> DraftCandidates:
+        """Draft a tree in which all nodes at a depth have the same children, found in advance."""
         layout = self.rows
 
         def best(rows: Rows) -> Children:
@@ -52,7 +53,10 @@ class Depths(NamedTuple):
             return children_of(inputs, parents, output, x[rows], target_ids)
 
         children = self.best_of_each(inputs, best, inputs.largest.width)
-        return lambda level, rows: _take(children, rows)
+        depths = jnp.arange(inputs.largest.depth)
+        tokens, log_probs = _take(children, layout.starts[:-1, None] + depths)
+        is_drafted = (depths < layout.counts[:, None])[..., None]
+        return _combine(inputs, tokens, jnp.where(is_drafted, log_probs, -jnp.inf))
 
     def biased(
         self,
@@ -90,7 +94,8 @@ class Depths(NamedTuple):
     ) -> Children:
         """Apply `best` to the live rows, `logit_rows` at a time, since it computes their logits."""
         total = len(self.rows.live)
-        size = min(inputs.logit_rows, total)
+        if total <= (size := inputs.logit_rows):
+            return best(jnp.arange(total))
 
         def add_block(block: Array, found: Children) -> Children:
             rows = block * size + jnp.arange(size)
@@ -99,8 +104,7 @@ class Depths(NamedTuple):
 
         shape = total, count
         blank = Children(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32))
-        # With a static count of 1, the compiler removes the loop.
-        blocks = 1 if size == total else (self.rows.starts[-1] + size - 1) // size
+        blocks = (self.rows.starts[-1] + size - 1) // size
         return jax.lax.fori_loop(0, blocks, add_block, blank)
 
     def grow(self, inputs: DraftInputs, score: Scorer) -> DraftCandidates:
@@ -127,6 +131,42 @@ def within_block(
             f"num_speculative_tokens is {given.depth}, but this head drafts at most {longest}"
         )
     return [given]
+
+
+def _combine(
+    inputs: DraftInputs,
+    tokens: Int32[Array, "sequences depth width"],
+    log_probs: Float[Array, "sequences depth width"],
+) -> DraftCandidates:
+    """Return the candidates that `grow` would, given each depth's children, but with no loop.
+
+    A level is just one top-k, so all are run, and those that `grow` would skip are dropped after.
+    """
+    sequences, depth, width = tokens.shape
+
+    def deepen(frontier: Array, log_probs: Array) -> tuple[Array, tuple[Array, Array, Array]]:
+        scores = (frontier[:, :, None] + log_probs[:, None, :]).reshape(sequences, -1)
+        best_scores, best = short_top_k(scores, width)
+        return best_scores, (frontier, scores, best)
+
+    root = jnp.full((sequences, width), -jnp.inf, jnp.float32).at[:, 0].set(0)
+    _, levels = jax.lax.scan(deepen, root, log_probs.swapaxes(0, 1), unroll=True)
+    frontiers, scores, best = (each.swapaxes(0, 1) for each in levels)
+
+    def was_run(level: Array, frontier: Array) -> Array:
+        rivals = jnp.where(jnp.arange(depth)[:, None] < level, scores, -jnp.inf)
+        return promising(inputs, frontier, rivals.reshape(sequences, -1))
+
+    expanded = jax.vmap(was_run, (0, 1), 1)(jnp.arange(depth), frontiers)
+    expanded &= expanded[..., :1].cumprod(1, dtype=bool)  # growth ends at the first empty level
+    indices = best + jnp.arange(depth, dtype=jnp.int32)[:, None] * width**2
+    parents = jnp.pad(indices[:, :-1], ((0, 0), (1, 0), (0, 0)), constant_values=ROOT)
+    candidates = DraftCandidates(
+        tokens=jnp.tile(tokens, width),
+        parents=jnp.repeat(parents, width, axis=-1),
+        scores=jnp.where(jnp.repeat(expanded, width, axis=-1), scores, -jnp.inf),
+    )
+    return jax.tree.map(lambda column: column.reshape(sequences, -1), candidates)
 
 
 def _take(children: Children, rows: Rows) -> Children:

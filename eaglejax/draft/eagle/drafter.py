@@ -135,5 +135,4 @@ class ParallelEagleDrafter(EagleDrafter):
         states, pools = head.run(
             embedded, rows.zero_padding(states), slots - FIRST_SLOT, pages.attend(queries), pools
         )
-        score = depths.independent(inputs, *head.read_out(target, states), head.target_ids)
-        return depths.grow(inputs, score), pools
+        return depths.independent(inputs, *head.read_out(target, states), head.target_ids), pools
