@@ -30,6 +30,12 @@ class DeviceDefaults:
     max_num_batched_tokens: int
     token_budget: int  # the tree nodes that `generate` verifies a round, in all rows
     page_size: int = 16
+    # Larger trees, which pay only with a very good drafter. The engine times them, so it can tell.
+    timed_trees: tuple[TreeShape, ...] = ()
+
+    def engine_trees(self, models: Models) -> tuple[TreeShape, ...]:
+        """Return the trees to adapt among. A recurrent layer pays for the largest in any round."""
+        return self.trees if models.has_states else self.trees + self.timed_trees
 
 
 # A CPU pays for each node from about the fourth; an accelerator, bound by memory, hardly does.
@@ -48,6 +54,7 @@ ACCELERATOR = DeviceDefaults(
     max_num_batched_tokens=2048,
     state_lanes=32,
     token_budget=256,  # about where matmuls take as long as reading their weights
+    timed_trees=(TreeShape(8, 4, 64),),
 )
 
 
