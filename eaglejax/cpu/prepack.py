@@ -94,6 +94,10 @@ class PrepackedWeight:
     format: Format = field(metadata={"static": True})
 
     @property
+    def shared_arrays(self) -> list[Array]:
+        return [self.store]
+
+    @property
     def shape(self) -> tuple[int, int]:
         return self.outputs, self.format.inputs
 
@@ -143,11 +147,14 @@ def is_prepacked(node: Any) -> bool:
 
 
 def distinct_arrays(models: Model) -> tuple[list[Any], Callable[[list[Any]], Model]]:
-    """Flatten `models` with each shared store listed once. Also return the inverse function."""
+    """Flatten `models`, listing once each array that matrices share. Also return the inverse."""
+
+    def shares(node: Any) -> bool:
+        return hasattr(type(node), "shared_arrays")
+
     leaves, structure = jax.tree.flatten(models)
-    stores = {
-        id(node.store) for node in jax.tree.leaves(models, is_prepacked) if is_prepacked(node)
-    }
+    sharing = filter(shares, jax.tree.leaves(models, shares))
+    stores = {id(array) for node in sharing for array in node.shared_arrays}
     names = [("store", id(leaf)) if id(leaf) in stores else i for i, leaf in enumerate(leaves)]
     distinct = dict(zip(names, leaves, strict=True))
     order = list(distinct)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 from typing import Any, NamedTuple
 
 import jax
@@ -35,6 +35,7 @@ from eaglejax.decode.state import (
     check_logprobs_mode,
 )
 from eaglejax.decode.token_budget import TokenBudget
+from eaglejax.decode.weight_format import AUTO, Packing, check_weight_format, packing_for_call
 from eaglejax.draft.registry import AnyHead
 from eaglejax.draft.tree import Tree
 from eaglejax.errors import check_integer
@@ -99,6 +100,7 @@ def generate(
     speculative_config: Mapping[str, Any] | None = None,
     attention_backend: str = "auto",
     logprobs_mode: str = RAW,
+    weight_format: str = AUTO,
 ) -> Generation:
     """Continue right-padded prompts. Works inside `jax.jit` and `lax.scan`; has no gradient.
 
@@ -106,11 +108,13 @@ def generate(
     those of plain decoding (`head=None`), whatever the head and the tree. With
     `logprobs_mode="processed_logprobs"`, logprobs are from the distribution that was sampled.
     Logits that are not finite, or an id outside the vocabulary, raise an error; under a trace,
-    which cannot, they set `failed`.
+    which cannot, they set `failed`. On an accelerator, a long call first makes a packed copy of
+    the weights, unless `weight_format="stored"`.
     """
     models, budget = checked_models("generate", target, head, speculative_config, prompt_ids)
     check_backend(attention_backend)
     check_logprobs_mode(logprobs_mode)
+    check_weight_format(weight_format)
     check_integer("max_new_tokens", max_new_tokens, 1)
     defaults = device_defaults()
 
@@ -121,9 +125,10 @@ def generate(
     settings = round_settings(models, budget.largest, defaults, attention_backend, logprobs_mode)
     # Under any transformation that compiles, even constant prompts are traced by now.
     is_outermost = not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(sequences))
-    out, invalid_ids = _jitted(is_outermost)(
-        models, sequences, checked_pad_id(pad_token_id), settings, budget, max_new_tokens, defaults
-    )
+    packing = packing_for_call(weight_format, models, max_new_tokens)
+    static = settings, budget, max_new_tokens, defaults, packing
+    pad_id = checked_pad_id(pad_token_id)
+    out, invalid_ids = _jitted(is_outermost)(models, sequences, pad_id, *static)
     if (failed := known_value(out.failed)) is not None and failed.any():
         row = failed.argmax()
         raise sampling_error(int(np.asarray(invalid_ids)[row]), target.config, f"prompt {row}")
@@ -133,7 +138,7 @@ def generate(
 @cache
 def _jitted(is_outermost: bool) -> Callable[..., Decoded]:
     options = compiler_options() if is_outermost else None
-    static = "settings", "budget", "new_tokens", "defaults"
+    static = "settings", "budget", "new_tokens", "defaults", "packing"
     return jax.jit(_generate, static_argnames=static, compiler_options=options)
 
 
@@ -145,6 +150,7 @@ def _generate(
     budget: TokenBudget,
     new_tokens: int,
     defaults: DeviceDefaults,
+    packing: Packing,
 ) -> Decoded:
     """Run `_decode`. On a mesh, each index of the data axis decodes its own rows, in its own pools.
 
@@ -152,9 +158,11 @@ def _generate(
     type states a split.
     """
     models, prompts = jax.lax.stop_gradient((models, prompts))
-    decode = partial(
-        _decode, settings=settings, budget=budget, new_tokens=new_tokens, defaults=defaults
-    )
+
+    def decode(models: Models, prompts: Sequences, pad_token_id: Array) -> Decoded:
+        static = settings, budget, new_tokens, defaults, packing
+        return _decode(models, prompts, pad_token_id, *static)
+
     if (mesh := mesh_of((models, prompts))) is None:
         return decode(models, prompts, pad_token_id)
 
@@ -181,15 +189,17 @@ def _decode(
     budget: TokenBudget,
     new_tokens: int,
     defaults: DeviceDefaults,
+    packing: Packing,
 ) -> Decoded:
     """Prefill, decode plainly while too many rows are unfinished for drafts to pay, then draft."""
     batch, capacity = prompts.tokens.shape
     width, page_size = capacity - new_tokens, defaults.page_size
     sizes, chunk = _rings(models.windows, batch, width, capacity, settings.largest, page_size)
     tables = ring_tables(sizes, batch)
+    packed = packing.copy_of(models)  # for decoding. A prefill is too large a step to gain
     roots, ones = Tree.roots(batch, 1), jnp.ones(batch, jnp.int32)
 
-    def advance(loop: Loop, tree: Tree, chunks: Array, tokens: int) -> Loop:
+    def advance(models: Models, loop: Loop, tree: Tree, chunks: Array, tokens: int) -> Loop:
         plan = VerifyPlan.of(chunks, tokens, alternatives=0)
         computed = loop.state.sequences.computed
         state, output = verify(models, loop.state, tables, tree, plan, settings)
@@ -205,16 +215,16 @@ def _decode(
         """Prompts fill each pass in turn, so their padding costs neither time nor memory."""
         tokens = min(batch * chunk, defaults.max_num_batched_tokens)
         ends = jnp.minimum(to_prefill(loop).cumsum(), tokens)
-        return advance(loop, roots, jnp.diff(ends, prepend=0), tokens)
+        return advance(models, loop, roots, jnp.diff(ends, prepend=0), tokens)
 
     def plain_step(loop: Loop) -> Loop:
-        return advance(loop, roots, ones, batch)
+        return advance(packed, loop, roots, ones, batch)
 
     def speculative_step(loop: Loop) -> Loop:
-        state, tree = propose(models, loop.state, tables, budget.plan(loop.unfinished), settings)
+        state, tree = propose(packed, loop.state, tables, budget.plan(loop.unfinished), settings)
         if budget.tokens < budget.drafting_rows * settings.largest.size:
             tree = tree.pruned(budget.tokens - loop.unfinished.sum(), budget.tokens)
-        return advance(loop._replace(state=state), tree, ones, budget.tokens)
+        return advance(packed, loop._replace(state=state), tree, ones, budget.tokens)
 
     def until_unfinished(rows: int, step: Callable[[Loop], Loop], start: Loop) -> Loop:
         def counted(loop: Loop) -> Loop:

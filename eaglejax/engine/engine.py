@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterable, Iterator, Sized
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -28,11 +28,7 @@ from eaglejax.engine.scheduler import Scheduler
 from eaglejax.engine.scheduler_output import SchedulerOutput
 from eaglejax.engine.weights import (
     check_replaces,
-    copied_like,
     deleted_on_failure,
-    has_prepacked_weights,
-    outline,
-    prepack_weights,
 )
 from eaglejax.errors import EaglejaxError
 from eaglejax.mesh import without_mesh
@@ -218,22 +214,17 @@ class Engine:
             self.check_open()
             old = self.loaded
             given = {k: new for k, new in {"target": target, "head": head}.items() if new}
-            held = {name: outline(getattr(old, name)) for name in given}
             for name, new in given.items():
-                check_replaces(held[name], new, name)
+                check_replaces(old.as_read(name), new, name)
             self._interrupted = True
             self.runner.free_pools()  # the copies need their room
-            dtype = old.target.config.dtype
-            copies = {k: copied_like(held[k], new, dtype) for k, new in given.items()}
-            for name, copy in copies.items():
-                if has_prepacked_weights(getattr(old, name)):
-                    prepack_weights(copy)
+            updated = old.with_weights(given)
             with uninterrupted():
-                self.loaded = replace(old, **copies)
+                self.loaded = updated
                 self.runner.programs.replace_weights(self.loaded.models)
                 for request in self.scheduler.requests:
                     request.forget_partial_scores()
-            del old, held  # the new pools need its room
+            del old  # the new pools need its room
             self._restart()
 
     def drop_prefixes(self) -> None:

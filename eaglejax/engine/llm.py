@@ -100,7 +100,7 @@ class LLM:
     def update_weights(self, target: Target | None = None, head: AnyHead | None = None) -> None:
         """Copy in the weights of models of the same shapes, from any device, mesh or dtype.
 
-        Quantised weights must be of the format in use; others are rounded where int8 is held.
+        Quantised weights must be of the format in use; others are rounded as at loading.
         All KV is dropped, and unfinished requests go on under the new weights.
         """
         if not isinstance(target, Target | None) or not isinstance(head, AnyHead | None):

@@ -5,21 +5,26 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeGuard
 
 import jax
 import numpy as np
+from flax import nnx
 from jax.sharding import Mesh
 
 from eaglejax.checkpoint.generation_config import sampling_defaults
 from eaglejax.checkpoint.hub import Repository, find_repository
 from eaglejax.checkpoint.load import load_target, read_target_config
+from eaglejax.checkpoint.quantised.config import read_scheme
 from eaglejax.checkpoint.quantised.rounding import INT8
 from eaglejax.checkpoint.source import Source, find_source
+from eaglejax.checkpoint.weights import abstract
 from eaglejax.config import PLAIN, SpeculativeConfig, TreeShape
 from eaglejax.decode.setup import DeviceDefaults, device_defaults
 from eaglejax.decode.state import Models
+from eaglejax.decode.weight_format import STORED, Device, Packing
 from eaglejax.draft.loading.checks import refuse_files
 from eaglejax.draft.loading.load import HeadReport, config_from_json, read_head
 from eaglejax.draft.loading.locate import bundled_folder, default_head, named_target
@@ -34,6 +39,7 @@ from eaglejax.draft.registry import (
 from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.params import SamplingParams
 from eaglejax.engine.weights import (
+    copied_like,
     delete_models,
     deleted_on_failure,
     prepack_weights,
@@ -42,7 +48,8 @@ from eaglejax.engine.weights import (
 from eaglejax.errors import EaglejaxError, check_model_name, error_context, short_repr
 from eaglejax.mesh import MODEL, without_mesh
 from eaglejax.models.config import TargetConfig
-from eaglejax.models.sharding import check_divides
+from eaglejax.models.packing import move
+from eaglejax.models.sharding import bytes_on_each_device, check_divides
 from eaglejax.models.target import Target
 from eaglejax.presets import preset_for
 from eaglejax.progress import reported
@@ -52,6 +59,8 @@ from eaglejax.utils.json_config import JsonConfig
 log = logging.getLogger(__name__)
 
 Speculation = str | Mapping[str, Any] | None
+
+FULLEST_UNPACKED = 0.8  # of a device: packing needs some room beside the weights
 
 
 @dataclass(frozen=True)
@@ -64,6 +73,9 @@ class LoadedModels:
     tokenizer: Tokenizer | None = None
     reading: HeadReport | None = None
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
+    # Set by `prepared`: what was done to the weights, and the shapes that they had before it.
+    packing: Packing | None = None
+    shapes_as_read: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def models(self) -> Models:
@@ -88,6 +100,28 @@ class LoadedModels:
         """Return the same target with no drafter."""
         return replace(self, head=None, config=None, reading=None)
 
+    def as_read(self, name: str) -> Any:
+        """Return the "target" or the "head" as it was before packing, perhaps only as shapes."""
+        return self.shapes_as_read.get(name) or getattr(self, name)
+
+    def with_weights(self, new: Mapping[str, Any]) -> "LoadedModels":
+        """Return these models with a copy of a new "target" or "head", or both, packed alike."""
+        dtype = self.target.config.dtype
+        copies = {name: copied_like(self.as_read(name), new[name], dtype) for name in new}
+        if self.packing is None:
+            return replace(self, **copies)
+        shapes = {**self.shapes_as_read, **_shapes(copies)}
+        target = copies.get("target", self.target)
+        head = copies.get("head", jax.tree.map(lambda weight: weight, self.head))
+        if self.head is not None and self.head.lm_head and not self.as_read("head").lm_head:
+            # Its copy of the target's output layer is made again if the target is new.
+            head.lm_head = nnx.data(None if "target" in new else self.head.lm_head)
+        self.packing.apply(target, head)
+        if runs_natively(target):
+            for name in new:
+                prepack_weights(target if name == "target" else head)
+        return replace(self, target=target, head=head, shapes_as_read=shapes)
+
     def delete(self) -> None:
         delete_models((self.target, self.head))
 
@@ -103,6 +137,7 @@ def load_models(args: EngineArgs) -> LoadedModels:
     check_model_name(args.model)  # before it is printed
     check_draft_size(config, args.tensor_parallel_size)
     with without_mesh(), reported(f"loading {args.model}"), ExitStack() as on_failure:
+        reading_there = on_failure.enter_context(ExitStack())
         source, named = _find_models(find_source(args.model, args.revision), config)
         source = source.overriding(args.override_generation_config)
         # Whatever the small files can refuse is refused before the weights are downloaded.
@@ -110,20 +145,75 @@ def load_models(args: EngineArgs) -> LoadedModels:
         if named:
             refuse_files(named)
         mesh = _mesh(source, named, dtype, config, args.tensor_parallel_size)
-        target = load_target(source, dtype, mesh, quantization=args.quantization)
+        destination = mesh or _default_device()
+        reads_to_host = _fits_only_packed(source, args, destination)
+        if reads_to_host:
+            reading_there.enter_context(jax.default_device(jax.local_devices(backend="cpu")[0]))
+        target = load_target(
+            source, dtype, None if reads_to_host else mesh, quantization=args.quantization
+        )
         on_failure.enter_context(deleted_on_failure(target))
         tokenizer = load_tokenizer(source.tokenizer_folder, args.trust_special_tokens)
         loaded = LoadedModels(target, None, config, tokenizer, None, defaults)
         if _takes_head(config) and (found := named or _own_head(source, target.config, config)):
-            head, reading = _read_head(found, target, config, dtype, args.quantization)
+            head, reading = _read_head(found, target, config, args)
             on_failure.enter_context(deleted_on_failure(head))
             check_kv_sharing(head.config, config, args.tensor_parallel_size)
             config = replace(config, model=config.model or (args.model if named else None))
             loaded = replace(loaded, head=head, config=config, reading=reading)
-        if runs_natively(target):
-            for model in filter(None, (loaded.target, loaded.head)):
-                prepack_weights(model)
-    return loaded
+        reading_there.close()
+        return prepared(loaded, args.weight_format, destination if reads_to_host else None)
+
+
+def prepared(
+    loaded: LoadedModels, weight_format: str, destination: Any = None, device: Device | None = None
+) -> LoadedModels:
+    """Convert freshly read models, in place, to the forms that the engine multiplies fastest.
+
+    Models that are still on the host go to `destination`, a mesh or a device, a few matrices at
+    a time. Models that are only shapes need `device` to say what they are for.
+    """
+    models = {"target": loaded.target, "head": loaded.head}
+    shapes = _shapes(models)
+    move(shapes, destination)
+    device = device or Device.of(_first_device(shapes))
+    packing = Packing.choose(weight_format, shapes["target"], device)
+    packing.apply(loaded.target, loaded.head, partial(move, destination=destination))
+    move(models, destination)
+    if device.platform == "cpu" and runs_natively(loaded.target):
+        for model in filter(None, models.values()):
+            prepack_weights(model)
+    return replace(loaded, packing=packing, shapes_as_read=shapes)
+
+
+def _shapes(models: Any) -> Any:
+    return jax.tree.map(
+        lambda w: jax.ShapeDtypeStruct(w.shape, w.dtype, sharding=w.sharding), models
+    )
+
+
+def _first_device(arrays: Any) -> Any:
+    return min(jax.tree.leaves(arrays)[0].sharding.addressable_devices, key=attrgetter("id"))
+
+
+def _default_device() -> Any:
+    return _first_device(jax.device_put(0))
+
+
+def _fits_only_packed(source: Source, args: EngineArgs, destination: Any) -> bool:
+    """Whether a bfloat16 target that will be packed is too large to reach the device unpacked."""
+    is_mesh = isinstance(destination, Mesh)
+    device = Device.of(destination.devices.flat[0] if is_mesh else destination)
+    if not device.memory or args.quantization:
+        return False
+    config, saved = read_target_config(source, args.dtype)
+    if not saved and read_scheme(JsonConfig.read(source.folder / "config.json")):
+        return False
+    shapes = abstract(partial(Target, config))
+    shapes = jax.tree.map(lambda weight: weight.update(dtype="bfloat16"), shapes)
+    move(shapes, destination if is_mesh else None)
+    is_too_large = bytes_on_each_device(shapes) > FULLEST_UNPACKED * device.memory
+    return is_too_large and Packing.choose(args.weight_format, shapes, device).packs
 
 
 def _takes_head(config: SpeculativeConfig | None) -> TypeGuard[SpeculativeConfig]:
@@ -131,20 +221,17 @@ def _takes_head(config: SpeculativeConfig | None) -> TypeGuard[SpeculativeConfig
 
 
 def _read_head(
-    found: Repository | Path,
-    target: Target,
-    config: SpeculativeConfig,
-    dtype: str,
-    quantization: str | None,
+    found: Repository | Path, target: Target, config: SpeculativeConfig, args: EngineArgs
 ) -> tuple[AnyHead, HeadReport]:
-    # A draft never changes the answer. So the head is int8, unless a tree is configured.
-    is_free = config.shape is None and dtype == "auto" and runs_natively(target)
+    # A draft never changes the answer. So a CPU's head is int8, unless a tree is configured.
+    is_default = config.shape is None and args.dtype == "auto" and args.weight_format != STORED
+    is_free = is_default and runs_natively(target)
     return read_head(
         found,
         target,
         aux_layers=config.aux_layers,
         whole=config.draft_tensor_parallel_size == 1,
-        quantization=INT8 if is_free or quantization == INT8 else None,
+        quantization=INT8 if is_free or args.quantization == INT8 else None,
     )
 
 

@@ -12,15 +12,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.sharding import PartitionSpec as P
 
 from eaglejax.checkpoint.weights import on_host
 from eaglejax.cpu import native
-from eaglejax.cpu.prepack import Format, PrepackedWeight, is_prepacked, parts_of, prepack
+from eaglejax.cpu.prepack import Format, is_prepacked, parts_of, prepack
 from eaglejax.errors import EaglejaxError
-from eaglejax.mesh import mesh_of
+from eaglejax.mesh import MODEL, maybe_shard_map, mesh_of
 from eaglejax.models.layers import Linear
 from eaglejax.models.repack import regroup
-from eaglejax.quantised import QuantisedWeight, quantise_to_int8
+from eaglejax.models.sharding import INPUTS
+from eaglejax.ops.matmul.streaming_weight import StreamingWeight, is_streaming
+from eaglejax.quantised import QuantisedWeight, quantise_like, with_inputs_like
 
 Model = TypeVar("Model")
 
@@ -66,10 +69,8 @@ def copied_like(old: Model, new: Any, arithmetic: str) -> Model:
     def copy_whole(held: jax.Array | QuantisedWeight, weight: Any) -> jax.Array | QuantisedWeight:
         if not isinstance(held, QuantisedWeight):
             return copy(held, weight)
-        packed = (
-            weight if isinstance(weight, QuantisedWeight) else quantise_to_int8(on_host(weight))
-        )
-        packed = replace(regroup(packed, held.group_size), rounds_inputs=held.rounds_inputs)
+        packed = weight if _is_quantised(weight) else quantise_like(held, on_host(weight))
+        packed = with_inputs_like(held, regroup(packed, held.group_size))
         return jax.tree.map(copy, held, packed)
 
     weights, structure = jax.tree.flatten(old, _is_quantised)
@@ -124,9 +125,8 @@ def _misfit(held: Any, weight: Any) -> str | None:
         return "is too large for float16" if overflows else None
     if isinstance(held, QuantisedWeight):
         # One row shows the format that rounding gives.
-        packed = (
-            weight if _is_quantised(weight) else quantise_to_int8(np.zeros((1, held.shape[-1])))
-        )
+        row = np.zeros((1, held.shape[-1]))
+        packed = weight if _is_quantised(weight) else quantise_like(held, row)
         divides = packed.group_size % held.group_size == 0  # a mesh may have cut the groups
         if divides and _format(packed, held.group_size) == _format(held):
             return None
@@ -154,6 +154,7 @@ def prepack_weights(model: nnx.Module) -> None:
     Routers, experts and float32 matrices stay as they are.
     """
     matrices = [node.weight for _, node in nnx.iter_graph(model) if type(node) is Linear]
+    matrices = [each for each in matrices if not is_streaming(each.get_value())]
     if not (matrices := [each for each in matrices if Format.of(each.get_value()).is_readable]):
         return
     weights = [each.get_value() for each in matrices]
@@ -163,26 +164,17 @@ def prepack_weights(model: nnx.Module) -> None:
         matrix.set_value(prepacked)
 
 
-def has_prepacked_weights(model: Any) -> bool:
-    return any(map(is_prepacked, jax.tree.leaves(model, is_prepacked)))
-
-
 def restored(model: Model) -> Model:
-    return jax.tree.map(
-        lambda w: w.restored() if is_prepacked(w) else w, model, is_leaf=is_prepacked
-    )
+    """Undo any packing, for a CPU or for Hopper. On a mesh, only tables can be restored."""
 
+    def restore(weight: Any) -> Any:
+        if not is_streaming(weight):
+            return weight.restored() if is_prepacked(weight) else weight
+        assert weight.split_axis != INPUTS
+        rows = P() if weight.split_axis is None else P(MODEL)
+        unordered = replace(weight, order=None)
+        own = maybe_shard_map(StreamingWeight.restored, mesh_of(weight), (rows,), rows)
+        whole = jax.jit(own)(unordered)
+        return whole if weight.order is None else replace(whole, order=weight.order)
 
-def outline(model: Model) -> Model:
-    """Return the model as it was loaded, with shapes in place of the prepacked matrices."""
-
-    def shapes(weight: PrepackedWeight) -> Any:
-        def placed(part: Any) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct(part.shape, part.dtype, sharding=weight.store.sharding)
-
-        # Without its place, it is traced once for all matrices of its shape.
-        return jax.tree.map(
-            placed, jax.eval_shape(PrepackedWeight.restored, replace(weight, first_line=0))
-        )
-
-    return jax.tree.map(lambda w: shapes(w) if is_prepacked(w) else w, model, is_leaf=is_prepacked)
+    return jax.tree.map(restore, model, is_leaf=lambda w: is_prepacked(w) or is_streaming(w))

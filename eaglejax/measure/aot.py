@@ -14,9 +14,10 @@ from eaglejax.config import PLAIN, TreeShape
 from eaglejax.cpu.prepack import distinct_arrays
 from eaglejax.decode.setup import ACCELERATOR
 from eaglejax.decode.state import RoundSettings
+from eaglejax.decode.weight_format import Device
 from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.inputs import StepInputs, bucket, vacant_row
-from eaglejax.engine.loading import LoadedModels
+from eaglejax.engine.loading import LoadedModels, prepared
 from eaglejax.engine.memory import Hardware, fit_capacity
 from eaglejax.engine.params import MAX_LOGPROBS
 from eaglejax.engine.programs import (
@@ -43,6 +44,7 @@ from eaglejax.measure.launches import (
 from eaglejax.mesh import MODEL
 from eaglejax.models.deltanet import Dynamics
 from eaglejax.models.sharding import bytes_on_each_device, place
+from eaglejax.ops.matmul.streaming_weight import StreamingWeight
 from eaglejax.quantised import QuantisedWeight
 
 
@@ -106,7 +108,10 @@ class AotEngine:
             self._replicated = NamedSharding(self._mesh, jax.P())
             target, head = place((target, head), self._mesh)
         target, head = self._placed_model((target, head))
-        self._loaded = replace(loaded, target=target, head=head)
+        with jax.sharding.use_abstract_mesh(self.abstract_mesh):
+            placed = replace(loaded, target=target, head=head)
+            device = Device(kind.platform, kind.memory)
+            self._loaded = prepared(placed, args.weight_format, device=device)
         self._models, trees = self._loaded.models, loaded.trees_for(ACCELERATOR)
         hardware = Hardware(ACCELERATOR, [(kind.memory, 0)])
         self._capacity = capacity = fit_capacity(args, self._models, trees, hardware=hardware)
@@ -250,12 +255,11 @@ class AotEngine:
 
         Of a quantised matrix only the codes count, since a matmul's sums outnumber its scales.
         """
-        nodes = jax.tree.leaves(
-            self._models, lambda node: isinstance(node, QuantisedWeight | Dynamics)
-        )
+        whole = Dynamics | QuantisedWeight | StreamingWeight
+        nodes = jax.tree.leaves(self._models, lambda node: isinstance(node, whole))
         matrices = [node for node in nodes if not isinstance(node, Dynamics) and node.ndim >= 2]
-        stored = shard_shapes([m.codes if isinstance(m, QuantisedWeight) else m for m in matrices])
-        quantised = [m for m in matrices if isinstance(m, QuantisedWeight)]
+        stored = shard_shapes(list(map(_codes, matrices)))
+        quantised = [m for m in matrices if isinstance(m, QuantisedWeight | StreamingWeight)]
         unpacked = {math.prod(logical_shape(m)[-2:]) for m in quantised}
         found = program.copies({*pools, *stored}) + program.unpackings(unpacked)
         return list(dict.fromkeys(found))
@@ -276,3 +280,10 @@ class AotEngine:
         """Like `_placed`, but an array that several layers share stays one argument."""
         arrays, rebuild = distinct_arrays(model)
         return rebuild(self._placed(arrays))
+
+
+def _codes(weight: Any) -> Any:
+    """Return the arrays that hold a matrix, without any scales."""
+    if isinstance(weight, StreamingWeight):
+        return weight.packed.words, _codes(weight.stored)
+    return weight.codes if isinstance(weight, QuantisedWeight) else weight

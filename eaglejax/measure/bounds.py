@@ -24,6 +24,8 @@ from eaglejax.measure.devices import Accelerator
 from eaglejax.models.decoder import Block, Layer
 from eaglejax.models.sharding import bytes_on_each_device, shard_shape
 from eaglejax.models.target import Target
+from eaglejax.ops.matmul.streaming import prefers_stored
+from eaglejax.ops.matmul.streaming_weight import StreamingWeight, is_streaming
 from eaglejax.quantised import QuantisedWeight
 
 
@@ -44,16 +46,28 @@ def shard_shapes(arrays: Any) -> list[tuple[int, ...]]:
 
 
 def weight_leaves(tree: Any) -> list[Any]:
-    """Return a pytree's arrays, with each quantised matrix as one leaf."""
-    return jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, QuantisedWeight))
+    """Return a pytree's arrays, with each quantised or packed matrix as one leaf."""
+    return jax.tree.leaves(tree, lambda node: isinstance(node, QuantisedWeight | StreamingWeight))
 
 
 def logical_shape(weight: Any) -> tuple[int, ...]:
     """Return the shape of one device's shard, counted in weights even if they are bit-packed."""
+    if isinstance(weight, StreamingWeight):
+        return weight.packed.outputs[weight.index], weight.packed.format.inputs
     if not isinstance(weight, QuantisedWeight):
         return shard_shape(weight)
     *rows, width = shard_shape(weight.codes)
     return *rows, width * 8 // weight.bits
+
+
+def _bytes_read(weights: list[Any], tokens: int) -> int:
+    """Count the bytes that one device reads to multiply so many tokens by these weights."""
+    total = bytes_on_each_device([w for w in weights if not isinstance(w, StreamingWeight)])
+    for weight in filter(is_streaming, weights):
+        tiles, index = weight.packed.first_tiles, weight.index
+        own = bytes_on_each_device(weight.packed) * (tiles[index + 1] - tiles[index]) // tiles[-1]
+        total += bytes_on_each_device(weight.stored) if prefers_stored(weight, tokens) else own
+    return total
 
 
 def _weight_count(weights: Iterable[Any]) -> int:
@@ -94,7 +108,7 @@ class Workload:
 
     def _pass(self, tokens_each: int, layers: Iterable[Block | Layer], *others: Any) -> Bound:
         weights, tokens = weight_leaves((list(layers), others)), self.batch * tokens_each
-        read = bytes_on_each_device(weights)
+        read = _bytes_read(weights, tokens)
         flops = 2 * tokens * _weight_count(w for w in weights if w.ndim == 2)
         for layer in layers:
             if experts := layer.config.experts:

@@ -17,7 +17,7 @@ COMPUTE_OR_UPDATE = {"dot", "convolution", "custom-call", "scatter", "dynamic-up
 _COMPUTATION = re.compile(r"(ENTRY )?%(\S+) ")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][a-z0-9\-]*)\((.*?)\)(?:, (.*))?$")
 _PALLAS = re.compile(r'custom_call_target="[^"]*(tpu_custom_call|triton|mosaic_gpu)')
-_CODES = re.compile(r"([su]8|f8\w+)\[")
+_CODES = re.compile(r"([su]8|u16|f8\w+)\[")
 _FAST_MEMORY = re.compile(r"\(?\w+\[[\d,]*\]\{[^}]*S\(1\)")
 
 

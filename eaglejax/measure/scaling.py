@@ -12,7 +12,6 @@ from eaglejax.engine.loading import LoadedModels
 from eaglejax.engine.outputs import CompletionOutput
 from eaglejax.engine.params import SamplingParams
 from eaglejax.engine.prompts import Prompt
-from eaglejax.engine.weights import outline
 from eaglejax.errors import EaglejaxError
 from eaglejax.measure.bench import MIN_PAIRS, sized_for
 from eaglejax.measure.bounds import Workload
@@ -66,7 +65,7 @@ def scaling(loaded: LoadedModels, args: EngineArgs) -> list[Growth]:
     long = _alternate("Context", contexts, lambda size: sample(1, size, ANSWER))
     devices = model_devices(loaded.models)
     small, large = (Workload(None, devices, 1, size, args.kv_dtype) for size in contexts)
-    loaded = replace(loaded, target=outline(loaded.target), head=outline(loaded.head))
+    loaded = replace(loaded, target=loaded.as_read("target"), head=loaded.as_read("head"))
     prefill = large.prompt(loaded.target).flops / small.prompt(loaded.target).flops
     decode = _round_bytes(loaded, large) / _round_bytes(loaded, small)
     return [

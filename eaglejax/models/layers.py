@@ -6,7 +6,7 @@ On a mesh, each device runs this same code on its slices of the weights (see `sh
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,8 @@ from eaglejax.mesh import MODEL, AnyMesh, maybe_shard_map, mesh_of, split_if_eve
 from eaglejax.models.config import LayerConfig
 from eaglejax.models.sharding import INPUTS, OUTPUTS, Split, Splittable, row_wise, weight_specs
 from eaglejax.ops.matmul import project
-from eaglejax.ops.numerics import ACTIVATIONS, branch_dtype
+from eaglejax.ops.matmul.streaming_weight import StreamingWeight
+from eaglejax.ops.numerics import ACTIVATIONS, branch_dtype, normalise
 from eaglejax.quantised import QuantisedWeight
 
 Hidden = Float[Array, "*tokens hidden"]
@@ -55,10 +56,11 @@ class Linear(Splittable):
         (y,) = project(*self._operands(x), out_dtype=summed)
         return self.finish(y).astype(dtype or x.dtype)
 
-    def _operands(self, x: Input) -> tuple[Array, Array | QuantisedWeight]:
+    def _operands(self, x: Input) -> tuple[Array, Any]:
         """The matmul's operands. A shard of a quantised weight may need other devices' inputs."""
         weight = self.weight[...]
-        if not (isinstance(weight, QuantisedWeight) and self.split and self.split.axis == INPUTS):
+        has_codes = isinstance(weight, QuantisedWeight | StreamingWeight)
+        if not (has_codes and self.split and self.split.axis == INPUTS):
             return x, weight
         if self.is_partial and weight.order is not None:
             whole = jax.lax.all_gather(x, MODEL, axis=-1, tiled=True)
@@ -119,15 +121,9 @@ def soft_cap(logits: Array, cap: float | None) -> Array:
 
 
 def project_all(x: Input, *layers: Linear) -> list[Array]:
-    """Apply several layers to one input in one call, so that a CPU wakes its threads once."""
+    """Apply several layers to one input in one call, so that one kernel can serve them all."""
     outputs = project(x, *(layer.weight[...] for layer in layers))
     return [layer.finish(y) for y, layer in zip(outputs, layers, strict=True)]
-
-
-def normalise(x: Hidden, eps: float) -> Hidden:
-    """Scale to a root mean square of 1, in float32."""
-    wide = x.astype(jnp.float32)
-    return wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)
 
 
 class RMSNorm(nnx.Module):

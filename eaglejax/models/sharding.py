@@ -14,7 +14,7 @@ from typing import Any, TypeVar, cast
 
 import jax
 from flax import nnx
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding, Sharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array
 
@@ -35,6 +35,7 @@ from eaglejax.mesh import (
 from eaglejax.models.config import LayerConfig
 from eaglejax.models.repack import regroup
 from eaglejax.ops.matmul import LoraWeight
+from eaglejax.ops.matmul.streaming_weight import StreamingWeight
 from eaglejax.quantised import QuantisedWeight
 
 Tree = TypeVar("Tree")
@@ -68,6 +69,15 @@ def weight_specs(models: Any, mesh: AnyMesh | None) -> Any:
         if isinstance(weight, LoraWeight):  # only the factor that has the split axis is split
             down, up = (spec, P()) if _splits_inputs(spec) else (P(), spec)
             return LoraWeight(spec, down, up)  # type: ignore[arg-type]
+        if isinstance(weight, StreamingWeight):
+            is_split = weight.split_axis is not None and MODEL in spec
+            by_tile = P(MODEL) if is_split else P()
+            return replace(
+                weight,
+                packed=jax.tree.map(lambda _: by_tile, weight.packed),
+                stored=None if weight.stored is None else specs(weight.stored, spec),
+                order=None if weight.order is None else by_tile if weight.split_axis else P(),  # type: ignore[arg-type]
+            )
         return quantised_specs(weight, spec, mesh) if isinstance(weight, QuantisedWeight) else spec
 
     return _map_weights(specs, models, mesh)
@@ -97,15 +107,16 @@ def with_whole_groups(weight: Any, spec: P, mesh: AnyMesh) -> Any:
 
 def place(models: Tree, mesh: Mesh) -> Tree:
     """Shard models over a mesh, as loading does. Abstract weights only gain their shardings."""
-
-    def move(weight: Any, spec: P) -> Any:
-        sharding = NamedSharding(mesh, spec)
-        if isinstance(weight, jax.ShapeDtypeStruct):
-            return jax.ShapeDtypeStruct(weight.shape, weight.dtype, sharding=sharding)
-        return jax.device_put(weight, sharding)
-
     models = _map_weights(partial(with_whole_groups, mesh=mesh), models, mesh)
-    return jax.tree.map(move, models, weight_specs(models, mesh))
+    specs = weight_specs(models, mesh)
+    return jax.tree.map(lambda array, spec: put(array, NamedSharding(mesh, spec)), models, specs)
+
+
+def put(array: Any, sharding: Sharding) -> Any:
+    """`jax.device_put`, for bare shapes too."""
+    if isinstance(array, jax.ShapeDtypeStruct):
+        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
+    return jax.device_put(array, sharding)
 
 
 def unsplit(model: Tree) -> Tree:
@@ -207,14 +218,16 @@ def bytes_on_each_device(tree: Any) -> int:
 
 
 def _map_weights(function: Callable[[Any, P], Any], models: Any, mesh: AnyMesh | None) -> Any:
-    """Map `function(weight, spec)` over each array, quantised matrix and LoRA matrix."""
+    """Map `function(weight, spec)` over each array, and each matrix that has parts."""
 
     def in_module(node: Any) -> Any:
         split = node.split if isinstance(node, Splittable) else None
         return jax.tree.map(
             lambda weight: function(weight, split.spec(weight, mesh) if split else P()),
             node,
-            is_leaf=lambda weight: isinstance(weight, QuantisedWeight | LoraWeight),
+            is_leaf=lambda weight: isinstance(
+                weight, QuantisedWeight | StreamingWeight | LoraWeight
+            ),
         )
 
     return jax.tree.map(

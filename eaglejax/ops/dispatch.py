@@ -12,6 +12,7 @@ from functools import cache, partial
 from typing import Any
 
 import jax
+from jax.extend.backend import backends
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jaxtyping import Array
@@ -24,13 +25,17 @@ CAPABILITIES = {"V100": 7.0, "T4": 7.5, "H100": 9.0, "H200": 9.0, "H800": 9.0}
 
 
 def platform_primitive(
-    name: str, result: Callable[..., Any], lowerings: Mapping[str | None, Callable[..., Array]]
+    name: str,
+    result: Callable[..., Any],
+    lowerings: Mapping[str | None, Callable[..., Any]],
+    multiple_results: bool = False,
 ) -> Primitive:
     """Make a primitive that lowers to `lowerings[platform]`, or on other platforms to that of None.
 
     `result` is its abstract evaluation: it gives the result's shape and dtype.
     """
     primitive = Primitive(name)
+    primitive.multiple_results = multiple_results
 
     @partial(jax.jit, static_argnums=0)
     def compiled(params: tuple, *arrays: Array) -> Array:
@@ -44,7 +49,7 @@ def platform_primitive(
 
     primitive.def_abstract_eval(result)
     for platform, lower in lowerings.items():
-        mlir.register_lowering(primitive, mlir.lower_fun(lower, multiple_results=False), platform)
+        mlir.register_lowering(primitive, mlir.lower_fun(lower, multiple_results), platform)
     return primitive
 
 
@@ -59,6 +64,11 @@ def triton_unsupported_reason(platform: str, module: str) -> str | None:
     except ImportError as error:
         return f"JAX {jax.__version__} lacks Pallas's Triton back end ({error})"
     return None
+
+
+def platform_of(device: Any) -> str:
+    """The platform as lowering names it: "cuda" or "rocm", where the device says only "gpu"."""
+    return next(name for name, client in backends().items() if client is device.client)
 
 
 def gpu_card() -> tuple[str, float]:

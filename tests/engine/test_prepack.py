@@ -7,10 +7,10 @@ import pytest
 
 import eaglejax
 from eaglejax.cpu import native
-from eaglejax.cpu.prepack import distinct_arrays
+from eaglejax.cpu.prepack import distinct_arrays, is_prepacked
 from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.loading import load_models
-from eaglejax.engine.weights import has_prepacked_weights, restored
+from eaglejax.engine.weights import restored
 from eaglejax.models.sharding import bytes_on_each_device
 from tests import oracle
 from tests.goldens import golden
@@ -20,6 +20,10 @@ pytestmark = pytest.mark.skipif(not native.is_active(), reason="the native kerne
 
 GREEDY = eaglejax.SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
 PROMPT = [5, 17]
+
+
+def has_prepacked_weights(model):
+    return any(map(is_prepacked, jax.tree.leaves(model, is_prepacked)))
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from eaglejax.checkpoint.weights import named_variables
 from eaglejax.compile.key import describe
 from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.loading import load_models
-from eaglejax.engine.weights import outline, restored
+from eaglejax.engine.weights import restored
 from eaglejax.presets import DEFAULT_MODEL
 from eaglejax.quantised import QuantisedWeight, quantise_to_int8
 from eaglejax.utils.json_config import JsonConfig
@@ -59,7 +59,9 @@ def test_a_pair_is_rounded_whole_and_float32_keeps_its_inputs(dtype):
     case = golden()
     speculation = {"model": case.folder / "head"}
     pair = load_models(EngineArgs(case.target_folder, speculation, dtype, quantization="int8"))
-    matrices = [w for w in weights_of(outline((pair.target, pair.head))) if w.ndim == 2]
+    matrices = [
+        w for w in weights_of((pair.as_read("target"), pair.as_read("head"))) if w.ndim == 2
+    ]
     assert {w.rounds_inputs for w in matrices} == {dtype == "auto"}
     sizes = [w.size for w in weights_of(case.head) if jnp.issubdtype(w.dtype, jnp.floating)]
     assert pair.reading.parameters == sum(sizes)

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.backend import backends as clients
 from jaxtyping import Array
 
 from eaglejax.errors import EaglejaxError
 from eaglejax.ops.attention import backends, xla
 from eaglejax.ops.attention.layout import WORD_BITS, AttentionMetadata
+from eaglejax.ops.dispatch import platform_of
 from eaglejax.ops.selftest import RETRY, Fault, cached_selftest, compare, in_new_thread
 
 log = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ def checked_backend(
     If the kernel fails, a named back end raises. "auto" falls from Mosaic GPU to Triton, then XLA.
     With `graph_loops`, the test runs in a loop that a CUDA graph captures, as the engine's will.
     """
-    has_kernel = _platform(device) in backends.PLATFORM_KERNELS
+    has_kernel = platform_of(device) in backends.PLATFORM_KERNELS
     if backend == "xla" or (backend == "auto" and not has_kernel):
         return backend
     distinct = tuple(dict.fromkeys(shapes))
@@ -64,7 +64,7 @@ def _checked(
     backend: str, shapes: tuple[AttentionShape, ...], device: Any, graph_loops: bool
 ) -> str:
     for shape in shapes:
-        kernel = backends.kernel_on(_platform(device), backend, *next(selftest_cases(shape)))
+        kernel = backends.kernel_on(platform_of(device), backend, *next(selftest_cases(shape)))
         if not (failure := kernel and in_new_thread(_failure, kernel, shape, device, graph_loops)):
             continue
         if backend not in backends.AUTOMATIC:
@@ -91,11 +91,6 @@ def _failure(kernel: str, shape: AttentionShape, device: Any, graph_loops: bool)
 
 def _scaled(attend: backends.Attend) -> Callable[..., Array]:
     return lambda q, pool, metadata: attend(q, pool, metadata, q.shape[-1] ** -0.5)
-
-
-def _platform(device: Any) -> str:
-    """The platform as lowering names it: "cuda" or "rocm", where the device says only "gpu"."""
-    return next(name for name, client in clients().items() if client is device.client)
 
 
 class Query(NamedTuple):

@@ -1,14 +1,15 @@
 """The matmul behind every linear layer. Nothing above `project` knows how a weight is stored.
 
 A weight is a dense array (`dense.py`), quantised (`quantised.py`), prepacked for the CPU kernel,
-or paired with a LoRA adapter.
+packed for Hopper's (`streaming.py`), or paired with a LoRA adapter.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from types import EllipsisType
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +21,8 @@ from eaglejax.cpu.matmul import Outputs, Rows, Weight
 from eaglejax.cpu.prepack import PrepackedWeight
 from eaglejax.ops.matmul.dense import dense_matmul
 from eaglejax.ops.matmul.quantised import packed_on_cpu, quantised_matmul
+from eaglejax.ops.matmul.streaming import prefers_stored, streaming_matmul
+from eaglejax.ops.matmul.streaming_weight import StreamingWeight
 from eaglejax.quantised import QuantisedWeight
 
 
@@ -56,12 +59,14 @@ class LoraWeight:
 
 def project(
     x: Rows,
-    *weights: Weight | QuantisedWeight | PrepackedWeight | LoraWeight,
+    *weights: Weight | QuantisedWeight | PrepackedWeight | StreamingWeight | LoraWeight,
     out_dtype: DTypeLike | None = None,
 ) -> Outputs:
     """`x @ w.T` for each weight, summed in float32 and returned as `out_dtype` (default: x's)."""
     if any(w.shape[1:] != x.shape[-1:] for w in weights):
         raise ValueError(f"cannot project {x.shape} by weights {[w.shape for w in weights]}")
+    tokens = math.prod(x.shape[:-1])
+    weights = tuple(cast(Any, w).restored() if prefers_stored(w, tokens) else w for w in weights)
     matmul, *others = {_MATMULS.get(type(w), dense_matmul) for w in weights}
     if others:  # a checkpoint may leave any layer unquantised
         return tuple(project(x, w, out_dtype=out_dtype)[0] for w in weights)
@@ -94,5 +99,6 @@ def _prepacked_matmul(dtype: DTypeLike, x: Rows, *weights: PrepackedWeight) -> O
 _MATMULS: dict[Any, Callable[..., Outputs]] = {
     QuantisedWeight: quantised_matmul,
     PrepackedWeight: _prepacked_matmul,
+    StreamingWeight: streaming_matmul,
     LoraWeight: _lora_matmul,
 }

@@ -86,6 +86,10 @@ class Packed:
         """Where each matrix starts, and where the last one ends."""
         return [0, *accumulate(padded_outputs(count) // TILE for count in self.outputs)]
 
+    def read(self, rows: slice | Int32[Array, "*rows"]) -> Plain:
+        """Unpack some rows, in plain XLA. Scales of groups stay rounded to bfloat16."""
+        return _read(self, rows)
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
@@ -128,14 +132,14 @@ class StreamingWeight:
         if self.stored is not None:
             return self._ordered(self.stored[rows])
         first = self.packed.first_tiles[self.index] * TILE
-        return self._ordered(_read(self.packed, first + rows.clip(0, len(self) - 1)))
+        return self._ordered(self.packed.read(first + rows.clip(0, len(self) - 1)))
 
     def restored(self) -> Plain:
-        """Undo the packing, on one device. Scales of groups stay rounded to bfloat16."""
+        """Undo the packing, on one device."""
         if self.stored is not None:
             return self._ordered(self.stored)
         first = self.packed.first_tiles[self.index] * TILE
-        return self._ordered(_read(self.packed, slice(first, first + len(self))))
+        return self._ordered(self.packed.read(slice(first, first + len(self))))
 
     def _ordered(self, weight: Plain) -> Plain:
         return replace(weight, order=self.order) if isinstance(weight, QuantisedWeight) else weight
@@ -237,7 +241,6 @@ def _from_planes(format: Format, planes: Sequence[Array]) -> list[Array]:
 
 
 def _read(packed: Packed, rows: slice | Int32[Array, "*rows"]) -> Plain:
-    """Unpack some rows, in plain XLA."""
     format = packed.format
 
     def take(part: Array, axis: int) -> Array:

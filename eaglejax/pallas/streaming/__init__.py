@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, BFloat16, Float
 
-from eaglejax.ops.matmul.streaming_weight import STEP, TILE, Packed
+from eaglejax.ops.matmul.streaming_weight import STEP, TILE, Format, Packed
 from eaglejax.pallas.streaming import narrow, wide
 from eaglejax.pallas.streaming.unpack import Tiling
 
@@ -22,13 +22,13 @@ WIDE_PROGRAMS = 128  # about one to each
 SPLITS, LEAST_STEPS = (1, 2, 3, 4, 6), 4  # of the inputs; and the steps that a split should have
 
 
-def tiling_for(tokens: int, packed: Packed, tiles: range) -> Tiling:
+def tiling_for(tokens: int, format: Format, tiles: range) -> Tiling:
     """Choose the sizes. Up to 256 tokens, only the matrix's shape sets the order of the sums."""
-    steps = packed.format.steps
+    steps = format.steps
     even = [k for k in SPLITS if steps % k == 0 and (k == 1 or steps // k >= LEAST_STEPS)]
     splits = min(even, key=lambda k: abs(len(tiles) * k - PROGRAMS))
     if tokens <= NARROW_TOKENS:
-        stages = 3 if tokens <= 8 and packed.format.codes != "12bit" else 2
+        stages = 3 if tokens <= 8 and format.codes != "12bit" else 2
         return Tiling(tiles, _round_up(tokens, 8), stages, splits)
     blocks = math.ceil(tokens / WIDE_ROWS)
     if blocks > 1:  # each split writes its own float32 results, so take no more than fill the GPU

@@ -27,7 +27,13 @@ def launch(
     shift = unpack.shift_each if interpret else unpack.shift_pairs
 
     def kernel(
-        x: Any, weights: Weights, out: Any, w_stages: Weights, x_stages: Any, result: Any, landed: Any
+        x: Any,
+        weights: Weights,
+        out: Any,
+        w_stages: Weights,
+        x_stages: Any,
+        result: Any,
+        landed: Any,
     ) -> None:
         tile, split = lax.axis_index("tile"), lax.axis_index("split")
         own_rows, first = pl.ds(lax.axis_index("rows") * rows, rows), split * steps

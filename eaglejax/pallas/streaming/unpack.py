@@ -26,6 +26,8 @@ SWIZZLED_FLOAT32 = plgpu.TilingTransform((8, 32)), plgpu.SwizzleTransform(128)
 COMPILER_PARAMS = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane)
 BFLOAT16_128 = 0x4300  # whose mantissa counts in ones
 
+load: Callable[..., Array] = plgpu.load  # the oldest JAX, which mypy reads, wants an index too
+
 Words = UInt16[Array, "64 64"]
 Values = BFloat16[Array, "64 64"]
 Shift = Callable[[Words, int], Words]
@@ -71,14 +73,12 @@ class Weights(NamedTuple):
 
 def unpacked_runs(format: Format, stages: Weights, slot: Array, shift: Shift) -> Iterator[Values]:
     """Yield the four runs of one stage as bfloat16, but for any scale of the whole row."""
-    planes = [
-        plgpu.load(stages.words.at[slot, pl.ds(plane * TILE, TILE)], layout=MATRIX)
-        for plane in range(format.planes)
-    ]
+    words = (stages.words.at[slot, pl.ds(plane * TILE, TILE)] for plane in range(format.planes))
+    planes = [load(plane, layout=MATRIX) for plane in words]
 
     def by_output(group: int, kind: int) -> Values:
         source = stages.group_scales.at[slot, group, kind]
-        vector = plgpu.load(source, layout=MATRIX.reduce(1), optimized=False)
+        vector = load(source, layout=MATRIX.reduce(1), optimized=False)
         return lax.broadcast_in_dim(vector, (TILE, RUN), (0,))
 
     groups = range(RUN * RUNS // format.group if format.group else 0)

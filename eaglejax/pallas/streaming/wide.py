@@ -63,7 +63,9 @@ def launch(
 
         def fetch_weights(step: Array) -> None:
             slot = weight_slot(step)
-            weights.fetch(tiling.tiles.start + tile, first + step, w_stages, slot, w_landed.at[slot])
+            weights.fetch(
+                tiling.tiles.start + tile, first + step, w_stages, slot, w_landed.at[slot]
+            )
 
         def accumulate(total: Any) -> Array:
             @pl.loop(0, steps)

@@ -1,0 +1,156 @@
+"""`weight_format`: which form the matrices take on each device, for the engine and `generate`.
+
+On Hopper, quantised matrices are packed for the streaming matmul, and bfloat16 ones are packed in
+12 bits. On any accelerator that can read int8, a head is rounded to it: drafts change no answer.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+from flax import nnx
+
+from eaglejax.decode.setup import local_device
+from eaglejax.decode.state import Models
+from eaglejax.errors import EaglejaxError, unknown_name
+from eaglejax.models.packing import Dense, Prepare, matrix_groups, pack_matrices, round_matrices
+from eaglejax.models.sharding import bytes_on_each_device
+from eaglejax.models.target import Target
+from eaglejax.ops import dispatch
+from eaglejax.ops.matmul import LoraWeight, streaming
+from eaglejax.ops.matmul.streaming_weight import Format, Plain
+from eaglejax.quantised import QuantisedWeight
+
+AUTO, STORED, TWELVE_BITS = WEIGHT_FORMATS = "auto", "stored", "12bit"
+TWELVE_BIT_SHARE = 12 / 16
+# How much padding may enlarge a matrix. Twelve bits have little to gain, and other codes much.
+MOST_GROWTH_12_BITS, MOST_GROWTH = 1.125, 2
+# Packing moves the bytes of about 3 steps, and a round then saves a quarter of one. So it is repaid
+# in some 12 rounds at full bandwidth, or twice that at half, and a round yields about 4 tokens.
+REPAYING_TOKENS = 96
+
+
+def check_weight_format(name: str) -> None:
+    if name not in WEIGHT_FORMATS:
+        raise unknown_name("weight_format", name, WEIGHT_FORMATS)
+
+
+class Device(NamedTuple):
+    """What the choice needs to know of a device."""
+
+    platform: str  # as lowering names it, such as "cuda"
+    memory: int  # the bytes that JAX may use, or 0 if it does not say
+
+    @classmethod
+    def of(cls, device: Any) -> "Device":
+        return cls(
+            dispatch.platform_of(device), (device.memory_stats() or {}).get("bytes_limit", 0)
+        )
+
+
+@dataclass(frozen=True)
+class Packing:
+    """What is done to the matrices of a target and its head. The default is nothing."""
+
+    has_kernel: bool = False  # the device can run the streaming matmul
+    forces_12_bits: bool = False  # whatever the device and the shapes
+    keeps_stored: bool = False  # bfloat16 matrices stay beside their 12 bits, for large steps
+    rounds_head: bool = False
+
+    @classmethod
+    def choose(cls, name: str, target: Target, device: Device) -> "Packing":
+        """Choose for a `weight_format`. The target's weights may be only shapes."""
+        platform, memory = device
+        if name == STORED:
+            return cls()
+        if name == TWELVE_BITS:
+            _check_bfloat16(target)
+        is_narrow = target.config.dtype == "bfloat16"
+        has_kernel = is_narrow and platform == "cuda" and not streaming.missing_kernel_reason()
+        reads_int8 = platform == "tpu" or (
+            platform == "cuda" and dispatch.gpu_card()[1] >= dispatch.TRITON_CAPABILITY
+        )
+        has_room = (1 + TWELVE_BIT_SHARE) * bytes_on_each_device(target) < memory / 2
+        if not has_room and any(map(_has_fp8_inputs, _matrices(target))):
+            has_kernel = False  # their large steps need the stored copy
+        return cls(
+            has_kernel, name == TWELVE_BITS, has_kernel and has_room, is_narrow and reads_int8
+        )
+
+    @property
+    def packs(self) -> bool:
+        return self.has_kernel or self.forces_12_bits
+
+    def apply(self, target: Target, head: Any, prepare: Prepare = lambda layers: None) -> None:
+        """Convert the models in place. What is converted already stays as it is."""
+        if self.rounds_head and head is not None:
+            _copy_output_layer(head, target)
+            round_matrices(head, prepare)
+        if self.packs:
+            for model in filter(None, (target, head)):
+                pack_matrices(model, self._wants, self._keeps, prepare)
+
+    def copy_of(self, models: Models) -> Models:
+        """Return converted models, and leave the given ones alone."""
+        copy = jax.tree.map(lambda weight: weight, models)
+        self.apply(copy.target, getattr(copy.drafter, "head", None))
+        return copy
+
+    def _wants(self, format: Format, growth: float) -> bool:
+        is_12_bits = format.codes == "12bit"
+        if is_12_bits and self.forces_12_bits:
+            return True
+        if not self.has_kernel or growth > (MOST_GROWTH_12_BITS if is_12_bits else MOST_GROWTH):
+            return False
+        # Once the stored copy is gone, a kernel that fails its self-test has no fast fallback.
+        if reason := streaming.selftest_failure(format, 1):
+            dispatch.warn_once(f"{format.codes} weights stay as they are stored: {reason}")
+        return reason is None
+
+    def _keeps(self, weight: Plain) -> bool:
+        return self.keeps_stored and (
+            _has_fp8_inputs(weight) or not isinstance(weight, QuantisedWeight)
+        )
+
+
+def packing_for_call(name: str, models: Models, new_tokens: int) -> Packing:
+    """Choose for one call of `generate`, which must make its own copy, beside the caller's."""
+    device = local_device(models)
+    packing = Packing.choose(name, models.target, Device.of(device))
+    if name != AUTO:
+        return packing
+    # Processes might disagree about what is free, and they must compile one program.
+    memory = (device.memory_stats() or {}) if jax.process_count() == 1 else {}
+    free = memory.get("bytes_limit", math.inf) - memory.get("bytes_in_use", 0)
+    if new_tokens < REPAYING_TOKENS or free < 2 * bytes_on_each_device(models):
+        return Packing()
+    return replace(packing, has_kernel=packing.keeps_stored)
+
+
+def _matrices(target: Target) -> list[Plain]:
+    return [layer.weight.get_value() for _, group in matrix_groups(target) for layer in group]
+
+
+def _has_fp8_inputs(weight: Plain) -> bool:
+    return isinstance(weight, QuantisedWeight) and weight.fp8_inputs
+
+
+def _check_bfloat16(target: Target) -> None:
+    def kind(weight: Any) -> str:
+        if isinstance(weight, Dense):
+            return str(weight.dtype)
+        return "under a LoRA adapter" if isinstance(weight, LoraWeight) else "quantised"
+
+    if others := sorted(set(map(kind, _matrices(target))) - {"bfloat16"}):
+        raise EaglejaxError(
+            f"weight_format={TWELVE_BITS!r} holds bfloat16 weights, but these are "
+            f"{' and '.join(others)}: use {AUTO!r}"
+        )
+
+
+def _copy_output_layer(head: Any, target: Target) -> None:
+    """Give a head that borrows an unquantised output layer a copy, to be rounded with the rest."""
+    borrowed = head.output_layer(target)
+    if head.lm_head is None and isinstance(borrowed.weight.get_value(), Dense):
+        head.lm_head = nnx.data(jax.tree.map(lambda weight: weight, borrowed))

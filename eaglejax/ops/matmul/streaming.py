@@ -1,0 +1,178 @@
+"""The matmul by packed weights: Hopper's kernel, the stored copy, or else an unpacked one.
+
+The kernel is in `pallas/streaming`. Here is the choice, and the kernel's self-test case.
+"""
+
+import importlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import PartitionSpec as P
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from eaglejax.cpu.matmul import Outputs, Rows
+from eaglejax.mesh import MODEL, maybe_shard_map, mesh_of
+from eaglejax.ops import dispatch, selftest
+from eaglejax.ops.matmul.dense import xla_matmul
+from eaglejax.ops.matmul.streaming_weight import (
+    OUTPUTS_MULTIPLE,
+    STEP,
+    TILE,
+    Format,
+    Packed,
+    Plain,
+    StreamingWeight,
+    pack,
+)
+from eaglejax.quantised import FP8, QuantisedWeight
+
+KERNEL, KERNEL_JAX = "eaglejax.pallas.streaming", (0, 11, 2)
+TITLE = "the streaming matmul"
+MAX_PACKED_TOKENS = 128  # past this, arithmetic is the limit, and a stored copy is faster
+
+Matrix = Float[Array, "tokens _columns"]
+
+
+def streaming_matmul(dtype: DTypeLike, x: Rows, *weights: StreamingWeight) -> Outputs:
+    """`x @ w.T` as `dtype` for each weight, with one kernel for those packed side by side."""
+    rows, outputs = x.reshape(-1, x.shape[-1]), []
+    for together in _side_by_side(weights):
+        first, last = together[0], together[-1]
+        starts = first.packed.first_tiles[first.index : last.index + 2]
+        inputs = rows if first.order is None else rows[:, first.order]
+        joined = _on_each_device(inputs, first, range(starts[0], starts[-1]), jnp.dtype(dtype))
+        for weight, start in zip(together, starts, strict=False):
+            own = joined[..., (start - starts[0]) * TILE :]
+            own = own[..., : weight.packed.outputs[weight.index]]
+            outputs.append(own.reshape(*x.shape[:-1], len(weight)))
+    return tuple(outputs)
+
+
+def prefers_stored(weight: Any, tokens: int) -> bool:
+    """Whether `weight` is packed, but has a stored copy that is faster for so many tokens."""
+    has_copy = isinstance(weight, StreamingWeight) and weight.stored is not None
+    return has_copy and tokens > MAX_PACKED_TOKENS
+
+
+def _side_by_side(weights: Sequence[StreamingWeight]) -> Iterator[list[StreamingWeight]]:
+    run = [weights[0]]
+    for weight in weights[1:]:
+        if (weight.label, weight.index) != (run[-1].label, run[-1].index + 1):
+            yield run
+            run = []
+        run.append(weight)
+    yield run
+
+
+def _on_each_device(
+    x: Matrix, weight: StreamingWeight, tiles: range, dtype: np.dtype
+) -> Float[Array, "tokens *devices columns"]:
+    """Multiply by some tiles. XLA cannot partition a kernel, so on a mesh each device runs one."""
+    layout = jax.tree.structure(weight.packed)
+
+    def multiply(x: Matrix, packed: Packed) -> Matrix:
+        return _primitive.bind(x, *jax.tree.leaves(packed), layout=layout, tiles=tiles, dtype=dtype)
+
+    mesh, columns = mesh_of(weight.packed), P(None, MODEL)
+    if mesh is None or weight.split_axis is None:
+        return maybe_shard_map(multiply, mesh, (P(), P()), P())(x, weight.packed)
+    if weight.split_axis == 0:
+        function, specs = lambda *own: multiply(*own)[:, None], ((P(), P(MODEL)), columns)
+    else:
+        function, specs = lambda *own: lax.psum(multiply(*own), MODEL), ((columns, P(MODEL)), P())
+    return maybe_shard_map(function, mesh, *specs)(x, weight.packed)
+
+
+def _on_cuda(x: Matrix, *parts: Array, layout: Any, tiles: range, dtype: DTypeLike) -> Matrix:
+    packed = jax.tree.unflatten(layout, parts)
+    wrong_dtype = None if x.dtype == jnp.bfloat16 else f"the inputs are {x.dtype}, not bfloat16"
+    if reason := wrong_dtype or missing_kernel_reason() or selftest_failure(packed.format, len(x)):
+        return _unpacked(reason, x, *parts, layout=layout, tiles=tiles, dtype=dtype)
+    kernel = importlib.import_module(KERNEL)
+    return kernel.multiply(x, packed, dtype, kernel.tiling_for(len(x), packed.format, tiles))
+
+
+def missing_kernel_reason() -> str | None:
+    """Why the NVIDIA GPU that is being lowered for cannot run the kernel, or None if it can."""
+    card, capability = dispatch.gpu_card()
+    if capability != dispatch.HOPPER_CAPABILITY:  # later cards lack its matrix instruction
+        return f"the {card} is not a Hopper GPU"
+    if jax.__version_info__ < KERNEL_JAX:
+        return f"{TITLE} needs JAX {'.'.join(map(str, KERNEL_JAX))} or later"
+    return None
+
+
+def selftest_failure(format: Format, tokens: int) -> str | None:
+    """Compare the kernel for so many tokens with XLA, on the GPU. Return why it failed, or None."""
+    case = Case.of(format, tokens)
+    return selftest.matmul_failure(TITLE, importlib.import_module(KERNEL).multiply, case, "cuda")
+
+
+def _unpacked(
+    reason: str, x: Matrix, *parts: Array, layout: Any, tiles: range, dtype: DTypeLike
+) -> Matrix:
+    """Multiply by an unpacked copy, made only once x is ready, or XLA would keep every layer's."""
+    dispatch.warn_once(f"packed weights are unpacked for each matmul, which is slow: {reason}")
+    x, packed = lax.optimization_barrier((x, jax.tree.unflatten(layout, parts)))
+    never = jnp.isnan(x).sum() < 0  # a CPU drops barriers before it schedules
+    packed = replace(packed, words=packed.words | never.astype(jnp.uint16))
+    return xla_matmul(x, packed.read(slice(tiles.start * TILE, tiles.stop * TILE)), dtype=dtype)[0]
+
+
+class Case(NamedTuple):
+    """The self-test's matmul: a few tiles, with the splits and refilled stages of a real one."""
+
+    format: Format
+    tiling: Any
+    out_dtype: str = "float32"
+
+    @classmethod
+    def of(cls, format: Format, tokens: int) -> "Case":
+        """Matrices of every shape run the same code, so one case serves them all."""
+        format = replace(format, inputs=8 * STEP)
+        tiling = importlib.import_module(KERNEL).tiling_for(tokens, format, range(2, 6))
+        return cls(format, replace(tiling, splits=2))
+
+    def arguments(self) -> tuple[Float[np.ndarray, "tokens in"], Packed]:
+        """Make random operands in which every code occurs, and whose results are of order 1."""
+        random = np.random.default_rng(0)
+        weights = [self._matrix(random, count * OUTPUTS_MULTIPLE) for count in (1, 2)]
+        x = random.uniform(-1, 1, (2 * self.tiling.rows - 3, self.format.inputs))
+        return x.astype(jnp.bfloat16), jax.jit(pack)(weights)
+
+    def reference(self, *arguments: Any) -> Float[Array, "tokens out"]:
+        (x, packed), tiles = arguments, self.tiling.tiles
+        weight = packed.read(slice(tiles.start * TILE, tiles.stop * TILE))
+        return xla_matmul(x.astype(jnp.float32), weight)[0]
+
+    def _matrix(self, random: np.random.Generator, outputs: int) -> Plain:
+        format, inputs = self.format, self.format.inputs
+        if format.codes == "12bit":
+            return (random.normal(size=(outputs, inputs)) / inputs**0.5).astype(jnp.bfloat16)  # type: ignore[return-value]
+        dtype = {"int4": np.uint8, "int8": np.int8, "fp8": FP8}[format.codes]
+        bits = random.integers(256, size=(outputs, inputs * format.planes // 2), dtype=np.uint8)
+        if format.codes == "fp8":
+            bits[bits & 127 == 127] = 0  # NaN
+        shape = outputs, inputs // (format.group or inputs)
+        scales = random.uniform(0.25, 1, shape) / (8 if format.codes == "int4" else 128)
+        zeros = random.integers(-8, 8, shape, np.int8) if format.has_zeros else None
+        parts: Any = bits.view(dtype), (scales / inputs**0.5).astype(np.float32), zeros
+        return QuantisedWeight(*parts)
+
+
+def _result(x: Any, *_: Any, layout: Any, tiles: range, dtype: DTypeLike) -> Any:
+    return x.update(shape=(x.shape[0], len(tiles) * TILE), dtype=dtype, weak_type=False)
+
+
+_primitive = dispatch.platform_primitive(
+    "streaming_matmul",
+    _result,
+    {None: partial(_unpacked, "only a Hopper GPU has a kernel for them"), "cuda": _on_cuda},
+)
