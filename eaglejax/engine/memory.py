@@ -18,7 +18,7 @@ from typing import Any
 import jax
 
 from eaglejax.config import COMPILED, Eager, TreeShape
-from eaglejax.decode.setup import CPU, DeviceDefaults, device_defaults
+from eaglejax.decode.setup import ACCELERATOR, CPU, DeviceDefaults, device_defaults
 from eaglejax.decode.state import Models
 from eaglejax.engine.args import EngineArgs
 from eaglejax.errors import (
@@ -37,6 +37,9 @@ NODES_SHARE = 1 / 8  # of what the weights leave, for the traces of a step's nod
 FEWEST_STEP_TOKENS = 128
 EAGER_COPIES = 3  # op by op, a pool is copied at each update, and is not updated in place
 TABLE_ENTRIES = 2**17  # half of a TPU's scalar memory
+# By the memory that JAX has of an accelerator: how many times the default batch and step may grow.
+GROWTH = {56 * 2**30: 4, 28 * 2**30: 2}
+LEAST_POOL = 3 / 4  # of the KV pool, which a larger batch and step must leave
 FULLEST = 0.9  # of a device, counting other arrays too, unless `gpu_memory_utilization` is higher
 CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 # When memory is short, sliding pools are sized as if no sequence were longer than this many
@@ -137,6 +140,17 @@ class Hardware:
     defaults: DeviceDefaults
     memories: list[tuple[int, int]]  # the bytes that JAX has of each device, and those in use
 
+    @property
+    def smallest(self) -> int:
+        """The least memory that JAX has of any device, or 0 if none reports it."""
+        return min((total for total, _ in self.memories), default=0)
+
+    @property
+    def growths(self) -> list[int]:
+        """The factors by which the default batch and step may grow, largest first."""
+        allowed = [growth for least, growth in GROWTH.items() if self.smallest >= least]
+        return [] if self.defaults is CPU else allowed
+
     @classmethod
     def here(cls, models: Models) -> "Hardware":
         sharding = getattr(jax.tree.leaves(models)[0], "sharding", None)
@@ -161,17 +175,42 @@ def fit_capacity(
     eager: Eager = COMPILED,
     hardware: Hardware | None = None,
 ) -> Capacity:
-    """Choose the engine's sizes. `trees` are those that it may draft, small to large."""
+    """Choose the engine's sizes. `trees` are those that it may draft, small to large.
+
+    On a large accelerator the default batch and step grow, if their temporaries and recurrent
+    states leave most of the pool, and room for as long a request.
+    """
     hardware = hardware or Hardware.here(models)
+    fit = partial(_fit, args, models, trees, eager, hardware)
+    capacity = fit(1)
+    least_pool = max(LEAST_POOL * capacity.pool_tokens, capacity.longest)
+    for growth in hardware.growths:
+        with suppress(EaglejaxError):  # it leaves no room for a pool
+            if (grown := fit(growth)).pool_tokens >= least_pool:
+                capacity = grown
+                break
+    if capacity.sequences < (args.max_num_seqs or hardware.defaults.max_num_seqs):
+        log.info("memory holds the recurrent states of %d sequences at once", capacity.sequences)
+    return capacity
+
+
+def _fit(
+    args: EngineArgs,
+    models: Models,
+    trees: Sequence[TreeShape],
+    eager: Eager,
+    hardware: Hardware,
+    growth: int,
+) -> Capacity:
+    """Size the pools for a default batch and step that are `growth` times the device's usual."""
     defaults, positions = hardware.defaults, models.target.config.max_positions
     context = args.max_model_len or positions
     if context > positions:
         raise EaglejaxError(f"max_model_len {context} exceeds the model's limit of {positions}")
-    sequences = args.max_num_seqs or defaults.max_num_seqs
-    step_tokens = args.max_num_batched_tokens or _step_tokens(
-        args, models, hardware, max(defaults.max_num_batched_tokens, 2 * sequences * trees[0].size)
-    )
-    page_size = args.block_size or _page_size(args, models, defaults.page_size, sequences * context)
+    sequences = args.max_num_seqs or growth * defaults.max_num_seqs
+    wanted = max(growth * defaults.max_num_batched_tokens, 2 * sequences * trees[0].size)
+    step_tokens = args.max_num_batched_tokens or _step_tokens(args, models, hardware, wanted)
+    page_size = args.block_size or _page_size(args, models, defaults.page_size, sequences, context)
     token_bytes = _token_bytes(args, models, eager)
     demand = Demand(token_bytes, page_size, sequences, context, step_tokens, trees[-1])
     spare, snapshots = _spare_bytes(args, models, demand, hardware), 0
@@ -187,7 +226,7 @@ def fit_capacity(
 
 def _step_tokens(args: EngineArgs, models: Models, hardware: Hardware, tokens: int) -> int:
     """Halve a step's tokens while recurrent layers would need too much memory for its nodes."""
-    smallest = min((total for total, _ in hardware.memories), default=sys.maxsize)
+    smallest = hardware.smallest or sys.maxsize
     room = args.gpu_memory_utilization * smallest - bytes_on_each_device(models)
     each = sum(spec.bytes_per_node for spec in _own_specs(models))
     while each and tokens >= 2 * FEWEST_STEP_TOKENS and tokens * each > NODES_SHARE * room:
@@ -201,8 +240,6 @@ def _state_slots(
     """Count the recurrent states that fit in half the budget, or in what `num_blocks` leaves."""
     budget = spare - demand.cost(args.num_blocks) if args.num_blocks else spare // 2
     sequences, snapshots = state_slots(budget // each, demand.sequences, args.enable_prefix_caching)
-    if sequences < demand.sequences:
-        log.info("memory holds the recurrent states of %d sequences at once", sequences)
     if hardware.defaults is CPU:
         snapshots = min(snapshots, max(CPU_POOL_BYTES // each, CPU_SNAPSHOTS))
     return sequences, snapshots
@@ -277,8 +314,13 @@ def _own_specs(models: Models) -> list[Spec]:
     return [spec.share(model_devices(models)) for spec in models.kv_specs]
 
 
-def _page_size(args: EngineArgs, models: Models, size: int, table_tokens: int) -> int:
-    """Double the page size until the table is small, or a kernel could take no larger page."""
+def _page_size(args: EngineArgs, models: Models, size: int, sequences: int, context: int) -> int:
+    """Double the page size until the table is small, or a kernel could take no larger page.
+
+    Each sequence wastes part of a page, so a grown batch gets a larger table, not larger pages.
+    """
+    usual = min(sequences, ACCELERATOR.max_num_seqs)
+    table_tokens = max(usual, sequences // max(GROWTH.values())) * context
     widest = max(spec.stored_as(args.kv_dtype).bytes_per_token for spec in _own_specs(models))
     while table_tokens > TABLE_ENTRIES * size and 2 * size * widest <= MAX_PAGE_BYTES:
         size *= 2
