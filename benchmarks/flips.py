@@ -8,6 +8,8 @@ between the two best logits.
 
 Our CPU matmul sums in one order whatever the shape, which a GPU's or a TPU's need not. So a CPU
 also runs the six tokens with XLA's form of the matmul, which differs only in that order.
+
+With `--kv-cache-dtype fp8` the first line also shows what an FP8 cache itself changes.
 """
 
 import argparse
@@ -31,9 +33,11 @@ ROWS = 6
 TopLogprobs = list[dict[int, float]]  # for each position, the top tokens' logprobs
 
 
-def engine(model: str, dtype: str, step_tokens: int, sequences: int = 1) -> LLM:
+def engine(
+    model: str, dtype: str, step_tokens: int, sequences: int = 1, kv_cache_dtype: str = "auto"
+) -> LLM:
     sizes = {"max_num_seqs": sequences, "max_num_batched_tokens": step_tokens, "max_model_len": 512}
-    return LLM(model, None, dtype, **sizes)
+    return LLM(model, None, dtype, **sizes, kv_cache_dtype=kv_cache_dtype)
 
 
 def answers(model: str, tokens: int) -> tuple[list[tuple[list[int], list[int]]], TopLogprobs]:
@@ -88,12 +92,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--kv-cache-dtype", default="auto")
     parser.add_argument("--tokens", type=int, default=256, help="the most in one answer")
     args = parser.parse_args()
     samples, exact = answers(args.model, args.tokens)
 
     def score_with(step_tokens: int) -> TopLogprobs:
-        return score(engine(args.model, args.dtype, step_tokens), samples)
+        llm = engine(args.model, args.dtype, step_tokens, kv_cache_dtype=args.kv_cache_dtype)
+        return score(llm, samples)
 
     one = score_with(1)
     report("1 row against float32", exact, one)

@@ -26,7 +26,7 @@ from eaglejax.errors import (
 )
 from eaglejax.kvcache.specs import PoolSizes, Spec, window_slots
 from eaglejax.models.sharding import bytes_on_each_device, model_devices
-from eaglejax.ops.attention.layout import MAX_PAGE_BYTES
+from eaglejax.ops.attention.layout import FP8_BITS, MAX_PAGE_BYTES
 
 log = logging.getLogger(__name__)
 
@@ -221,7 +221,13 @@ def _fit(
         spare -= (sequences + snapshots) * each
     sizes = _pool_sizes(args, models, replace(demand, sequences=sequences), spare, hardware)
     pools = page_size, sizes.pages, sizes.sliding, models.drafter.rerun_tokens, snapshots
-    return Capacity(context, sequences, step_tokens, *pools, args.kv_dtype)
+    return Capacity(context, sequences, step_tokens, *pools, _pool_dtype(args, hardware))
+
+
+def _pool_dtype(args: EngineArgs, hardware: Hardware) -> str | None:
+    """Return `PoolSizes.kv_dtype`. A CPU holds FP8 as bits, unless it interprets a kernel."""
+    is_xla_on_cpu = hardware.defaults is CPU and args.attention_backend in ("auto", "xla")
+    return FP8_BITS.name if args.kv_dtype and is_xla_on_cpu else args.kv_dtype
 
 
 def _step_tokens(args: EngineArgs, models: Models, hardware: Hardware, tokens: int) -> int:

@@ -16,11 +16,12 @@ from eaglejax.sampling import MIN_TEMPERATURE
 
 FINEST_TIE = 1e-3
 TIE_EPSILONS = 96  # above the most that `benchmarks/flips.py` has seen rounding move a gap
+FP8_TIE = 3.0  # likewise, where a last bit can send a key or a value to the next FP8 number
 
 
-def near_tie(dtype: str) -> float:
+def near_tie(dtype: str, has_fp8_cache: bool = False) -> float:
     """Return the widest gap between two tokens' logits that rounding in `dtype` may close."""
-    return max(FINEST_TIE, TIE_EPSILONS * float(jnp.finfo(dtype).eps))
+    return max(FP8_TIE if has_fp8_cache else FINEST_TIE, TIE_EPSILONS * float(jnp.finfo(dtype).eps))
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ def _could_win(engine: Engine, request: Request, position: int, token: int, othe
     `token` settles a tie, or lets it through a filter. Only lowering `other` undoes a win that a
     filter barely allowed.
     """
-    tolerance = near_tie(engine.loaded.target.config.dtype)
+    tolerance = near_tie(engine.loaded.target.config.dtype, engine.capacity.kv_dtype is not None)
     return any(
         _draw(engine, request, position, top_p, nudge) == token
         for top_p in _top_ps(request.params, tolerance)

@@ -19,6 +19,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Float32, Shaped
 
 from eaglejax.ops.matmul.quantised_xla import sort_inputs
+from eaglejax.pallas.fp8 import widen_by_bits
 from eaglejax.quantised import QuantisedWeight
 
 Ref = Any
@@ -125,11 +126,9 @@ def _load(block: Ref, wanted: Bool[Array, "1 columns"], overruns: int) -> Array:
 
 def _widened(codes: Shaped[Array, "outputs _bytes"]) -> Float32[Array, "outputs inputs"]:
     """Convert int8, 4-bit or FP8 codes to float32. An FP8 NaN reads as 480."""
-    signed = lax.bitcast_convert_type(codes, jnp.int8).astype(jnp.int32)
     if codes.dtype == jnp.float8_e4m3fn:
-        # An A100 cannot convert FP8. In a float16's places, the same bits mean 256 times less.
-        bits = (signed << 7 & ~0x4000).astype(jnp.int16)
-        return lax.bitcast_convert_type(bits, jnp.float16).astype(jnp.float32) * 256
+        return widen_by_bits(codes)
+    signed = lax.bitcast_convert_type(codes, jnp.int8).astype(jnp.int32)
     if codes.dtype == jnp.uint8:
         signed = jnp.stack([signed << 28 >> 28, signed >> 4], axis=-1).reshape(len(codes), -1)
     return signed.astype(jnp.float32)

@@ -44,8 +44,12 @@ def make_engine(pair=None, prefix_caching=True, options=OPTIONS, **smaller):
     engine.scheduler = Scheduler(capacity, prefix_caching)
     engine.rules = replace(engine.rules, pool_tokens=capacity.pool_tokens)
     state = engine.runner.state
-    engine.runner.state = replace(state, cache=jax.tree.map(lambda p: p + np.nan, state.cache))
+    engine.runner.state = replace(state, cache=jax.tree.map(_all_nan, state.cache))
     return engine
+
+
+def _all_nan(pool):
+    return pool | 0x7F if pool.dtype == np.uint8 else pool + np.nan  # a CPU holds FP8 as its bits
 
 
 def results(engine, prompts, params=GREEDY):

@@ -35,15 +35,15 @@ def assert_greedy_under(logits, out):
     np.testing.assert_allclose(logprobs_of(out), expected.max(-1), atol=1e-4)
 
 
-def pool_dtypes(engine):
-    return {pool.dtype.name for pool in jax.tree.leaves(engine.runner.state.cache)}
+def pool_bits(engine):
+    return {8 * pool.dtype.itemsize for pool in jax.tree.leaves(engine.runner.state.cache)}
 
 
 def test_speculation_and_prefix_hits_give_plain_decodings_tokens():
     params = [RATED, replace(RATED, temperature=1.5, seed=3)]
     plain = outputs(make_engine(LoadedModels(golden().target), False, FP8), PROMPTS, params)
     engine = make_engine(options=FP8)
-    assert pool_dtypes(engine) == {"float8_e4m3fn"}  # the head's too
+    assert pool_bits(engine) == {8}  # the head's too
     for is_warm in (False, True):
         for result, wanted in zip(results(engine, PROMPTS, params), plain, strict=True):
             (out,) = result.outputs
@@ -78,8 +78,16 @@ def test_the_same_engine_without_the_option_loads_no_program_of_an_fp8_one():
     pair = LoadedModels(golden().target)
     outputs(make_engine(pair, options=FP8), PROMPTS)
     engine = make_engine(pair, options=replace(FP8, kv_cache_dtype="auto"))
-    assert pool_dtypes(engine) == {"float32"}
+    assert pool_bits(engine) == {32}
     assert outputs(engine, PROMPTS)[0].token_ids == golden().prompts[0]["token_ids"][:20]
+
+
+def test_no_step_converts_a_whole_pool():
+    engine = make_engine(LoadedModels(golden().target), options=replace(FP8, num_blocks=20_000))
+    outputs(engine, PROMPTS[:1], replace(GREEDY, max_tokens=1))
+    pool = jax.tree.leaves(engine.runner.state.cache)[0]
+    for program in engine.runner.programs._compiled.values():
+        assert program.memory_analysis().temp_size_in_bytes < pool.nbytes
 
 
 def rounded_logits(target, tokens):
@@ -102,7 +110,7 @@ def test_latent_and_sliding_layers_are_rounded_and_recurrent_states_are_not():
     target, _ = tiny_pair(RECURRENT, LATENT, tiny_layer(window=6))
     lookup = SpeculativeConfig("ngram", num_speculative_tokens=3, prompt_lookup_min=1)
     engine, prompt = make_engine(LoadedModels(target, None, lookup), options=FP8), random_prompt(19)
-    assert pool_dtypes(engine) == {"float8_e4m3fn", "float32"}
+    assert pool_bits(engine) == {8, 32}
     (out,) = outputs(engine, [prompt], RATED)
     assert_greedy_under(rounded_logits(target, prompt + out.token_ids), out)
 

@@ -18,13 +18,15 @@ MIXED = Case((prompt(21), decode(137), IDLE, tree(13, 30)), pool_dtype=FP8)
 BACKENDS = "auto", "xla", "tpu", "gpu"
 
 
-def test_values_are_rounded_to_nearest_and_clipped_and_nan_is_kept():
+@pytest.mark.parametrize("dtype", [FP8, "uint8"])
+def test_values_are_rounded_to_nearest_and_clipped_and_nan_is_kept(dtype):
     # Between 16 and 32 the steps are 2, and the smallest step is 2 ** -9.
     given = [17.1, -16.9, 0.0015, 0.0009, 448, 465, -1e30, np.nan]
     wanted = [18, -16, 2**-9, 0, 448, 448, -448, np.nan]
     rows, zero = jnp.float32([[given]]), jnp.zeros(1, jnp.int32)
-    pool = write_rows(jnp.zeros((1, 1, 1, 16), FP8), zero, zero, rows, -rows)
-    np.testing.assert_array_equal(np.float32(pool[0, 0, 0]), np.r_[wanted, -np.array(wanted)])
+    pool = write_rows(jnp.zeros((1, 1, 1, 16), dtype), zero, zero, rows, -rows)
+    stored = np.asarray(pool[0, 0, 0]).view(jnp.dtype(FP8))
+    np.testing.assert_array_equal(np.float32(stored), np.r_[wanted, -np.array(wanted)])
 
 
 def test_every_code_is_widened_exactly_by_its_bits():

@@ -7,7 +7,8 @@ A *slot* is a place in one sequence's cache: slot s is row `s % page_size` of th
 `s // page_size`. Slots and page-table entries that no query sees may hold anything, even NaN.
 
 A pool has the queries' dtype, or is FP8 with a scale of 1. A back end widens FP8 to the queries'
-dtype, which is exact, and computes as usual.
+dtype, which is exact, and computes as usual. On a CPU, XLA would convert a whole FP8 pool to read
+or write one row. So there the same bits are held as `FP8_BITS`, which only XLA's attention reads.
 """
 
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ Indices = Int32[Array, "tokens"]
 
 MAX_PAGE_BYTES = 2**21  # the TPU kernel copies whole pages to its vector memory
 WORD_BITS = 32
+FP8_BITS = jnp.dtype(jnp.uint8)
 
 
 @jax.tree_util.register_dataclass
@@ -70,12 +72,12 @@ def pack_bits(flags: Bool[Array, "*batch nodes"]) -> UInt32[Array, "*batch words
 
 def round_for_pool(rows: Float[Array, "*shape"], dtype: DTypeLike) -> Float[Array, "*shape"]:
     """Convert keys or values to a pool's dtype."""
-    return to_fp8(rows) if dtype == FP8 else rows.astype(dtype)
+    return to_fp8(rows).view(dtype) if dtype in (FP8, FP8_BITS) else rows.astype(dtype)
 
 
 def widened(rows: Float[Array, "*shape"], dtype: DTypeLike) -> Float[Array, "*shape"]:
     """Convert rows of an FP8 pool to the queries' `dtype`. Leave those of any other pool alone."""
-    return rows.astype(dtype) if rows.dtype == FP8 else rows
+    return rows.view(FP8).astype(dtype) if rows.dtype in (FP8, FP8_BITS) else rows
 
 
 def write_rows(
