@@ -16,6 +16,7 @@ from jaxtyping import Array, Float, Float32, Int8, Int32, Shaped
 
 INT8_GROUP = 32
 FP8, FP8_MAX = np.dtype(jnp.float8_e4m3fn), 448.0
+FP8_CAPABILITY = 8.9  # from this compute capability on, a GPU converts and multiplies FP8
 _TINY = np.finfo(np.float32).tiny
 _CHUNK = 1 << 22  # weights that are widened at once, to be rounded
 
@@ -33,8 +34,7 @@ class QuantisedWeight:
     order: Int32[Array, "*stack in"] | None = None
     # Whether a CPU may round each token's inputs to 16 bits, for an integer matmul.
     rounds_inputs: bool = field(default=True, metadata={"static": True})
-    # Whether every matmul first rounds its inputs with `round_tokens_to_fp8`, on any device and for
-    # any number of tokens. Only for FP8 codes with one scale a row.
+    # Whether a large step rounds its inputs to FP8 too. Only for FP8 codes with one scale a row.
     fp8_inputs: bool = field(default=False, metadata={"static": True})
 
     @property

@@ -20,7 +20,12 @@ from eaglejax.checkpoint.names import (
 )
 from eaglejax.checkpoint.quantised.config import read_scheme, refuse_modelopt
 from eaglejax.checkpoint.quantised.formats import gather_quantised
-from eaglejax.checkpoint.quantised.rounding import apply_quantization, check_quantization
+from eaglejax.checkpoint.quantised.rounding import (
+    W8A8,
+    apply_quantization,
+    check_fp8_matmul,
+    check_quantization,
+)
 from eaglejax.checkpoint.saved import Saved
 from eaglejax.checkpoint.source import Source, find_source, is_head
 from eaglejax.checkpoint.tensors import Tensors
@@ -50,8 +55,9 @@ def load_target(
     them, make it "float32". The weights are sharded over the "model" axis of `mesh`, and
     replicated over its other axes. `revision` is a branch, tag or commit on the Hub.
 
-    `quantization="int8"` quantises each matrix as it is read. Quantised matrices stay quantised
-    whatever `dtype` is; "float32" then keeps their inputs in float32 too.
+    `quantization="int8"` or "fp8" quantises each matrix as it is read. Quantised matrices stay
+    quantised whatever `dtype` is; "float32" then keeps their inputs in float32 too. "w8a8_fp8" is
+    "fp8" with FP8 activations in steps of over 128 tokens, for decoding with no drafter.
     """
     check_mesh(mesh)
     source = find_source(model, revision)
@@ -59,7 +65,10 @@ def load_target(
     config, saved = read_target_config(source, dtype)
     settings = JsonConfig() if saved else JsonConfig.read(source.folder / "config.json")
     check_quantization(quantization, settings, source)
-    if param_dtype is not None and (quantization or read_scheme(settings)):
+    if quantization == W8A8:
+        check_fp8_matmul(config.dtype)
+    scheme = read_scheme(settings)
+    if param_dtype is not None and (quantization or scheme):
         raise EaglejaxError("param_dtype cannot apply to quantised weights, which stay packed")
     arithmetic, held = with_param_dtype(dtype, config.dtype, param_dtype)
     config = replace(config, dtype=arithmetic)
@@ -75,7 +84,7 @@ def load_target(
     config, tensors = _resolve_tying(config, tensors)
     if not saved:
         tensors = arrange_delta_nets(tensors, config, source)
-    tensors = apply_quantization(tensors, quantization, rounds_inputs=dtype != "float32")
+    tensors = apply_quantization(tensors, quantization, dtype != "float32", scheme)
     float_dtype = partial(weight_dtype, dtype=held)
     return load_weights(partial(Target, config), tensors, float_dtype, source, mesh=mesh)
 

@@ -1,4 +1,4 @@
-"""`eaglejax check`: report on a head, and on what int8 changes."""
+"""`eaglejax check`: report on a head, and on what `--quantization` changes."""
 
 import json
 from collections.abc import Iterator
@@ -18,18 +18,18 @@ if TYPE_CHECKING:
 
 @with_flag_groups
 def check(model_flags: ModelFlags, as_json: AsJson = False) -> None:
-    """Measure how well a head drafts, and what int8 changes.
+    """Measure how well a head drafts, and what quantisation changes.
 
     The report also shows how the head's checkpoint was read.
     """
     loaded, args = model_flags.load()
-    from eaglejax.checkpoint.quantised.rounding import INT8
+    from eaglejax.checkpoint.quantised.rounding import ROUNDINGS
     from eaglejax.measure.agreement import measure_agreement
     from eaglejax.measure.check import check_head
 
-    is_int8 = model_flags.arguments().get("quantization") == INT8
-    report = None if is_int8 and loaded.head is None else check_head(loaded, args)
-    agreement = measure_agreement(loaded, args, model_flags.load_unrounded) if is_int8 else None
+    is_rounded = args.quantization in ROUNDINGS
+    report = None if is_rounded and loaded.head is None else check_head(loaded, args)
+    agreement = measure_agreement(loaded, args, model_flags.load_unrounded) if is_rounded else None
     if as_json:
         of_head = asdict(report) | {"equal": report.equality.equal} if report else {}
         show_json(of_head | ({"agreement": asdict(agreement)} if agreement else {}))

@@ -10,13 +10,16 @@ from typing import Any
 
 import jax
 
+from eaglejax.checkpoint.quantised.rounding import no_speculation_with_w8a8
 from eaglejax.config import TreeShape
 from eaglejax.decode.state import RAW, Models, RoundSettings, Sequences, State
 from eaglejax.kvcache.specs import PoolSizes
 from eaglejax.models.attention import Attention
 from eaglejax.models.mla import LatentAttention
 from eaglejax.models.sharding import model_devices
+from eaglejax.models.target import Target
 from eaglejax.ops.attention.selftest import AttentionShape, checked_backend
+from eaglejax.quantised import QuantisedWeight
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,8 @@ def round_settings(
 
     The test runs at these models' shapes. If the kernel fails it, "auto" falls back to XLA.
     """
+    if largest.size > 1 and _has_fp8_inputs(models.target):
+        raise no_speculation_with_w8a8()
     shapes = _attention_shapes(models, defaults.page_size, max(largest.size, largest.block))
     shapes = (replace(shape, pool_dtype=kv_dtype) for shape in shapes)
     return RoundSettings(
@@ -93,6 +98,11 @@ def initial_state(models: Models, sequences: Sequences, sizes: PoolSizes) -> Sta
     """Make the state before the first round, with empty KV pools where the weights are."""
     drafter_state = models.drafter.empty_state(len(sequences.lengths))
     return State(sequences, models.empty_cache(sizes), drafter_state)
+
+
+def _has_fp8_inputs(target: Target) -> bool:
+    weights = jax.tree.leaves(target, is_leaf=lambda node: isinstance(node, QuantisedWeight))
+    return any(isinstance(weight, QuantisedWeight) and weight.fp8_inputs for weight in weights)
 
 
 def _attention_shapes(models: Models, page_size: int, tree_size: int) -> Iterator[AttentionShape]:

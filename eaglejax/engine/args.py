@@ -54,7 +54,7 @@ class EngineArgs:
     trust_remote_code: bool = _argument(False, "Either way, a model's code is never run.")
     logprobs_mode: str = _argument("raw_logprobs", "raw_logprobs or processed_logprobs.", EXECUTION)
     quantization: str | None = _argument(
-        None, "int8 rounds the weights while loading, which changes answers."
+        None, "int8, fp8 or w8a8_fp8: round while loading, which changes answers."
     )
     override_generation_config: Mapping[str, Any] | None = _argument(
         None, "Keys of generation_config.json; null removes one."
@@ -71,7 +71,11 @@ class EngineArgs:
 
     def __post_init__(self) -> None:
         # These import JAX, which `--help` must not wait for.
-        from eaglejax.checkpoint.quantised.rounding import check_quantization_name
+        from eaglejax.checkpoint.quantised.rounding import (
+            W8A8,
+            check_quantization_name,
+            no_speculation_with_w8a8,
+        )
         from eaglejax.decode.state import check_logprobs_mode
         from eaglejax.ops.attention.backends import check_backend
 
@@ -89,6 +93,8 @@ class EngineArgs:
         check_backend(self.attention_backend)
         check_logprobs_mode(self.logprobs_mode)
         check_quantization_name(self.quantization)
+        if self.quantization == W8A8 and self.speculative_config is not None:
+            raise no_speculation_with_w8a8()
         check_seed(self.seed)
         check_names("weight_format", [self.weight_format], WEIGHT_FORMATS)
         check_names("kv_cache_dtype", [self.kv_cache_dtype], tuple(KV_CACHE_DTYPES))

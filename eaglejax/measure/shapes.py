@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +11,18 @@ from flax import nnx
 
 from eaglejax.checkpoint.families import target_config
 from eaglejax.checkpoint.quantised.config import read_scheme
-from eaglejax.checkpoint.quantised.rounding import INT8, apply_quantization, check_quantization_name
+from eaglejax.checkpoint.quantised.rounding import (
+    INT8,
+    check_quantization,
+    is_rounded,
+    with_input_rounding,
+)
 from eaglejax.checkpoint.quantised.scheme import (
     Layout,
     Scheme,
     quantised_shapes,
     with_quantised_shapes,
 )
-from eaglejax.checkpoint.tensors import QuantisedTensor, Tensor
 from eaglejax.checkpoint.weights import abstract, named_variables
 from eaglejax.config import COMPILED, Eager, SpeculativeConfig
 from eaglejax.draft.loading.load import config_from_json
@@ -38,7 +42,9 @@ from eaglejax.utils.json_config import JsonConfig
 Tree = TypeVar("Tree")
 Model = TypeVar("Model", bound=nnx.Module)
 
-_INT8_LAYOUT = Layout("plain", columns=INT8_GROUP)
+# The layout that rounding at load gives, and the dtype of its scales.
+_INT8_FORMAT = Layout("plain", columns=INT8_GROUP), "bfloat16"
+_FP8_FORMAT = Layout("plain", is_float=True), "float32"
 
 
 def preset_speculation(preset: str) -> SpeculativeConfig | None:
@@ -61,7 +67,8 @@ def abstract_models(
     config = replace(config, dtype=arithmetic_dtype(dtype, config, native))
     # "auto" leaves weights as they are stored, which for the presets is bfloat16.
     held = "bfloat16" if (dtype, config.dtype) == ("auto", "float32") else config.dtype
-    scheme = _scheme(preset, shapes["target"], quantization)
+    check_quantization(quantization, JsonConfig(shapes["target"]), preset)
+    scheme = read_scheme(JsonConfig(shapes["target"]))
     target = _stored_as(held, abstract(partial(Target, config)))
     loaded = LoadedModels(_quantised(target, scheme, quantization), None, speculation)
     if speculation is None or speculation.method == "ngram":
@@ -74,27 +81,19 @@ def abstract_models(
     elif head.method != "mtp":  # only MTP layers come in the target's own checkpoint
         scheme = None
     plain = _stored_as(held, abstract(partial(build_head, head)))
-    return replace(loaded, head=_quantised(plain, scheme, quantization))
-
-
-def _scheme(preset: str, target: Mapping[str, Any], quantization: str | None) -> Scheme | None:
-    check_quantization_name(quantization)
-    scheme = read_scheme(JsonConfig(target))
-    if quantization not in (None, scheme.method if scheme else INT8):
-        state = f"quantised already, with {scheme.method!r}" if scheme else "not quantised"
-        raise EaglejaxError(f"{preset} is {state}: leave out quantization={quantization!r}")
-    return scheme
+    return replace(loaded, head=_quantised(plain, scheme, INT8 if quantization == INT8 else None))
 
 
 def _quantised(model: Model, scheme: Scheme | None, quantization: str | None) -> Model:
     """Quantise the shapes of the matrices that the checkpoint, or else loading, would quantise."""
-    if scheme is not None:
-        return with_quantised_shapes(model, scheme)
-    variables, unread = named_variables(model), cast(Any, None)
-    tensors = {name: Tensor(x.shape, x.dtype, unread) for name, x in variables.items()}
-    for name, tensor in apply_quantization(tensors, quantization, rounds_inputs=True).items():
-        if isinstance(tensor, QuantisedTensor):
-            variables[name].set_value(quantised_shapes(_INT8_LAYOUT, tensor.shape, jnp.bfloat16))
+    model = model if scheme is None else with_quantised_shapes(model, scheme)
+    for name, variable in named_variables(model).items():
+        weight = variable.get_value()
+        if scheme is None and is_rounded(name, weight, quantization):
+            layout, scales = _INT8_FORMAT if quantization == INT8 else _FP8_FORMAT
+            weight = quantised_shapes(layout, weight.shape, scales)
+        if isinstance(weight, QuantisedWeight):
+            variable.set_value(with_input_rounding(name, weight, quantization))
     return model
 
 

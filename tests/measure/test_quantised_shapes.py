@@ -46,13 +46,14 @@ def test_int8_rounds_the_experts_but_not_their_router(tmp_path):
 
 
 @pytest.mark.exhaustive
-def test_int8_has_the_shapes_that_loading_gives(tmp_path):
+@pytest.mark.parametrize("quantization", ["int8", "fp8"])
+def test_rounding_has_the_shapes_that_loading_gives(tmp_path, quantization):
     folder = golden().target_folder
     (config := tmp_path / "own.json").write_text(
         f'{{"shapes": {{"target": {(folder / "config.json").read_text()}}}}}'
     )
-    shaped = abstract_models(str(config), None, "bfloat16", quantization="int8").target
-    loaded = load_target(folder, "bfloat16", quantization="int8")
+    shaped = abstract_models(str(config), None, "bfloat16", quantization=quantization).target
+    loaded = load_target(folder, "bfloat16", quantization=quantization)
     first, second = ([(x.shape, x.dtype) for x in jax.tree.leaves(m)] for m in (shaped, loaded))
     assert first == second
 

@@ -15,8 +15,14 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from eaglejax.checkpoint.hub import ModelName, Repository, find_repository, model_folder
+from eaglejax.checkpoint.quantised.config import read_scheme
 from eaglejax.checkpoint.quantised.formats import gather_quantised
-from eaglejax.checkpoint.quantised.rounding import apply_quantization, check_quantization
+from eaglejax.checkpoint.quantised.rounding import (
+    W8A8,
+    apply_quantization,
+    check_quantization,
+    no_speculation_with_w8a8,
+)
 from eaglejax.checkpoint.saved import Saved
 from eaglejax.checkpoint.tensors import Tensor, Tensors
 from eaglejax.checkpoint.weights import load_weights, named_variables
@@ -117,16 +123,20 @@ def load_head(
     For MTP layers that are stored in the target's own checkpoint, name that checkpoint.
     `aux_layers` replaces the checkpoint's own list, and numbers states as layer *inputs*.
     The head is sharded over the target's mesh. It is quantised only if its checkpoint is, or with
-    `quantization="int8"`, so a quantised target's head can be trained.
+    `quantization="int8"` or "fp8", so a quantised target's head can be trained.
     """
     if path is None and revision is not None:
         raise EaglejaxError(f"the bundled head has no revision {short_repr(revision)}")
     repository = None if path is None else find_repository(path, revision)
+    if quantization == W8A8:
+        raise no_speculation_with_w8a8()
     if quantization is not None:
         settings = JsonConfig()
         if repository is not None:
             settings = JsonConfig.read_optional(repository.folder / "config.json")
         check_quantization(quantization, flatten(settings), repository or "the bundled head")
+        if read_scheme(flatten(settings)):  # the option only names the checkpoint's own method
+            quantization = None
     return read_head(repository, target, aux_layers=aux_layers, quantization=quantization)[0]
 
 
@@ -140,7 +150,7 @@ def read_head(
 ) -> tuple[AnyHead, HeadReport]:
     """Like `load_head`, but also return a report of how the checkpoint was interpreted.
 
-    `whole` replicates the head on every device of the target's mesh. `quantization="int8"` rounds
+    `whole` replicates the head on every device of the target's mesh. `quantization` rounds
     whichever matrices are not quantised already.
     """
     if not isinstance(target, Target):

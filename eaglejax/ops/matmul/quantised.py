@@ -1,5 +1,6 @@
 """The matmul by quantised weights: chooses an implementation for each platform."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -12,8 +13,17 @@ from eaglejax.cpu.matmul import Outputs, Rows
 from eaglejax.mesh import is_unsharded
 from eaglejax.ops.matmul.dense import is_on_one_device, with_vmap
 from eaglejax.ops.matmul.quantised_gpu import GPUS, gpu_matmul
-from eaglejax.ops.matmul.quantised_xla import Output, by_copy, fused, unpacked, unpacked_on_cpu
+from eaglejax.ops.matmul.quantised_xla import (
+    Output,
+    by_copy,
+    fused,
+    in_fp8,
+    unpacked,
+    unpacked_on_cpu,
+)
 from eaglejax.quantised import QuantisedWeight
+
+MAX_WIDE_TOKENS = 128  # up to here a matmul waits for its weight, so FP8 inputs would gain nothing
 
 packed_on_cpu = with_vmap(cpu.packed)
 
@@ -22,6 +32,8 @@ packed_on_cpu = with_vmap(cpu.packed)
 @partial(jax.jit, static_argnums=0)
 def quantised_matmul(dtype: DTypeLike, x: Rows, *weights: QuantisedWeight) -> Outputs:
     """`x @ w.T` as `dtype` for each weight."""
+    if math.prod(x.shape[:-1]) > MAX_WIDE_TOKENS and all(w.fp8_inputs for w in weights):
+        return _each(in_fp8, dtype, x, *weights)
     on_gpus = dict.fromkeys(GPUS, partial(_each, _on_gpu, dtype))
     on_cpu, default = partial(_on_cpu, dtype), partial(_each, _in_xla, dtype)
     return lax.platform_dependent(x, *weights, cpu=on_cpu, **on_gpus, default=default)

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 from eaglejax.cpu.matmul import Rows
 from eaglejax.ops.matmul.dense import xla_matmul
-from eaglejax.quantised import QuantisedWeight
+from eaglejax.quantised import QuantisedWeight, round_tokens_to_fp8
 
 Output = Float[Array, "*batch out"]
 
@@ -57,3 +57,17 @@ def fused(x: Rows, weight: QuantisedWeight, dtype: DTypeLike) -> Output:
         halves = [(inputs, codes.astype(x.dtype) - zeros) for inputs, codes in halves]
     sums = sum(xla_matmul(*half)[0] for half in halves)
     return (sums * weight.scales[:, 0].astype(jnp.float32)).astype(dtype)
+
+
+def in_fp8(x: Rows, weight: QuantisedWeight, dtype: DTypeLike) -> Output:
+    """Round each token to FP8, and multiply codes by codes. The weight has one scale for each row.
+
+    At the default precision Hopper keeps too few bits of a long sum, so this asks for the highest.
+    """
+    x, weight = sort_inputs(x, weight)
+    codes, scales = round_tokens_to_fp8(x)
+    # Scaling is a second pass over the sums, which bfloat16 halves. float16 could not hold them.
+    narrow = jnp.bfloat16 if x.dtype == jnp.bfloat16 else jnp.float32
+    axes = ((x.ndim - 1,), (1,)), ((), ())
+    sums = lax.dot_general(codes, weight.codes, axes, lax.Precision.HIGHEST, narrow)
+    return (sums * scales * weight.scales[:, 0].astype(jnp.float32)).astype(dtype)

@@ -31,7 +31,7 @@ from eaglejax.ops.attention.tiling import (
 from eaglejax.ops.dispatch import gpu_card
 from eaglejax.pallas.attention.cost import cost_bound
 from eaglejax.pallas.fp8 import widen_by_bits
-from eaglejax.quantised import FP8, FP8_MAX
+from eaglejax.quantised import FP8, FP8_CAPABILITY, FP8_MAX
 
 Ref = Any
 
@@ -39,7 +39,6 @@ MIN_BLOCK = 16  # the smallest size that Triton's dot takes, along any axis
 MAX_BLOCK = 64
 MAX_HEAD_SIZE = 512
 BLOCK_BYTES = 2**14  # of queries, keys or values; several such blocks lie in shared memory
-FP8_CAPABILITY = 8.9  # from here on, a card has an instruction that widens FP8
 
 
 def unsupported_reason(pool: Pool, metadata: AttentionMetadata) -> str | None:
