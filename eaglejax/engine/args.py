@@ -19,7 +19,6 @@ from eaglejax.presets import DEFAULT_MODEL
 Arguments = ParamSpec("Arguments")
 
 MODEL, MEMORY, EXECUTION = "Model", "Batching and memory", "Execution"  # the groups in `--help`
-WEIGHT_FORMATS = ("auto", "stored", "12bit")
 # vLLM's names, and what each makes `PoolSizes.kv_dtype`.
 KV_CACHE_DTYPES = {"auto": None, "fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn"}
 
@@ -77,6 +76,7 @@ class EngineArgs:
             no_speculation_with_w8a8,
         )
         from eaglejax.decode.state import check_logprobs_mode
+        from eaglejax.decode.weight_format import check_weight_format
         from eaglejax.ops.attention.backends import check_backend
 
         for name in ("max_num_seqs", "max_num_batched_tokens", "block_size", "num_blocks"):
@@ -96,7 +96,7 @@ class EngineArgs:
         if self.quantization == W8A8 and self.speculative_config is not None:
             raise no_speculation_with_w8a8()
         check_seed(self.seed)
-        check_names("weight_format", [self.weight_format], WEIGHT_FORMATS)
+        check_weight_format(self.weight_format)
         check_names("kv_cache_dtype", [self.kv_cache_dtype], tuple(KV_CACHE_DTYPES))
 
     @property
