@@ -12,6 +12,7 @@ import eaglejax
 from eaglejax.checkpoint.quantised import rounding
 from eaglejax.checkpoint.weights import named_variables
 from eaglejax.engine.loading import LoadedModels
+from eaglejax.engine.weights import check_replaces, copied_like
 from eaglejax.ops.matmul import project
 from eaglejax.quantised import QuantisedWeight, quantise_to_fp8
 from tests.engine.engines import GREEDY, OPTIONS, TREE, make_engine, outputs
@@ -74,6 +75,14 @@ def test_speculation_gives_plain_decodings_tokens_on_the_rounded_weights(fp8):
     (out,) = outputs(make_engine(LoadedModels(fp8, head, TREE), options=options), [prompt])
     assert out.token_ids == decode(twin, prompt, GREEDY, likely=out.token_ids)
     assert sum(out.accepted) >= 5
+
+
+@pytest.mark.parametrize("quantization", ["fp8", W8A8])
+def test_new_weights_are_rounded_as_loading_would(hopper, quantization):
+    held = eaglejax.load_target(golden().target_folder, "bfloat16", quantization=quantization)
+    blank = jax.tree.map(lambda weight: jax.device_put(np.zeros_like(weight)), held)
+    check_replaces(blank, golden().target, "target")
+    assert_same_weights(copied_like(blank, golden().target, "bfloat16"), held)
 
 
 def test_on_an_fp8_checkpoint_fp8_still_changes_nothing():
