@@ -27,11 +27,19 @@ from eaglejax.kvcache.recurrence import Pending, Runs, fold, recur
 from eaglejax.kvcache.specs import KVSpec, PoolSizes, Spec, StateSpec
 from eaglejax.mesh import always_compiled, maybe_shard_map, mesh_of
 from eaglejax.ops.attention import paged_attention
-from eaglejax.ops.attention.layout import AttentionMetadata, Pool, move_rows, pack_bits, write_rows
+from eaglejax.ops.attention.layout import (
+    AttentionMetadata,
+    Moves,
+    Places,
+    Pool,
+    pack_bits,
+    write_rows,
+)
+from eaglejax.ops.attention.norm_rope import NormRope
+from eaglejax.ops.attention.writes import move_in_pools, norm_rope_attention
 
 PageTable = Int32[Array, "sequences max_pages"]
 PageTables = Int32[Array, "tables sequences max_pages"]  # in the order that `PoolSizes` gives
-Places = tuple[Int32[Array, "tokens"], Int32[Array, "tokens"]]  # each slot's page and offset
 
 
 @jax.tree_util.register_dataclass
@@ -178,9 +186,20 @@ class PagedAttend:
         options = {"backend": self.pages.backend, "value_size": spec.value_size}
         return paged_attention(q, pool, metadata, scale=scale, **options), pool
 
+    def after(
+        self, norm_rope: NormRope, spec: KVSpec, memory: Pool, q: Array, k: Array, v: Array
+    ) -> tuple[Array, Pool]:
+        """Apply `norm_rope` first, to raw projections. On Hopper it shares the write's kernel."""
+        arguments = (q, k, v), norm_rope, memory, self._places(spec), self._metadata(spec.window)
+        return norm_rope_attention(
+            *arguments, scale=spec.head_size**-0.5, backend=self.pages.backend
+        )
+
     def keep(self, spec: KVSpec, memory: Pool, k: Array, v: Array) -> Pool:
-        places = self.places[self.pages.sizes.table_of(spec.window)]
-        return write_rows(memory, *places, k, v[..., :0] if spec.values_in_keys else v)
+        return write_rows(memory, *self._places(spec), k, v[..., :0] if spec.values_in_keys else v)
+
+    def _places(self, spec: KVSpec) -> Places:
+        return self.places[self.pages.sizes.table_of(spec.window)]
 
     def recur(self, spec: StateSpec, memory: Any, weights: Any, rows: Any) -> tuple[Array, Pending]:
         return recur(spec, self._runs, memory, weights, rows)
@@ -221,15 +240,11 @@ class Accepted:
         if min(self.queries.ancestors.shape) == 1:  # there is no room for a draft
             return pools
         slots, table = self.queries.slots[self.source], self.pages.sizes.table_of(spec.window)
-        moves = self.kept.live & (slots != self.positions)
+        is_moved = self.kept.live & (slots != self.positions)
         old = self.pages.locate(self.kept, slots, self.kept.live)[table]
-        new = self.pages.locate(self.kept, self.positions, moves)[table]
-
-        def move(_: Array, pools: list[Pool]) -> list[Pool]:
-            return _commit(_move, spec, pools, old, new)
-
-        # Most steps move nothing. A loop of zero or one iterations skips them, and copies no pool.
-        return jax.lax.fori_loop(0, moves.any().astype(jnp.int32), move, pools)
+        new = self.pages.locate(self.kept, self.positions, is_moved)[table]
+        moves = Moves(self.kept.starts, old, new, most=self.queries.ancestors.shape[1])
+        return _commit(_move, spec, pools, moves, self.pages)
 
     def fold(self, spec: StateSpec, pending: list[Pending]) -> list[Any]:
         """Advance each recurrent state along its accepted path."""
@@ -238,8 +253,8 @@ class Accepted:
         return _commit(_fold, spec, pending, runs, paths)
 
 
-def _move(spec: KVSpec, pools: list[Pool], old: Places, new: Places) -> list[Pool]:
-    return [move_rows(pool, *old, *new) for pool in pools]
+def _move(spec: KVSpec, pools: list[Pool], moves: Moves, pages: Pages) -> list[Pool]:
+    return move_in_pools(pools, moves, pages.backend)
 
 
 def _fold(spec: StateSpec, pending: list[Pending], *shared: Any) -> list[Any]:

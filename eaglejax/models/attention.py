@@ -12,26 +12,18 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float
 
-from eaglejax.kvcache.paged import Attend
+from eaglejax.kvcache.paged import Attend, PagedAttend
 from eaglejax.kvcache.specs import KVSpec
 from eaglejax.mesh import MODEL
 from eaglejax.models.config import LayerConfig
-from eaglejax.models.layers import Hidden, Input, Linear, OutDtype, RMSNorm, normalise, project_all
+from eaglejax.models.layers import Hidden, Input, Linear, OutDtype, RMSNorm, project_all
 from eaglejax.models.rope import Rotation
 from eaglejax.models.sharding import INPUTS, OUTPUTS, Split
+from eaglejax.ops.attention.norm_rope import Heads, HeadSettings, NormRope
+from eaglejax.ops.matmul.streaming_weight import is_streaming
 
-Heads = Float[Array, "*tokens _heads head_size"]
 Keys = Float[Array, "batch length kv_heads head_size"]
 Values = Float[Array, "batch length kv_heads value_size"]
-
-
-def isolate_overflow(keys: Heads, values: Heads) -> tuple[Heads, Heads]:
-    """Store an overflow as a NaN key beside a zero value, to spoil only the queries that see it.
-
-    As a value it would spoil their neighbours too, since a weight of zero does not hide it.
-    """
-    is_finite = jnp.isfinite(keys) & jnp.isfinite(values)
-    return jnp.where(is_finite, keys, jnp.nan), jnp.where(is_finite, values, 0)
 
 
 class Attention(nnx.Module):
@@ -67,15 +59,20 @@ class Attention(nnx.Module):
     def __call__(
         self, x: Input, rotate: Rotation, attend: Attend, memory: Any, dtype: OutDtype = None
     ) -> tuple[Hidden, Any]:
-        q, *kv = self._project(x)
-        # Where one projection makes both, the first and the last are the same.
-        k, v = self.keys_and_values(kv[0], kv[-1], rotate) if kv else (None, None)
-        q, gates = self._by_head(q), None
+        q, *kv = map(self._by_head, self._project(x))
+        gates = None
         if self.config.gates_output:
             q, gates = q[..., 0::2, :], q[..., 1::2, :]
-        q = self._queries(q, rotate)
-        q = jnp.where(jnp.isinf(q), jnp.nan, q)  # scores of minus infinity would hide an overflow
-        attended, memory = attend(self.kv_spec, memory, q, k, v)
+        spec, norm_rope = self.kv_spec, self._norm_rope(rotate)
+        if not kv:
+            attended, memory = attend(spec, memory, norm_rope.queries(q), None, None)
+        else:  # where one projection makes both, the first and the last are the same
+            k, v = self._own_heads(kv[0]), self._own_heads(kv[-1])
+            if isinstance(attend, PagedAttend):
+                attended, memory = attend.after(norm_rope, spec, memory, q, k, v)
+            else:
+                k, v = norm_rope.keys_and_values(k, v)
+                attended, memory = attend(spec, memory, norm_rope.queries(q), k, v)
         if gates is not None:
             attended *= jax.nn.sigmoid(gates)
         return self.o_proj(attended.reshape(*x.shape[:-1], -1), dtype), memory
@@ -85,36 +82,30 @@ class Attention(nnx.Module):
         return [layer for layer in (self.k_proj, self.v_proj) if layer is not None]
 
     def _project(self, x: Input) -> list[Array]:
-        """Project to q, k and v. A drafter's q is separate, so that XLA can drop it if unused."""
+        """Project to q, k and v. A drafter's q is separate, so that XLA can drop it if unused.
+
+        Hopper's packed matrices stay together: a kernel at every draft level would cost more.
+        """
         kv = self.kv_weights()
-        if self.whole_spec.is_draft and kv:
+        if self.whole_spec.is_draft and kv and not is_streaming(self.q_proj.weight[...]):
             return [*project_all(x, self.q_proj), *project_all(x, *kv)]
         return project_all(x, self.q_proj, *kv)
 
     def keys_and_values(self, k: Array, v: Array, rotate: Rotation) -> tuple[Heads, Heads]:
         """Split the outputs of `k_proj` and `v_proj` into heads, and apply norms and RoPE."""
-        return isolate_overflow(
-            self._keys(self._by_head(k), rotate), self._values(self._by_head(v))
-        )
+        k, v = (self._own_heads(self._by_head(x)) for x in (k, v))
+        return self._norm_rope(rotate).keys_and_values(k, v)
 
     def _by_head(self, projected: Float[Array, "*tokens width"]) -> Heads:
         return projected.reshape(*projected.shape[:-1], -1, self.config.head_size)
 
-    def _queries(self, q: Heads, rotate: Rotation) -> Heads:
-        q = q if self.q_norm is None else self.q_norm(q)
-        if self.config.score_scale is None:
-            return rotate(q)
+    def _norm_rope(self, rotate: Rotation) -> NormRope:
+        config, norms = self.config, (self.q_norm, self.k_norm)
         # Every `attend` scales by head_size ** -0.5, so the queries make up the difference.
-        gain = self.config.score_scale * self.config.head_size**0.5
-        return rotate(q.astype(jnp.float32) * gain).astype(q.dtype)
-
-    def _keys(self, k: Heads, rotate: Rotation) -> Heads:
-        k = self._own_heads(k)
-        return rotate(k if self.k_norm is None else self.k_norm(k))
-
-    def _values(self, v: Heads) -> Heads:
-        v = self._own_heads(v)
-        return normalise(v, self.config.norm_eps).astype(v.dtype) if self.config.value_norm else v
+        gain = None if config.score_scale is None else config.score_scale * config.head_size**0.5
+        settings = HeadSettings(config.norm_eps, config.norm_offset, gain, config.value_norm)
+        q_weight, k_weight = (None if norm is None else norm.weight[...] for norm in norms)
+        return NormRope(rotate.cos, rotate.sin, q_weight, k_weight, settings)
 
     def _own_heads(self, x: Heads) -> Heads:
         """Where KV heads do not divide, a device computes all and keeps those its queries read."""

@@ -17,11 +17,11 @@ from jaxtyping import Array, Float, Float32
 
 from eaglejax.kvcache.paged import Attend
 from eaglejax.kvcache.specs import KVSpec
-from eaglejax.models.attention import Heads
 from eaglejax.models.config import LatentConfig, LayerConfig
 from eaglejax.models.layers import Hidden, Input, Linear, OutDtype, RMSNorm, project_all
 from eaglejax.models.rope import Rotation
 from eaglejax.models.sharding import INPUTS, OUTPUTS, Split
+from eaglejax.ops.attention.norm_rope import Heads
 from eaglejax.ops.matmul.per_head import HeadRows, per_head_matmul
 
 LATENT_NORM_EPS = 1e-6  # as in Transformers, whatever the other norms have

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int32
 
+from eaglejax.ops.attention.norm_rope import rotate_half
+
 
 @dataclass(frozen=True)
 class LinearScaling:
@@ -60,11 +62,7 @@ class Rotation:
     def __call__(
         self, x: Float[Array, "*tokens heads head_size"]
     ) -> Float[Array, "*tokens heads head_size"]:
-        pairs = self.cos.shape[-1]
-        cuts = [cut for cut in (pairs, 2 * pairs) if cut < x.shape[-1]]
-        first, second, *unpaired = jnp.split(x, cuts, axis=-1)
-        halves = first * self.cos - second * self.sin, second * self.cos + first * self.sin
-        return jnp.concatenate([*halves, *unpaired], axis=-1).astype(x.dtype)
+        return rotate_half(x, self.cos, self.sin)
 
 
 @dataclass(frozen=True)
@@ -90,5 +88,5 @@ class Rope:
         angles = positions[..., None, None].astype(jnp.float32) * self.frequencies(head_size)
         # XLA thinks a sine cheap, and would compute it again in every layer, for every head.
         # A true division it never repeats; the barrier keeps it from becoming a multiply.
-        divisor = jax.lax.optimization_barrier(jnp.full_like(angles, 1 / self.amplitude))
+        divisor = jax.lax.optimization_barrier(jnp.float32(1 / self.amplitude))
         return Rotation(jnp.cos(angles) / divisor, jnp.sin(angles) / divisor)

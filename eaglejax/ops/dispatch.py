@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 TRITON_CAPABILITY = 8.0
 HOPPER_CAPABILITY = 9.0
+HOPPER_JAX = (0, 11, 2)  # what its streaming matmul and its KV writes need
 CAPABILITIES = {"V100": 7.0, "T4": 7.5, "H100": 9.0, "H200": 9.0, "H800": 9.0}
 
 

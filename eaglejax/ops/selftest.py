@@ -2,7 +2,7 @@
 
 A user's run may be the first that a kernel has had on that device, and a wrong kernel gives wrong
 text with no other sign. Results are kept in the compile cache. Attention's self-test is in
-`attention/selftest.py`; that of the quantised and MoE matmuls is `matmul_failure`.
+`attention/selftest.py`; that of every other kernel is `kernel_failure`.
 """
 
 from collections.abc import Callable
@@ -39,22 +39,37 @@ class Fault(NamedTuple):
         return cls(f"does not run ({_summary(error)})", is_lasting=False)
 
 
-class MatmulCase(Protocol):
-    """A real matmul, cut down to a few blocks. It is hashable, and keys the cached result."""
+class Case(Protocol):
+    """A kernel's real work, cut down to a few blocks. It is hashable, and keys the result."""
 
+    def __hash__(self) -> int: ...
+
+    def arguments(self) -> tuple: ...
+
+    @property
+    def reference(self) -> Callable[..., Array]: ...
+
+
+class MatmulCase(Case, Protocol):
     @property
     def tiling(self) -> Any: ...
 
     @property
     def out_dtype(self) -> str: ...
 
-    def arguments(self) -> tuple: ...
-
-    def reference(self, *arguments: Any) -> Array: ...
-
 
 def matmul_failure(title: str, multiply: Callable, case: MatmulCase, platform: str) -> str | None:
-    """Self-test a matmul kernel, once for each device and case. Return why it failed, or None.
+    """`kernel_failure` for a matmul, which takes the case's output dtype and tiling."""
+    return kernel_failure(title, _with_tiling(multiply, case), case, platform)
+
+
+@cache  # so that the test is given the same function each time
+def _with_tiling(multiply: Callable, case: MatmulCase) -> Callable:
+    return partial(multiply, dtype=case.out_dtype, tiling=case.tiling)
+
+
+def kernel_failure(title: str, kernel: Callable, case: Case, platform: str) -> str | None:
+    """Self-test a kernel, once for each device and case. Return why it failed, or None.
 
     This is called while a program is lowered, so it guards every caller, `score` included.
     """
@@ -62,15 +77,14 @@ def matmul_failure(title: str, multiply: Callable, case: MatmulCase, platform: s
         device = jax.local_devices(backend=platform)[0]
     except RuntimeError:  # ahead of time, on a machine without one
         return None
-    if found := in_new_thread(_test_matmul, title, multiply, case, device):
+    if found := in_new_thread(_test_matmul, title, kernel, case, device):
         mark_provisional()  # keep the slow fallback out of the cache, so that every start warns
     return found
 
 
 @cache
-def _test_matmul(title: str, multiply: Callable, case: MatmulCase, device: Any) -> str | None:
+def _test_matmul(title: str, kernel: Callable, case: Case, device: Any) -> str | None:
     def attempt() -> Fault | None:
-        kernel = partial(multiply, dtype=case.out_dtype, tiling=case.tiling)
         return compare(kernel, case.reference, case.arguments(), device)
 
     found = cached_selftest(title, case, attempt, device, at_once=False)

@@ -10,6 +10,7 @@ from eaglejax.measure.hlo import Program
 
 MULTIPROCESSOR_SHARED_BYTES = 228 * 1024
 RESERVED_SHARED_BYTES = 1024  # for each program
+FP8 = "float8_e4m3fn"
 
 
 @pytest.fixture
@@ -40,6 +41,9 @@ def compile_kernel(card):
         {"head_size": 256},
         {"head_size": 256, "heads": 8, "kv_heads": 4, "words": 1, "page_size": 64},
         {"head_size": 256, "words": 4, "page_size": 64},
+        {"pool_dtype": FP8},
+        {"pool_dtype": FP8, "heads": 9, "kv_heads": 3, "head_size": 64, "page_size": 64},
+        {"pool_dtype": FP8, "head_size": 256, "page_size": 64},
     ],
     ids=str,
 )
@@ -53,10 +57,11 @@ def test_compiles_without_spills_or_a_copy_of_the_pool(compile_kernel, monkeypat
     assert memory.temp_size_in_bytes < memory.argument_size_in_bytes / 4
 
 
-def test_two_programs_fit_on_a_multiprocessor(compile_kernel, monkeypatch, tmp_path):
+@pytest.mark.parametrize("pool_dtype", ["bfloat16", FP8])
+def test_two_programs_fit_on_a_multiprocessor(compile_kernel, monkeypatch, tmp_path, pool_dtype):
     monkeypatch.setenv("MOSAIC_GPU_DUMP_MLIR_PASSES", "1")
     monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
-    compile_kernel(tokens=32, words=1)
+    compile_kernel(tokens=32, words=1, pool_dtype=pool_dtype)
     dumps = "".join(path.read_text(errors="replace") for path in tmp_path.iterdir())
     shared = max(map(int, re.findall(r"memref<(\d+)xi8", dumps)))
     assert 2**16 < shared < MULTIPROCESSOR_SHARED_BYTES // 2 - RESERVED_SHARED_BYTES

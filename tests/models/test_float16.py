@@ -12,6 +12,7 @@ from eaglejax.engine.weights import check_replaces
 from eaglejax.measure.shapes import abstract_setup
 from eaglejax.models import config as dtypes
 from eaglejax.models.layers import soft_cap
+from eaglejax.models.rope import Rotation
 from eaglejax.ops.matmul import project
 from tests.goldens import golden
 from tests.models.folders import llama, refused, write_folder
@@ -146,5 +147,6 @@ def test_a_query_that_overflows_is_not_hidden_by_scores_of_minus_infinity():
     attention = jax.tree.map(jnp.float16, golden().target.layers[0].self_attn)
     attention.q_proj.weight[...] = jnp.full_like(attention.q_proj.weight[...], -6e4)
     x = jnp.ones((1, attention.config.hidden_size), jnp.float16)
-    out, _ = attention(x, lambda q: q, lambda spec, memory, q, k, v: (jnp.exp(q), None), None)
+    no_rope = Rotation(*jnp.zeros((2, 1, 1, 0)))  # RoPE would itself make NaN of infinities
+    out, _ = attention(x, no_rope, lambda spec, memory, q, k, v: (jnp.exp(q), None), None)
     assert np.isnan(out).all()

@@ -10,6 +10,7 @@ import numpy as np
 
 from eaglejax.ops.attention import backends
 from eaglejax.ops.attention.layout import AttentionMetadata, pack_bits
+from eaglejax.ops.attention.norm_rope import HeadSettings, NormRope
 
 GARBAGE_PAGES = (-7, 2**30)
 
@@ -151,6 +152,17 @@ def abstract_arguments(
         jax.ShapeDtypeStruct((pages, kv_heads, page_size, 2 * head_size), pool_dtype or dtype),
         AttentionMetadata(*integers, jax.ShapeDtypeStruct((tokens, words), jnp.uint32)),
     )
+
+
+def abstract_layer(pairs=None, has_norms=True, settings=None, **shapes):
+    """Shapes for `norm_rope_attention`, but with the pool first."""
+    q, pool, metadata = abstract_arguments(**shapes)
+    tokens, _, size = q.shape
+    kv = jax.ShapeDtypeStruct((tokens, pool.shape[1], size), q.dtype)
+    angles = jax.ShapeDtypeStruct((tokens, 1, pairs or size // 2), "float32")
+    weight = jax.ShapeDtypeStruct((size,), q.dtype) if has_norms else None
+    norm_rope = NormRope(angles, angles, weight, weight, HeadSettings(1e-6, **settings or {}))
+    return pool, (q, kv, kv), norm_rope, (metadata.tree_start,) * 2, metadata
 
 
 def assert_close(out, expected):

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from eaglejax.models.attention import isolate_overflow
 from eaglejax.ops.attention import BACKENDS, paged_attention
 from eaglejax.ops.attention.layout import write_rows
+from eaglejax.ops.attention.norm_rope import isolate_overflow
 from tests.pallas.cases import (
     IDLE,
     MOSAIC_RUNS,
@@ -44,6 +44,12 @@ MOSAIC_CASES = {
     **{name: case for name, case in CASES.items() if case.head_size <= 256 and name != "float16"},
     "long contexts": replace(CASES["long contexts"], page_size=64),
     "wide window": Case((prompt(40, 250), tree(9, 300)), kv_heads=1, window=200, page_size=1024),
+    "FP8 pool": Case(
+        (prompt(5), decode(270), tree(13, 30)),
+        kv_heads=1,
+        head_size=128,
+        pool_dtype="float8_e4m3fn",
+    ),
     # Whole pages between the text and these nodes are unseen, so their entries are garbage.
     "drafting": Case(
         (tree(2, 130, drafted=200), prompt(4, cached=1), block(40, 110)), kv_heads=1, first_slot=1

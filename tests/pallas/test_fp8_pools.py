@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from eaglejax.models.attention import isolate_overflow
 from eaglejax.ops.attention import paged_attention
 from eaglejax.ops.attention.layout import write_rows
+from eaglejax.ops.attention.norm_rope import isolate_overflow
 from eaglejax.pallas.fp8 import widen_by_bits
 from tests.pallas.cases import IDLE, Case, assert_close, decode, prompt, tree
 from tests.pallas.lowered import H100, TPUS, assert_fits, lower_attention, tpu_kernels

@@ -16,7 +16,13 @@ from eaglejax.cpu import native
 from eaglejax.errors import EaglejaxError, unknown_name
 from eaglejax.ops.attention import xla
 from eaglejax.ops.attention.layout import AttentionMetadata, Pool
-from eaglejax.ops.dispatch import HOPPER_CAPABILITY, gpu_card, triton_unsupported_reason, warn_once
+from eaglejax.ops.dispatch import (
+    HOPPER_CAPABILITY,
+    HOPPER_JAX,
+    gpu_card,
+    triton_unsupported_reason,
+    warn_once,
+)
 
 Attend = Callable[[Array, Pool, AttentionMetadata, float], Array]
 
@@ -25,7 +31,7 @@ WITHOUT_MOSAIC = "auto without mosaic"  # what `auto` becomes if that kernel fai
 AUTOMATIC = ("auto", WITHOUT_MOSAIC)
 # `auto` takes the first that can run. "gpu" is the Triton kernel.
 PLATFORM_KERNELS = {"tpu": ("tpu",), "cuda": ("mosaic", "gpu"), "rocm": ("gpu",)}
-KERNEL_MODULES = {"tpu": "tpu", "gpu": "triton", "mosaic": "mosaic"}
+KERNEL_MODULES = {"gpu": "triton"}  # the others have their kernel's name
 KERNEL_DTYPES = {
     "cpu": ("bfloat16", "float32"),
     "tpu": ("bfloat16", "float32", "float8_e4m3fn"),
@@ -62,7 +68,7 @@ def choose(
     if compiled := kernel_on(platform, backend, q, pool, metadata):
         return kernel_attend(compiled)
     if backend not in (*AUTOMATIC, "xla"):
-        return partial(_import_kernel(backend).attend, interpret=True)
+        return partial(import_kernel(backend).attend, interpret=True)
     return _without_pallas(backend, platform, pool)
 
 
@@ -98,8 +104,16 @@ def kernel_on(
     return backend if backend in own else None
 
 
+def writes_in_mosaic(backend: str, platform: str) -> bool:
+    """Whether Mosaic GPU kernels write to the pools. A CPU interprets them only if asked to."""
+    is_wanted = backend == "mosaic" or (backend == "auto" and platform == "cuda")
+    if not is_wanted or jax.__version_info__ < HOPPER_JAX:
+        return False
+    return not (_import_error("mosaic") or _mosaic_unsupported_reason(platform))
+
+
 def kernel_attend(kernel: str) -> Attend:
-    return _import_kernel(kernel).attend
+    return import_kernel(kernel).attend
 
 
 def _first_supported(
@@ -124,10 +138,9 @@ def _attend_natively(
 def _unsupported_reason(
     kernel: str, platform: str, q: Array, pool: Pool, metadata: AttentionMetadata
 ) -> str | None:
-    try:
-        module = _import_kernel(kernel)
-    except ImportError as error:
-        return f"JAX {jax.__version__} lacks its Pallas back end ({error})"
+    if reason := _import_error(kernel):
+        return reason
+    module = import_kernel(kernel)
     if kernel == "mosaic":  # even its interpreter takes only what the card does
         return _mosaic_unsupported_reason(platform) or module.unsupported_reason(q, pool)
     if kernel not in PLATFORM_KERNELS.get(platform, ()):
@@ -149,5 +162,13 @@ def _mosaic_unsupported_reason(platform: str) -> str | None:
     return None
 
 
-def _import_kernel(name: str) -> ModuleType:
-    return importlib.import_module(f"eaglejax.pallas.attention.{KERNEL_MODULES[name]}")
+def _import_error(kernel: str) -> str | None:
+    try:
+        import_kernel(kernel)
+    except ImportError as error:
+        return f"JAX {jax.__version__} lacks its Pallas back end ({error})"
+    return None
+
+
+def import_kernel(name: str) -> ModuleType:
+    return importlib.import_module(f"eaglejax.pallas.attention.{KERNEL_MODULES.get(name, name)}")

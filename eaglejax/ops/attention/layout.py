@@ -11,7 +11,7 @@ dtype, which is exact, and computes as usual. On a CPU, XLA would convert a whol
 or write one row. So there the same bits are held as `FP8_BITS`, which only XLA's attention reads.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,7 @@ from eaglejax.quantised import FP8, to_fp8
 
 Pool = Float[Array, "pages kv_heads page_size row_size"]
 Indices = Int32[Array, "tokens"]
+Places = tuple[Indices, Indices]  # each slot's page and offset
 
 MAX_PAGE_BYTES = 2**21  # the TPU kernel copies whole pages to its vector memory
 WORD_BITS = 32
@@ -46,6 +47,20 @@ class AttentionMetadata:
     first_visible: Int32[Array, "tokens"]  # at most tree_start
     tree_start: Int32[Array, "tokens"]
     ancestors: UInt32[Array, "tokens words"]  # bit i is bit i % 32 of word i // 32
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Moves:
+    """Rows to copy within a pool, one a token. A new page past the pool's end drops that move.
+
+    A row moves only to an earlier slot of its own sequence, and a sequence's tokens are in order.
+    """
+
+    starts: Int32[Array, "sequences+1"]  # of each sequence's tokens
+    old: Places
+    new: Places
+    most: int = field(metadata={"static": True})  # only this many of a sequence's last tokens move
 
 
 def value_columns(pool: Pool, head_size: int, value_size: int) -> slice:

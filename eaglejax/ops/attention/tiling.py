@@ -54,29 +54,53 @@ def split_into_tiles(
     block_rows: int,
 ) -> tuple[Float[Array, "kv_heads rows head_size"], RowMasks, Tiles]:
     """Return the queries as rows padded to whole blocks, each row's mask, and the tiles."""
-    tokens, heads, head_size = q.shape
-    group = heads // kv_heads
-    padding = (0, -tokens * group % block_rows)
+    rows = tokens_to_rows(q, kv_heads, block_rows)
+    return rows, *masks_and_tiles(metadata, q.shape[1] // kv_heads, block_rows)
+
+
+def tokens_to_rows(
+    q: Float[Array, "tokens heads head_size"], kv_heads: int, block_rows: int
+) -> Float[Array, "kv_heads rows head_size"]:
+    tokens, _, head_size = q.shape
     rows = q.reshape(tokens, kv_heads, -1).swapaxes(0, 1).reshape(kv_heads, -1, head_size)
+    return jnp.pad(rows, [(0, 0), (0, -rows.shape[1] % block_rows), (0, 0)])
+
+
+def masks_and_tiles(
+    metadata: AttentionMetadata, group: int, block_rows: int
+) -> tuple[RowMasks, Tiles]:
+    """Lay out a batch whose tokens have `group` rows each. XLA does this once for all layers."""
+    tokens = len(metadata.tree_start)
+    padding = (0, -tokens * group % block_rows)
     masks = jnp.column_stack(
         [metadata.first_visible, metadata.tree_start, metadata.ancestors.view(jnp.int32)]
     )
     masks = jnp.pad(jnp.repeat(masks, group, axis=0), [padding, (0, 0)])
-    tiles = _find_tiles(
-        metadata.query_starts * group, metadata.kv_lengths, masks, tokens, block_rows
-    )
-    return jnp.pad(rows, [(0, 0), padding, (0, 0)]), masks, tiles
+    return masks, _find_tiles(metadata, group, block_rows)
 
 
 def rows_to_tokens(
     rows: Float[Array, "kv_heads rows value_size"], q: Array, metadata: AttentionMetadata
 ) -> Float[Array, "tokens heads value_size"]:
     """Put results in the order and dtype of `q`, zeroing the padding that no tile wrote."""
-    tokens, heads, _ = q.shape
-    kv_heads = len(rows)
-    out = rows[:, : tokens * heads // kv_heads].reshape(kv_heads, tokens, -1).swapaxes(0, 1)
-    live = jnp.arange(tokens) < metadata.query_starts[-1]
-    return jnp.where(live[:, None, None], out.reshape(tokens, heads, -1), 0).astype(q.dtype)
+    return _tokens_first(jnp.where(_is_live(metadata), _by_group(rows, q), 0), q)
+
+
+def _by_group(
+    rows: Float[Array, "kv_heads rows *rest"], q: Array
+) -> Float[Array, "kv_heads tokens group *rest"]:
+    (tokens, heads, _), (kv_heads, _, *rest) = q.shape, rows.shape
+    return rows[:, : tokens * heads // kv_heads].reshape(kv_heads, tokens, -1, *rest)
+
+
+def _tokens_first(
+    groups: Float[Array, "kv_heads tokens group width"], q: Array
+) -> Float[Array, "tokens heads width"]:
+    return groups.astype(q.dtype).swapaxes(0, 1).reshape(*q.shape[:2], -1)
+
+
+def _is_live(metadata: AttentionMetadata) -> Bool[Array, "tokens 1 1"]:
+    return (jnp.arange(len(metadata.tree_start)) < metadata.query_starts[-1])[:, None, None]
 
 
 def visible(
@@ -92,33 +116,46 @@ def visible(
     return sees
 
 
-def _find_tiles(
-    row_starts: Int32[Array, "sequences+1"],
-    kv_lengths: Int32[Array, "sequences"],
-    masks: RowMasks,
-    tokens: int,
-    block_rows: int,
-) -> Tiles:
-    starts, ends = row_starts[:-1], row_starts[1:]
+def _find_tiles(metadata: AttentionMetadata, group: int, block_rows: int) -> Tiles:
+    tokens, words = metadata.ancestors.shape
+    starts, ends = metadata.query_starts[:-1] * group, metadata.query_starts[1:] * group
     end_blocks = -(-ends // block_rows)
     tile_ends = jnp.cumsum(jnp.where(ends > starts, end_blocks - starts // block_rows, 0))
 
     # Each sequence with a query opens a tile, and so does each later block.
-    blocks = masks.reshape(-1, block_rows, masks.shape[1])
-    tile = jnp.arange(min(len(starts), tokens) + len(blocks) - 1)
+    blocks = -(-tokens * group // block_rows)
+    tile = jnp.arange(min(len(starts), tokens) + blocks - 1)
     is_live = tile < tile_ends[-1]
     sequence = jnp.where(is_live, (tile[:, None] >= tile_ends).sum(1), 0)
     block = jnp.where(is_live, end_blocks[sequence] - (tile_ends[sequence] - tile), 0)
     first_row = jnp.maximum(starts[sequence], block * block_rows)
     end_row = jnp.where(is_live, jnp.minimum(ends[sequence], (block + 1) * block_rows), first_row)
 
-    rows = block[:, None] * block_rows + jnp.arange(block_rows)
-    owned = (rows >= first_row[:, None]) & (rows < end_row[:, None])
-    fields = blocks[block]
-    tree_end = fields[..., TREE_START] + WORD_BITS * (masks.shape[1] - FIRST_WORD)
-    end_slot = jnp.minimum(jnp.where(owned, tree_end, 0).max(1), kv_lengths[sequence])
-    first_slot = jnp.where(owned, fields[..., FIRST_VISIBLE], end_slot[:, None]).min(1)
+    (first_slot, _), (_, last_root) = slot_bounds(metadata, first_row, end_row, group, block_rows)
+    tree_end = jnp.where(is_live, last_root + WORD_BITS * words, 0)
+    end_slot = jnp.minimum(tree_end, metadata.kv_lengths[sequence])
+    first_slot = jnp.minimum(first_slot, end_slot)
     return Tiles(tile_ends[-1:], sequence, block, first_row, end_row, first_slot, end_slot)
+
+
+def slot_bounds(
+    metadata: AttentionMetadata,
+    first_row: Int32[Array, "tiles"],
+    end_row: Int32[Array, "tiles"],
+    group: int,
+    block_rows: int,
+) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+    """Return the least and greatest `first_visible` in each tile, and the same of `tree_start`.
+
+    They take one reduction, and so one kernel, however many callers there are.
+    """
+    rows = jnp.minimum(first_row[:, None] + jnp.arange(block_rows), end_row[:, None] - 1)
+    tokens = lax.div(rows, group)
+    first, root = (
+        x.take(tokens, mode="clip") for x in (metadata.first_visible, metadata.tree_start)
+    )
+    peaks = jnp.stack([-first, first, -root, root]).max(-1)
+    return (-peaks[0], peaks[1]), (-peaks[2], peaks[3])
 
 
 class Softmax(NamedTuple):
@@ -186,14 +223,19 @@ class Splits:
         self,
         log_totals: Float32[Array, "kv_heads rows room"],
         results: Float32[Array, "kv_heads rows room width"],
-    ) -> Float32[Array, "kv_heads rows width"]:
-        """Weigh each split's result by its softmax total. Splits past `count` may hold anything.
+        q: Array,
+        metadata: AttentionMetadata,
+    ) -> Float[Array, "tokens heads width"]:
+        """Average the splits' results by their softmax totals, in the order and dtype of `q`.
 
-        With the axes in this order, XLA makes one kernel of it.
+        Padding, and splits past `count`, may hold anything. With the axes and the operations in
+        this order, XLA makes one kernel of it.
         """
-        written = jnp.arange(self.room) < self.count
-        shares = jax.nn.softmax(jnp.where(written, log_totals, MASKED))
-        return jnp.where(written[:, None], shares[..., None] * results, 0).sum(-2)
+        log_totals, results = _by_group(log_totals, q), _by_group(results, q)
+        written = _is_live(metadata) & (jnp.arange(self.room) < self.count)
+        if self.room > 1:
+            results *= jax.nn.softmax(jnp.where(written, log_totals, MASKED))[..., None]
+        return _tokens_first(jnp.where(written[..., None], results, 0).sum(-2), q)
 
 
 def nth_job(index: Index, kv_heads: int, splits: Index) -> tuple[Index, Index, Index]:

@@ -33,7 +33,7 @@ from eaglejax.ops.matmul.streaming_weight import (
 )
 from eaglejax.quantised import FP8, QuantisedWeight
 
-KERNEL, KERNEL_JAX = "eaglejax.pallas.streaming", (0, 11, 2)
+KERNEL, KERNEL_JAX = "eaglejax.pallas.streaming", dispatch.HOPPER_JAX
 TITLE = "the streaming matmul"
 MAX_PACKED_TOKENS = 128  # past this, arithmetic is the limit, and a stored copy is faster
 

@@ -5,7 +5,6 @@ device. XLA then merges the splits' softmaxes. The kernel itself is in `mosaic_k
 """
 
 import math
-import threading
 from functools import partial
 from typing import Any
 
@@ -14,10 +13,14 @@ import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from eaglejax.ops.attention.layout import AttentionMetadata, Pool
-from eaglejax.ops.attention.tiling import Splits, rows_to_tokens, split_into_tiles
+from eaglejax.ops.attention.layout import AttentionMetadata, Places, Pool
+from eaglejax.ops.attention.norm_rope import Heads, NormRope
+from eaglejax.ops.attention.tiling import Splits, masks_and_tiles, tokens_to_rows
 from eaglejax.pallas.attention import mosaic_kernel
-from eaglejax.pallas.attention.mosaic_jobs import BLOCK_ROWS, Inputs, Sizes, find_spans
+from eaglejax.pallas.attention.mosaic_jobs import BLOCK_ROWS, Inputs, Sizes, find_spans, join_plan
+from eaglejax.pallas.attention.mosaic_refs import interpreted
+from eaglejax.pallas.attention.mosaic_write import norm_rope_write
+from eaglejax.quantised import FP8
 
 HEAD_SIZES = (64, 128, 256)
 MIN_PAGE_SIZE, MAX_PAGE_SIZE = 16, 1024
@@ -26,16 +29,14 @@ BLOCK_SLOTS = 64  # a multiple of 64
 STAGES = 3  # blocks in shared memory, at least 2: one in use, the others on their way
 MAX_PROGRAMS = 264  # an H100 holds two on each multiprocessor, at head size 128
 
-_ONE_INTERPRETER = threading.Lock()  # its simulated memory is global
-
 
 def unsupported_reason(q: Array, pool: Pool) -> str | None:
     """Why the kernel cannot run on these shapes, if it cannot."""
     _, _, page_size, width = pool.shape
     if q.dtype != jnp.bfloat16:
         return f"the queries are {q.dtype}, not bfloat16"
-    if pool.dtype != jnp.bfloat16:
-        return f"the cache is {pool.dtype}, not bfloat16"
+    if pool.dtype not in (jnp.bfloat16, FP8):
+        return f"the cache is {pool.dtype}, not bfloat16 or FP8"
     if width // 2 not in HEAD_SIZES:
         return f"head size {width // 2} is not one of {HEAD_SIZES}"
     if page_size.bit_count() != 1 or not MIN_PAGE_SIZE <= page_size <= MAX_PAGE_SIZE:
@@ -53,16 +54,46 @@ def attend(
 ) -> Float[Array, "tokens heads head_size"]:
     """Run the kernel. `interpret` is a flag, or the interpreter's parameters."""
     if interpret is True:
-        return _interpret(q, pool, metadata, scale)
+        return interpreted(attend, q, q, pool, metadata, scale=scale)
+    rows = tokens_to_rows(q, pool.shape[1], BLOCK_ROWS)
+    return _attend_rows(rows, q, pool, metadata, scale, interpret)
+
+
+def norm_rope_attend(
+    qkv: tuple[Heads, Heads, Heads],
+    norm_rope: NormRope,
+    pool: Pool,
+    places: Places,
+    metadata: AttentionMetadata,
+    scale: float,
+    interpret: Any = False,
+) -> tuple[Heads, Pool]:
+    """Run the kernel on the rows that `norm_rope_write` makes, which need no transpose."""
+    if interpret is True:
+        arrays = qkv, norm_rope, pool, places, metadata
+        return interpreted(norm_rope_attend, (qkv[0], pool), *arrays, scale=scale)
+    rows, pool = norm_rope_write(qkv, norm_rope, pool, places, interpret)
+    return _attend_rows(rows, qkv[0], pool, metadata, scale, interpret), pool
+
+
+def _attend_rows(
+    rows: Float[Array, "kv_heads rows head_size"],
+    q: Heads,
+    pool: Pool,
+    metadata: AttentionMetadata,
+    scale: float,
+    interpret: Any,
+) -> Heads:
+    """Attend with these rows. `q` only gives the result's shape and dtype."""
     _, kv_heads, page_size, _ = pool.shape
-    rows, masks, tiles = split_into_tiles(q, kv_heads, metadata, BLOCK_ROWS)
+    group = q.shape[1] // kv_heads
+    masks, tiles = masks_and_tiles(metadata, group, BLOCK_ROWS)
     max_slots = metadata.page_table.shape[1] * page_size
     splits = Splits.of(tiles, kv_heads, rows.shape[1] // BLOCK_ROWS, max_slots)
-    spans = find_spans(tiles, masks, BLOCK_SLOTS)
-    rows = rows.astype(pool.dtype)
-    inputs = Inputs(tiles, spans, splits.count, metadata.page_table, rows, masks.T, pool)
+    plan = join_plan(tiles, find_spans(tiles, metadata, group, BLOCK_SLOTS), splits.count)
+    inputs = Inputs(plan, metadata.page_table, rows, masks.T, pool)
     parts = _attend_splits(inputs, q.shape, splits.room, scale, interpret)
-    return rows_to_tokens(splits.merge(*parts), q, metadata)
+    return splits.merge(*parts, q, metadata)
 
 
 def _attend_splits(
@@ -81,7 +112,7 @@ def _attend_splits(
         block_slots=BLOCK_SLOTS,
         stages=STAGES,
         # Not one for each possible job: even an idle program waits its turn for shared memory.
-        programs=min(MAX_PROGRAMS, len(inputs.tiles.block) * kv_heads * most_splits),
+        programs=min(MAX_PROGRAMS, inputs.plan.shape[1] * kv_heads * most_splits),
         row_unit=math.gcd(group, BLOCK_ROWS),
     )
     out = partial(jax.ShapeDtypeStruct, dtype=jnp.float32)
@@ -101,25 +132,3 @@ def _attend_splits(
         kernel_name="paged_tree_attention",
     )(inputs._replace(pool=inputs.pool.reshape(-1, sizes.copy_slots, width)))
     return log_totals.max(-1), results  # XLA would not fuse a slice with the merge
-
-
-def interpreter(**options: Any) -> Any:
-    """Make the parameters of JAX's Mosaic GPU interpreter, which has no public name."""
-    from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
-
-    return InterpretGPUParams(**options)
-
-
-def _interpret(q: Array, pool: Pool, metadata: AttentionMetadata, scale: float) -> Array:
-    """Interpret the kernel in a callback: attention does not declare the interpreter's effects."""
-
-    def run(*arrays: Any) -> Array:
-        with _ONE_INTERPRETER:
-            return jax.block_until_ready(_interpreted(*arrays, scale))
-
-    return jax.pure_callback(run, jax.ShapeDtypeStruct(q.shape, q.dtype), q, pool, metadata)
-
-
-@partial(jax.jit, static_argnums=3)
-def _interpreted(q: Array, pool: Pool, metadata: AttentionMetadata, scale: float) -> Array:
-    return attend(q, pool, metadata, scale, interpreter())

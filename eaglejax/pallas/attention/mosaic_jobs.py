@@ -12,7 +12,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Int32
 
-from eaglejax.ops.attention.tiling import FIRST_VISIBLE, TREE_START, Index, RowMasks, Tiles, nth_job
+from eaglejax.ops.attention.layout import AttentionMetadata
+from eaglejax.ops.attention.tiling import Index, Tiles, nth_job, slot_bounds
 
 Ref = Any
 
@@ -50,9 +51,7 @@ class Spans(NamedTuple):
 class Inputs(NamedTuple):
     """The kernel's operands: arrays outside it, and references inside."""
 
-    tiles: Tiles
-    spans: Spans
-    splits: Ref
+    plan: Ref  # from `join_plan`
     table: Ref
     q: Ref  # [kv_heads, rows, key_size]
     masks: Ref  # [fields, rows]
@@ -79,24 +78,34 @@ class Job(NamedTuple):
         return lax.select(wraps, block - self.steps, block) * sizes.block_slots
 
 
-def find_spans(tiles: Tiles, masks: RowMasks, block_slots: int) -> Spans:
+def find_spans(tiles: Tiles, metadata: AttentionMetadata, group: int, block_slots: int) -> Spans:
     """Find the blocks of slots that each tile reads, and which of them are clear."""
-    fields = masks.reshape(-1, BLOCK_ROWS, masks.shape[1])[tiles.block]
-    rows = tiles.block[:, None] * BLOCK_ROWS + jnp.arange(BLOCK_ROWS)
-    owned = (rows >= tiles.first_row[:, None]) & (rows < tiles.end_row[:, None])
-    first_clear = jnp.where(owned, fields[..., FIRST_VISIBLE], 0).max(1)
-    end_clear = jnp.where(owned, fields[..., TREE_START], tiles.end_slot[:, None]).min(1)
+    bounds = slot_bounds(metadata, tiles.first_row, tiles.end_row, group, BLOCK_ROWS)
+    (_, first_clear), (end_clear, _) = bounds
     return Spans(
         first=tiles.first_slot // block_slots,
         first_clear=pl.cdiv(first_clear, block_slots),
-        end_clear=end_clear // block_slots,
+        end_clear=jnp.minimum(end_clear, tiles.end_slot) // block_slots,
         end=pl.cdiv(tiles.end_slot, block_slots),
     )
 
 
-def find_job(inputs: Inputs, index: Index, splits: Index, sizes: Sizes) -> Job:
+def join_plan(
+    tiles: Tiles, spans: Spans, splits: Int32[Array, "1"]
+) -> Int32[Array, "fields tiles"]:
+    """Stack these as one operand, since XLA would launch a kernel to compute each."""
+    return jnp.stack(jnp.broadcast_arrays(splits, *tiles, *spans))
+
+
+def split_plan(plan: Ref) -> tuple[Tiles, Spans, Ref]:
+    """Undo `join_plan`, in the kernel."""
+    splits, *fields = (plan.at[field] for field in range(plan.shape[0]))
+    return Tiles(*fields[: len(Tiles._fields)]), Spans(*fields[len(Tiles._fields) :]), splits
+
+
+def find_job(tiles: Tiles, spans: Spans, index: Index, splits: Index, sizes: Sizes) -> Job:
     tile, head, split = nth_job(index, sizes.kv_heads, splits)
-    tiles, span = inputs.tiles, Spans(*(ref[tile] for ref in inputs.spans))
+    span = Spans(*(ref[tile] for ref in spans))
     blocks = span.end - span.first
     first, end = (span.first + lax.div(blocks * edge, splits) for edge in (split, split + 1))
     first_clear = jnp.minimum(jnp.maximum(span.first_clear, first), end)

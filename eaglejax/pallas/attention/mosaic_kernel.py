@@ -9,7 +9,6 @@ import math
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
@@ -17,7 +16,17 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Bool, Float32
 
 from eaglejax.ops.attention.tiling import MASKED, Index, divide, visible
-from eaglejax.pallas.attention.mosaic_jobs import BLOCK_ROWS, Inputs, Job, Ref, Sizes, find_job
+from eaglejax.pallas.attention.mosaic_jobs import (
+    BLOCK_ROWS,
+    Inputs,
+    Job,
+    Ref,
+    Sizes,
+    find_job,
+    split_plan,
+)
+from eaglejax.pallas.attention.mosaic_refs import load, store
+from eaglejax.quantised import FP8
 
 Shape = tuple[int, ...]
 
@@ -25,6 +34,8 @@ MASK_ROWS = 8  # rows whose masks are expanded at a time; more would take too ma
 TOTAL_WIDTH = 32  # a row's total is repeated, to fill the 128 bytes that a copy must start on
 MATRIX = plgpu.Layout.WGMMA
 SWIZZLED = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))  # as wgmma reads
+SWIZZLED_FP8 = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(64))
+WIDEN_COLUMNS = 64
 
 
 class Running(NamedTuple):
@@ -44,19 +55,24 @@ def barriers(sizes: Sizes) -> list[Any]:
 def do_jobs(
     inputs: Inputs, log_totals: Ref, results: Ref, *landed: Ref, sizes: Sizes, scale: float
 ) -> None:
-    program, splits = lax.axis_index("program"), inputs.splits[0]
-    jobs = inputs.tiles.live[0] * splits * sizes.kv_heads
+    tiles, spans, count = split_plan(inputs.plan)
+    program, splits = lax.axis_index("program"), count[0]
+    jobs = tiles.live[0] * splits * sizes.kv_heads
     width = sizes.key_size + sizes.value_size
-    operand = partial(plgpu.SMEM, dtype=inputs.pool.dtype, transforms=SWIZZLED)
+    operand = partial(plgpu.SMEM, dtype=inputs.q.dtype, transforms=SWIZZLED)
+    buffers = [operand((sizes.stages, sizes.block_slots, width))]
+    if inputs.pool.dtype == FP8:
+        narrow = plgpu.SMEM(buffers[0].shape, FP8, transforms=SWIZZLED_FP8)
+        buffers = [narrow, operand((sizes.block_slots, width))]
 
     @pl.loop(0, pl.cdiv(jobs - program, sizes.programs))
     def do_job(turn: Index) -> None:
-        job = find_job(inputs, program + turn * sizes.programs, splits, sizes)
+        job = find_job(tiles, spans, program + turn * sizes.programs, splits, sizes)
         # The two scopes take the same shared memory, one after the other.
         running = pl.run_scoped(
             partial(_attend, inputs, job, sizes, scale, *landed),
             operand((1, BLOCK_ROWS, sizes.key_size)),
-            operand((sizes.stages, sizes.block_slots, width)),
+            *buffers,
         )
         pl.run_scoped(
             partial(_store, job, running, sizes, (log_totals, results)),
@@ -74,6 +90,7 @@ def _attend(
     landed: Ref,
     q: Ref,
     stages: Ref,
+    wide: Ref | None = None,
 ) -> Running:
     """Attend over a job's slots. Each of its steps, and no other, is fetched and awaited once."""
     fetch = partial(_fetch, inputs, job, sizes, stages, landed)
@@ -84,9 +101,11 @@ def _attend(
 
     def absorb(step: Index, running: Running, masked: bool) -> Running:
         stage, first_slot = lax.rem(step, sizes.stages), job.first_slot(step, sizes)
-        keys = stages.at[stage, :, : sizes.key_size]
-        values = stages.at[stage, :, sizes.key_size :]
+        block = stages.at[stage] if wide is None else wide
+        keys, values = block.at[:, : sizes.key_size], block.at[:, sizes.key_size :]
         plgpu.barrier_wait(landed.at[stage])
+        if wide is not None:
+            _widen(stages.at[stage], wide)
         if masked:
             _zero_unseen(inputs, job, first_slot, values)
 
@@ -131,6 +150,15 @@ def _fetch(inputs: Inputs, job: Job, sizes: Sizes, stages: Ref, landed: Ref, ste
             plgpu.copy_gmem_to_smem(inputs.pool.at[index], target, landed.at[stage])
 
 
+def _widen(narrow: Ref, wide: Ref) -> None:
+    """Convert a block of FP8 rows to the queries' dtype, a few columns at a time."""
+    for start in range(0, wide.shape[1], WIDEN_COLUMNS):
+        columns = pl.ds(start, WIDEN_COLUMNS)
+        codes = load(narrow.at[:, columns], MATRIX, optimized=True)
+        wide[:, columns] = codes.astype(jnp.float32).astype(wide.dtype)  # Hopper has no direct way
+    plgpu.commit_smem()
+
+
 def _sees(
     inputs: Inputs, job: Job, first_row: Index, first_slot: Index, shape: Shape, row_axis: int
 ) -> Bool[Array, "_ _"]:
@@ -138,7 +166,7 @@ def _sees(
 
     def field(index: int) -> Array:
         ref = inputs.masks.at[index, pl.ds(first_row, shape[row_axis])]
-        return _spread(_load(ref, MATRIX.reduce(1 - row_axis)), shape, row_axis)
+        return _spread(load(ref, MATRIX.reduce(1 - row_axis)), shape, row_axis)
 
     slots = first_slot + _iota(shape, 1 - row_axis)
     fields = [field(index) for index in range(inputs.masks.shape[0])]
@@ -182,8 +210,8 @@ def _store(job: Job, running: Running, sizes: Sizes, outs: tuple[Ref, Ref], *sta
     log_total, result = staged
     total = jnp.maximum(running.total, 1)  # as `Softmax.result` explains
     logarithm = running.peak * math.log(2) + jnp.log(total)
-    _store_unswizzled(log_total, _spread(logarithm, log_total.shape))
-    _store_unswizzled(result, running.weighted * _spread(1 / total, result.shape))
+    store(log_total, _spread(logarithm, log_total.shape))
+    store(result, running.weighted * _spread(1 / total, result.shape))
     plgpu.commit_smem()
 
     def copy(count: int, index: Index) -> None:
@@ -197,18 +225,6 @@ def _store(job: Job, running: Running, sizes: Sizes, outs: tuple[Ref, Ref], *sta
         pl.loop(0, whole)(partial(copy, BLOCK_ROWS))
     pl.loop(0, lax.div(rest, sizes.row_unit))(partial(copy, sizes.row_unit))
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-
-
-def _load(ref: Ref, layout: Any) -> Array:
-    index = [()] if jax.__version_info__ < (0, 11) else []  # required at first, refused later
-    return plgpu.load(ref, *index, layout=layout, optimized=False)
-
-
-def _store_unswizzled(ref: Ref, value: Array) -> None:
-    if hasattr(plgpu, "store"):  # such a JAX allows bank conflicts only on request
-        plgpu.store(ref, value, optimized=False)
-    else:
-        ref[...] = value
 
 
 def _iota(shape: Shape, axis: int) -> Array:

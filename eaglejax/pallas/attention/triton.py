@@ -24,7 +24,6 @@ from eaglejax.ops.attention.tiling import (
     Splits,
     Tiles,
     nth_job,
-    rows_to_tokens,
     split_into_tiles,
     visible,
 )
@@ -66,7 +65,7 @@ def attend(
     splits = Splits.of(tiles, kv_heads, rows.shape[1] // block_rows, max_slots)
     out = partial(jax.ShapeDtypeStruct, dtype=jnp.float32)
     each_split = *rows.shape[:2], splits.room
-    parts = pl.pallas_call(
+    log_totals, results = pl.pallas_call(
         partial(_kernel, block_rows=block_rows, block_slots=block_slots, scale=scale),
         out_shape=(out(each_split), out((*each_split, head_size))),
         grid=(splits.most_jobs(len(tiles.block), kv_heads),),
@@ -75,7 +74,7 @@ def attend(
         interpret=interpret,
         name="paged_tree_attention",
     )(tiles, splits.count, metadata.page_table, rows, masks, pool)
-    return rows_to_tokens(splits.merge(*parts), q, metadata)
+    return splits.merge(log_totals, results, q, metadata)
 
 
 def _block_size(wanted: int) -> int:
