@@ -19,7 +19,8 @@ from eaglejax import SamplingParams
 from eaglejax.compile.cache import CompileCache
 from eaglejax.config import TreeShape
 from eaglejax.engine.args import EngineArgs
-from eaglejax.engine.loading import LoadedModels
+from eaglejax.engine.loading import LoadedModels, prepared
+from eaglejax.engine.memory import Capacity
 from eaglejax.engine.policy import SpeculationPolicy
 from eaglejax.engine.runner import Runner
 from eaglejax.engine.scheduler_output import SchedulerOutput
@@ -60,6 +61,10 @@ class TimedLLM:
     @property
     def loaded(self) -> LoadedModels:
         return self.llm._engine.loaded
+
+    @property
+    def capacity(self) -> Capacity:
+        return self.llm._engine.capacity
 
     def seconds(self, requests: int, prompt: int, answer: int, sampling: Sampling) -> float:
         """Time `LLM.generate` on new random prompts, which the prefix cache cannot shorten."""
@@ -117,13 +122,16 @@ def random_llm(
     kernels: set[str] = set()
     cached, speculation = CompileCache.program, own_drafter(preset) if drafts else None
 
+    def load_models(args: EngineArgs) -> LoadedModels:
+        return prepared(random_models(preset, args), args.weight_format)
+
     def program(cache: CompileCache, region: str, key: Any, lower: Callable) -> Any:
         built = lower().compile(xla_options) if xla_options else cached(cache, region, key, lower)
         kernels.update(kernels_in(built.as_text()))
         return built
 
     with (
-        patch("eaglejax.engine.engine.load_models", partial(random_models, preset)),
+        patch("eaglejax.engine.engine.load_models", load_models),
         patch.object(CompileCache, "program", program),
         eaglejax.LLM(preset, speculative_config=speculation, **arguments) as llm,
     ):
@@ -146,9 +154,10 @@ def _recorded_dispatches() -> Iterator[list[Dispatch]]:
 
 
 @contextmanager
-def random_pair(preset: str) -> Iterator[LoadedModels]:
+def random_pair(preset: str, quantization: str | None = None) -> Iterator[LoadedModels]:
     """Give a target and head like those of `load_target` and `load_head`, and then free them."""
-    loaded = random_models(preset, EngineArgs(speculative_config=own_drafter(preset)))
+    args = EngineArgs(speculative_config=own_drafter(preset), quantization=quantization)
+    loaded = random_models(preset, args)
     try:
         yield loaded
     finally:
@@ -169,19 +178,24 @@ class Rollout:
         prompt: int,
         answer: int,
         xla_options: Mapping[str, Any] | None = None,
+        weight_format: str = "auto",
     ) -> None:
         vocab_size, (head, config) = loaded.target.config.vocab_size, drafter_for(loaded, nodes)
         prompts = np.random.default_rng(0).integers(0, vocab_size, (batch, prompt), np.int32)
         self._arguments = loaded.target, head, prompts, np.full(batch, prompt, np.int32)
         self._no_eos = np.full(batch, vocab_size, np.int32)
-        generate = partial(eaglejax.generate, max_new_tokens=answer, speculative_config=config)
+        fixed = {"speculative_config": config, "weight_format": weight_format}
+        generate = partial(eaglejax.generate, max_new_tokens=answer, **fixed)
         jitted = jax.jit(generate, compiler_options=eaglejax.compiler_options())
         lowered = jitted.lower(*self._arguments, **_traced(GREEDY), eos_token_ids=self._no_eos)
         self._program = lowered.compile(xla_options)
         self.kernels = listed(kernels_in(self._program.as_text()))
 
     def seconds_per_round(self, sampling: Sampling = GREEDY) -> float:
-        """Time a round: a whole call, less one that ends after its prefill, over the rounds."""
+        return self.seconds(sampling)[1]
+
+    def seconds(self, sampling: Sampling = GREEDY) -> tuple[float, float]:
+        """Time a call that ends after its prefill, and each round that a whole call adds."""
         call = partial(self._program, *self._arguments, **_traced(sampling))
 
         def timed(eos: np.ndarray) -> tuple[float, Any]:
@@ -192,7 +206,8 @@ class Rollout:
         whole, out = timed(self._no_eos)
         if out.failed.any():
             raise RuntimeError("`generate` could not sample a valid token")
-        return (whole - timed(out.tokens[:, 0])[0]) / int(out.rounds.max())
+        start = timed(out.tokens[:, 0])[0]
+        return start, (whole - start) / int(out.rounds.max())
 
 
 def drafter_for(loaded: LoadedModels, nodes: int | None) -> tuple[Any, dict[str, Any] | None]:

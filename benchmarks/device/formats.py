@@ -1,24 +1,20 @@
 """At batch 1, time `LLM`'s plain step and 32-node round with one format of weights or of KV."""
 
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
-
-import jax
 
 from benchmarks.device.callers import random_llm
 from benchmarks.device.report import Row
-from benchmarks.device.sizes import FORMATS, Sizes, quantised_preset
+from benchmarks.device.sizes import FORMATS, Sizes
+from eaglejax.models.sharding import bytes_on_each_device
 
 
 def measure(sizes: Sizes, name: str) -> Iterator[Row]:
     chosen = FORMATS[name]
-    with tempfile.TemporaryDirectory() as folder:
-        preset = quantised_preset(sizes.large, chosen.checkpoint, Path(folder))
+    with chosen.preset(sizes.large) as preset:
         for nodes, target_ms in zip((1, sizes.nodes[0]), chosen.target_ms, strict=True):
             with random_llm(preset, drafts=nodes > 1, **chosen.arguments) as llm:
                 taken = llm.round(nodes, 1, sizes.context, sizes.rounds)
-                held = sum(weight.nbytes for weight in jax.tree.leaves(llm.loaded.target))
+                held = bytes_on_each_device(llm.loaded.target)
                 yield {
                     "Format": name,
                     "Nodes": taken.tree.size,

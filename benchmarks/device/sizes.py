@@ -1,6 +1,8 @@
 """The models and sizes of each step: for a real device, or for a rehearsal on a CPU."""
 
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -35,6 +37,19 @@ class Format(NamedTuple):
     checkpoint: Mapping[str, Any] | None = None  # its `quantization_config`
     target_ms: tuple[float | None, float | None] = (None, None)  # a plain step; a 32-node round
 
+    @contextmanager
+    def preset(self, name: str) -> Iterator[str]:
+        """Give a config file for the preset's target as this kind of checkpoint."""
+        if self.checkpoint is None:
+            yield name
+            return
+        preset = read_config(name)
+        preset.shapes["target"]["quantization_config"] = dict(self.checkpoint)
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder) / "quantised.yaml"
+            path.write_text(yaml.dump(preset.arguments | {"shapes": preset.shapes}))
+            yield str(path)
+
 
 BLOCK_FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128}
@@ -47,6 +62,7 @@ FORMATS = {
     "stored": Format({"weight_format": "stored"}),
     "fp8-kv": Format({"kv_cache_dtype": "fp8"}),
 }
+PACKED_FORMATS = ("12bit", "fp8", "block-fp8", "int8", "4bit")  # the first is stored as bfloat16
 
 
 @dataclass(frozen=True)
@@ -66,6 +82,7 @@ class Sizes:
     rollout_batches: tuple[int, ...] = (8, 64)
     rollout_context: int = 256
     rollout_answer: int = 128
+    matmul_tokens: tuple[int, ...] = (1, 32, 128, 512)
     attention_contexts: tuple[int, ...] = (512, 2048, 8192, 32768)
     attention_layers: int = 32
     copy_bytes: int = 2**31
@@ -95,23 +112,12 @@ class Sizes:
             rollout_batches=(2,),
             rollout_context=16,
             rollout_answer=8,
+            matmul_tokens=(1,),
             attention_contexts=(512,),
             attention_layers=1,
             copy_bytes=2**20,
             is_rehearsal=True,
         )
-
-
-def quantised_preset(name: str, quantization_config: Mapping[str, Any] | None, folder: Path) -> str:
-    """Write a config file for the preset's target as a quantised checkpoint, if one is given."""
-    if quantization_config is None:
-        return name
-    preset = read_config(name)
-    preset.shapes["target"]["quantization_config"] = dict(quantization_config)
-    (path := folder / "quantised.yaml").write_text(
-        yaml.dump(preset.arguments | {"shapes": preset.shapes})
-    )
-    return str(path)
 
 
 def tiny_preset(name: str, folder: Path) -> str:

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import jax
 import pytest
 
-from benchmarks.device import callers, sampling, step
+from benchmarks.device import callers, matmul, sampling, step
 from benchmarks.device.__main__ import steps_named
 from benchmarks.device.callers import kernels_in, random_llm
 from benchmarks.device.report import section
@@ -67,7 +67,21 @@ def test_a_format_reaches_the_weights(rehearse):
 
 def test_the_crowd_and_the_long_prompt_are_served(rehearse):
     works = ["`warm_up`", "3 requests of 8 + 8 tokens", "A prompt of 40 tokens"]
-    assert rehearse("throughput", "Work") == [(work,) for work in works]
+    assert rehearse("throughput:defaults", "Work") == [(work,) for work in works]
+
+
+def test_wrong_products_fail_the_check_and_right_ones_do_not(rehearse, monkeypatch):
+    monkeypatch.setattr(matmul, "PACKED_FORMATS", ("12bit",))
+    monkeypatch.setattr(matmul, "PASSES", 1)
+    assert rehearse("matmul", "Format", "Largest difference, %") == [("12bit", 0)]
+
+    def swapped(sizes, name, layer=matmul._layer):
+        stored, packed = layer(sizes, name)
+        return [group[::-1] for group in stored], packed
+
+    monkeypatch.setattr(matmul, "_layer", swapped)
+    with pytest.raises(SystemExit, match="wrong"):
+        rehearse("matmul")
 
 
 def test_each_sampler_is_timed_at_each_batch_size(rehearse):
