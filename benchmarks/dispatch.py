@@ -1,4 +1,4 @@
-"""Time the host's dispatch of a round, against two empty calls that take the same arrays.
+"""Time the host's dispatch of a round, against an empty call that takes the same arrays.
 
     python -m benchmarks.dispatch
 
@@ -9,73 +9,57 @@ are the calling thread's CPU time, since the device's threads start work before 
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
 import jax
 import numpy as np
 
-from benchmarks.device.harness import STEPS, Decoder
-from eaglejax.engine.args import EngineArgs
-from eaglejax.engine.loading import load_models
-from eaglejax.engine.programs import FlatState, Step, step_weights
+from eaglejax import LLM, SamplingParams
+from eaglejax.engine.programs import FlatState, step_weights
 from eaglejax.engine.scheduler_output import SchedulerOutput
+from eaglejax.engine.steps import ROUND
 from eaglejax.presets import DEFAULT_MODEL
-from eaglejax.progress import progress_bar
 
 SWEEP_BYTES = 128 * 2**20
-CONTEXT, SEQUENCES = 256, 15
+CONTEXT, TOKENS = 256, 300
 
 
-def arrays_by_region(
-    decoder: Decoder, schedule: SchedulerOutput
-) -> dict[str, tuple[jax.Array, ...]]:
-    """Return each step's weights and copies of its other inputs, all on the device already."""
-    programs, found = decoder.runner.programs, {}
-    run = programs.run
-
-    def watched(step: Step, size: int, state: FlatState, *inputs: Any) -> Any:
-        copies = map(jax.numpy.array, jax.tree.leaves((state.arguments(step), inputs)))
-        found[step.name] = (*step_weights(step, decoder.models), *copies)
-        return run(step, size, state, *inputs)
-
-    with patch.object(programs, "run", watched):
-        jax.block_until_ready(decoder.runner.dispatch(schedule))
-    return found
-
-
-def cold_seconds(call: Callable[[], object], sweep: np.ndarray) -> float:
+def cold_call(call: Callable[[], Any], sweep: np.ndarray) -> tuple[Any, float]:
     """Time a call just after writing to `sweep`, which flushes the CPU's caches."""
     sweep += 1
     start = time.thread_time()
     result = call()
     seconds = time.thread_time() - start
-    jax.block_until_ready(result)
-    return seconds
+    return jax.block_until_ready(result), seconds
 
 
 def main() -> None:
-    loaded = load_models(EngineArgs(DEFAULT_MODEL))
-    tree, sweep = loaded.trees[-1], np.zeros(SWEEP_BYTES // 8, np.int64)
-    decoder = Decoder(loaded, tree, CONTEXT)
-    regions = arrays_by_region(decoder, decoder.start(1, tree))
-    empty = jax.jit(lambda arrays: 0, keep_unused=True)
+    llm, sweep = LLM(DEFAULT_MODEL), np.zeros(SWEEP_BYTES // 8, np.int64)
+    engine, empty = llm._engine, jax.jit(lambda arrays: 0, keep_unused=True)
+    runner, tree = engine.runner, engine.loaded.trees[-1]
+    copies = map(jax.numpy.array, jax.tree.leaves(FlatState(runner.buffers).arguments(ROUND)))
+    arrays = (*step_weights(ROUND, engine.loaded.models), *copies)
+    dispatch, rounds, empties = runner.dispatch, [], []
 
-    def call_empties() -> object:
-        return [empty(arrays) for arrays in regions.values()]
+    def timed(step: SchedulerOutput, *others: Any) -> Any:
+        output, seconds = cold_call(partial(dispatch, step, *others), sweep)
+        if step.scheduled and step.only_decodes:
+            rounds.append(seconds)
+            empties.append(cold_call(partial(empty, arrays), sweep)[1])
+        return output
 
-    call_empties()
-    ours, empties = [], []
-    with progress_bar() as bar:
-        for _ in bar.track(range(SEQUENCES), description="Timing"):
-            step = decoder.start(1, tree)
-            for _ in range(STEPS):
-                ours.append(cold_seconds(lambda step=step: decoder.runner.dispatch(step), sweep))
-                empties.append(cold_seconds(call_empties, sweep))
-    dispatch, floor = statistics.median(ours), statistics.median(empties)
-    print(", ".join(f"{name} takes {len(arrays)} arrays" for name, arrays in regions.items()))
-    print(f"Medians of {len(ours)}: a round's dispatch {dispatch * 1e3:.3f} ms, ", end="")
-    print(f"two empty calls {floor * 1e3:.3f} ms, ratio {dispatch / floor:.2f}")
+    prompt = {"prompt_token_ids": list(range(CONTEXT))}
+    with (
+        patch.object(runner, "dispatch", timed),
+        patch.object(engine.policy, "choose", lambda *_, **__: tree),
+    ):
+        llm.generate(prompt, SamplingParams(temperature=0, max_tokens=TOKENS, ignore_eos=True))
+    ours, floor = statistics.median(rounds), statistics.median(empties)
+    print(f"A round takes {len(arrays)} arrays")
+    print(f"Medians of {len(rounds)}: a round's dispatch {ours * 1e3:.3f} ms, ", end="")
+    print(f"an empty call {floor * 1e3:.3f} ms, ratio {ours / floor:.2f}")
 
 
 if __name__ == "__main__":

@@ -24,10 +24,12 @@ from eaglejax.cli.terminal import show_table
 from eaglejax.config import SpeculativeConfig, TreeShape
 from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.engine import Engine
+from eaglejax.engine.inputs import Size
 from eaglejax.engine.loading import LoadedModels, load_models
 from eaglejax.engine.params import SamplingParams
-from eaglejax.engine.programs import PROPOSE, VERIFY, Step
+from eaglejax.engine.programs import FlatState
 from eaglejax.engine.prompts import Prompt
+from eaglejax.engine.steps import PROPOSE, VERIFY, Step
 from eaglejax.measure.bench import sized_for, sized_for_one
 from eaglejax.measure.equality import compare
 from eaglejax.measure.prompts import built_in_prompts
@@ -96,11 +98,12 @@ def with_tree(loaded: LoadedModels, tree: TreeShape) -> LoadedModels:
 def timed_steps(engine: Engine) -> dict[Step, list[float]]:
     """Make the engine time each step. Return the lists, by step, that collect the seconds."""
     programs, seconds = engine.runner.programs, defaultdict(list)
-    run = programs.run
+    run, engine.runner.round_sizes = programs.run, ()  # so that drafting is timed by itself
 
-    def timed(step: Step, *arguments: Any) -> Any:
+    def timed(step: Step, size: Size, state: FlatState, *inputs: Any) -> Any:
         start = time.perf_counter()
-        results = jax.block_until_ready(run(step, *arguments))
+        results = run(step, size, state, *inputs)
+        jax.block_until_ready(state.leaves)
         seconds[step].append(time.perf_counter() - start)
         return results
 

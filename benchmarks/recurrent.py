@@ -22,9 +22,10 @@ from eaglejax.draft.tree import ROOT, DraftCandidates
 from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.batch import Batch
 from eaglejax.engine.engine import Engine
+from eaglejax.engine.inputs import Size
 from eaglejax.engine.loading import LoadedModels
-from eaglejax.engine.programs import VERIFY
 from eaglejax.engine.prompts import Prompt
+from eaglejax.engine.steps import VERIFY
 from eaglejax.engine.weights import prepack_weights, runs_natively
 from eaglejax.measure.shapes import abstract_models, randomised
 from eaglejax.models.target import Target
@@ -102,7 +103,8 @@ def measure_tree_memory(target: Target, nodes: int = 32) -> float:
     engine = Engine(LoadedModels(bare, None, chain), EngineArgs(max_model_len=1024))
     assert engine.loaded.trees == (TreeShape(nodes - 1, 1, nodes),)  # its parents are data
     state = sum(spec.bytes_per_sequence for spec in bare.kv_specs)
-    (job,) = (job for job in engine.runner.compile_jobs() if job.args[:2] == (VERIFY, nodes))
+    wanted = VERIFY, Size(tokens=nodes)
+    (job,) = (job for job in engine.runner.compile_jobs() if job.args[:2] == wanted)
     held = job().memory_analysis().temp_size_in_bytes
     print(
         f"A state: {state / 2**20:.1f} MiB. A step of {nodes} nodes: {held / 2**20:.1f} MiB more, "

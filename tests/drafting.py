@@ -14,7 +14,7 @@ from eaglejax.draft import growth
 from eaglejax.draft.block import drafter
 from eaglejax.draft.registry import drafter_of
 from eaglejax.draft.tree import Tree
-from eaglejax.engine.programs import PROPOSE
+from eaglejax.engine.steps import PROPOSE, ROUND
 from eaglejax.kvcache.specs import PoolSizes
 from eaglejax.sampling import Sampler
 from tests import oracle
@@ -167,14 +167,16 @@ def watch_trees(llm, monkeypatch):
     programs, seen = llm._engine.runner.programs, []
     run = programs.run
 
-    def watched(step, size, *inputs):
-        results = run(step, size, *inputs)
-        if step is PROPOSE:
-            sequences, tree = jax.device_get((inputs[0].unflatten().sequences, results))
-            for row in np.flatnonzero(tree.sizes > 1):
-                text = sequences.tokens[row, : sequences.lengths[row]].tolist()
-                seen.append((text, paths_of(tree, row)))
-        return results
+    def watched(step, size, state, *inputs):
+        if step not in (PROPOSE, ROUND):
+            return run(step, size, state, *inputs)
+        sequences = jax.tree.map(np.array, state.unflatten().state.sequences)
+        run(step, size, state)
+        tree = jax.tree.map(np.array, state.unflatten().tree)
+        for row in np.flatnonzero(tree.sizes > 1):
+            text = sequences.tokens[row, : sequences.lengths[row]].tolist()
+            seen.append((text, paths_of(tree, row)))
+        return None
 
     monkeypatch.setattr(programs, "run", watched)
     return seen

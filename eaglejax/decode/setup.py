@@ -33,6 +33,7 @@ class DeviceDefaults:
     max_num_batched_tokens: int
     token_budget: int  # the tree nodes that `generate` verifies a round, in all rows
     page_size: int = 16
+    fewest_step_tokens: int = 1  # the engine pads a smaller step
     # Larger trees, which pay only with a very good drafter. The engine times them, so it can tell.
     timed_trees: tuple[TreeShape, ...] = ()
 
@@ -57,6 +58,7 @@ ACCELERATOR = DeviceDefaults(
     max_num_batched_tokens=2048,
     state_lanes=32,
     token_budget=256,  # about where matmuls take as long as reading their weights
+    fewest_step_tokens=8,  # the streaming matmul would otherwise pad each of its inputs
     timed_trees=(TreeShape(8, 4, 64),),
 )
 

@@ -17,11 +17,11 @@ from eaglejax.config import Eager
 from eaglejax.decode.arguments import check_32_bits
 from eaglejax.draft.registry import AnyHead
 from eaglejax.engine.args import EngineArgs
+from eaglejax.engine.buffers import StepOutput
 from eaglejax.engine.grammars import Grammars, constrain_trees
 from eaglejax.engine.loading import LoadedModels, load_models
 from eaglejax.engine.memory import Capacity, fit_capacity
 from eaglejax.engine.policy import SpeculationPolicy
-from eaglejax.engine.programs import StepOutput
 from eaglejax.engine.request import Request, RequestRules, seed_source
 from eaglejax.engine.runner import Constrain, Runner, read_results
 from eaglejax.engine.scheduler import Scheduler

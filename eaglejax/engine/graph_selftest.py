@@ -179,6 +179,5 @@ def _inputs(models: Models, size: Size, params: SamplingParams) -> Inputs:
 
     inputs, trees = StepInputs(capacity, TREE, VOCAB), [(row, size.nodes) for row in range(count)]
     parts = [(row, 1, nodes, False) for row, nodes in trees]
-    # Grammars' masks add no loop.
-    verify_plan = replace(inputs.verify_plan(tokens, parts, ALTERNATIVES), allowed=None)
+    verify_plan = inputs.verify_plan(tokens, parts, ALTERNATIVES)
     return replace(zeros, sequences=sequences), inputs.draft_plan(count, trees, TREE), verify_plan

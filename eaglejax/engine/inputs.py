@@ -3,12 +3,14 @@
 Steps are padded to a short list of sizes (buckets), so that few programs are compiled.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
+from jaxtyping import Int32
 
 from eaglejax.config import PLAIN, TreeShape
 from eaglejax.decode.penalties import Penalties
@@ -23,7 +25,8 @@ from eaglejax.decode.state import (
 )
 from eaglejax.engine.memory import Capacity
 from eaglejax.engine.params import MAX_BIASES, MAX_STOP_IDS
-from eaglejax.engine.scheduler_output import NewRequest, SchedulerOutput
+from eaglejax.engine.scheduler_output import NewRequest, SchedulerOutput, TableUpdate
+from eaglejax.engine.transfer import pack
 from eaglejax.errors import INT32_MAX
 from eaglejax.grammar.messages import mask_words
 from eaglejax.sampling import Sampler, usable_temperature
@@ -31,14 +34,46 @@ from eaglejax.sampling import Sampler, usable_temperature
 SMALL_STEP = 8  # tokens: about as many as a CPU scores in the time that it reads the weights
 TOKEN_BUCKETS = tuple(2**power for power in range(4, 20))
 DRAFTING_BUCKETS = tuple(4**power for power in range(10))
+# The most drafting sequences for which `propose` and `verify` are one program. Each pair of their
+# sizes costs another compile of the target, and a larger step hides a second dispatch.
+ROUND_SEQUENCES = 1
+MASK_ROWS = 32  # of a grammar bitmask, in one transfer
 
 Part = tuple[int, int, int, bool]  # row, known tokens, tree size, wants prompt logprobs
 
 
-class Plans(NamedTuple):
-    drafting: int  # the size of the draft step, if there is one
-    draft: DraftPlan | None
-    verify: VerifyPlan
+class Size(NamedTuple):
+    """The buckets that a program is compiled for. One that it does not depend on is 0."""
+
+    drafting: int = 0  # sequences in `propose`
+    tokens: int = 0  # in `verify`
+
+
+class PlanKey(NamedTuple):
+    """All that a step's plans depend on. While the same sequences decode, it seldom changes."""
+
+    parts: Sequence[Part]
+    alternatives: int
+    shape: TreeShape
+    is_constrained: bool
+
+    @classmethod
+    def of(cls, step: SchedulerOutput) -> "PlanKey":
+        parts, alternatives = [], NO_LOGPROBS
+        for each in step.scheduled:
+            parts.append((each.row, each.known, each.tree_size, each.prompt_logprobs is not None))
+            for asked in (each.logprobs, each.prompt_logprobs):
+                if asked is not None and asked > alternatives:
+                    alternatives = asked
+        return cls(parts, alternatives, step.shape, step.is_constrained)
+
+    @property
+    def trees(self) -> list[tuple[int, int]]:
+        """The row and tree size of each sequence that drafts."""
+        return [(row, size) for row, _, size, _ in self.parts if size > 1]
+
+
+NO_PLAN = PlanKey((), NO_LOGPROBS, PLAIN, is_constrained=False)
 
 
 def bucket(needed: int, buckets: Iterable[int]) -> int:
@@ -46,6 +81,7 @@ def bucket(needed: int, buckets: Iterable[int]) -> int:
     return next(size for size in buckets if size >= needed)
 
 
+@jax.tree_util.register_static
 @dataclass(frozen=True)
 class StepInputs:
     """Makes the plans of an engine with this capacity and largest tree."""
@@ -53,32 +89,58 @@ class StepInputs:
     capacity: Capacity
     largest: TreeShape
     vocab_size: int
-    send: Callable[[Any], Any] = lambda plan: plan  # to the device, if there is one
-    _resident: dict[int, GrammarBitmask] = field(
-        default_factory=dict, compare=False
-    )  # by token bucket
+    fewest_tokens: int = 1
 
     @cached_property
     def token_buckets(self) -> tuple[int, ...]:
         one_tree = max(self.largest.size, SMALL_STEP)
-        return _up_to(self.capacity.step_tokens, {1, one_tree, *TOKEN_BUCKETS})
+        return _up_to(self.capacity.step_tokens, {self.fewest_tokens, one_tree, *TOKEN_BUCKETS})
 
     @cached_property
     def drafting_buckets(self) -> tuple[int, ...]:
         return _up_to(self.capacity.sequences, DRAFTING_BUCKETS) if self.largest.size > 1 else ()
 
-    def blank_tables(self) -> Any:
+    @cached_property
+    def round_sizes(self) -> tuple[Size, ...]:
+        """The sizes at which a round is one program: those that a few trees can fill."""
+        sizes = []
+        for count in range(1, min(ROUND_SEQUENCES, self.capacity.sequences) + 1):
+            most = min(count * self.largest.size, self.capacity.step_tokens)
+            sizes += [self.size(count, tokens) for tokens in range(2 * count, most + 1)]
+        return tuple(dict.fromkeys(sizes))
+
+    @property
+    def tables_shape(self) -> tuple[int, int, int]:
         sizes = self.capacity.sizes
         pages = sizes.pages_for(self.capacity.longest + self.largest.lookahead)
-        tables = len(sizes.tables) + bool(sizes.snapshots)
-        return np.zeros((tables, self.capacity.sequences, pages), np.int32)
+        return len(sizes.tables) + bool(sizes.snapshots), self.capacity.sequences, pages
 
-    def plans(self, parts: Sequence[Part], alternatives: int, shape: TreeShape) -> Plans:
-        trees = [(row, size) for row, _, size, _ in parts if size > 1]
-        drafting = bucket(len(trees), self.drafting_buckets) if trees else 0
-        needed = sum(known + max(size - 1, 0) for _, known, size, _ in parts)
-        verify = self.verify_plan(bucket(needed, self.token_buckets), parts, alternatives)
-        return Plans(drafting, self.draft_plan(drafting, trees, shape) if trees else None, verify)
+    def size(self, drafting: int, tokens: int) -> Size:
+        """Return the buckets for so many drafting sequences, and tokens."""
+        drafts = self.drafting_buckets if drafting else ()
+        return Size(bucket(drafting, drafts) if drafts else 0, bucket(tokens, self.token_buckets))
+
+    def size_of(self, key: PlanKey) -> Size:
+        tokens = sum(known + max(size - 1, 0) for _, known, size, _ in key.parts)
+        return self.size(len(key.trees), tokens)
+
+    def packed_plans(
+        self, key: PlanKey, updates: Sequence[TableUpdate]
+    ) -> Iterator[Int32[np.ndarray, "words"]]:
+        """Yield the inputs of `Buffers.with_plans`: one, unless the tables gain many entries."""
+        capacity, (tables, sequences, _) = self.capacity, self.tables_shape
+        draft_plan = self.draft_plan(sequences, key.trees, key.shape)
+        verify_plan = self.verify_plan(0, key.parts, key.alternatives)
+        entries = [
+            (table, row, place, entry)
+            for table, row, start, new in updates
+            for place, entry in enumerate(new, start)
+        ]
+        room = tables * (sequences + capacity.sizes.pages_for(capacity.step_tokens))
+        for start in range(0, max(len(entries), 1), room):
+            some, padded = entries[start : start + room], np.full((room, 4), INT32_MAX, np.int32)
+            padded[: len(some)] = np.reshape(some, (-1, 4))
+            yield pack((draft_plan, verify_plan, padded))
 
     def draft_plan(
         self, size: int, trees: Sequence[tuple[int, int]] = (), shape: TreeShape = PLAIN
@@ -86,7 +148,7 @@ class StepInputs:
         """Plan a `propose` of `size` sequences. `trees` holds each one's row and tree size."""
         padded = [*trees, *[(self.capacity.sequences, 1)] * (size - len(trees))]
         host: Any = *np.array(padded, np.int32).T, np.int32(shape.depth), np.float32(shape.floor)
-        return self.send(DraftPlan(*host))
+        return DraftPlan(*host)
 
     def verify_plan(
         self, size: int, parts: Sequence[Part] = (), alternatives: int = NO_LOGPROBS
@@ -96,31 +158,18 @@ class StepInputs:
         for row, known, _, is_scored in parts:
             chunks[row], score_prompt[row] = known, is_scored
         count: Any = np.int32(alternatives)
-        if size not in self._resident:
-            self._resident[size] = self.send(self.empty_masks(size))
-        plan = self.send(VerifyPlan(chunks, score_prompt, count, size))
-        return replace(plan, allowed=self._resident[size])
+        return VerifyPlan(chunks, score_prompt, count, size)
 
-    def empty_masks(self, size: int) -> GrammarBitmask:
-        """Make a bitmask on the host, with a row for every node that a step of `size` can hold."""
-        sequences = self.capacity.sequences
-        shape = min(size, sequences * self.largest.size), mask_words(self.vocab_size)
-        host: Any = np.full(sequences, NO_GRAMMAR, np.int32), np.zeros(shape, np.uint32)
+    def masks_shape(self, tokens: int) -> tuple[int, int]:
+        """Size a bitmask for every node that a step of `tokens` can hold, in whole transfers."""
+        rows = min(tokens, self.capacity.sequences * self.largest.size)
+        return rows + -rows % MASK_ROWS, mask_words(self.vocab_size)
+
+    def empty_masks(self, tokens: int) -> GrammarBitmask:
+        """Make a bitmask on the host, for a step of `tokens`."""
+        first_rows = np.full(self.capacity.sequences, NO_GRAMMAR, np.int32)
+        host: Any = first_rows, np.zeros(self.masks_shape(tokens), np.uint32)
         return GrammarBitmask(*host)
-
-    def close(self) -> None:
-        self._resident.clear()
-
-
-def plan_key(step: SchedulerOutput) -> tuple[tuple[Part, ...], int, TreeShape]:
-    """Reduce a step to the arguments of `StepInputs.plans`, which are hashable."""
-    parts, alternatives = [], NO_LOGPROBS
-    for each in step.scheduled:
-        parts.append((each.row, each.known, each.tree_size, each.prompt_logprobs is not None))
-        for asked in (each.logprobs, each.prompt_logprobs):
-            if asked is not None and asked > alternatives:
-                alternatives = asked
-    return tuple(parts), alternatives, step.shape
 
 
 def _up_to(most: int, steps: Iterable[int]) -> tuple[int, ...]:
@@ -161,9 +210,14 @@ def sequence_row(new: NewRequest, capacity: int) -> Sequences:
     )
 
 
-def vacant_row(capacity: int) -> Sequences:
-    """Make the row of `Sequences` that stands where there is no request."""
-    return sequence_row(NewRequest(0, [0], 1, capacity, finished=True), capacity)
+def packed_request(new: NewRequest, capacity: int) -> Int32[np.ndarray, "words"]:
+    """Make the input of `Buffers.with_request`."""
+    return pack((np.int32(new.row), sequence_row(new, capacity)))
+
+
+def no_request(capacity: int) -> NewRequest:
+    """Describe what stands in a vacant row."""
+    return NewRequest(0, [0], 1, capacity, finished=True)
 
 
 def _array(value: object, dtype: type) -> Any:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,35 +11,46 @@ import numpy as np
 
 from eaglejax.config import Eager, TreeShape
 from eaglejax.decode.setup import device_defaults, local_device, round_settings
-from eaglejax.decode.state import RAW, GrammarBitmask, Models, State
+from eaglejax.decode.state import NO_GRAMMAR, RAW, GrammarBitmask, Models, State
 from eaglejax.draft.tree import Tree
+from eaglejax.engine.buffers import Buffers, StepOutput
 from eaglejax.engine.graph_selftest import graph_loops_work
-from eaglejax.engine.inputs import StepInputs, plan_key, sequence_row, vacant_row
+from eaglejax.engine.inputs import (
+    MASK_ROWS,
+    NO_PLAN,
+    PlanKey,
+    Size,
+    StepInputs,
+    no_request,
+    packed_request,
+)
 from eaglejax.engine.memory import Capacity
 from eaglejax.engine.params import MAX_LOGPROBS
-from eaglejax.engine.programs import (
+from eaglejax.engine.programs import FlatState, Programs
+from eaglejax.engine.scheduler_output import SampledToken, SchedulerOutput, StepResult
+from eaglejax.engine.steps import (
     ADD_REQUEST,
+    COPY_OUTPUT,
     INIT_STATE,
     PROPOSE,
+    ROUND,
+    SET_MASKS,
+    SET_PLANS,
+    SET_TREES,
     VERIFY,
-    FlatState,
-    Programs,
-    StateShape,
-    StepOutput,
+    Step,
 )
-from eaglejax.engine.scheduler_output import SampledToken, SchedulerOutput, StepResult
+from eaglejax.engine.transfer import pack
 from eaglejax.engine.weights import delete_arrays
-from eaglejax.kvcache.specs import NO_SNAPSHOT
-from eaglejax.mesh import mesh_of
 
-PLANS_KEPT = 32
+ANY_SIZE = Size()
 
 # Applies the requests' grammars to a step's drafted trees, and fills in an empty bitmask.
 Constrain = Callable[[SchedulerOutput, Tree, GrammarBitmask], tuple[Tree, GrammarBitmask]]
 
 
 class Runner:
-    """Owns the state on the device, the page tables and the compiled programs."""
+    """Owns the buffers on the device, and the compiled programs."""
 
     def __init__(
         self,
@@ -50,14 +61,12 @@ class Runner:
         eager: Eager,
         logprobs_mode: str = RAW,
     ) -> None:
-        mesh = mesh_of(models)
-        everywhere = None if mesh is None else jax.NamedSharding(mesh, jax.P())
-        self._send = partial(jax.device_put, device=everywhere)
-        self._capacity = capacity
-        self._inputs = StepInputs(capacity, largest, models.target.config.vocab_size, self._send)
+        defaults = replace(device_defaults(), page_size=capacity.page_size)
+        vocab_size = models.target.config.vocab_size
+        self._inputs = StepInputs(capacity, largest, vocab_size, defaults.fewest_step_tokens)
+        self.round_sizes = () if eager.target or eager.drafter else self._inputs.round_sizes
         is_compiled = not (eager.target and eager.drafter)
         graph_loops = is_compiled and graph_loops_work(local_device(models))
-        defaults = replace(device_defaults(), page_size=capacity.page_size)
         self.settings = round_settings(
             models,
             largest,
@@ -69,17 +78,20 @@ class Runner:
             capacity.kv_dtype,
         )
         self.programs = Programs(models, self.settings, eager)
-        # While the same sequences decode, the same few plans recur. Each is sent only once.
-        self._plans = lru_cache(PLANS_KEPT)(self._inputs.plans)
+        self._planned: PlanKey  # that of the plans in the buffers
         self.reset()
 
     @property
-    def state(self) -> State:
+    def buffers(self) -> Buffers:
         return self._state.unflatten()
+
+    @property
+    def state(self) -> State:
+        return self.buffers.state
 
     @state.setter
     def state(self, state: State) -> None:
-        self._state = FlatState(state)
+        self._state = FlatState(replace(self.buffers, state=state))
 
     def dispatch(
         self, step: SchedulerOutput, constrain: Constrain | None = None
@@ -88,54 +100,52 @@ class Runner:
 
         Only a step with a grammar waits, between `propose` and `verify`, to read the drafts.
         """
-        run, state = self.programs.run, self._state
         for new in step.new:
-            run(ADD_REQUEST, 1, state, np.int32(new.row), sequence_row(new, self._capacity.longest))
-            if self._capacity.snapshots:
-                self._host_tables[-1, new.row] = NO_SNAPSHOT
-        for table, row, start, entries in step.table_updates:
-            self._host_tables[table, row, start : start + len(entries)] = entries
-        if step.table_updates:
-            self._send_tables()
+            self._run(ADD_REQUEST, ANY_SIZE, packed_request(new, self._inputs.capacity.longest))
         if not step.scheduled:
             return None
+        key = PlanKey.of(step)
+        if key != self._planned or step.table_updates:
+            for words in self._inputs.packed_plans(key, step.table_updates):
+                self._run(SET_PLANS, ANY_SIZE, words)
+            self._planned, self._size = key, self._inputs.size_of(key)
 
-        plans, tree = self._plans(*plan_key(step)), self._roots
-        if plans.draft is not None:
-            tree = run(PROPOSE, plans.drafting, state, self.tables, plans.draft)
-        plan = plans.verify
-        if constrain is not None:
-            tree, allowed = self._send(constrain(step, tree, self._inputs.empty_masks(plan.tokens)))
-            plan = replace(plan, allowed=allowed)
-        return run(VERIFY, plan.tokens, state, self.tables, tree, plan)
+        size = self._size
+        if size in self.round_sizes and constrain is None:
+            self._run(ROUND, size)
+        else:
+            if size.drafting:
+                self._run(PROPOSE, Size(drafting=size.drafting))
+            if constrain is not None:
+                empty = self._inputs.empty_masks(size.tokens)
+                self._send_constrained(*constrain(step, self.buffers.tree, empty))
+            self._run(VERIFY, Size(tokens=size.tokens))
+        return self._run(COPY_OUTPUT, ANY_SIZE)
 
     def compile_jobs(self) -> list[Callable[[], object]]:
         """Return a job to compile each program that `dispatch` can ask for."""
-        inputs, prepare, state, tables = (
-            self._inputs,
-            self.programs.prepare,
-            self._state,
-            self.tables,
-        )
-        jobs: list[Callable[[], object]] = [
-            partial(prepare, VERIFY, size, state, tables, self._roots, inputs.verify_plan(size))
-            for size in inputs.token_buckets
+        inputs, longest = self._inputs, self._inputs.capacity.longest
+        masks, roots = inputs.empty_masks(1), jax.device_get(self.buffers.tree)
+        calls: list[tuple] = [
+            *((ROUND, size) for size in self.round_sizes),
+            *((VERIFY, Size(tokens=size)) for size in inputs.token_buckets),
+            *((PROPOSE, Size(drafting=size)) for size in inputs.drafting_buckets),
+            (COPY_OUTPUT, ANY_SIZE),
+            (SET_PLANS, ANY_SIZE, *inputs.packed_plans(NO_PLAN, ())),
+            (SET_TREES, ANY_SIZE, pack((roots, masks.first_rows))),
+            (SET_MASKS, ANY_SIZE, np.int32(0), masks.bits),
+            (ADD_REQUEST, ANY_SIZE, packed_request(no_request(longest), longest)),
         ]
-        for size in inputs.drafting_buckets:
-            jobs.append(partial(prepare, PROPOSE, size, state, tables, inputs.draft_plan(size)))
-        row = vacant_row(self._capacity.longest)
-        return [*jobs, partial(prepare, ADD_REQUEST, 1, state, np.int32(0), row)]
+        prepare = self.programs.prepare
+        return [partial(prepare, step, size, self._state, *rest) for step, size, *rest in calls]
 
     def reset(self) -> None:
-        """Make a new, empty state, whatever became of the donated one."""
-        capacity = self._capacity
+        """Make new, empty buffers, whatever became of the donated ones."""
         # The device has no room for two pools, and a traceback may be keeping the old ones alive.
         if hasattr(self, "_state"):
             delete_arrays(self.state.cache)
-        inputs = StateShape(capacity.sequences, capacity.sizes), vacant_row(capacity.longest)
-        self.state, self._roots = self.programs.run(INIT_STATE, 1, FlatState(None), *inputs)
-        self._host_tables = self._inputs.blank_tables()
-        self._send_tables()
+        empty = self.programs.run(INIT_STATE, ANY_SIZE, FlatState(None), self._inputs)
+        self._state, self._planned, self._size = FlatState(empty), NO_PLAN, ANY_SIZE
 
     def free_pools(self) -> None:
         """Free the KV pools. Only `reset` or `close` may follow."""
@@ -145,21 +155,27 @@ class Runner:
 
     def close(self) -> None:
         self.free_pools()
-        delete_arrays((self.state, self._roots, self.tables))
-        self._plans.cache_clear()
-        self._inputs.close()
+        delete_arrays(self.buffers)
         self.programs.close()
 
-    def _send_tables(self) -> None:
-        # A copy, since a CPU device would go on reading the array that we edit.
-        self.tables = self._send(self._host_tables.copy())
+    def _run(self, step: Step, size: Size, *inputs: Any) -> Any:
+        return self.programs.run(step, size, self._state, *inputs)
+
+    def _send_constrained(self, tree: Tree, allowed: GrammarBitmask) -> None:
+        """Send the trees that grammars have rebuilt, and the rows of masks that they use."""
+        self._run(SET_TREES, ANY_SIZE, pack((tree, allowed.first_rows)))
+        ends = np.where(allowed.first_rows == NO_GRAMMAR, 0, allowed.first_rows + tree.sizes)
+        for start in range(0, ends.max(), MASK_ROWS):
+            self._run(SET_MASKS, ANY_SIZE, np.int32(start), allowed.bits[start : start + MASK_ROWS])
 
 
 def read_results(step: SchedulerOutput, output: StepOutput) -> list[StepResult]:
     """Wait for a step, and unpack its output into a result for each scheduled request."""
     rows = np.asarray(output.rows)
-    starts, emitted, accepted, drafted, tokens, ranks = rows[:-1].tolist()
-    columns = tokens, rows[-1].view(np.float32).tolist(), ranks
+    sequences = 1 + max(each.row for each in step.scheduled)
+    starts, emitted, accepted, drafted = rows[:4, : sequences + 1].tolist()
+    tokens, ranks, logprob_bits = rows[4:, : starts[-1]]
+    columns = tokens.tolist(), logprob_bits.view(np.float32).tolist(), ranks.tolist()
 
     def sampled(start: int, end: int, alternatives: int | None) -> list[SampledToken]:
         top = _top_logprobs(output, start, end) if alternatives else [()] * (end - start)

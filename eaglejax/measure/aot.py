@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import jax
@@ -16,20 +15,13 @@ from eaglejax.decode.setup import ACCELERATOR
 from eaglejax.decode.state import RoundSettings
 from eaglejax.decode.weight_format import Device
 from eaglejax.engine.args import EngineArgs
-from eaglejax.engine.inputs import StepInputs, bucket, vacant_row
+from eaglejax.engine.buffers import Buffers
+from eaglejax.engine.inputs import StepInputs
 from eaglejax.engine.loading import LoadedModels, prepared
 from eaglejax.engine.memory import Hardware, fit_capacity
 from eaglejax.engine.params import MAX_LOGPROBS
-from eaglejax.engine.programs import (
-    INIT_STATE,
-    PROPOSE,
-    VERIFY,
-    FlatState,
-    StateShape,
-    Step,
-    lower,
-    step_weights,
-)
+from eaglejax.engine.programs import FlatState, lower, step_weights
+from eaglejax.engine.steps import PROPOSE, ROUND, VERIFY, Step
 from eaglejax.errors import EaglejaxError, one_line
 from eaglejax.measure.bounds import Bound, Workload, logical_shape, shard_shapes, weight_leaves
 from eaglejax.measure.devices import Accelerator
@@ -115,7 +107,8 @@ class AotEngine:
         self._models, trees = self._loaded.models, loaded.trees_for(ACCELERATOR)
         hardware = Hardware(ACCELERATOR, [(kind.memory, 0)])
         self._capacity = capacity = fit_capacity(args, self._models, trees, hardware=hardware)
-        self._inputs = StepInputs(capacity, trees[-1], loaded.target.config.vocab_size)
+        vocab_size, fewest = loaded.target.config.vocab_size, ACCELERATOR.fewest_step_tokens
+        self._inputs = StepInputs(capacity, trees[-1], vocab_size, fewest)
         self._settings = RoundSettings(
             trees[-1],
             args.attention_backend,
@@ -125,14 +118,12 @@ class AotEngine:
             ACCELERATOR.state_lanes,
             graph_loops=True,
         )
-        inputs = StateShape(capacity.sequences, capacity.sizes), vacant_row(capacity.longest)
-        init_state = partial(INIT_STATE.function, settings=self._settings)
-        _, (state, self._roots) = jax.eval_shape(init_state, self._models, None, *inputs)
-        cache = self._models.abstract_cache(capacity.sizes)
-        self._state = self._placed(replace(state, cache=cache))
+        buffers = jax.eval_shape(Buffers.empty, self._models, self._inputs)
+        state = replace(buffers.state, cache=self._models.abstract_cache(capacity.sizes))
+        self._buffers = self._placed(replace(buffers, state=state))
 
     def calls(self, batches: Sequence[int], context: int) -> list[tuple[Step, int]]:
-        """List the steps of a round at each batch size. Raise if a batch would not fit."""
+        """List the programs of a round at each batch size. Raise if a batch would not fit."""
         capacity, tree = self._capacity, self._inputs.largest
         most = min(capacity.sequences, capacity.step_tokens // tree.size)
         if max(batches) > most:
@@ -146,26 +137,18 @@ class AotEngine:
                 f"{max(batches)} sequences of {context:,} tokens do not fit: the context limit is "
                 f"{capacity.max_model_len:,}, and the pool holds {capacity.pool_tokens:,}{sliding}"
             )
-        steps: tuple[Step, ...] = (PROPOSE, VERIFY) if tree.size > 1 else (VERIFY,)
-        return [(step, batch) for batch in batches for step in steps]
+        return [(step, batch) for batch in batches for step in self._steps(batch)]
 
     def lower(self, step: Step, batch: int, tree: TreeShape | None = None) -> jax.stages.Lowered:
         """Lower the program that runs `batch` trees. They are the largest, unless one is given."""
-        inputs, state, tables = self._inputs, FlatState(self._state), self._inputs.blank_tables()
-        arguments: tuple
-        if step is PROPOSE:
-            size = bucket(batch, inputs.drafting_buckets)
-            arguments = tables, inputs.draft_plan(size)
-        else:
-            size = bucket(batch * (tree or inputs.largest).size, inputs.token_buckets)
-            arguments = tables, self._roots, inputs.verify_plan(size)
+        size = self._inputs.size(batch, batch * (tree or self._inputs.largest).size)
+        arguments = self._models, self._settings, FlatState(self._buffers)
         with jax.sharding.use_abstract_mesh(self.abstract_mesh):
-            placed, platform = self._placed(arguments), self._kind.platform
-            return lower(step, self._models, self._settings, state, *placed, platform=platform)
+            return lower(step, size, *arguments, platform=self._kind.platform)
 
     def pools(self, step: Step) -> list[tuple[int, ...]]:
         """Return the per-device shapes of the KV pools that the step is given."""
-        cache = self._state.cache
+        cache = self._buffers.state.cache
         return shard_shapes(cache.draft_part() if step is PROPOSE else cache)
 
     def compile(
@@ -173,7 +156,12 @@ class AotEngine:
     ) -> StepReport:
         lowered, work = self.lower(step, batch, tree), self._workload(batch, context)
         tree = tree or self._inputs.largest
-        bound = (work.propose if step is PROPOSE else work.verify)(self._models, tree)
+        halves = {
+            PROPOSE: [work.propose],
+            VERIFY: [work.verify],
+            ROUND: [work.propose, work.verify],
+        }
+        bound = sum((half(self._models, tree) for half in halves[step]), Bound())
         try:
             compiled: Any = lowered.compile()
         except jax.errors.JaxRuntimeError as error:
@@ -204,7 +192,7 @@ class AotEngine:
         """Sum up compiled steps. For a GPU's estimates, this compiles the plain steps too."""
         weights = bytes_on_each_device(self._models)
         temporaries = max(step.temporary_bytes for step in steps)
-        needed = weights + bytes_on_each_device(self._state) + temporaries
+        needed = weights + bytes_on_each_device(self._buffers) + temporaries
         rounds = [
             self._round([step for step in steps if step.batch == batch], batch, context)
             for batch in dict.fromkeys(step.batch for step in steps)
@@ -226,6 +214,13 @@ class AotEngine:
         target, head = self._loaded.target, self._loaded.head
         outputs = target.output_layer, head and head.output_layer(target)
         return {shape[0] for m in weight_leaves(outputs) for shape in (logical_shape(m), m.shape)}
+
+    def _steps(self, batch: int) -> tuple[Step, ...]:
+        inputs = self._inputs
+        size = inputs.size(batch, batch * inputs.largest.size)
+        if size in inputs.round_sizes:
+            return (ROUND,)
+        return (PROPOSE, VERIFY) if size.drafting else (VERIFY,)
 
     def _round(self, steps: list[StepReport], batch: int, context: int) -> RoundBound:
         plain = steps

@@ -15,8 +15,10 @@ from eaglejax.cpu import native
 from eaglejax.decode.state import Models, RoundSettings
 from eaglejax.draft.ngram import NgramDrafter, WithNgram
 from eaglejax.draft.registry import drafter_of
-from eaglejax.engine.programs import PROPOSE, VERIFY, StateShape, key_of
-from eaglejax.kvcache.specs import PoolSizes
+from eaglejax.engine.inputs import Size, StepInputs
+from eaglejax.engine.memory import Capacity
+from eaglejax.engine.programs import key_of
+from eaglejax.engine.steps import PROPOSE, ROUND, VERIFY
 from eaglejax.models.rope import LinearScaling, Llama3Scaling, Rope, YarnScaling
 from tests.goldens import golden
 
@@ -41,7 +43,7 @@ def variants(value):
 def key(step=VERIFY, target=None, head=None, lookup=None, settings=SETTINGS):
     drafter = WithNgram(drafter_of(head or golden().head), lookup or NgramDrafter(2, 8))
     models = Models(target or golden().target, drafter)
-    return frozenset(key_of(step, 1, models, settings, ()).items())
+    return frozenset(key_of(step, Size(1, 8), models, settings, ()).items())
 
 
 def with_config(model, config):
@@ -50,12 +52,12 @@ def with_config(model, config):
     return copy
 
 
-@pytest.mark.parametrize("step", [PROPOSE, VERIFY])
+@pytest.mark.parametrize("step", [PROPOSE, VERIFY, ROUND])
 @pytest.mark.parametrize(
     ("role", "case"),
     [("target", "eagle3-original"), ("head", "eagle3-original"), ("head", "dspark-deepspec")],
 )
-def test_every_field_of_either_model_changes_both_regions(step, role, case):
+def test_every_field_of_either_model_changes_each_region(step, role, case):
     model = getattr(golden(case), role)
     configs = [model.config, *variants(model.config)]
     assert len(configs) > len(fields(model.config)) + len(fields(model.config.layers[0]))
@@ -72,7 +74,7 @@ def test_every_field_of_the_settings_and_of_lookup_changes_it():
 def test_every_field_of_each_rope_and_of_the_pool_changes_it():
     scalings = LinearScaling(2.0), Llama3Scaling(2.0, 64, 1.0, 4.0), YarnScaling(2.0, 64)
     originals = [
-        StateShape(4, PoolSizes(16, 96, ((8, 12),))),
+        StepInputs(Capacity(64, 4, 32, 16, 96, ((8, 12),)), SETTINGS.largest, 96),
         *(Rope(scaling=scaling) for scaling in scalings),
     ]
     values = [each for value in originals for each in (value, *variants(value))]

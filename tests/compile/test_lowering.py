@@ -9,14 +9,15 @@ from eaglejax.compile.key import COMPILER_OPTIONS, step_options
 from eaglejax.config import PLAIN
 from eaglejax.decode.state import Models, RoundSettings
 from eaglejax.draft.base import Drafter
-from eaglejax.engine.inputs import vacant_row
-from eaglejax.engine.programs import ADD_REQUEST, INIT_STATE, FlatState, StateShape, lower
-from eaglejax.kvcache.specs import PoolSizes
+from eaglejax.engine.inputs import Size, StepInputs, no_request, packed_request
+from eaglejax.engine.memory import Capacity
+from eaglejax.engine.programs import FlatState, lower
+from eaglejax.engine.steps import ADD_REQUEST, INIT_STATE
 from eaglejax.utils.system import allowed_cores
 from tests.goldens import golden
 
 SETTINGS = RoundSettings(PLAIN, "auto", 16)
-ROOM = StateShape(2, PoolSizes(page_size=4, pages=3))
+ROOM = StepInputs(Capacity(8, sequences=2, step_tokens=4, page_size=4, pages=3), PLAIN, 96)
 
 
 def shapes(tree):
@@ -29,13 +30,11 @@ def models():
 
 
 def test_steps_lower_with_no_weights_and_no_device(models):
-    row = shapes(vacant_row(8))
-    lowered = lower(INIT_STATE, models, SETTINGS, FlatState(None), ROOM, row, platform="tpu")
-    _, (state, _) = shapes(lowered.out_info)
-    assert state.sequences.tokens.shape == (2, 8)
-    lowered = lower(
-        ADD_REQUEST, models, SETTINGS, FlatState(state), np.int32(0), row, platform="cuda"
-    )
+    lowered = lower(INIT_STATE, Size(), models, SETTINGS, FlatState(None), ROOM, platform="tpu")
+    _, buffers = shapes(lowered.out_info)
+    assert buffers.state.sequences.tokens.shape == (2, 8)
+    row = shapes(packed_request(no_request(8), 8))
+    lowered = lower(ADD_REQUEST, Size(), models, SETTINGS, FlatState(buffers), row, platform="cuda")
     assert "module @jit_add_request" in lowered.as_text()
 
 
@@ -43,9 +42,7 @@ def test_steps_lower_with_no_weights_and_no_device(models):
 def test_the_compiler_options_reach_xla(models, monkeypatch):
     monkeypatch.setitem(COMPILER_OPTIONS, "cpu", {"xla_no_such_option": True})
     with pytest.raises(jax.errors.JaxRuntimeError, match="xla_no_such_option"):
-        lower(
-            INIT_STATE, models, SETTINGS, FlatState(None), ROOM, vacant_row(8), platform="cpu"
-        ).compile()
+        lower(INIT_STATE, Size(), models, SETTINGS, FlatState(None), ROOM, platform="cpu").compile()
 
 
 @pytest.mark.cpu_only

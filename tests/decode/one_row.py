@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import jax
 
+from eaglejax.config import PLAIN
 from eaglejax.decode.state import RAW
 from eaglejax.engine.args import EngineArgs
-from eaglejax.engine.programs import PROPOSE, VERIFY
+from eaglejax.engine.steps import PROPOSE, VERIFY
 from eaglejax.measure.aot import AotEngine
 from eaglejax.measure.devices import accelerator
 from eaglejax.measure.hlo import Program
@@ -29,12 +30,12 @@ def loops_without_kernels(lowered):
 
 def lowered_step(pair, step, logprobs_mode=RAW, device=None):
     """One sequence's draft, or one token's pass. Its sampling settings are data."""
-    sizes = {"max_model_len": 64, "max_num_seqs": 1, "num_blocks": 8}
+    sizes = {"max_model_len": 64, "max_num_seqs": 1, "max_num_batched_tokens": 1, "num_blocks": 8}
     options = EngineArgs(**sizes, attention_backend="xla", logprobs_mode=logprobs_mode)
     device = device or jax.devices()[0]
     platform = "cuda" if device.platform == "gpu" else device.platform
     kind = replace(accelerator("h100"), platform=platform, memory=2**40)
-    return AotEngine(pair, options, kind, [device]).lower(step, batch=0)  # the least bucket
+    return AotEngine(pair, options, kind, [device]).lower(step, batch=1, tree=PLAIN)
 
 
 def assert_all_need_kernels(pair, **settings):

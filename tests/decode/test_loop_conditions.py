@@ -15,7 +15,7 @@ import eaglejax
 from eaglejax.config import SpeculativeConfig
 from eaglejax.decode.state import LOGPROBS_MODES, PROCESSED
 from eaglejax.engine.loading import LoadedModels
-from eaglejax.engine.programs import PROPOSE, VERIFY
+from eaglejax.engine.steps import PROPOSE, VERIFY
 from eaglejax.measure.hlo import Program
 from eaglejax.measure.shapes import abstract_models
 from eaglejax.sampling import filters_cpu

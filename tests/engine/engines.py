@@ -69,6 +69,31 @@ def assert_all_pages_return(engine):
     assert not engine.scheduler.kv_manager.used_snapshots
 
 
+def addresses(engine):
+    """Where each shard of each of the engine's buffers lies."""
+    leaves = jax.tree.leaves(jax.block_until_ready(engine.runner.buffers))
+    return [shard.data.unsafe_buffer_pointer() for x in leaves for shard in x.addressable_shards]
+
+
+def watch_programs(engine, monkeypatch):
+    """A list that gains, for each step, the names of the programs that it dispatched.
+
+    After each program, every buffer must lie where it did at first.
+    """
+    runner, steps, first = engine.runner, [], addresses(engine)
+    dispatch, run = runner.dispatch, runner.programs.run
+
+    def watched(step, *arguments):
+        result = run(step, *arguments)
+        steps[-1].append(step.name)
+        assert addresses(engine) == first
+        return result
+
+    monkeypatch.setattr(runner, "dispatch", lambda *each: (steps.append([]), dispatch(*each))[1])
+    monkeypatch.setattr(runner.programs, "run", watched)
+    return steps
+
+
 def draft_table(engine):
     """That of the head's first layer, which may slide."""
     return engine.scheduler.kv_manager.sizes.table_of(engine.loaded.head.kv_specs[0].window)

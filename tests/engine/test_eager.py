@@ -9,6 +9,7 @@ from eaglejax.draft.eagle.drafter import EagleDrafter
 from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.loading import LoadedModels
 from eaglejax.engine.memory import fit_capacity
+from eaglejax.engine.steps import INIT_STATE, TRANSFERS
 from eaglejax.models.target import Target
 from tests import oracle
 from tests.goldens import golden
@@ -82,7 +83,7 @@ def test_warm_up_compiles_nothing_of_an_eager_model(compilations):
     llm = make_llm(top=True)
     llm.warm_up()
     regions = {sought[1] for sought in compilations if isinstance(sought, tuple)}
-    assert regions == {"init_state", "add_request"}
+    assert regions == {step.name for step in (INIT_STATE, *TRANSFERS)}
 
 
 @pytest.mark.cpu_only

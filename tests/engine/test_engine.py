@@ -26,6 +26,7 @@ from tests.engine.engines import (
     outputs,
     random_prompt,
     results,
+    watch_programs,
 )
 from tests.goldens import golden
 
@@ -230,14 +231,25 @@ def test_a_small_machine_compiles_one_program_at_a_time(monkeypatch, cores, at_o
     assert len(threads) == at_once
 
 
-def test_pools_are_donated_and_updated_in_place():
-    engine = make_engine()
-    outputs(engine, [PROMPT])
-    engine.settle()
-    places = {pool.unsafe_buffer_pointer() for pool in jax.tree.leaves(engine.runner.state.cache)}
-    outputs(engine, [PROMPT])
-    pools = jax.tree.leaves(engine.runner.state.cache)
-    assert {pool.unsafe_buffer_pointer() for pool in pools} == places
+@pytest.mark.parametrize(("requests", "programs"), [(1, ["round"]), (3, ["propose", "verify"])])
+def test_buffers_never_move_and_the_host_sends_only_what_changed(monkeypatch, requests, programs):
+    engine, params = make_engine(), replace(GREEDY, max_tokens=40, logprobs=2)
+    prompts, steps = (
+        [random_prompt(5, seed) for seed in range(requests)],
+        watch_programs(engine, monkeypatch),
+    )
+    for prompt, out in zip(prompts, outputs(engine, prompts, params), strict=True):
+        assert out.token_ids == plain(prompt, params, likely=out.token_ids)
+    assert steps[0] == [*["add_request"] * requests, "set_plans", "verify", "copy_output"]
+    steady = [*programs, "copy_output"]
+    assert {tuple(step) for step in steps[1:8]} == {(*steady,), ("set_plans", *steady)}
+
+
+def test_a_prompts_pages_may_need_several_transfers(monkeypatch):
+    engine, prompt = make_engine(), random_prompt(55)
+    steps, params = watch_programs(engine, monkeypatch), replace(GREEDY, max_tokens=4)
+    assert outputs(engine, [prompt], params)[0].token_ids == plain(prompt, params)
+    assert steps[0].count("set_plans") == 2
 
 
 def test_new_weights_act_as_a_fresh_engine_would(compilations):

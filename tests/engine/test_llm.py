@@ -21,8 +21,8 @@ from eaglejax.decode.setup import ACCELERATOR, device_defaults
 from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.loading import LoadedModels, load_models
 from eaglejax.engine.memory import Hardware, fit_capacity
-from eaglejax.engine.programs import VERIFY
 from eaglejax.engine.prompts import read_chat
+from eaglejax.engine.steps import VERIFY
 from tests import oracle
 from tests.engine.engines import GREEDY, OPTIONS
 from tests.goldens import GOLDEN, golden, ids_of, text_of, write_chat_model

@@ -12,8 +12,8 @@ from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.engine import Engine
 from eaglejax.engine.inputs import StepInputs
 from eaglejax.engine.loading import LoadedModels
-from eaglejax.engine.programs import PROPOSE
 from eaglejax.engine.scheduler import Scheduler
+from eaglejax.engine.steps import PROPOSE, ROUND
 from tests import oracle
 from tests.engine.engines import assert_all_pages_return, outputs, results
 from tests.tiny import tiny_head, tiny_layer, windowed_target
@@ -84,8 +84,8 @@ def with_drafts(engine, prompt):
 
     def watched(step, *arguments):
         result = run(step, *arguments)
-        if step is PROPOSE:
-            tree = jax.device_get(result)
+        if step in (PROPOSE, ROUND):
+            tree = jax.tree.map(np.array, engine.runner.buffers.tree)
             trees.append(tree.tokens[tree.sizes > 1].tolist())
         return result
 

@@ -34,12 +34,12 @@ def report(config, device, *flags):
 
 def test_a_4_bit_qwen3_8b_round_has_temporaries_under_5_percent_of_its_weights():
     found = report("qwen3-8b-awq", "h100")
-    propose, verify = found["steps"]
-    temporaries = propose["temporary_bytes"] + verify["temporary_bytes"]
+    (step,) = found["steps"]
+    temporaries = step["temporary_bytes"]
     print(f"temporaries of {temporaries:,} bytes, beside weights of {found['weight_bytes']:,}")
     assert temporaries < 0.05 * found["weight_bytes"]
-    assert propose["copies"] == verify["copies"] == []
-    assert (verify["attention_kernels"], verify["product_kernels"]) == (36, 36 * 7)
+    assert step["copies"] == []
+    assert (step["attention_kernels"], step["product_kernels"]) == (36 + 1, 36 * 7)
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def test_a_4_bit_qwen3_8b_round_has_temporaries_under_5_percent_of_its_weights()
 )
 def test_the_kernel_serves_a_mesh_and_experts(tmp_path, preset, flags):
     steps = report(short_preset(preset, tmp_path), "a100", *flags)["steps"]
-    assert [step["copies"] for step in steps] == [[], []]
+    assert [step["copies"] for step in steps] == [[]]
     assert steps[-1]["product_kernels"] >= 2 * 6
 
 

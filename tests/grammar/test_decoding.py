@@ -13,6 +13,7 @@ from eaglejax import LLM, EaglejaxError, SamplingParams, StructuredOutputsParams
 from eaglejax.grammar import client
 from tests import oracle
 from tests.drafting import watch_requests
+from tests.engine.engines import watch_programs
 from tests.goldens import GOLDEN, golden, ids_of, text_of
 from tests.grammar.languages import EOS, LANGUAGES
 
@@ -52,6 +53,16 @@ def check_a_mixed_batch(llm, languages):
         assert out.token_ids == decode(target, prompt, params)
         assert language is None or (out.finish_reason, out.text in language.texts) == ("stop", True)
     return [out for out, (*_, language) in zip(outputs, cases, strict=True) if language]
+
+
+def test_trees_and_masks_are_written_in_place_in_as_many_transfers_as_they_need(
+    llm, monkeypatch, patient
+):
+    monkeypatch.setattr("eaglejax.engine.runner.MASK_ROWS", 2)
+    monkeypatch.setattr(llm._engine.runner.programs, "_compiled", {})
+    steps = watch_programs(llm._engine, monkeypatch)
+    check_a_mixed_batch(llm, list(LANGUAGES.values())[:1])
+    assert max(step.count("set_masks") for step in steps) > 1
 
 
 def test_every_kind_and_setting_gives_plain_decodings_tokens_beside_free_requests(llm, monkeypatch):

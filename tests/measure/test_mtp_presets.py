@@ -10,7 +10,6 @@ from eaglejax.config import TreeShape
 from eaglejax.decode.setup import ACCELERATOR
 from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.memory import Hardware, fit_capacity
-from eaglejax.engine.programs import PROPOSE
 from eaglejax.errors import EaglejaxError
 from eaglejax.kvcache.specs import PoolSizes
 from eaglejax.measure.aot import AotEngine
@@ -80,5 +79,5 @@ def test_a_round_lowers_with_its_pools_in_place(name, device, tmp_path):
     engine.abstract_mesh = mesh_of_one(DEVICES[device])
     for step, batch in engine.calls([1], context=1024):
         text, pools = engine.lower(step, batch).as_text(), engine.pools(step)
-        assert len(pools) == (1 if step is PROPOSE else 4 if "qwen" in name else 3)
+        assert len(pools) == (4 if "qwen" in name else 3)
         assert [shape for shape in aliased(text) if shape in pools] == pools

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from eaglejax.engine.programs import PROPOSE
 from eaglejax.measure.aot import AotEngine
 from eaglejax.measure.devices import accelerator
 from eaglejax.measure.shapes import abstract_setup
@@ -44,7 +43,8 @@ def test_a_round_lowers_with_its_kernel_in_place_and_unsorted(name, chip, tmp_pa
     for step, batch in engine.calls([1], context=1024):
         text = engine.lower(step, batch).as_text()
         kernels, pools = list(tpu_kernels(text)), engine.pools(step)
-        assert bool(kernels) == bool(pools) == (step is not PROPOSE or pair.head is not None)
+        assert kernels
+        assert pools
         for module, _ in kernels:
             assert_fits(chip, module)
         assert sorted(shape for shape in aliased(text) if shape in pools) == sorted(pools)

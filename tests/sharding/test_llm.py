@@ -12,8 +12,9 @@ from eaglejax.decode.setup import CPU
 from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.loading import load_models
 from eaglejax.engine.memory import Hardware, fit_capacity
-from eaglejax.engine.programs import ADD_REQUEST
+from eaglejax.engine.steps import ADD_REQUEST
 from eaglejax.models.sharding import place
+from tests.engine.engines import addresses
 from tests.goldens import GOLDEN
 from tests.sharding.meshes import LENGTHS, NEW, TREE, explicit_mesh, pair, prompts, shard_shape
 
@@ -65,7 +66,9 @@ def test_two_devices_agree_with_one_and_start_again_without_compiling(
     make_llm, expected, compilations
 ):
     llm = make_llm(2)
+    before = addresses(llm._engine)
     assert_answers(llm, expected)
+    assert addresses(llm._engine) == before
     assert pool_shards(llm) == [(16, 1, 4, 16), (16, 3, 4, 16)]
     assert [group[0].shape[1] for group in llm._engine.runner.state.cache.groups] == [2, 6]
 

@@ -16,7 +16,6 @@ pytestmark = [
 def compile_clean(capsys, config, *flags):
     assert run(["compile", "--config", str(config), "--device", "v6e", "--json", *flags]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert [step["step"] for step in report["steps"]] == ["propose", "verify"]
     for step in report["steps"]:
         assert step["pools_in_place"]
         assert step["copies"] == step["vocabulary_sorts"] == step["vocabulary_gathers"] == []
@@ -25,13 +24,12 @@ def compile_clean(capsys, config, *flags):
 
 def test_llama_8b_wastes_nothing_at_batch_1(capsys):
     report = compile_clean(capsys, "llama-3.1-8b")
-    propose, verify = report["steps"]
+    (step,) = report["steps"]
     assert report["tree"]["size"] == 32
-    assert verify["attention_kernels"] == 32
-    assert propose["attention_kernels"] > 0
+    assert step["attention_kernels"] > 32  # the target's layers, and the head's
     assert report["weight_bytes"] > 2 * 8.03e9
-    assert max(propose["temporary_bytes"], verify["temporary_bytes"]) < 0.05 * 2 * 8.03e9
-    assert propose["collectives"] == verify["collectives"] == {}
+    assert step["temporary_bytes"] < 0.05 * 2 * 8.03e9
+    assert step["collectives"] == {}
 
 
 def test_two_layers_of_llama_70b_compile_on_8_chips_at_batch_16_with_7_drafts(capsys, tmp_path):
