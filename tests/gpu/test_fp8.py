@@ -1,10 +1,12 @@
 """FP8 caches, FP8 activations and an H100's largest step, through the real compiler."""
 
 import re
+from dataclasses import replace
 
 import jax
 import pytest
 
+from eaglejax.measure.devices import accelerator, compile_only_devices
 from eaglejax.measure.hlo import Program
 from eaglejax.ops.matmul import project
 from eaglejax.quantised import FP8, QuantisedWeight
@@ -31,8 +33,12 @@ def test_an_fp8_pool_is_read_and_written_in_place(tmp_path, device, flags):
 
 
 @pytest.mark.parametrize("by_triton", [True, False])
-def test_a_large_step_multiplies_fp8_by_fp8_with_precise_sums(card, by_triton):
+def test_a_large_step_multiplies_fp8_by_fp8_with_precise_sums(by_triton):
     """On a card, XLA's autotuner chooses between its own Triton matmul and cuBLASLt."""
+    h100, opening = accelerator("h100"), "gpu_device_info {"
+    # XLA calls cuBLASLt in FP8 only if it knows that CUDA is recent.
+    description = h100.description.replace(opening, f'{opening} runtime_version: "12.8.0"')
+    (card,) = compile_only_devices(replace(h100, description=description), 1)
 
     def shape(*sizes, dtype):
         return jax.ShapeDtypeStruct(sizes, dtype, sharding=jax.sharding.SingleDeviceSharding(card))
