@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 Shape = tuple[int, ...]
 
@@ -86,9 +87,7 @@ class Program:
 
     def aliased(self) -> list[Shape]:
         """Return the shapes of the inputs whose memory is reused for an output."""
-        numbers = set(re.findall(r"\((\d+), \{\}, (?:may|must)-alias\)", self._header))
-        inputs = (each for each in self._computations["ENTRY"] if each.operation == "parameter")
-        return [shape for each in inputs if each.arguments in numbers for shape in each.shapes]
+        return [shape for each in self._donated for shape in each.shapes]
 
     def copies(self, stored: Collection[Shape]) -> list[str]:
         """Name the instructions that copy an array of these shapes, to any layout or dtype."""
@@ -139,6 +138,12 @@ class Program:
         operations = (each.operation.removesuffix("-start") for each in self._all.values())
         return dict(Counter(name for name in operations if name in COLLECTIVES))
 
+    @cached_property
+    def _donated(self) -> list[Instruction]:
+        numbers = set(re.findall(r"\((\d+), \{\}, (?:may|must)-alias\)", self._header))
+        inputs = (each for each in self._computations["ENTRY"] if each.operation == "parameter")
+        return [each for each in inputs if each.arguments in numbers]
+
     def _outside_fusions(self) -> Iterator[Instruction]:
         inside = {each.fused for each in self._all.values()}
         for name, body in self._computations.items():
@@ -156,7 +161,10 @@ class Program:
         return any(shape in stored and written >= math.prod(shape) for shape in read)
 
     def _stored_shapes(self, name: str) -> list[Shape]:
-        """Return an operand's shapes, but not a computed matrix's, which may match a weight's."""
+        """Return an operand's shapes, unless it is a matrix that only has a weight's shape.
+
+        That is a computed one, or a donated one such as each sequence's last hidden state.
+        """
         each = origin = self._all[name]
         if each.operation == "bitcast":
             return self._stored_shapes(each.operands[0])
@@ -164,4 +172,5 @@ class Program:
             origin = self._all[origin.operands[0]]
         is_spilled = _FAST_MEMORY.match(each.result)  # only what was computed there goes back
         is_input = origin.operation in ("parameter", "opt-barrier") and not is_spilled
+        is_input = is_input and origin not in self._donated
         return [shape for shape in each.shapes if is_input or len(shape) > 2]

@@ -53,6 +53,14 @@ def test_an_activation_of_a_weights_shape_is_no_copy():
     assert not read(lambda pool, w, x, rows: jnp.tanh(x @ w.T)).copies({(3, VOCAB)})
 
 
+def test_a_donated_state_of_a_weights_shape_is_no_copy():
+    def update(pool, weight, x, rows):
+        return 2 * x
+
+    assert read(update).copies({(3, 16)})
+    assert not read(update, donate_argnums=2).copies({(3, 16)})
+
+
 @pytest.mark.parametrize(("memory", "copies"), [("", ["moved"]), ("S(1)", [])])
 def test_what_a_tpu_spills_from_its_fast_memory_is_no_weight(memory, copies):
     source = f"bf16[200,16]{{1,0:T(8,128){memory}}}"
