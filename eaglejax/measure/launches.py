@@ -70,8 +70,12 @@ def count_launches(
     drafting = max(levels, key=lambda name: len(levels[name]), default="")
     run = [list(_launched(program, each, depth if each.name == drafting else 1)) for each in entry]
 
-    # A layer runs from the last use of its predecessor's weights to the last use of its own.
-    read = [set(_weights_read(program, each)) if run[i] else set() for i, each in enumerate(entry)]
+    # A layer runs from its predecessor's last matmul to its own.
+    multiplies = (any(launch.kind == "matmul" for launch in launched) for launched in run)
+    read = [
+        set(_weights_read(program, each)) if counts else set()
+        for each, counts in zip(entry, multiplies, strict=True)
+    ]
     uses = ([i for i, weights in enumerate(read) if weights & layer] for layer in layers)
     ends = [places[-1] + 1 for places in uses if places]
     each_layer = sorted((_joined(run[start:end]) for start, end in pairwise(ends)), key=len)

@@ -16,7 +16,7 @@ from eaglejax.kvcache.paged import Attend, PagedAttend
 from eaglejax.kvcache.specs import KVSpec
 from eaglejax.mesh import MODEL
 from eaglejax.models.config import LayerConfig
-from eaglejax.models.layers import Hidden, Input, Linear, OutDtype, RMSNorm, project_all
+from eaglejax.models.layers import Branch, Input, Linear, OutDtype, RMSNorm, project_all
 from eaglejax.models.rope import Rotation
 from eaglejax.models.sharding import INPUTS, OUTPUTS, Split
 from eaglejax.ops.attention.norm_rope import Heads, HeadSettings, NormRope
@@ -58,7 +58,7 @@ class Attention(nnx.Module):
 
     def __call__(
         self, x: Input, rotate: Rotation, attend: Attend, memory: Any, dtype: OutDtype = None
-    ) -> tuple[Hidden, Any]:
+    ) -> tuple[Branch, Any]:
         q, *kv = map(self._by_head, self._project(x))
         gates = None
         if self.config.gates_output:
@@ -75,7 +75,7 @@ class Attention(nnx.Module):
                 attended, memory = attend(spec, memory, norm_rope.queries(q), k, v)
         if gates is not None:
             attended *= jax.nn.sigmoid(gates)
-        return self.o_proj(attended.reshape(*x.shape[:-1], -1), dtype), memory
+        return self.o_proj.as_branch(attended.reshape(*x.shape[:-1], -1), dtype), memory
 
     def kv_weights(self) -> list[Linear]:
         """The projections that a drafter needs in order to extend its KV."""

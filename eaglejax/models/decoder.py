@@ -18,9 +18,10 @@ from eaglejax.kvcache.specs import KVSpec, StateSpec
 from eaglejax.models.attention import Attention
 from eaglejax.models.config import LayerConfig, RecurrentConfig
 from eaglejax.models.deltanet import DeltaNet
-from eaglejax.models.layers import MLP, Buffer, Hidden, Linear, RMSNorm
+from eaglejax.models.layers import MLP, Buffer, Hidden, Linear, RMSNorm, summed
 from eaglejax.models.mla import LatentAttention
 from eaglejax.models.moe import Experts, MoE, NormedRouter
+from eaglejax.models.residual import Residual
 from eaglejax.models.rope import Rotation
 from eaglejax.ops.numerics import ACTIVATIONS
 
@@ -46,8 +47,9 @@ class Block(nnx.Module):
     def kv_spec(self) -> KVSpec:
         return self.self_attn.kv_spec
 
-    def add_mlp(self, x: Hidden) -> Hidden:
-        return x + self.mlp(self.post_attention_layernorm(x, self.dtype), x.dtype)
+    def add_mlp(self, residual: Residual) -> Residual:
+        x, normed = residual.with_norm(self.post_attention_layernorm, self.dtype)
+        return Residual(x, self.mlp(normed, x.dtype))
 
 
 class DecoderLayer(Block):
@@ -58,11 +60,16 @@ class DecoderLayer(Block):
         self.input_layernorm = RMSNorm.of(config)
 
     def __call__(
-        self, x: Hidden, rotate: Rotation, attend: Attend, memory: Any, own_input: LayerInput = None
-    ) -> tuple[Hidden, Any]:
-        normed = self.input_layernorm(x, self.dtype)
+        self,
+        residual: Residual,
+        rotate: Rotation,
+        attend: Attend,
+        memory: Any,
+        own_input: LayerInput = None,
+    ) -> tuple[Residual, Any]:
+        x, normed = residual.with_norm(self.input_layernorm, self.dtype)
         attended, memory = self.self_attn(normed, rotate, attend, memory, x.dtype)
-        return self.add_mlp(x + attended), memory
+        return self.add_mlp(Residual(x, attended)), memory
 
 
 class RecurrentLayer(nnx.Module):
@@ -82,12 +89,17 @@ class RecurrentLayer(nnx.Module):
         return self.linear_attn.kv_spec
 
     def __call__(
-        self, x: Hidden, rotate: Rotation, attend: Attend, memory: Any, own_input: LayerInput = None
-    ) -> tuple[Hidden, Any]:
-        normed = self.input_layernorm(x, self.dtype)
+        self,
+        residual: Residual,
+        rotate: Rotation,
+        attend: Attend,
+        memory: Any,
+        own_input: LayerInput = None,
+    ) -> tuple[Residual, Any]:
+        x, normed = residual.with_norm(self.input_layernorm, self.dtype)
         recalled, memory = self.linear_attn(normed, attend, memory, x.dtype)
         x += recalled
-        return x + self.mlp(self.post_attention_layernorm(x, self.dtype), x.dtype), memory
+        return Residual(x, self.mlp(self.post_attention_layernorm(x, self.dtype), x.dtype)), memory
 
 
 class SandwichLayer(nnx.Module):
@@ -119,11 +131,16 @@ class SandwichLayer(nnx.Module):
         return self.self_attn.kv_spec
 
     def __call__(
-        self, x: Hidden, rotate: Rotation, attend: Attend, memory: Any, own_input: LayerInput = None
-    ) -> tuple[Hidden, Any]:
-        normed = self.input_layernorm(x, self.dtype)
+        self,
+        residual: Residual,
+        rotate: Rotation,
+        attend: Attend,
+        memory: Any,
+        own_input: LayerInput = None,
+    ) -> tuple[Residual, Any]:
+        x, normed = residual.with_norm(self.input_layernorm, self.dtype)
         attended, memory = self.self_attn(normed, rotate, attend, memory)
-        x += self.post_attention_layernorm(attended, x.dtype)
+        x += self.post_attention_layernorm(summed(attended), x.dtype)
         x += self.post_feedforward_layernorm(self._feed_forward(x), x.dtype)
         if own_input is not None:
             gate = self.per_layer_input_gate(x.astype(self.dtype))
@@ -131,10 +148,10 @@ class SandwichLayer(nnx.Module):
             x += self.post_per_layer_input_norm(self.per_layer_projection(gated), x.dtype)
         if self.config.output_scalar:
             x = (x * jax.lax.stop_gradient(self.layer_scalar[...])).astype(x.dtype)
-        return x, memory
+        return Residual(x), memory
 
     def _feed_forward(self, x: Hidden) -> Hidden:
-        dense = self.mlp(self.pre_feedforward_layernorm(x, self.dtype))
+        dense = summed(self.mlp(self.pre_feedforward_layernorm(x, self.dtype)))
         if self.config.experts is None:
             return dense
         routes = self.router(x, self.dtype)

@@ -4,6 +4,7 @@ Attributes are named as in Hugging Face checkpoints, so a weight's path is its t
 On a mesh, each device runs this same code on its slices of the weights (see `sharding.py`).
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -19,6 +20,7 @@ from eaglejax.mesh import MODEL, AnyMesh, maybe_shard_map, mesh_of, split_if_eve
 from eaglejax.models.config import LayerConfig
 from eaglejax.models.sharding import INPUTS, OUTPUTS, Split, Splittable, row_wise, weight_specs
 from eaglejax.ops.matmul import project
+from eaglejax.ops.matmul.streaming import Splits, prefers_stored, streaming_splits
 from eaglejax.ops.matmul.streaming_weight import StreamingWeight
 from eaglejax.ops.numerics import ACTIVATIONS, branch_dtype, normalise
 from eaglejax.quantised import QuantisedWeight
@@ -27,6 +29,7 @@ Hidden = Float[Array, "*tokens hidden"]
 Input = Float[Array, "*tokens in"]
 Output = Float[Array, "*tokens out"]
 OutDtype = DTypeLike | None  # of a layer's result; None: that of its input
+Branch = Hidden | Splits  # a residual branch's output: see `summed`
 Result = TypeVar("Result")
 
 
@@ -55,6 +58,14 @@ class Linear(Splittable):
         summed = branch_dtype(x.dtype) if self.is_partial else dtype
         (y,) = project(*self._operands(x), out_dtype=summed)
         return self.finish(y).astype(dtype or x.dtype)
+
+    def as_branch(self, x: Input, dtype: OutDtype = None) -> Branch:
+        """Apply the layer that ends a residual branch, and leave a streaming matmul unsummed."""
+        weight, tokens = self.weight[...], math.prod(x.shape[:-1])
+        streams = isinstance(weight, StreamingWeight) and not prefers_stored(weight, tokens)
+        if not streams or self.bias is not None or self.is_partial or mesh_of(weight):
+            return self(x, dtype)
+        return streaming_splits(dtype or x.dtype, *self._operands(x))
 
     def _operands(self, x: Input) -> tuple[Array, Any]:
         """The matmul's operands. A shard of a quantised weight may need other devices' inputs."""
@@ -108,6 +119,11 @@ class Linear(Splittable):
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
 
 
+def summed(branch: Branch) -> Hidden:
+    """Return a branch's output as an array. `Residual.with_norm` can take it as it is."""
+    return branch.total() if isinstance(branch, Splits) else branch
+
+
 def token_table(hidden: int, vocab: int, rngs: nnx.Rngs, logit_cap: float | None = None) -> Linear:
     """Build an embedding or an output layer, which a mesh splits by vocabulary."""
     return Linear(hidden, vocab, rngs, split=Split(OUTPUTS, vocab), logit_cap=logit_cap)
@@ -152,9 +168,9 @@ class MLP(nnx.Module):
         self.up_proj = Linear(hidden, inner, rngs, config.mlp_bias, Split(OUTPUTS, inner))
         self.down_proj = Linear(inner, hidden, rngs, config.mlp_bias, Split(INPUTS, inner))
 
-    def __call__(self, x: Hidden, dtype: OutDtype = None) -> Hidden:
+    def __call__(self, x: Hidden, dtype: OutDtype = None) -> Branch:
         gate, up = project_all(x, self.gate_proj, self.up_proj)
-        return self.down_proj(ACTIVATIONS[self.activation](gate) * up, dtype)
+        return self.down_proj.as_branch(ACTIVATIONS[self.activation](gate) * up, dtype)
 
 
 def map_logits(

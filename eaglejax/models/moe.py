@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int32
 
 from eaglejax.mesh import MODEL
 from eaglejax.models.config import ExpertsConfig, LayerConfig
-from eaglejax.models.layers import MLP, Buffer, Hidden, Linear, OutDtype, normalise
+from eaglejax.models.layers import MLP, Buffer, Hidden, Linear, OutDtype, normalise, summed
 from eaglejax.models.sharding import Split, Splittable
 from eaglejax.ops.moe import run_experts
 from eaglejax.ops.numerics import branch_dtype
@@ -123,5 +123,7 @@ class MoE(nnx.Module):
         routed = self.experts(x, self.gate.route(x), dtype)
         if self.shared_expert is not None and self.shared_expert_gate is not None:
             share = jax.nn.sigmoid(self.shared_expert_gate(x, dtype))
-            return routed + share * self.shared_expert(x, dtype)
-        return routed if self.shared_experts is None else routed + self.shared_experts(x, dtype)
+            return routed + share * summed(self.shared_expert(x, dtype))
+        if self.shared_experts is None:
+            return routed
+        return routed + summed(self.shared_experts(x, dtype))

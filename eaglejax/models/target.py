@@ -14,6 +14,7 @@ from eaglejax.models.attention import attend_causally
 from eaglejax.models.config import FINAL_STATE, TargetConfig, saturating_cast
 from eaglejax.models.decoder import decoder_layer, rotations
 from eaglejax.models.layers import Hidden, Linear, RMSNorm, token_table
+from eaglejax.models.residual import Residual
 from eaglejax.models.sharding import over_pools, row_wise
 
 
@@ -92,7 +93,7 @@ class Target(nnx.Module):
     ) -> tuple[HiddenStates, list[Any]]:
         """Run all layers. `memories` has a pool for each of `kv_specs`, and is returned updated."""
         entering, unused = [embedded], iter(memories)
-        x = embedded.astype(jnp.float32)  # 16 bits would round the whole stream at every branch
+        x = Residual(embedded.astype(jnp.float32))  # 16 bits would round it at every branch
         updated: list[Any] = []
         rotates = rotations(self.config.layers, positions)
         inputs = self._layer_inputs(token_ids, embedded)
@@ -100,10 +101,10 @@ class Target(nnx.Module):
             source = self.config.kv_source(layer.config) if layer.config.shares_kv else None
             memory = next(unused) if source is None else updated[source]
             x, memory = layer(x, rotate, attend, memory, own)
-            entering.append(saturating_cast(x, embedded.dtype))
+            entering.append(saturating_cast(x.total(), embedded.dtype))
             if source is None:
                 updated.append(memory)
-        return HiddenStates(entering, self.norm(x, embedded.dtype)), updated
+        return HiddenStates(entering, x.with_norm(self.norm, embedded.dtype)[1]), updated
 
     def _layer_inputs(
         self, token_ids: Int32[Array, "*tokens"], embedded: Hidden

@@ -18,6 +18,7 @@ from eaglejax.kvcache.specs import KVSpec
 from eaglejax.models.config import FINAL_STATE, LayerConfig
 from eaglejax.models.decoder import decoder_layer, rotations
 from eaglejax.models.layers import Buffer, Hidden, Linear, RMSNorm, token_table
+from eaglejax.models.residual import Residual
 from eaglejax.models.sharding import over_pools
 from eaglejax.models.target import Target
 
@@ -105,9 +106,9 @@ class Assistant(nnx.Module):
         memories: Sequence[Any],
     ) -> tuple[tuple[Hidden, Hidden], list[Any]]:
         """Return the output layer's input and the next step's `state`. No KV is written."""
-        x = self.pre_projection(jnp.concatenate([embedded, state], axis=-1))
+        x = Residual(self.pre_projection(jnp.concatenate([embedded, state], axis=-1)))
         rotates = rotations(self.config.layers, positions)
         for layer, rotate, memory in zip(self.layers, rotates, memories, strict=True):
             x, _ = layer(x, rotate, attend, memory)
-        normed = self.norm(x)
+        normed = self.norm(x.total())
         return (normed, self.post_projection(normed)), list(memories)

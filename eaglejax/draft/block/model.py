@@ -20,7 +20,8 @@ from eaglejax.kvcache.paged import Attend, KVWriter
 from eaglejax.kvcache.specs import KVSpec
 from eaglejax.models.config import LayerConfig
 from eaglejax.models.decoder import DecoderLayer, rotations
-from eaglejax.models.layers import Hidden, Linear, RMSNorm, project_all, token_table
+from eaglejax.models.layers import Branch, Hidden, Linear, RMSNorm, project_all, summed, token_table
+from eaglejax.models.residual import Residual
 from eaglejax.models.sharding import over_pools
 from eaglejax.models.target import Target
 
@@ -216,15 +217,20 @@ class BlockLayer(DecoderLayer):
         (rotate,), (memory,) = rotations([self.config], positions), memories
         inputs, finish = _around_branch(self.attention_conv, self.input_layernorm(x, self.dtype))
         attended, memory = self.self_attn(inputs, rotate, attend, memory, x.dtype)
-        x += finish(attended)
-        inputs, finish = _around_branch(self.mlp_conv, self.post_attention_layernorm(x, self.dtype))
-        return x + finish(self.mlp(inputs, x.dtype)), [memory]
+        x, normed = Residual(x, finish(attended)).with_norm(
+            self.post_attention_layernorm, self.dtype
+        )
+        inputs, finish = _around_branch(self.mlp_conv, normed)
+        return Residual(x, finish(self.mlp(inputs, x.dtype))).total(), [memory]
 
 
 def _around_branch(
     conv: Convolutions | None, x: Hidden
-) -> tuple[Hidden, Callable[[Hidden], Hidden]]:
-    return (x, lambda output: output) if conv is None else conv(x)
+) -> tuple[Hidden, Callable[[Branch], Branch]]:
+    if conv is None:
+        return x, lambda output: output
+    inputs, convolve = conv(x)
+    return inputs, lambda output: convolve(summed(output))
 
 
 class MarkovBias(nnx.Module):

@@ -18,6 +18,7 @@ from eaglejax.kvcache.specs import KVSpec
 from eaglejax.models.config import FINAL_STATE, LayerConfig, saturating_cast
 from eaglejax.models.decoder import Block, DecoderLayer, rotations
 from eaglejax.models.layers import Hidden, Linear, RMSNorm, token_table
+from eaglejax.models.residual import Residual
 from eaglejax.models.sharding import over_pools
 from eaglejax.models.target import Target
 
@@ -154,11 +155,11 @@ class EagleHead(nnx.Module):
         residual, inputs = self._join(embedded, state)
         first = self.layers[0]
         attended, memory = first.self_attn(inputs, rotates[0], attend, memories[0], residual.dtype)
-        x, updated = first.add_mlp(residual + attended), [memory]
+        x, updated = first.add_mlp(Residual(residual, attended)), [memory]
         for index in range(1, len(self.layers)):
             x, memory = self.layers[index](x, rotates[index], attend, memories[index])
             updated.append(memory)
-        return (_optional(self.norm, x) if self.config.norm_output else x), updated
+        return _optional(self.norm if self.config.norm_output else None, x.total()), updated
 
     def read_out(self, target: Target, state: Hidden) -> tuple[Linear, Hidden]:
         """Return the output layer and its input, from which the caller computes logits."""

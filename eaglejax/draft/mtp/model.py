@@ -17,6 +17,7 @@ from eaglejax.kvcache.specs import KVSpec
 from eaglejax.models.config import FINAL_STATE, LayerConfig
 from eaglejax.models.decoder import DecoderLayer, rotations
 from eaglejax.models.layers import Hidden, Linear, RMSNorm
+from eaglejax.models.residual import Residual
 from eaglejax.models.sharding import over_pools
 from eaglejax.models.target import Target
 
@@ -62,8 +63,8 @@ class MtpLayer(DecoderLayer):
         """Run one step. The result is normed, for both the output layer and the next MTP layer."""
         joined = self.eh_proj(jnp.concatenate([self.enorm(embedded), self.hnorm(state)], axis=-1))
         (rotate,), (memory,) = rotations([self.config], positions), memories
-        x, memory = self(joined, rotate, attend, memory)
-        return self.shared_head["norm"](x), [memory]
+        x, memory = self(Residual(joined), rotate, attend, memory)
+        return x.with_norm(self.shared_head["norm"], self.dtype)[1], [memory]
 
 
 class MtpHead(nnx.Module):

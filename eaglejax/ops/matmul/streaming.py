@@ -4,6 +4,7 @@ The kernel is in `pallas/streaming`. Here is the choice, and the kernel's self-t
 """
 
 import importlib
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -15,12 +16,13 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Float32
 
 from eaglejax.cpu.matmul import Outputs, Rows
 from eaglejax.mesh import MODEL, maybe_shard_map, mesh_of
 from eaglejax.ops import dispatch, selftest
 from eaglejax.ops.matmul.dense import xla_matmul
+from eaglejax.ops.matmul.streaming_tiling import Tiling
 from eaglejax.ops.matmul.streaming_weight import (
     OUTPUTS_MULTIPLE,
     STEP,
@@ -40,6 +42,21 @@ MAX_PACKED_TOKENS = 128  # past this, arithmetic is the limit, and a stored copy
 Matrix = Float[Array, "tokens _columns"]
 
 
+class Splits(NamedTuple):
+    """A matmul's result in parts, one for each split of the inputs. Rows and columns are padded."""
+
+    parts: Float32[Array, "splits padded_tokens padded_outputs"]
+    scales: Float32[Array, "padded_outputs"] | None
+    shape: tuple[int, ...]  # these two are the result's
+    dtype: DTypeLike
+
+    def total(self) -> Float[Array, "*tokens outputs"]:
+        # Unlike a reduction, these sums fuse with whatever follows.
+        first, *rest = jnp.unstack(self.parts[:, : math.prod(self.shape[:-1])])
+        total = sum(rest, first) if self.scales is None else sum(rest, first) * self.scales
+        return total[:, : self.shape[-1]].astype(self.dtype).reshape(self.shape)
+
+
 def streaming_matmul(dtype: DTypeLike, x: Rows, *weights: StreamingWeight) -> Outputs:
     """`x @ w.T` as `dtype` for each weight, with one kernel for those packed side by side."""
     rows, outputs = x.reshape(-1, x.shape[-1]), []
@@ -47,12 +64,21 @@ def streaming_matmul(dtype: DTypeLike, x: Rows, *weights: StreamingWeight) -> Ou
         first, last = together[0], together[-1]
         starts = first.packed.first_tiles[first.index : last.index + 2]
         inputs = rows if first.order is None else rows[:, first.order]
-        joined = _on_each_device(inputs, first, range(starts[0], starts[-1]), jnp.dtype(dtype))
+        joined = _on_each_device(inputs, first, range(starts[0], starts[-1]), dtype)
         for weight, start in zip(together, starts, strict=False):
             own = joined[..., (start - starts[0]) * TILE :]
             own = own[..., : weight.packed.outputs[weight.index]]
             outputs.append(own.reshape(*x.shape[:-1], len(weight)))
     return tuple(outputs)
+
+
+def streaming_splits(dtype: DTypeLike, x: Rows, weight: StreamingWeight) -> Splits:
+    """`x @ w.T` on one device, with the splits left for the next kernel to sum."""
+    rows = x.reshape(-1, x.shape[-1])
+    inputs = rows if weight.order is None else rows[:, weight.order]
+    tiles = range(*weight.packed.first_tiles[weight.index : weight.index + 2])
+    splits = _multiply(inputs, weight.packed, tiles, dtype)
+    return splits._replace(shape=(*x.shape[:-1], len(weight)))
 
 
 def prefers_stored(weight: Any, tokens: int) -> bool:
@@ -72,13 +98,12 @@ def _side_by_side(weights: Sequence[StreamingWeight]) -> Iterator[list[Streaming
 
 
 def _on_each_device(
-    x: Matrix, weight: StreamingWeight, tiles: range, dtype: np.dtype
+    x: Matrix, weight: StreamingWeight, tiles: range, dtype: DTypeLike
 ) -> Float[Array, "tokens *devices columns"]:
     """Multiply by some tiles. XLA cannot partition a kernel, so on a mesh each device runs one."""
-    layout = jax.tree.structure(weight.packed)
 
     def multiply(x: Matrix, packed: Packed) -> Matrix:
-        return _primitive.bind(x, *jax.tree.leaves(packed), layout=layout, tiles=tiles, dtype=dtype)
+        return _multiply(x, packed, tiles, dtype).total()
 
     mesh, columns = mesh_of(weight.packed), P(None, MODEL)
     if mesh is None or weight.split_axis is None:
@@ -90,13 +115,34 @@ def _on_each_device(
     return maybe_shard_map(function, mesh, *specs)(x, weight.packed)
 
 
-def _on_cuda(x: Matrix, *parts: Array, layout: Any, tiles: range, dtype: DTypeLike) -> Matrix:
-    packed = jax.tree.unflatten(layout, parts)
+def _multiply(x: Matrix, packed: Packed, tiles: range, dtype: DTypeLike) -> Splits:
+    arrays, layout = jax.tree.flatten(replace(packed, row_scales=None))
+    tiling = Tiling.choose(len(x), packed.format, tiles)
+    return _splits(
+        _primitive.bind(x, *arrays, layout=layout, tiling=tiling), x, packed, tiles, dtype
+    )
+
+
+def _splits(parts: Array, x: Matrix, packed: Packed, tiles: range, dtype: DTypeLike) -> Splits:
+    scales = packed.row_scales
+    own = None if scales is None else scales[tiles.start : tiles.stop].ravel()
+    return Splits(parts, own, (len(x), len(tiles) * TILE), dtype)
+
+
+def by_kernel(
+    x: Matrix, packed: Packed, dtype: DTypeLike, tiling: Tiling, interpret: Any = None
+) -> Matrix:
+    """Multiply with the kernel and no fallback, as its self-test does."""
+    parts = importlib.import_module(KERNEL).split_products(x, packed, tiling, interpret)
+    return _splits(parts, x, packed, tiling.tiles, dtype).total()
+
+
+def _on_cuda(x: Matrix, *arrays: Array, layout: Any, tiling: Tiling) -> Array:
+    packed = jax.tree.unflatten(layout, arrays)
     wrong_dtype = None if x.dtype == jnp.bfloat16 else f"the inputs are {x.dtype}, not bfloat16"
     if reason := wrong_dtype or missing_kernel_reason() or selftest_failure(packed.format, len(x)):
-        return _unpacked(reason, x, *parts, layout=layout, tiles=tiles, dtype=dtype)
-    kernel = importlib.import_module(KERNEL)
-    return kernel.multiply(x, packed, dtype, kernel.tiling_for(len(x), packed.format, tiles))
+        return _unpacked(reason, x, *arrays, layout=layout, tiling=tiling)
+    return importlib.import_module(KERNEL).split_products(x, packed, tiling)
 
 
 def missing_kernel_reason() -> str | None:
@@ -111,33 +157,33 @@ def missing_kernel_reason() -> str | None:
 
 def selftest_failure(format: Format, tokens: int) -> str | None:
     """Compare the kernel for so many tokens with XLA, on the GPU. Return why it failed, or None."""
-    case = Case.of(format, tokens)
-    return selftest.matmul_failure(TITLE, importlib.import_module(KERNEL).multiply, case, "cuda")
+    return selftest.matmul_failure(TITLE, by_kernel, Case.of(format, tokens), "cuda")
 
 
-def _unpacked(
-    reason: str, x: Matrix, *parts: Array, layout: Any, tiles: range, dtype: DTypeLike
-) -> Matrix:
+def _unpacked(reason: str, x: Matrix, *arrays: Array, layout: Any, tiling: Tiling) -> Array:
     """Multiply by an unpacked copy, made only once x is ready, or XLA would keep every layer's."""
     dispatch.warn_once(f"packed weights are unpacked for each matmul, which is slow: {reason}")
-    x, packed = lax.optimization_barrier((x, jax.tree.unflatten(layout, parts)))
+    x, packed = lax.optimization_barrier((x, jax.tree.unflatten(layout, arrays)))
     never = jnp.isnan(x).sum() < 0  # a CPU drops barriers before it schedules
-    packed = replace(packed, words=packed.words | never.astype(jnp.uint16))
-    return xla_matmul(x, packed.read(slice(tiles.start * TILE, tiles.stop * TILE)), dtype=dtype)[0]
+    ones = jnp.ones((len(packed.words), TILE), jnp.float32)
+    packed = replace(packed, words=packed.words | never.astype(jnp.uint16), row_scales=ones)
+    (whole,) = xla_matmul(x, packed.read(tiling.outputs), dtype=jnp.float32)
+    padding = (0, tiling.splits - 1), (0, tiling.padded(len(x)) - len(x)), (0, 0)
+    return jnp.pad(whole[None], padding)
 
 
 class Case(NamedTuple):
     """The self-test's matmul: a few tiles, with the splits and refilled stages of a real one."""
 
     format: Format
-    tiling: Any
+    tiling: Tiling
     out_dtype: str = "float32"
 
     @classmethod
     def of(cls, format: Format, tokens: int) -> "Case":
         """Matrices of every shape run the same code, so one case serves them all."""
         format = replace(format, inputs=8 * STEP)
-        tiling = importlib.import_module(KERNEL).tiling_for(tokens, format, range(2, 6))
+        tiling = Tiling.choose(tokens, format, range(2, 6))
         return cls(format, replace(tiling, splits=2))
 
     def arguments(self) -> tuple[Float[np.ndarray, "tokens in"], Packed]:
@@ -148,9 +194,8 @@ class Case(NamedTuple):
         return x.astype(jnp.bfloat16), jax.jit(pack)(weights)
 
     def reference(self, *arguments: Any) -> Float[Array, "tokens out"]:
-        (x, packed), tiles = arguments, self.tiling.tiles
-        weight = packed.read(slice(tiles.start * TILE, tiles.stop * TILE))
-        return xla_matmul(x.astype(jnp.float32), weight)[0]
+        x, packed = arguments
+        return xla_matmul(x.astype(jnp.float32), packed.read(self.tiling.outputs))[0]
 
     def _matrix(self, random: np.random.Generator, outputs: int) -> Plain:
         format, inputs = self.format, self.format.inputs
@@ -167,8 +212,9 @@ class Case(NamedTuple):
         return QuantisedWeight(*parts)
 
 
-def _result(x: Any, *_: Any, layout: Any, tiles: range, dtype: DTypeLike) -> Any:
-    return x.update(shape=(x.shape[0], len(tiles) * TILE), dtype=dtype, weak_type=False)
+def _result(x: Any, *_: Any, layout: Any, tiling: Tiling) -> Any:
+    shape = tiling.splits, tiling.padded(x.shape[0]), len(tiling.tiles) * TILE
+    return jax.core.ShapedArray(shape, jnp.float32)
 
 
 _primitive = dispatch.platform_primitive(

@@ -13,9 +13,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, BFloat16, Float32
 
+from eaglejax.ops.matmul.streaming_tiling import Tiling
 from eaglejax.ops.matmul.streaming_weight import RUN, STEP, TILE, Packed
 from eaglejax.pallas.streaming import unpack
-from eaglejax.pallas.streaming.unpack import Tiling, Weights
+from eaglejax.pallas.streaming.unpack import Weights
 
 
 def launch(

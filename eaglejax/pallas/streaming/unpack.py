@@ -5,7 +5,6 @@ and shifts, and one multiplication or subtraction.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -31,16 +30,6 @@ load: Callable[..., Array] = plgpu.load  # the oldest JAX, which mypy reads, wan
 Words = UInt16[Array, "64 64"]
 Values = BFloat16[Array, "64 64"]
 Shift = Callable[[Words, int], Words]
-
-
-@dataclass(frozen=True)
-class Tiling:
-    """How one matmul is divided among programs."""
-
-    tiles: range  # of the packed matrices, those to multiply by
-    rows: int  # tokens of a program
-    stages: int  # copies in shared memory: one in use, the others on their way
-    splits: int  # of the inputs
 
 
 class Weights(NamedTuple):

@@ -12,14 +12,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, BFloat16, Float32
 
+from eaglejax.ops.matmul.streaming_tiling import WIDE_MULTIPLE, WIDE_TILES, Tiling
 from eaglejax.ops.matmul.streaming_weight import RUN, RUNS, TILE, Packed
 from eaglejax.pallas.streaming import unpack
-from eaglejax.pallas.streaming.unpack import Tiling, Weights
+from eaglejax.pallas.streaming.unpack import Weights
 
-WORKERS = 2
-STAGES = 3  # blocks of `x`, each one run of inputs. Four would not fit beside 12-bit weights
+WORKERS = WIDE_TILES
 WEIGHT_STAGES = 2  # steps, for each worker
-STORED_ROWS = 32  # tokens whose results pass through shared memory at once
+STORED_ROWS = WIDE_MULTIPLE  # tokens whose results pass through shared memory at once
 FETCHING_REGISTERS, WORKING_REGISTERS = 40, 232
 
 
