@@ -54,6 +54,7 @@ def launch(
                     inputs = x_stages.at[slot, :, pl.ds(run * RUN, RUN)]
                     plgpu.wgmma(total, values, inputs.transpose((1, 0)))
                 plgpu.wgmma_wait(0)
+                plgpu.commit_smem()  # our reads of the stage must end before it is filled again
                 pl.when(step + stages < steps)(lambda: fetch(step + stages, slot))
 
             return total[...]

@@ -78,6 +78,7 @@ def launch(
                     plgpu.wgmma(total, values, x_stages.at[slot].transpose((1, 0)))
                     plgpu.wgmma_wait(0)
                     plgpu.barrier_arrive(x_read.at[slot])
+                plgpu.commit_smem()  # our reads of the stage must end before it is filled again
                 pl.when(step + WEIGHT_STAGES < steps)(lambda: fetch_weights(step + WEIGHT_STAGES))
 
             return total[...]
