@@ -18,7 +18,7 @@ def pretend_hopper(memory=80 * 2**30, pads_freely=True):
         patch.setattr(Device, "of", lambda device: Device("cuda", memory))
         if jax.default_backend() == "cpu":
             patch.setattr(dispatch, "gpu_card", lambda: ("NVIDIA H100", 9.0))
-            patch.setattr(streaming, "KERNEL_JAX", (0,))
+            patch.setattr(streaming, "missing_kernel_reason", lambda: None)
         for name in ("MOST_GROWTH_12_BITS", "MOST_GROWTH") if pads_freely else ():
             patch.setattr(f"eaglejax.decode.weight_format.{name}", float("inf"))
         yield

@@ -67,7 +67,7 @@ class Packing:
         if name == TWELVE_BITS:
             _check_bfloat16(target)
         is_narrow = target.config.dtype == "bfloat16"
-        has_kernel = is_narrow and platform == "cuda" and not streaming.missing_kernel_reason()
+        has_kernel = is_narrow and platform == "cuda" and _has_streaming_kernel()
         reads_int8 = platform == "tpu" or (
             platform == "cuda" and dispatch.gpu_card()[1] >= dispatch.TRITON_CAPABILITY
         )
@@ -126,6 +126,13 @@ def packing_for_call(name: str, models: Models, new_tokens: int) -> Packing:
     if new_tokens < REPAYING_TOKENS or free < 2 * bytes_on_each_device(models):
         return Packing()
     return replace(packing, has_kernel=packing.keeps_stored)
+
+
+def _has_streaming_kernel() -> bool:
+    reason = streaming.missing_kernel_reason()
+    if reason and dispatch.gpu_card()[1] == dispatch.HOPPER_CAPABILITY:
+        dispatch.warn_once(f"weights stay as they are stored, which is slower: {reason}")
+    return reason is None
 
 
 def _matrices(target: Target) -> list[Plain]:

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, make_single_device_sharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float
 
@@ -153,7 +153,9 @@ def move(modules: Any, destination: Any) -> None:
     if isinstance(destination, AnyMesh):
         moved = place(modules, cast(Mesh, destination))
     else:
-        moved = jax.tree.map(partial(put, sharding=SingleDeviceSharding(destination)), modules)
+        moved = jax.tree.map(
+            partial(put, sharding=make_single_device_sharding(destination)), modules
+        )
     old, new = (jax.tree.leaves(each, _is_variable) for each in (modules, moved))
     for variable, source in zip(old, new, strict=True):
         if not is_streaming(variable.get_value()):  # it was packed there, and its arrays are shared

@@ -6,8 +6,11 @@ import pytest
 from scipy import stats
 
 import eaglejax
+from eaglejax.decode.weight_format import Packing
+from eaglejax.engine.weights import restored
 from eaglejax.presets import DEFAULT_MODEL
 from tests.engine.smol import ANSWER, FRANCE
+from tests.hopper import packed_weights
 
 pytestmark = [pytest.mark.exhaustive, pytest.mark.hub]
 
@@ -70,3 +73,11 @@ def test_the_pad_id_also_ends_each_turn(llm, padding):
     scores = eaglejax.score(target, [france + ANSWER + [padding] * 3], [45])
     for logprobs in (out.logprobs[0], scores[0, 37:]):
         np.testing.assert_allclose([logprobs.sum(), logprobs[7]], [-1.491, -0.986], atol=1e-3)
+
+
+def test_twelve_bits_move_no_logit_by_more_than_float32s_rounding():
+    stored, packed = (eaglejax.load_target(DEFAULT_MODEL) for _ in range(2))
+    Packing(forces_12_bits=True).apply(packed, None)
+    assert len(packed_weights(packed)) == 30 * 7 + 1
+    logits, text = jax.jit(lambda target, ids: target(ids)), np.int32([ANSWER * 4])
+    np.testing.assert_allclose(logits(restored(packed), text), logits(stored, text), atol=3e-4)

@@ -52,7 +52,7 @@ def narrow(model):
 def on_hopper(preset, memory=80 * 2**30, **arguments):
     """A preset's shapes, as `LLM` would hold them."""
     loaded, args, _ = abstract_setup(preset, read_config(preset).arguments | arguments)
-    here = partial(put, sharding=jax.sharding.SingleDeviceSharding(jax.devices()[0]))
+    here = partial(put, sharding=jax.sharding.make_single_device_sharding(jax.devices()[0]))
     loaded = replace(
         loaded, target=jax.tree.map(here, loaded.target), head=jax.tree.map(here, loaded.head)
     )

@@ -9,12 +9,12 @@ import pytest
 
 from eaglejax.compile.key import step_options
 from eaglejax.measure.hlo import Program
-from eaglejax.ops import add_norm, selftest
+from eaglejax.ops import add_norm, dispatch, selftest
 from eaglejax.ops.matmul import streaming
 from eaglejax.ops.matmul.streaming_weight import Format
 
 pytestmark = pytest.mark.skipif(
-    jax.__version_info__ < streaming.KERNEL_JAX, reason="the kernels need a newer JAX"
+    jax.__version_info__ < dispatch.HOPPER_JAX, reason="the kernels need a newer JAX"
 )
 
 FORMATS = [
@@ -32,7 +32,7 @@ FORMATS = [
 def registers(card, monkeypatch, capfd):
     """Compile a self-test as a real card would. Refuse spills, and return the registers used."""
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
-    placed = partial(jax.ShapeDtypeStruct, sharding=jax.sharding.SingleDeviceSharding(card))
+    placed = partial(jax.ShapeDtypeStruct, sharding=jax.sharding.make_single_device_sharding(card))
 
     def compiled(function, case):
         given = jax.tree.map(lambda x: placed(x.shape, x.dtype), (np.int32(2), *case.arguments()))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from eaglejax.ops import add_norm, selftest
+from eaglejax.ops import add_norm, dispatch, selftest
 from eaglejax.ops.matmul import streaming
 from eaglejax.ops.matmul.streaming_tiling import Tiling
 from eaglejax.ops.matmul.streaming_weight import Format, pack
@@ -17,7 +17,7 @@ from tests.pallas.packed_cases import inputs
 from tests.pallas.streaming_cases import FORMATS, assert_product, random_matrix
 
 pytestmark = pytest.mark.skipif(
-    not MOSAIC_RUNS or jax.__version_info__ < streaming.KERNEL_JAX,
+    not MOSAIC_RUNS or jax.__version_info__ < dispatch.HOPPER_JAX,
     reason="it needs a Hopper GPU, or the newest JAX's interpreter",
 )
 

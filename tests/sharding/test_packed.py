@@ -11,6 +11,7 @@ import eaglejax
 from eaglejax.decode.weight_format import Packing
 from eaglejax.models.sharding import place
 from eaglejax.models.target import Target
+from eaglejax.quantised import QuantisedWeight
 from tests.hopper import packed_codes, packed_weights, pretend_hopper
 from tests.models.folders import llama
 from tests.quantised.packers import awq, compressed, fp8, gptq, write_both
@@ -24,9 +25,17 @@ def narrow(models):
     return jax.tree.map(lambda weight: jnp.asarray(weight, jnp.bfloat16), models)
 
 
-def with_narrow_group_scales(weight):
-    has_groups = hasattr(weight, "scales") and weight.scales.shape[1] > 1
-    return replace(weight, scales=narrow(weight.scales)) if has_groups else weight
+def loaded(folder, mesh=None):
+    """Scales are rounded to bfloat16 beforehand, as packing rounds those of groups."""
+
+    def is_quantised(weight):
+        return isinstance(weight, QuantisedWeight)
+
+    return jax.tree.map(
+        lambda w: replace(w, scales=narrow(w.scales)) if is_quantised(w) else w,
+        eaglejax.load_target(folder, "float32", mesh),
+        is_leaf=is_quantised,
+    )
 
 
 def wide_llama():
@@ -51,14 +60,12 @@ def wide_llama():
 )
 def test_quantised_logits_are_those_of_one_device(form, codes, tmp_path):
     folder, _ = write_both(tmp_path, *wide_llama(), form, lambda module: form)
-    target = eaglejax.load_target(folder, "float32", auto_mesh(model=2))
+    target = loaded(folder, auto_mesh(model=2))
     with pretend_hopper():
         Packing(has_kernel=True).apply(target, None)
     assert (len(packed_weights(target)), packed_codes(target)) == (8, {codes})
     assert {weight.split_axis for weight in packed_weights(target)} == {0, 1}
-    whole = eaglejax.load_target(folder, "float32")
-    whole = jax.tree.map(with_narrow_group_scales, whole, is_leaf=lambda w: hasattr(w, "scales"))
-    np.testing.assert_allclose(logits(target, TEXT), logits(whole, TEXT), atol=1e-3)
+    np.testing.assert_allclose(logits(target, TEXT), logits(loaded(folder), TEXT), atol=1e-4)
 
 
 def test_generate_packs_each_devices_own_slices():
