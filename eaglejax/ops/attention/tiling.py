@@ -134,7 +134,7 @@ def _find_tiles(metadata: AttentionMetadata, group: int, block_rows: int) -> Til
     (first_slot, _), (_, last_root) = slot_bounds(metadata, first_row, end_row, group, block_rows)
     tree_end = jnp.where(is_live, last_root + WORD_BITS * words, 0)
     end_slot = jnp.minimum(tree_end, metadata.kv_lengths[sequence])
-    first_slot = jnp.minimum(first_slot, end_slot)
+    first_slot = jnp.clip(first_slot, 0, end_slot)
     return Tiles(tile_ends[-1:], sequence, block, first_row, end_row, first_slot, end_slot)
 
 
