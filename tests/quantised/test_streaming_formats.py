@@ -6,11 +6,10 @@ import numpy as np
 import pytest
 
 import eaglejax
-from eaglejax.decode.weight_format import Device
 from eaglejax.engine.loading import LoadedModels, prepared
-from eaglejax.ops import dispatch
-from eaglejax.ops.matmul import project, streaming
+from eaglejax.ops.matmul import project
 from eaglejax.ops.matmul.streaming_weight import Format, is_streaming
+from tests.hopper import pretend_hopper
 from tests.models.folders import llama, random_tensors
 from tests.quantised.packers import (
     awq,
@@ -26,7 +25,7 @@ from tests.quantised.packers import (
 
 pytestmark = pytest.mark.cpu_only
 
-H100, WIDTH = Device("cuda", 80 * 2**30), 384  # a step and a half, so the inputs are padded
+WIDTH = 384  # a step and a half, so the inputs are padded
 MLP = "layers.0.mlp.gate_proj.weight", "layers.0.mlp.up_proj.weight"
 
 # A checkpoint's format, or a `quantization`; then the codes, group and zero points once packed.
@@ -50,14 +49,6 @@ CASES = {
 }
 
 
-@pytest.fixture(autouse=True)
-def hopper(monkeypatch):
-    """Choose as on an H100. The CPU then multiplies by what it unpacks from the packed words."""
-    monkeypatch.setattr(dispatch, "gpu_card", lambda: ("H100", 9.0))
-    monkeypatch.setattr(streaming, "missing_kernel_reason", lambda: None)
-    monkeypatch.setattr(streaming, "selftest_failure", lambda *_: None)
-
-
 def load(folder, form):
     """Load a model whose projections are all square. Also return the values they stand for."""
     config, tensors = llama(1)
@@ -74,7 +65,8 @@ def load(folder, form):
 
 
 def projections_on_hopper(target):
-    weights = weights_of(prepared(LoadedModels(target), "auto", device=H100).target)
+    with pretend_hopper(pads_freely=False):
+        weights = weights_of(prepared(LoadedModels(target), "auto").target)
     return {name: weights[name] for name in weights if is_projection(name.removesuffix(".weight"))}
 
 
