@@ -1,6 +1,8 @@
 PYTHON ?= python3
 # The second pass: the newest JAX needs Python 3.12. pyenv's shim needs to be told which to run.
 PYTHON_312 ?= PYENV_VERSION=$$(pyenv versions --bare 2>/dev/null | grep '^3\.12' | tail -n 1) python3.12
+# Hopper's kernels need a JAX that needs Python 3.12 too.
+RECENT_PYTHON = $(if $(shell $(PYTHON) -c 'import sys; print(sys.version_info >= (3, 12) or "")'),$(PYTHON),$(PYTHON_312))
 # Each worker takes a run of neighbouring tests, which share programs, and steals more when idle.
 PYTEST_FLAGS = -q -n 2 --dist worksteal --max-worker-restart 0 --durations 15
 DEMO_PROMPT = Write a Python function that checks whether a number is prime, and explain it.
@@ -21,7 +23,7 @@ NEWEST_JAX_TESTS = tests/test_sampling.py tests/test_package.py tests/cpu/test_m
 	tests/ops/test_splits.py tests/pallas/test_lowering.py tests/draft/test_save.py \
 	tests/engine/test_prepack.py tests/train/test_unroll.py tests/decode/test_back_ends.py \
 	tests/compile/test_lowering.py tests/compile/test_cache.py \
-	tests/pallas/test_mosaic.py tests/pallas/test_attention.py -k "mosaic or not test_attention.py"
+	tests/pallas/test_streaming.py tests/pallas/test_mosaic.py tests/pallas/test_attention.py -k "mosaic or not test_attention.py"
 
 .PHONY: demo test test-one-device test-sharding test-exhaustive test-peft lint test-newest-jax
 .PHONY: test-speculators test-tunix test-tpu-compile test-gpu-compile compile-presets accelerator-check
@@ -123,7 +125,7 @@ endif
 
 # Each compiler has an environment of its own, because every JAX process would pick it up.
 .venv-tpu/.installed .venv-cuda/.installed: .venv-%/.installed: pyproject.toml
-	$(PYTHON) -m venv .venv-$*
+	$(RECENT_PYTHON) -m venv .venv-$*
 	.venv-$*/bin/python -m pip install -q --no-compile -e ".[$*]" pytest || { \
 		echo "Cannot check: the $* extra, which holds the compiler, did not install. pip's reason is above." >&2; \
 		exit 1; }

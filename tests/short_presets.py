@@ -27,9 +27,11 @@ MTP_PRESETS = (
 )
 
 
-def short_preset(name, folder, **speculation):
+def short_preset(name, folder, quantization_config=None, **speculation):
     preset = yaml.safe_load((PRESETS / f"{name}.yaml").read_text())
     target = preset["shapes"]["target"]
+    if quantization_config:
+        target["quantization_config"] = quantization_config
     text = target.get("text_config", target)
     text["num_hidden_layers"] = 2
     for key, value in {"first_k_dense_replace": 1, "full_attention_interval": 2}.items():

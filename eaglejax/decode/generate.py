@@ -218,7 +218,7 @@ def _decode(
         return advance(models, loop, roots, jnp.diff(ends, prepend=0), tokens)
 
     def plain_step(loop: Loop) -> Loop:
-        return advance(packed, loop, roots, ones, batch)
+        return advance(packed, loop, roots, ones, max(batch, defaults.fewest_step_tokens))
 
     def speculative_step(loop: Loop) -> Loop:
         state, tree = propose(packed, loop.state, tables, budget.plan(loop.unfinished), settings)

@@ -60,6 +60,7 @@ def propose(
         largest=settings.largest,
         logit_rows=settings.logit_rows,
         borrowed=cache.lent_pools(),
+        fewest_tokens=settings.fewest_tokens,
     )
     specs, pages = models.drafter.kv_specs, settings.pages(tables[:, plan.rows], cache)
     candidates, pools = models.drafter.propose(models.target, inputs, pages, cache.pools(specs))

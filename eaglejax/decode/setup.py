@@ -93,6 +93,7 @@ def round_settings(
         logprobs_mode,
         defaults.state_lanes,
         graph_loops,
+        defaults.fewest_step_tokens,
     )
 
 

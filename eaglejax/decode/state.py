@@ -186,6 +186,7 @@ class RoundSettings:
     logprobs_mode: str = RAW  # PROCESSED: from the distribution that a token was sampled from
     state_lanes: int = 1  # how many sequences a recurrent layer works on at once
     graph_loops: bool = False  # whether the engine compiles loops into a GPU's CUDA graphs
+    fewest_tokens: int = 1  # a draft level with fewer is padded, once and not at each matmul
 
     def pages(self, tables: PageTables, cache: KVCache) -> Pages:
         return Pages(tables, cache.sizes, self.attention_backend, self.state_lanes)

@@ -76,6 +76,7 @@ class DraftInputs:
     largest: TreeShape  # static: it sizes the arrays
     logit_rows: int  # static: how many rows of logits the verifier makes at a time
     borrowed: Mapping[int | None, Pool] = field(default_factory=dict)  # the target's, by window
+    fewest_tokens: int = 1  # static: the shortest token axis of a level
 
     @property
     def last_tokens(self) -> Int32[Array, "sequences"]:

@@ -98,6 +98,7 @@ def grow(
     All six candidates are returned, and `DraftCandidates.best` picks those three.
     """
     start = _roots(inputs)
+    tokens = max(start.frontier.tokens.size, inputs.fewest_tokens)
 
     def continues(carry: Carry) -> Bool[Array, ""]:
         growth = _unpack(carry[0], start)
@@ -107,7 +108,7 @@ def grow(
         packed, states, pools = carry
         growth = _unpack(packed, start)
         frontier = growth.frontier
-        rows = Ragged.pack(growth.to_expand, frontier.tokens.size)
+        rows = Ragged.pack(growth.to_expand, tokens)
         level = Level(
             growth.depth,
             rows.gather(frontier.tokens),
@@ -118,6 +119,7 @@ def grow(
         return _pack(_add_children(inputs, growth, level.queries, children)), states, pools
 
     states = jnp.repeat(inputs.drafter_state, inputs.largest.width, axis=0)
+    states = jnp.pad(states, ((0, tokens - len(states)), (0, 0)))
     packed, _, pools = jax.lax.while_loop(continues, deepen, (_pack(start), states, pools))
     return _unpack(packed, start).candidates, pools
 

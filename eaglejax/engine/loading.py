@@ -89,7 +89,8 @@ class LoadedModels:
         """Return the tree shapes that the engine may choose from, small to large."""
         if self.config is None:
             return (PLAIN,)
-        own = self.models.drafter.shapes(self.config.shape, defaults.trees)
+        models = self.models
+        own = models.drafter.shapes(self.config.shape, defaults.engine_trees(models))
         return tuple(own) if self.config.shape else (PLAIN, *own)
 
     @property

@@ -105,6 +105,8 @@ class AotEngine:
             device = Device(kind.platform, kind.memory)
             self._loaded = prepared(placed, args.weight_format, device=device)
         self._models, trees = self._loaded.models, loaded.trees_for(ACCELERATOR)
+        # The arrays have room for the largest tree, but the report is of the usual one.
+        self._tree = loaded.trees_for(replace(ACCELERATOR, timed_trees=()))[-1]
         hardware = Hardware(ACCELERATOR, [(kind.memory, 0)])
         self._capacity = capacity = fit_capacity(args, self._models, trees, hardware=hardware)
         vocab_size, fewest = loaded.target.config.vocab_size, ACCELERATOR.fewest_step_tokens
@@ -117,6 +119,7 @@ class AotEngine:
             args.logprobs_mode,
             ACCELERATOR.state_lanes,
             graph_loops=True,
+            fewest_tokens=ACCELERATOR.fewest_step_tokens,
         )
         buffers = jax.eval_shape(Buffers.empty, self._models, self._inputs)
         state = replace(buffers.state, cache=self._models.abstract_cache(capacity.sizes))
@@ -124,7 +127,7 @@ class AotEngine:
 
     def calls(self, batches: Sequence[int], context: int) -> list[tuple[Step, int]]:
         """List the programs of a round at each batch size. Raise if a batch would not fit."""
-        capacity, tree = self._capacity, self._inputs.largest
+        capacity, tree = self._capacity, self._tree
         most = min(capacity.sequences, capacity.step_tokens // tree.size)
         if max(batches) > most:
             raise EaglejaxError(
@@ -140,8 +143,8 @@ class AotEngine:
         return [(step, batch) for batch in batches for step in self._steps(batch)]
 
     def lower(self, step: Step, batch: int, tree: TreeShape | None = None) -> jax.stages.Lowered:
-        """Lower the program that runs `batch` trees. They are the largest, unless one is given."""
-        size = self._inputs.size(batch, batch * (tree or self._inputs.largest).size)
+        """Lower the program that runs `batch` trees. They are the usual one, unless one is given."""
+        size = self._inputs.size(batch, batch * (tree or self._tree).size)
         arguments = self._models, self._settings, FlatState(self._buffers)
         with jax.sharding.use_abstract_mesh(self.abstract_mesh):
             return lower(step, size, *arguments, platform=self._kind.platform)
@@ -155,7 +158,7 @@ class AotEngine:
         self, step: Step, batch: int, context: int, tree: TreeShape | None = None
     ) -> StepReport:
         lowered, work = self.lower(step, batch, tree), self._workload(batch, context)
-        tree = tree or self._inputs.largest
+        tree = tree or self._tree
         halves = {
             PROPOSE: [work.propose],
             VERIFY: [work.verify],
@@ -199,9 +202,7 @@ class AotEngine:
         ]
         memory, tokens = self._kind.memory, self._capacity.pool_tokens
         fits = needed <= memory
-        return Report(
-            self._inputs.largest, weights, memory, tokens, self._sliding, fits, steps, rounds
-        )
+        return Report(self._tree, weights, memory, tokens, self._sliding, fits, steps, rounds)
 
     @property
     def _sliding(self) -> dict[int, int]:
@@ -217,14 +218,14 @@ class AotEngine:
 
     def _steps(self, batch: int) -> tuple[Step, ...]:
         inputs = self._inputs
-        size = inputs.size(batch, batch * inputs.largest.size)
+        size = inputs.size(batch, batch * self._tree.size)
         if size in inputs.round_sizes:
             return (ROUND,)
         return (PROPOSE, VERIFY) if size.drafting else (VERIFY,)
 
     def _round(self, steps: list[StepReport], batch: int, context: int) -> RoundBound:
         plain = steps
-        if self._kind.platform == "cuda" and self._inputs.largest.size > 1:
+        if self._kind.platform == "cuda" and self._tree.size > 1:
             plain = [self.compile(VERIFY, batch, context, PLAIN)]
         return RoundBound(
             batch,

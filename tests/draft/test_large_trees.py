@@ -1,5 +1,6 @@
 """Trees of 64 nodes and depth 8, drafted as a GPU does it, against the oracles."""
 
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -29,6 +30,7 @@ def oracle_trees(target, head, prompt, shape, rater, ids):
     trees = []
     for temperature in (0.0, 1.5):
         stepper = Stepper(target, head, prompt, shape, temperature, SEED)
+        stepper.settings = replace(stepper.settings, fewest_tokens=8)
         for _ in range(2):
             text, (tree, _) = stepper.tokens, stepper.propose()
             paths, _ = eagle2(rater(text), ids, len(text), shape, temperature, (0, SEED))

@@ -220,6 +220,7 @@ def test_the_engines_own_trees_go_as_deep_as_the_block_and_reserve_all_of_it():
         (4, 3, 6),
         (8, 5, 8),
         (32, 5, 32),
+        (64, 5, 64),
     ]
 
 

@@ -114,7 +114,8 @@ class Depths(NamedTuple):
             rows = self.rows.starts[level.parents.sequence] + level.depth
             return score(level, rows), level.parent_states, pools
 
-        return grow(replace(inputs, drafter_state=inputs.drafter_state[:, :0]), expand, [])[0]
+        stateless = replace(inputs, drafter_state=inputs.drafter_state[:, :0], fewest_tokens=1)
+        return grow(stateless, expand, [])[0]
 
 
 def within_block(
