@@ -143,7 +143,7 @@ class AotEngine:
         return [(step, batch) for batch in batches for step in self._steps(batch)]
 
     def lower(self, step: Step, batch: int, tree: TreeShape | None = None) -> jax.stages.Lowered:
-        """Lower the program that runs `batch` trees. They are the usual one, unless one is given."""
+        """Lower the program that runs `batch` trees. They are the usual tree by default."""
         size = self._inputs.size(batch, batch * (tree or self._tree).size)
         arguments = self._models, self._settings, FlatState(self._buffers)
         with jax.sharding.use_abstract_mesh(self.abstract_mesh):
