@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, make_single_device_sharding
 
 from eaglejax.config import PLAIN, TreeShape
 from eaglejax.cpu.prepack import distinct_arrays
@@ -94,7 +94,7 @@ class AotEngine:
     ) -> None:
         self._kind, self._mesh = kind, Mesh(np.array(devices), (MODEL,))
         self.abstract_mesh = self._mesh.abstract_mesh  # from which kernels learn the device's kind
-        self._replicated: jax.sharding.Sharding = SingleDeviceSharding(devices[0])
+        self._replicated: jax.sharding.Sharding = make_single_device_sharding(devices[0])
         target, head = loaded.target, loaded.head
         if len(devices) > 1:
             self._replicated = NamedSharding(self._mesh, jax.P())

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.sharding import Mesh, NamedSharding, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, Sharding, make_single_device_sharding
 from jaxtyping import Array, Float
 
 from eaglejax.checkpoint.tensors import Tensor
@@ -132,7 +132,7 @@ class Mirror:
 def shardings(model: nnx.Module, mesh: Mesh) -> Any:
     """Return a sharding for each weight. A single device gets no mesh, to avoid its overhead."""
     if mesh.size == 1:
-        return jax.tree.map(lambda _: SingleDeviceSharding(mesh.devices.item()), model)
+        return jax.tree.map(lambda _: make_single_device_sharding(mesh.devices.item()), model)
     return jax.tree.map(partial(NamedSharding, mesh), weight_specs(model, mesh))
 
 
