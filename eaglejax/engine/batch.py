@@ -53,22 +53,27 @@ class Batch:
         """Yield each prompt's result, in order, once it is whole. A failure is raised last."""
         bar = progress_bar(show_progress and len(self.requests) > 1)
         task = bar.add_task("Generating", total=len(self.requests))
-        with bar, self._submitted() as unread:
+        with bar, self._submitted(last_only=True) as unread:
             for prompt, samples in zip(self._prompts, self._samples, strict=True):
                 for request in samples:
                     while not request.finished:
                         self._engine.step_until(unread)
-                        if unread.popleft().finish_reason:
-                            bar.advance(task)
+                        unread.popleft()
+                        bar.advance(task)
                 yield request_output(prompt, samples[0], list(map(_answer, samples)))
         self._raise_any_failure()
 
     @contextmanager
-    def _submitted(self) -> Iterator[deque[CompletionOutput]]:
+    def _submitted(self, last_only: bool = False) -> Iterator[deque[CompletionOutput]]:
         """Queue the requests, and give the queue that their rounds go to. Leaving cancels them."""
         unread: deque[CompletionOutput] = deque()
+
+        def keep(delta: CompletionOutput) -> None:
+            if delta.finish_reason or not last_only:
+                unread.append(delta)
+
         for request in self.requests:
-            request.on_round = unread.append
+            request.on_round = keep
         try:
             self._engine.submit(self.requests)
             yield unread

@@ -23,7 +23,7 @@ from eaglejax.engine.loading import LoadedModels, load_models
 from eaglejax.engine.memory import Capacity, fit_capacity
 from eaglejax.engine.policy import SpeculationPolicy
 from eaglejax.engine.request import Request, RequestRules, seed_source
-from eaglejax.engine.runner import Constrain, Runner, read_results
+from eaglejax.engine.runner import Constrain, Runner, StepResults
 from eaglejax.engine.scheduler import Scheduler
 from eaglejax.engine.scheduler_output import SchedulerOutput
 from eaglejax.engine.weights import (
@@ -264,12 +264,12 @@ class Engine:
         `away` is the time between two calls of `Engine.step`. A long one voids the timing.
         """
         step = in_flight.step
-        results = read_results(step, in_flight.output)
+        results = StepResults(step, in_flight.output)
         arrived = time.perf_counter()
         seconds = arrived - max(in_flight.dispatched, self._last_arrival)
         self._last_arrival = arrived
 
-        emitted = [len(result.emitted) for result in results]
+        emitted = results.emitted
         batch = len(emitted) - emitted.count(0)  # some may have ended before their round ran
         if step.only_decodes and seconds > 2 * away and 2 * batch > len(emitted):
             self.policy.observe(step.shape, batch, sum(emitted), seconds)

@@ -29,6 +29,7 @@ from eaglejax.engine.inputs import StepInputs, sequence_row
 from eaglejax.engine.memory import Capacity
 from eaglejax.engine.params import SamplingParams
 from eaglejax.engine.request import RequestRules
+from eaglejax.engine.scheduler_output import ScheduledRequest
 from eaglejax.kvcache.paged import ring_tables
 from eaglejax.models.config import LayerConfig, TargetConfig
 from eaglejax.models.rope import Rope
@@ -177,7 +178,10 @@ def _inputs(models: Models, size: Size, params: SamplingParams) -> Inputs:
     shapes = jax.eval_shape(lambda: initial_state(models, sequences, capacity.sizes))
     zeros = jax.tree.map(lambda shaped: np.zeros(shaped.shape, shaped.dtype), shapes)
 
-    inputs, trees = StepInputs(capacity, TREE, VOCAB), [(row, size.nodes) for row in range(count)]
-    parts = [(row, 1, nodes, False) for row, nodes in trees]
-    verify_plan = inputs.verify_plan(tokens, parts, ALTERNATIVES)
-    return replace(zeros, sequences=sequences), inputs.draft_plan(count, trees, TREE), verify_plan
+    inputs = StepInputs(capacity, TREE, VOCAB)
+    scheduled = [
+        ScheduledRequest(row, row, tree_size=size.nodes, logprobs=ALTERNATIVES)
+        for row in range(count)
+    ]
+    plans = inputs.draft_plan(count, scheduled, TREE), inputs.verify_plan(tokens, scheduled)
+    return replace(zeros, sequences=sequences), *plans

@@ -25,7 +25,7 @@ from eaglejax.decode.state import (
 )
 from eaglejax.engine.memory import Capacity
 from eaglejax.engine.params import MAX_BIASES, MAX_STOP_IDS
-from eaglejax.engine.scheduler_output import NewRequest, SchedulerOutput, TableUpdate
+from eaglejax.engine.scheduler_output import NewRequest, ScheduledRequest, SchedulerOutput
 from eaglejax.engine.transfer import pack
 from eaglejax.errors import INT32_MAX
 from eaglejax.grammar.messages import mask_words
@@ -39,41 +39,12 @@ DRAFTING_BUCKETS = tuple(4**power for power in range(10))
 ROUND_SEQUENCES = 1
 MASK_ROWS = 32  # of a grammar bitmask, in one transfer
 
-Part = tuple[int, int, int, bool]  # row, known tokens, tree size, wants prompt logprobs
-
 
 class Size(NamedTuple):
     """The buckets that a program is compiled for. One that it does not depend on is 0."""
 
     drafting: int = 0  # sequences in `propose`
     tokens: int = 0  # in `verify`
-
-
-class PlanKey(NamedTuple):
-    """All that a step's plans depend on. While the same sequences decode, it seldom changes."""
-
-    parts: Sequence[Part]
-    alternatives: int
-    shape: TreeShape
-    is_constrained: bool
-
-    @classmethod
-    def of(cls, step: SchedulerOutput) -> "PlanKey":
-        parts, alternatives = [], NO_LOGPROBS
-        for each in step.scheduled:
-            parts.append((each.row, each.known, each.tree_size, each.prompt_logprobs is not None))
-            for asked in (each.logprobs, each.prompt_logprobs):
-                if asked is not None and asked > alternatives:
-                    alternatives = asked
-        return cls(parts, alternatives, step.shape, step.is_constrained)
-
-    @property
-    def trees(self) -> list[tuple[int, int]]:
-        """The row and tree size of each sequence that drafts."""
-        return [(row, size) for row, _, size, _ in self.parts if size > 1]
-
-
-NO_PLAN = PlanKey((), NO_LOGPROBS, PLAIN, is_constrained=False)
 
 
 def bucket(needed: int, buckets: Iterable[int]) -> int:
@@ -120,45 +91,47 @@ class StepInputs:
         drafts = self.drafting_buckets if drafting else ()
         return Size(bucket(drafting, drafts) if drafts else 0, bucket(tokens, self.token_buckets))
 
-    def size_of(self, key: PlanKey) -> Size:
-        tokens = sum(known + max(size - 1, 0) for _, known, size, _ in key.parts)
-        return self.size(len(key.trees), tokens)
+    def size_of(self, step: SchedulerOutput) -> Size:
+        drafting = sum(each.tree_size > 1 for each in step.scheduled)
+        return self.size(drafting, sum(each.tokens for each in step.scheduled))
 
-    def packed_plans(
-        self, key: PlanKey, updates: Sequence[TableUpdate]
-    ) -> Iterator[Int32[np.ndarray, "words"]]:
+    def packed_plans(self, step: SchedulerOutput) -> Iterator[Int32[np.ndarray, "words"]]:
         """Yield the inputs of `Buffers.with_plans`: one, unless the tables gain many entries."""
         capacity, (tables, sequences, _) = self.capacity, self.tables_shape
-        draft_plan = self.draft_plan(sequences, key.trees, key.shape)
-        verify_plan = self.verify_plan(0, key.parts, key.alternatives)
+        plans = (
+            self.draft_plan(sequences, step.scheduled, step.shape),
+            self.verify_plan(0, step.scheduled),
+        )
         entries = [
             (table, row, place, entry)
-            for table, row, start, new in updates
+            for table, row, start, new in step.table_updates
             for place, entry in enumerate(new, start)
         ]
         room = tables * (sequences + capacity.sizes.pages_for(capacity.step_tokens))
         for start in range(0, max(len(entries), 1), room):
             some, padded = entries[start : start + room], np.full((room, 4), INT32_MAX, np.int32)
             padded[: len(some)] = np.reshape(some, (-1, 4))
-            yield pack((draft_plan, verify_plan, padded))
+            yield pack((plans, padded))
 
     def draft_plan(
-        self, size: int, trees: Sequence[tuple[int, int]] = (), shape: TreeShape = PLAIN
+        self, size: int, scheduled: Sequence[ScheduledRequest] = (), shape: TreeShape = PLAIN
     ) -> DraftPlan:
-        """Plan a `propose` of `size` sequences. `trees` holds each one's row and tree size."""
-        padded = [*trees, *[(self.capacity.sequences, 1)] * (size - len(trees))]
-        host: Any = *np.array(padded, np.int32).T, np.int32(shape.depth), np.float32(shape.floor)
-        return DraftPlan(*host)
+        """Plan a `propose` of `size` sequences, for those of `scheduled` that have drafts."""
+        drafting = [each for each in scheduled if each.tree_size > 1]
+        rows = _padded([each.row for each in drafting], size, self.capacity.sequences)
+        sizes = _padded([each.tree_size for each in drafting], size, 1)
+        return DraftPlan(
+            rows, sizes, _array(shape.depth, np.int32), _array(shape.floor, np.float32)
+        )
 
-    def verify_plan(
-        self, size: int, parts: Sequence[Part] = (), alternatives: int = NO_LOGPROBS
-    ) -> VerifyPlan:
+    def verify_plan(self, size: int, scheduled: Sequence[ScheduledRequest] = ()) -> VerifyPlan:
         chunks: Any = np.zeros(self.capacity.sequences, np.int32)
         score_prompt: Any = np.zeros(self.capacity.sequences, bool)
-        for row, known, _, is_scored in parts:
-            chunks[row], score_prompt[row] = known, is_scored
-        count: Any = np.int32(alternatives)
-        return VerifyPlan(chunks, score_prompt, count, size)
+        chunks[[each.row for each in scheduled]] = [each.known for each in scheduled]
+        score_prompt[[each.row for each in scheduled if each.prompt_logprobs is not None]] = True
+        asked = {each.logprobs for each in scheduled} | {each.prompt_logprobs for each in scheduled}
+        alternatives = max((count for count in asked if count is not None), default=NO_LOGPROBS)
+        return VerifyPlan(chunks, score_prompt, _array(alternatives, np.int32), size)
 
     def masks_shape(self, tokens: int) -> tuple[int, int]:
         """Size a bitmask for every node that a step of `tokens` can hold, in whole transfers."""

@@ -88,7 +88,7 @@ def lower(
         # With their shardings left open, XLA could give one buffer's memory to another.
         out_shardings=([_mesh_sharding(leaf) for leaf in donated], None),
         keep_unused=True,  # a buffer that is only overwritten must still be donated
-        # A transfer's arrays are new each time, so it gains nothing from a CUDA graph.
+        # Our options would make a CUDA graph of even one copy, whose arrays are new each time.
         compiler_options={} if step in TRANSFERS else options,
     )
     traced = jitted.trace(weights, donated, others, *inputs)

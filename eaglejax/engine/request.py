@@ -237,7 +237,9 @@ class Request:
 
     def _invalid_id(self, sampled: SampledToken) -> int | None:
         """Return the first of its ids that is not a token, if there is one."""
-        for token in (sampled.token, *(token for token, _ in sampled.top_logprobs)):
+        if outside_vocabulary(sampled.token, self._vocab_size):
+            return sampled.token
+        for token, _ in sampled.top_logprobs:
             if outside_vocabulary(token, self._vocab_size):
                 return token
         return None

@@ -1,6 +1,6 @@
 """The runner: it turns a `SchedulerOutput` into arrays, and dispatches the round on them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from eaglejax.config import Eager, TreeShape
+from eaglejax.config import PLAIN, Eager, TreeShape
 from eaglejax.decode.setup import device_defaults, local_device, round_settings
 from eaglejax.decode.state import NO_GRAMMAR, RAW, GrammarBitmask, Models, State
 from eaglejax.draft.tree import Tree
@@ -17,8 +17,6 @@ from eaglejax.engine.buffers import Buffers, StepOutput
 from eaglejax.engine.graph_selftest import graph_loops_work
 from eaglejax.engine.inputs import (
     MASK_ROWS,
-    NO_PLAN,
-    PlanKey,
     Size,
     StepInputs,
     no_request,
@@ -44,6 +42,7 @@ from eaglejax.engine.transfer import pack
 from eaglejax.engine.weights import delete_arrays
 
 ANY_SIZE = Size()
+NO_STEP = SchedulerOutput((), (), (), PLAIN)
 
 # Applies the requests' grammars to a step's drafted trees, and fills in an empty bitmask.
 Constrain = Callable[[SchedulerOutput, Tree, GrammarBitmask], tuple[Tree, GrammarBitmask]]
@@ -78,7 +77,7 @@ class Runner:
             capacity.kv_dtype,
         )
         self.programs = Programs(models, self.settings, eager)
-        self._planned: PlanKey  # that of the plans in the buffers
+        self._planned: SchedulerOutput  # the step whose plans are in the buffers
         self.reset()
 
     @property
@@ -104,11 +103,12 @@ class Runner:
             self._run(ADD_REQUEST, ANY_SIZE, packed_request(new, self._inputs.capacity.longest))
         if not step.scheduled:
             return None
-        key = PlanKey.of(step)
-        if key != self._planned or step.table_updates:
-            for words in self._inputs.packed_plans(key, step.table_updates):
+        # While the same sequences decode within their pages, there is nothing to send.
+        last = self._planned
+        if step.table_updates or step.scheduled != last.scheduled or step.shape != last.shape:
+            for words in self._inputs.packed_plans(step):
                 self._run(SET_PLANS, ANY_SIZE, words)
-            self._planned, self._size = key, self._inputs.size_of(key)
+            self._planned, self._size = step, self._inputs.size_of(step)
 
         size = self._size
         if size in self.round_sizes and constrain is None:
@@ -131,7 +131,7 @@ class Runner:
             *((VERIFY, Size(tokens=size)) for size in inputs.token_buckets),
             *((PROPOSE, Size(drafting=size)) for size in inputs.drafting_buckets),
             (COPY_OUTPUT, ANY_SIZE),
-            (SET_PLANS, ANY_SIZE, *inputs.packed_plans(NO_PLAN, ())),
+            (SET_PLANS, ANY_SIZE, *inputs.packed_plans(NO_STEP)),
             (SET_TREES, ANY_SIZE, pack((roots, masks.first_rows))),
             (SET_MASKS, ANY_SIZE, np.int32(0), masks.bits),
             (ADD_REQUEST, ANY_SIZE, packed_request(no_request(longest), longest)),
@@ -145,7 +145,7 @@ class Runner:
         if hasattr(self, "_state"):
             delete_arrays(self.state.cache)
         empty = self.programs.run(INIT_STATE, ANY_SIZE, FlatState(None), self._inputs)
-        self._state, self._planned, self._size = FlatState(empty), NO_PLAN, ANY_SIZE
+        self._state, self._planned, self._size = FlatState(empty), NO_STEP, ANY_SIZE
 
     def free_pools(self) -> None:
         """Free the KV pools. Only `reset` or `close` may follow."""
@@ -169,27 +169,41 @@ class Runner:
             self._run(SET_MASKS, ANY_SIZE, np.int32(start), allowed.bits[start : start + MASK_ROWS])
 
 
-def read_results(step: SchedulerOutput, output: StepOutput) -> list[StepResult]:
-    """Wait for a step, and unpack its output into a result for each scheduled request."""
-    rows = np.asarray(output.rows)
-    sequences = 1 + max(each.row for each in step.scheduled)
-    starts, emitted, accepted, drafted = rows[:4, : sequences + 1].tolist()
-    tokens, ranks, logprob_bits = rows[4:, : starts[-1]]
-    columns = tokens.tolist(), logprob_bits.view(np.float32).tolist(), ranks.tolist()
+class StepResults:
+    """A step's results. Making it waits for the device, and iterating unpacks each request's.
 
-    def sampled(start: int, end: int, alternatives: int | None) -> list[SampledToken]:
-        top = _top_logprobs(output, start, end) if alternatives else [()] * (end - start)
-        return list(map(SampledToken, *(column[start:end] for column in columns), top))
+    They are unpacked one at a time, since thousands of live objects set off full collections.
+    """
 
-    results = []
-    for each in step.scheduled:
-        row, known = each.row, []
-        first_new = starts[row + 1] - emitted[row]
-        if each.prompt_logprobs is not None:
-            known = sampled(starts[row], first_new, each.prompt_logprobs)
-        new = sampled(first_new, starts[row + 1], each.logprobs)
-        results.append(StepResult(known, new, accepted[row], drafted[row]))
-    return results
+    def __init__(self, step: SchedulerOutput, output: StepOutput) -> None:
+        self._scheduled, self._output, rows = step.scheduled, output, np.asarray(output.rows)
+        sequences = 1 + max(each.row for each in step.scheduled)
+        self._starts, *self._counts = rows[:4, : sequences + 1].tolist()
+        tokens, ranks, logprob_bits = rows[4:, : self._starts[-1]]
+        self._columns = tokens.tolist(), logprob_bits.view(np.float32).tolist(), ranks.tolist()
+
+    @property
+    def emitted(self) -> list[int]:
+        """How many tokens each scheduled request gained."""
+        return [self._counts[0][each.row] for each in self._scheduled]
+
+    def __iter__(self) -> Iterator[StepResult]:
+        starts, (emitted, accepted, drafted) = self._starts, self._counts
+        for each in self._scheduled:
+            row, known = each.row, []
+            first_new = starts[row + 1] - emitted[row]
+            if each.prompt_logprobs is not None:
+                known = self._sampled(starts[row], first_new, each.prompt_logprobs)
+            new = self._sampled(first_new, starts[row + 1], each.logprobs)
+            yield StepResult(known, new, accepted[row], drafted[row])
+
+    def _sampled(self, start: int, end: int, alternatives: int | None) -> list[SampledToken]:
+        tokens, logprobs, ranks = self._columns
+        top = _top_logprobs(self._output, start, end) if alternatives else [()] * (end - start)
+        return [
+            SampledToken(tokens[i], logprobs[i], ranks[i], top[i - start])
+            for i in range(start, end)
+        ]
 
 
 def _top_logprobs(output: StepOutput, start: int, end: int) -> list[Any]:

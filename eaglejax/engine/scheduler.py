@@ -8,7 +8,7 @@ reused as soon as it is freed.
 
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import count, islice
 
@@ -48,7 +48,8 @@ class RunningRequest:
     @property
     def prefill_ready(self) -> int:
         """Prompt tokens that may run now. The last one samples, so it needs any grammar's mask."""
-        return max(self.prefill_left - (not self.request.has_mask), 0)
+        left = self.prefill_length - self.prefilled
+        return left and left - (not self.request.has_mask)
 
     @property
     def computed(self) -> int:
@@ -149,7 +150,7 @@ class Scheduler:
             updates += self._table_updates(running)
         return SchedulerOutput(new, updates, scheduled, shape)
 
-    def complete(self, output: SchedulerOutput, results: Sequence[StepResult]) -> None:
+    def complete(self, output: SchedulerOutput, results: Iterable[StepResult]) -> None:
         """Give each request its new tokens, and put the pages that they filled in the prefix cache.
 
         A preempted request's result is dropped: when it resumes, it samples the same tokens again.
@@ -175,17 +176,18 @@ class Scheduler:
 
     def _schedule_decodes(self, shape: TreeShape) -> list[ScheduledRequest]:
         """Find a slot for every decoding sequence's next token, and then for the trees that fit."""
-        for each in self.decoding:
+        decoding, budget = self.decoding, self.capacity.step_tokens
+        for each in decoding:
             self._grow_or_preempt(each, min(each.longest + 1, each.request.max_length))
-        decoding = self.decoding[: self.capacity.step_tokens]
-        budget = self.capacity.step_tokens
+        decoding = [each for each in decoding if each.id in self._running][:budget]
         budget = _half(budget) if self.has_prompts else budget
         size = min(shape.size, budget // max(len(decoding), 1))
         scheduled = []
         for each in decoding:
             drafts = size > 1 and self.kv_manager.grow(each.pages, each.longest + shape.lookahead)
             scheduled.append(each.scheduled(1, size if drafts else 1))
-            self._plan_snapshots(each, each.longest - 1 + scheduled[-1].tree_size)
+            if self.capacity.snapshots:
+                self._plan_snapshots(each, each.longest - 1 + scheduled[-1].tree_size)
         return scheduled
 
     def _admit(self, budget: int) -> list[RunningRequest]:
@@ -259,7 +261,8 @@ class Scheduler:
                 tree_size = int(chunk == each.prefill_left)
                 scheduled.append(each.scheduled(chunk, tree_size, each.prefilled))
             each.prefilled += chunk
-            self._plan_snapshots(each, each.prefilled)
+            if self.capacity.snapshots:
+                self._plan_snapshots(each, each.prefilled)
             self._cache_full_pages(each, each.prefilled)
             if self.capacity.sliding and not each.prefill_left:
                 self._short_of_pages = False  # the pages that its chunks took are about to be freed
@@ -281,9 +284,8 @@ class Scheduler:
 
     def _plan_snapshots(self, running: RunningRequest, computed: int) -> None:
         """Choose the recurrent states to keep in a step that may reach `computed` tokens."""
-        if self.capacity.snapshots:
-            last = running.request.max_length - 1 - self.capacity.rerun_tokens
-            self.kv_manager.snapshots.plan(running.pages.snapshots, min(computed, last))
+        last = running.request.max_length - 1 - self.capacity.rerun_tokens
+        self.kv_manager.snapshots.plan(running.pages.snapshots, min(computed, last))
 
     def _table_updates(self, running: RunningRequest) -> Iterator[TableUpdate]:
         """Yield its new pages and snapshots. Freed entries stay, since no query reads them."""
@@ -299,8 +301,9 @@ class Scheduler:
                 yield TableUpdate(len(pages.page_ids), running.row, length - 1, [slot])
 
     def _cache_full_pages(self, running: RunningRequest, computed: int) -> None:
-        hashes = self._page_hashes(running.request, computed)
-        self.kv_manager.cache_full_pages(running.pages, hashes, computed)
+        if computed // self.capacity.page_size > running.pages.num_cached:
+            hashes = self._page_hashes(running.request, computed)
+            self.kv_manager.cache_full_pages(running.pages, hashes, computed)
 
     def _page_hashes(self, request: Request, length: int) -> list[bytes]:
         """Return the request's page hashes, after extending them to `length` tokens."""

@@ -6,6 +6,7 @@ process could replay it.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from eaglejax.config import TreeShape
@@ -69,7 +70,7 @@ class SchedulerOutput:
     scheduled: Sequence[ScheduledRequest]
     shape: TreeShape
 
-    @property
+    @cached_property
     def is_constrained(self) -> bool:
         return any(each.constrained for each in self.scheduled)
 
@@ -78,8 +79,7 @@ class SchedulerOutput:
         return all(each.prefill_from is None for each in self.scheduled)
 
 
-@dataclass(frozen=True)
-class SampledToken:
+class SampledToken(NamedTuple):
     """A token with its logprob and rank, and the most likely tokens with theirs."""
 
     token: int
@@ -88,8 +88,7 @@ class SampledToken:
     top_logprobs: Sequence[tuple[int, float]]
 
 
-@dataclass(frozen=True)
-class StepResult:
+class StepResult(NamedTuple):
     """What came of one `ScheduledRequest`."""
 
     known: list[SampledToken]  # the known tokens after the first, if it wanted prompt logprobs

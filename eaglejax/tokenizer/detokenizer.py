@@ -104,8 +104,10 @@ class StopStringFilter:
 
         Of several, that is the one that ends first, and then the first in the list, as in vLLM.
         """
-        text, old = self._recent + new, len(self._recent)
         self._unread += new
+        if not self._stops:
+            return None
+        text, old = self._recent + new, len(self._recent)
         self._recent = text[max(len(text) - self._reach, 0) :]
         starts = {
             stop: start
@@ -120,7 +122,7 @@ class StopStringFilter:
 
     def read(self, final: bool) -> str:
         """Return the text that has become certain since the last call."""
-        certain = len(self._unread) - (0 if final else self._possible_stop())
+        certain = len(self._unread) - (self._possible_stop() if self._stops and not final else 0)
         text, self._unread = self._unread[:certain], self._unread[certain:]
         return text
 
