@@ -13,6 +13,7 @@ from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.memory import Hardware, fit_capacity
 from eaglejax.measure.devices import accelerator
 from eaglejax.measure.shapes import abstract_models
+from tests.engine.test_weight_format import on_hopper
 from tests.tiny import tiny_target
 
 H100 = accelerator("h100").memory
@@ -44,6 +45,16 @@ def sizes(capacity):
 )
 def test_they_grow_with_memory(memory, expected):
     assert sizes(fit(memory)) == expected
+
+
+def test_an_h100_holds_512_short_requests_beside_both_copies_of_qwen3_8b():
+    memory = int(0.75 * H100)  # JAX's share of a GPU, unless it is given more
+    loaded = on_hopper("qwen3-8b", memory)
+    hardware, trees = Hardware(ACCELERATOR, [(memory, 0)]), loaded.trees_for(ACCELERATOR)
+    capacity = fit_capacity(EngineArgs(), loaded.models, trees, hardware=hardware)
+    assert loaded.packing.keeps_stored
+    assert sizes(capacity) == (512, 8192)
+    assert capacity.holds(512, 256)
 
 
 def test_a_cpu_keeps_its_own_however_much_memory_it_has():
