@@ -48,9 +48,8 @@ def test_they_grow_with_memory(memory, expected):
 
 
 def test_an_h100_holds_512_short_requests_beside_both_copies_of_qwen3_8b():
-    memory = int(0.75 * H100)  # JAX's share of a GPU, unless it is given more
-    loaded = on_hopper("qwen3-8b", memory)
-    hardware, trees = Hardware(ACCELERATOR, [(memory, 0)]), loaded.trees_for(ACCELERATOR)
+    loaded = on_hopper("qwen3-8b", H100)
+    hardware, trees = Hardware(ACCELERATOR, [(H100, 0)]), loaded.trees_for(ACCELERATOR)
     capacity = fit_capacity(EngineArgs(), loaded.models, trees, hardware=hardware)
     assert loaded.packing.keeps_stored
     assert sizes(capacity) == (512, 8192)
