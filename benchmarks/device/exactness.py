@@ -11,6 +11,9 @@ from benchmarks.device.sizes import Sizes
 # On a device, `auto` is its kernel. The others would only be interpreted.
 CHECKS = {
     "tests/pallas/test_attention.py": "Attention against NumPy, in each dtype",
+    "tests/pallas/test_fp8_pools.py": "Attention on an FP8 cache against NumPy",
+    "tests/pallas/test_writes.py": "Norms, RoPE and the KV write against NumPy",
+    "tests/pallas/test_streaming.py": "The streaming matmul and the fused norm against NumPy",
     "tests/pallas/test_quantised.py": "The quantised matmul against NumPy",
     "tests/pallas/test_experts.py": "The experts' kernel against NumPy",
     "tests/decode/test_golden.py": "Drafts and acceptance against upstream's",
@@ -18,6 +21,7 @@ CHECKS = {
 }
 ON_A_DEVICE = (
     "auto or mosaic or xla and oracle or narrow or dspark or every_seed or agrees_with_numpy"
+    " or test_streaming"
 )
 IN_REHEARSAL = "auto and nan or narrow"
 
@@ -37,6 +41,7 @@ def measure(sizes: Sizes) -> Iterator[Row]:
     tally, chosen = Tally(), IN_REHEARSAL if sizes.is_rehearsal else ON_A_DEVICE
     status = pytest.main(["-q", *CHECKS, "-k", chosen, "-m", ""], plugins=[tally])  # exhaustive too
     for file, counts in tally.outcomes.items():
-        yield {"Tests of": CHECKS[file], "Passed": counts["passed"], "Failed": counts["failed"]}
+        outcomes = {name.title(): counts[name] for name in ("passed", "failed", "skipped")}
+        yield {"Tests of": CHECKS[file], **outcomes}
     if status != pytest.ExitCode.OK:
         raise SystemExit(status)
