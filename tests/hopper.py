@@ -12,10 +12,10 @@ from eaglejax.ops.matmul.streaming_weight import is_streaming
 
 
 @contextmanager
-def pretend_hopper(memory=80 * 2**30, pads_freely=True):
+def pretend_hopper(memory=80 * 2**30, pads_freely=True, in_use=0):
     """Tiny matrices are mostly padding, and so are packed only with `pads_freely`."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Device, "of", lambda device: Device("cuda", memory))
+        patch.setattr(Device, "of", lambda device: Device("cuda", memory, in_use))
         if jax.default_backend() == "cpu":
             patch.setattr(dispatch, "gpu_card", lambda: ("NVIDIA H100", 9.0))
             patch.setattr(streaming, "missing_kernel_reason", lambda: None)

@@ -18,6 +18,7 @@ from benchmarks.device.models import default_tree, own_drafter, random_models, t
 from eaglejax import SamplingParams
 from eaglejax.compile.cache import CompileCache
 from eaglejax.config import TreeShape
+from eaglejax.decode.weight_format import Device
 from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.loading import LoadedModels, prepared
 from eaglejax.engine.memory import Capacity
@@ -123,7 +124,8 @@ def random_llm(
     cached, speculation = CompileCache.program, own_drafter(preset) if drafts else None
 
     def load_models(args: EngineArgs) -> LoadedModels:
-        return prepared(random_models(preset, args), args.weight_format)
+        device = Device.of(jax.local_devices()[0])
+        return prepared(random_models(preset, args), args, device)
 
     def program(cache: CompileCache, region: str, key: Any, lower: Callable) -> Any:
         built = lower().compile(xla_options) if xla_options else cached(cache, region, key, lower)

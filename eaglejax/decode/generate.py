@@ -125,7 +125,7 @@ def generate(
     settings = round_settings(models, budget.largest, defaults, attention_backend, logprobs_mode)
     # Under any transformation that compiles, even constant prompts are traced by now.
     is_outermost = not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(sequences))
-    packing = packing_for_call(weight_format, models, max_new_tokens)
+    packing = packing_for_call(weight_format, models, max_new_tokens, sequences.tokens.size)
     static = settings, budget, max_new_tokens, defaults, packing
     pad_id = checked_pad_id(pad_token_id)
     out, invalid_ids = _jitted(is_outermost)(models, sequences, pad_id, *static)

@@ -4,8 +4,8 @@ On Hopper, quantised matrices are packed for the streaming matmul, and bfloat16 
 12 bits. On any accelerator that can read int8, a head is rounded to it: drafts change no answer.
 """
 
-import math
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +14,7 @@ from flax import nnx
 from eaglejax.decode.setup import local_device
 from eaglejax.decode.state import Models
 from eaglejax.errors import EaglejaxError, unknown_name
+from eaglejax.kvcache.specs import Spec
 from eaglejax.models.packing import Dense, Prepare, matrix_groups, pack_matrices, round_matrices
 from eaglejax.models.sharding import bytes_on_each_device
 from eaglejax.models.target import Target
@@ -24,6 +25,8 @@ from eaglejax.quantised import QuantisedWeight
 
 AUTO, STORED, TWELVE_BITS = WEIGHT_FORMATS = "auto", "stored", "12bit"
 TWELVE_BIT_SHARE = 12 / 16
+USUAL_UTILIZATION = 0.9
+FULLEST = 0.8  # of the room: a head and a step's temporaries need the rest
 # How much padding may enlarge a matrix. Twelve bits have little to gain, and other codes much.
 MOST_GROWTH_12_BITS, MOST_GROWTH = 1.125, 2
 # Packing moves the bytes of about 3 steps, and a round then saves a quarter of one. So it is repaid
@@ -41,12 +44,29 @@ class Device(NamedTuple):
 
     platform: str  # as lowering names it, such as "cuda"
     memory: int  # the bytes that JAX may use, or 0 if it does not say
+    in_use: int = 0  # of those, by arrays other than the models' weights
 
     @classmethod
     def of(cls, device: Any) -> "Device":
-        return cls(
-            dispatch.platform_of(device), (device.memory_stats() or {}).get("bytes_limit", 0)
+        report = device.memory_stats() or {}
+        memory, in_use = (report.get(key, 0) for key in ("bytes_limit", "bytes_in_use"))
+        return cls(dispatch.platform_of(device), memory, in_use)
+
+    def for_engine(self, gpu_memory_utilization: float) -> "Device":
+        """Count as in use what a share below the usual one leaves to others."""
+        spared = self.memory * (1 - gpu_memory_utilization / USUAL_UTILIZATION)
+        return self._replace(in_use=max(self.in_use, int(spared)))
+
+    def holds_two_copies(self, target: Target, kv_bytes: int = 0) -> bool:
+        """Whether stored and packed weights take under half the room, and leave a KV cache its own.
+
+        `update_weights` needs the other half.
+        """
+        both, room = (
+            (1 + TWELVE_BIT_SHARE) * bytes_on_each_device(target),
+            self.memory - self.in_use,
         )
+        return both < room / 2 and both + kv_bytes < FULLEST * room
 
 
 @dataclass(frozen=True)
@@ -59,9 +79,9 @@ class Packing:
     rounds_head: bool = False
 
     @classmethod
-    def choose(cls, name: str, target: Target, device: Device) -> "Packing":
+    def choose(cls, name: str, target: Target, device: Device, kv_bytes: int = 0) -> "Packing":
         """Choose for a `weight_format`. The target's weights may be only shapes."""
-        platform, memory = device
+        platform = device.platform
         if name == STORED:
             return cls()
         if name == TWELVE_BITS:
@@ -71,7 +91,7 @@ class Packing:
         reads_int8 = platform == "tpu" or (
             platform == "cuda" and dispatch.gpu_card()[1] >= dispatch.TRITON_CAPABILITY
         )
-        has_room = (1 + TWELVE_BIT_SHARE) * bytes_on_each_device(target) < memory / 2
+        has_room = device.holds_two_copies(target, kv_bytes)
         if not has_room and any(map(_has_fp8_inputs, _matrices(target))):
             has_kernel = False  # their large steps need the stored copy
         return cls(
@@ -114,18 +134,21 @@ class Packing:
         )
 
 
-def packing_for_call(name: str, models: Models, new_tokens: int) -> Packing:
+def packing_for_call(name: str, models: Models, new_tokens: int, kv_tokens: int) -> Packing:
     """Choose for one call of `generate`, which must make its own copy, beside the caller's."""
-    device = local_device(models)
-    packing = Packing.choose(name, models.target, Device.of(device))
-    if name != AUTO:
-        return packing
-    # Processes might disagree about what is free, and they must compile one program.
-    memory = (device.memory_stats() or {}) if jax.process_count() == 1 else {}
-    free = memory.get("bytes_limit", math.inf) - memory.get("bytes_in_use", 0)
-    if new_tokens < REPAYING_TOKENS or free < 2 * bytes_on_each_device(models):
+    device, kv_bytes = Device.of(local_device(models)), bytes_of_kv(models.kv_specs, kv_tokens)
+    # Processes might disagree about what is in use, and they must compile one program.
+    others = device.in_use - bytes_on_each_device(models) if jax.process_count() == 1 else 0
+    device = device._replace(in_use=max(others, 0))
+    pays = new_tokens >= REPAYING_TOKENS and device.holds_two_copies(models.target, kv_bytes)
+    if name == AUTO and not pays:
         return Packing()
-    return replace(packing, has_kernel=packing.keeps_stored)
+    return Packing.choose(name, models.target, device, kv_bytes)
+
+
+def bytes_of_kv(specs: Sequence[Spec], tokens: int) -> int:
+    """Bound the bytes of so many tokens' KV, whatever the windows and the mesh."""
+    return tokens * sum(spec.bytes_per_token for spec in specs)
 
 
 def _has_streaming_kernel() -> bool:

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
-from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeGuard
 
@@ -24,7 +23,7 @@ from eaglejax.checkpoint.weights import abstract
 from eaglejax.config import PLAIN, SpeculativeConfig, TreeShape
 from eaglejax.decode.setup import DeviceDefaults, device_defaults
 from eaglejax.decode.state import Models
-from eaglejax.decode.weight_format import STORED, Device, Packing
+from eaglejax.decode.weight_format import FULLEST, STORED, Device, Packing, bytes_of_kv
 from eaglejax.draft.loading.checks import refuse_files
 from eaglejax.draft.loading.load import HeadReport, config_from_json, read_head
 from eaglejax.draft.loading.locate import bundled_folder, default_head, named_target
@@ -59,8 +58,6 @@ from eaglejax.utils.json_config import JsonConfig
 log = logging.getLogger(__name__)
 
 Speculation = str | Mapping[str, Any] | None
-
-FULLEST_UNPACKED = 0.8  # of a device: packing needs some room beside the weights
 
 
 @dataclass(frozen=True)
@@ -146,8 +143,9 @@ def load_models(args: EngineArgs) -> LoadedModels:
         if named:
             refuse_files(named)
         mesh = _mesh(source, named, dtype, config, args.tensor_parallel_size)
-        destination = mesh or _default_device()
-        reads_to_host = _fits_only_packed(source, args, destination)
+        destination = mesh or jax.device_put(0).device
+        device = Device.of(mesh.devices.flat[0] if mesh else destination)  # before it is filled
+        reads_to_host = _fits_only_packed(source, args, mesh, device)
         if reads_to_host:
             reading_there.enter_context(jax.default_device(jax.local_devices(backend="cpu")[0]))
         target = load_target(
@@ -163,22 +161,24 @@ def load_models(args: EngineArgs) -> LoadedModels:
             config = replace(config, model=config.model or (args.model if named else None))
             loaded = replace(loaded, head=head, config=config, reading=reading)
         reading_there.close()
-        return prepared(loaded, args.weight_format, destination if reads_to_host else None)
+        return prepared(loaded, args, device, destination if reads_to_host else None)
 
 
 def prepared(
-    loaded: LoadedModels, weight_format: str, destination: Any = None, device: Device | None = None
+    loaded: LoadedModels, args: EngineArgs, device: Device, destination: Any = None
 ) -> LoadedModels:
     """Convert freshly read models, in place, to the forms that the engine multiplies fastest.
 
-    Models that are still on the host go to `destination`, a mesh or a device, a few matrices at
-    a time. Models that are only shapes need `device` to say what they are for.
+    They may be only shapes. Models that are still on the host go to `destination`, a mesh or a
+    device, a few matrices at a time.
     """
     models = {"target": loaded.target, "head": loaded.head}
     shapes = _shapes(models)
     move(shapes, destination)
-    device = device or Device.of(_first_device(shapes))
-    packing = Packing.choose(weight_format, shapes["target"], device)
+    stated_tokens = (args.num_blocks or 0) * (args.block_size or device_defaults().page_size)
+    kv_bytes = bytes_of_kv(loaded.target.kv_specs, stated_tokens)
+    room = device.for_engine(args.gpu_memory_utilization)
+    packing = Packing.choose(args.weight_format, shapes["target"], room, kv_bytes)
     packing.apply(loaded.target, loaded.head, partial(move, destination=destination))
     move(models, destination)
     if device.platform == "cpu" and runs_natively(loaded.target):
@@ -193,18 +193,8 @@ def _shapes(models: Any) -> Any:
     )
 
 
-def _first_device(arrays: Any) -> Any:
-    return min(jax.tree.leaves(arrays)[0].sharding.addressable_devices, key=attrgetter("id"))
-
-
-def _default_device() -> Any:
-    return _first_device(jax.device_put(0))
-
-
-def _fits_only_packed(source: Source, args: EngineArgs, destination: Any) -> bool:
+def _fits_only_packed(source: Source, args: EngineArgs, mesh: Mesh | None, device: Device) -> bool:
     """Whether a bfloat16 target that will be packed is too large to reach the device unpacked."""
-    is_mesh = isinstance(destination, Mesh)
-    device = Device.of(destination.devices.flat[0] if is_mesh else destination)
     if not device.memory or args.quantization:
         return False
     config, saved = read_target_config(source, args.dtype)
@@ -212,8 +202,8 @@ def _fits_only_packed(source: Source, args: EngineArgs, destination: Any) -> boo
         return False
     shapes = abstract(partial(Target, config))
     shapes = jax.tree.map(lambda weight: weight.update(dtype="bfloat16"), shapes)
-    move(shapes, destination if is_mesh else None)
-    is_too_large = bytes_on_each_device(shapes) > FULLEST_UNPACKED * device.memory
+    move(shapes, mesh)
+    is_too_large = bytes_on_each_device(shapes) > FULLEST * (device.memory - device.in_use)
     return is_too_large and Packing.choose(args.weight_format, shapes, device).packs
 
 

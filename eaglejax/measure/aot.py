@@ -102,8 +102,7 @@ class AotEngine:
         target, head = self._placed_model((target, head))
         with jax.sharding.use_abstract_mesh(self.abstract_mesh):
             placed = replace(loaded, target=target, head=head)
-            device = Device(kind.platform, kind.memory)
-            self._loaded = prepared(placed, args.weight_format, device=device)
+            self._loaded = prepared(placed, args, Device(kind.platform, kind.memory))
         self._models, trees = self._loaded.models, loaded.trees_for(ACCELERATOR)
         # The arrays have room for the largest tree, but the report is of the usual one.
         self._tree = loaded.trees_for(replace(ACCELERATOR, timed_trees=()))[-1]

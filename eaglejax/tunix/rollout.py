@@ -19,6 +19,7 @@ from eaglejax.checkpoint.weights import on_host
 from eaglejax.config import SpeculativeConfig
 from eaglejax.decode.arguments import checked_models
 from eaglejax.decode.generate import generate
+from eaglejax.decode.weight_format import AUTO, check_weight_format
 from eaglejax.draft.loading.load import load_head
 from eaglejax.draft.registry import AnyHead
 from eaglejax.errors import EaglejaxError
@@ -39,6 +40,7 @@ class Rollout(BaseRollout):
     Tunix supplies the first four arguments. `head` is a Hub name, a folder or `load_head`'s result.
     `speculative_config` is `generate`'s, but "auto" drafts n-grams if there is no head, and None
     decodes plainly. `lora_alpha` is needed only if it cannot be read from the actor.
+    `weight_format` is `generate`'s.
 
     The KV pool exists only inside `generate`'s program, so its memory is free between calls.
     """
@@ -54,7 +56,10 @@ class Rollout(BaseRollout):
         head: ModelName | AnyHead | None = None,
         speculative_config: Mapping[str, Any] | str | None = "auto",
         lora_alpha: float | None = None,
+        weight_format: str = AUTO,
     ) -> None:
+        check_weight_format(weight_format)
+        self._weight_format = weight_format
         settings.check_config(rollout_config, rollout_config)
         head, self._speculation = _resolve_drafter(head, speculative_config)
         candidates = candidate_mappings(rollout_actor)
@@ -174,6 +179,7 @@ class Rollout(BaseRollout):
             max_new_tokens=self._new_tokens(config),
             eos_token_ids=stop_ids,
             speculative_config=self._speculation,
+            weight_format=self._weight_format,
             **settings.sampling(config),
         )
         tokens, lengths, rounds = map(on_host, (out.tokens, out.lengths, out.rounds))

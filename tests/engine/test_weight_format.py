@@ -49,15 +49,15 @@ def narrow(model):
     return jax.tree.map(lambda weight: weight.astype(jnp.bfloat16), model)
 
 
-def on_hopper(preset, memory=80 * 2**30, **arguments):
+def on_hopper(preset, memory=80 * 2**30, in_use=0, **arguments):
     """A preset's shapes, as `LLM` would hold them."""
     loaded, args, _ = abstract_setup(preset, read_config(preset).arguments | arguments)
     here = partial(put, sharding=jax.sharding.make_single_device_sharding(jax.devices()[0]))
     loaded = replace(
         loaded, target=jax.tree.map(here, loaded.target), head=jax.tree.map(here, loaded.head)
     )
-    with pretend_hopper(memory, pads_freely=False):
-        return prepared(loaded, args.weight_format)
+    with pretend_hopper(memory, pads_freely=False, in_use=in_use):
+        return prepared(loaded, args, Device.of(None))
 
 
 @pytest.mark.parametrize(("times_the_weights", "size"), [(3.6, 1.75), (3.4, 0.75)])
@@ -69,6 +69,17 @@ def test_the_stored_copy_stays_only_if_both_take_under_half_the_device(
     pair = on_hopper(preset, times_the_weights * stored)
     assert bytes_on_each_device(pair.target) / stored == pytest.approx(size, abs=0.005)
     assert (packed_codes(pair.target), packed_codes(pair.head)) == ({"12bit"}, {"int8"})
+
+
+@pytest.mark.parametrize(
+    "claim",
+    [{"gpu_memory_utilization": 0.4}, {"in_use": 5 * 10**9}, {"num_blocks": 45_000}],
+    ids=str,
+)
+def test_the_stored_copy_gives_way_to_other_claims_on_memory(claim, tmp_path):
+    preset = short_preset("qwen3-4b", tmp_path)  # 1.2 GB of weights, and 131 kB in a page
+    assert on_hopper(preset, 8 * 10**9).packing.keeps_stored
+    assert not on_hopper(preset, 8 * 10**9, **claim).packing.keeps_stored
 
 
 @pytest.mark.parametrize(
@@ -184,11 +195,15 @@ def test_generate_packs_only_a_call_that_repays_it_and_has_room():
     target = narrow(tiny_target(dtype="bfloat16"))
     models = Models(target, select_drafter(None, None))
     with pretend_hopper():
-        assert packing_for_call("auto", models, REPAYING_TOKENS).packs
-        assert packing_for_call("auto", models, REPAYING_TOKENS - 1) == Packing()
-        assert packing_for_call("stored", models, 10**4) == Packing()
+        assert packing_for_call("auto", models, REPAYING_TOKENS, 8).packs
+        assert packing_for_call("auto", models, REPAYING_TOKENS - 1, 8) == Packing()
+        assert packing_for_call("stored", models, 10**4, 8) == Packing()
     with pretend_hopper(memory=3 * bytes_on_each_device(target)):
-        assert not packing_for_call("auto", models, 10**4).packs
+        assert not packing_for_call("auto", models, 10**4, 8).packs
+    with pretend_hopper(memory=2**30):
+        assert not packing_for_call("auto", models, 10**4, kv_tokens=2**30 // 128).packs
+    with pretend_hopper(memory=2**30, in_use=2**30):
+        assert not packing_for_call("auto", models, 10**4, 8).packs
 
 
 def test_a_matrix_under_an_adapter_is_left_alone_or_refused():
@@ -197,9 +212,9 @@ def test_a_matrix_under_an_adapter_is_left_alone_or_refused():
     weight.set_value(LoraWeight(weight[...], jnp.ones((2, 32)), jnp.ones((16, 2))))
     models = Models(target, select_drafter(None, None))
     with pretend_hopper():
-        copy = packing_for_call("auto", models, 10**4).copy_of(models)
+        copy = packing_for_call("auto", models, 10**4, 8).copy_of(models)
         with refused("weight_format='12bit'", "under a LoRA adapter"):
-            packing_for_call("12bit", models, 10**4)
+            packing_for_call("12bit", models, 10**4, 8)
     assert len(packed_weights(copy)) == 14
 
 

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import eaglejax
+from eaglejax.decode.weight_format import Device
+from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.loading import LoadedModels, prepared
 from eaglejax.ops.matmul import project
 from eaglejax.ops.matmul.streaming_weight import Format, is_streaming
@@ -66,7 +68,7 @@ def load(folder, form):
 
 def projections_on_hopper(target):
     with pretend_hopper(pads_freely=False):
-        weights = weights_of(prepared(LoadedModels(target), "auto").target)
+        weights = weights_of(prepared(LoadedModels(target), EngineArgs(), Device.of(None)).target)
     return {name: weights[name] for name in weights if is_projection(name.removesuffix(".weight"))}
 
 
