@@ -30,7 +30,8 @@ Lines = Iterator[tuple[str, str]]
 # XLA's options for the engine's steps. Programs get them through `step_options`, and so do keys.
 COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
     "cpu": {"xla_cpu_prefer_vector_width": 512},  # XLA's default leaves half of AVX-512 unused
-    "gpu": GPU_OPTIONS,
+    # That pass counts a pool twice if it is updated twice in place, and adds kernels to save room.
+    "gpu": GPU_OPTIONS | {"xla_disable_hlo_passes": "rematerialization"},
 }
 # XLA splits the loops between matmuls over its own threads, which must first win a core from the
 # native kernels' threads. With few cores to split them over, that costs more than it saves.

@@ -45,12 +45,13 @@ def test_a_round_is_one_cuda_graph_and_returns_only_donated_buffers(tmp_path, ca
     versions = 'gpu_device_info { driver_version: "13.0.0" runtime_version: "13.0.0"'
     kind = accelerator("h100")
     kind = replace(kind, description=kind.description.replace("gpu_device_info {", versions))
-    preset = short_preset("qwen3-8b", tmp_path)
+    preset = short_preset("qwen3-8b-dflash", tmp_path)
     pair, options, _ = abstract_setup(preset, read_config(preset).arguments)
     engine = AotEngine(pair, options, kind, compile_only_devices(kind, 1))
     (call,) = engine.calls([1], context=1024)
     lowered = engine.lower(*call)
-    header = lowered.compile({"xla_dump_to": str(tmp_path)}).as_text().partition("\n")[0]
+    header, _, body = lowered.compile({"xla_dump_to": str(tmp_path)}).as_text().partition("\n")
+    assert ".remat" not in body  # this head's pools are large enough to set that pass off
     assert header.count("-alias)") == len(jax.tree.leaves(lowered.out_info))
     (listed,) = tmp_path.glob("*thunk_sequence_after_thunk_passes.txt")
     assert re.findall(r"^\d+: (k\w+)", listed.read_text(), re.MULTILINE) == ["kCommandBuffer"]
