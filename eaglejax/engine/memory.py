@@ -56,6 +56,9 @@ def state_slots(affordable: int, sequences: int, prefix_caching: bool) -> tuple[
     return min(sequences, slots - snapshots), snapshots
 
 
+FP8_POOL_BYTES = 2**31  # of one layer: the most that the Triton kernel's offsets reach
+
+
 @dataclass(frozen=True)
 class Demand:
     """The KV that the engine could use, and what pools of each size would cost in bytes."""
@@ -256,7 +259,11 @@ def _pool_sizes(
 ) -> PoolSizes:
     page_size = demand.page_size
     each = demand.context + demand.largest.lookahead + page_size
-    pages = demand.affordable(spare, args.num_blocks or demand.sequences * each // page_size)
+    useful = demand.sequences * each // page_size
+    if args.kv_dtype:
+        widest = max(spec.stored_as(args.kv_dtype).bytes_per_token for spec in _own_specs(models))
+        useful = min(useful, FP8_POOL_BYTES // (widest * page_size or 1))
+    pages = demand.affordable(spare, args.num_blocks or useful)
     if pages < (args.num_blocks or 1):
         raise _no_room(args, pages, models, hardware)
     if hardware.defaults is CPU and args.num_blocks is None:

@@ -13,6 +13,7 @@ from eaglejax.decode.setup import ACCELERATOR
 from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.loading import LoadedModels
 from eaglejax.engine.memory import Hardware, fit_capacity
+from eaglejax.measure.shapes import abstract_setup
 from eaglejax.models.attention import attend_causally
 from tests.engine.engines import GREEDY, OPTIONS, make_engine, outputs, random_prompt, results
 from tests.goldens import golden
@@ -124,3 +125,16 @@ def test_the_pool_holds_more_tokens_in_the_same_memory(dtype, gain):
         for name in ("auto", "fp8")
     )
     assert narrow.pool_tokens == pytest.approx(gain * wide.pool_tokens, abs=gain * wide.page_size)
+
+
+def test_a_default_pool_stays_within_tritons_offsets_and_a_larger_one_is_left_to_xla():
+    triton = pytest.importorskip("eaglejax.pallas.attention.triton")
+    pair, args, _ = abstract_setup("qwen3.5-0.8b", {"kv_cache_dtype": "fp8"})
+    hardware = Hardware(ACCELERATOR, [(36 * 2**30, 0)])
+    sizes = fit_capacity(args, pair.models, pair.trees, hardware=hardware).sizes
+    pools = jax.tree.leaves(pair.models.abstract_cache(sizes))
+    pool = max((each for each in pools if each.dtype.itemsize == 1), key=lambda each: each.size)
+    assert 0.99 * 2**31 < pool.size <= 2**31
+    assert triton.unsupported_reason(pool, None) is None
+    larger = pool.update(shape=(pool.shape[0] * 3 // 2, *pool.shape[1:]))
+    assert "32-bit offsets" in triton.unsupported_reason(larger, None)

@@ -45,6 +45,9 @@ def unsupported_reason(pool: Pool, metadata: AttentionMetadata) -> str | None:
     head_size = pool.shape[3] // 2
     if head_size.bit_count() != 1 or not MIN_BLOCK <= head_size <= MAX_HEAD_SIZE:
         return f"head size {head_size} is not a power of two from {MIN_BLOCK} to {MAX_HEAD_SIZE}"
+    # Pallas widens its offsets by an array's bytes, so only 1-byte numbers can overflow them.
+    if pool.size > 2**31 and pool.size * pool.dtype.itemsize <= 2**32:
+        return "an FP8 pool of 2 to 4 GiB a layer is too large for 32-bit offsets"
     return None
 
 
