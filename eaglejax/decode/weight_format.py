@@ -5,7 +5,7 @@ On Hopper, quantised matrices are packed for the streaming matmul, and bfloat16 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -20,13 +20,14 @@ from eaglejax.models.sharding import bytes_on_each_device
 from eaglejax.models.target import Target
 from eaglejax.ops import dispatch
 from eaglejax.ops.matmul import LoraWeight, streaming
+from eaglejax.ops.matmul.quantised import MEMORY_BOUND_TOKENS
 from eaglejax.ops.matmul.streaming_weight import Format, Plain
 from eaglejax.quantised import QuantisedWeight
 
 AUTO, STORED, TWELVE_BITS = WEIGHT_FORMATS = "auto", "stored", "12bit"
 TWELVE_BIT_SHARE = 12 / 16
 USUAL_UTILIZATION = 0.9
-FULLEST = 0.8  # of the room: a head and a step's temporaries need the rest
+MOST_ROOM = 0.8  # the share that weights and KV may fill: a step's temporaries need the rest
 # How much padding may enlarge a matrix. Twelve bits have little to gain, and other codes much.
 MOST_GROWTH_12_BITS, MOST_GROWTH = 1.125, 2
 # Packing moves the bytes of about 3 steps, and a round then saves a quarter of one. So it is repaid
@@ -52,6 +53,10 @@ class Device(NamedTuple):
         memory, in_use = (report.get(key, 0) for key in ("bytes_limit", "bytes_in_use"))
         return cls(dispatch.platform_of(device), memory, in_use)
 
+    @property
+    def room(self) -> int:
+        return self.memory - self.in_use
+
     def for_engine(self, gpu_memory_utilization: float) -> "Device":
         """Count as in use what a share below the usual one leaves to others."""
         spared = self.memory * (1 - gpu_memory_utilization / USUAL_UTILIZATION)
@@ -62,11 +67,8 @@ class Device(NamedTuple):
 
         `update_weights` needs the other half.
         """
-        both, room = (
-            (1 + TWELVE_BIT_SHARE) * bytes_on_each_device(target),
-            self.memory - self.in_use,
-        )
-        return both < room / 2 and both + kv_bytes < FULLEST * room
+        both = (1 + TWELVE_BIT_SHARE) * bytes_on_each_device(target)
+        return both < self.room / 2 and both + kv_bytes < MOST_ROOM * self.room
 
 
 @dataclass(frozen=True)
@@ -124,7 +126,8 @@ class Packing:
         if not self.has_kernel or growth > (MOST_GROWTH_12_BITS if is_12_bits else MOST_GROWTH):
             return False
         # Once the stored copy is gone, a kernel that fails its self-test has no fast fallback.
-        if reason := streaming.selftest_failure(format, 1):
+        narrow, wide = (streaming.selftest_failure(format, n) for n in (1, MEMORY_BOUND_TOKENS))
+        if reason := narrow or wide:
             dispatch.warn_once(f"{format.codes} weights stay as they are stored: {reason}")
         return reason is None
 
@@ -140,10 +143,14 @@ def packing_for_call(name: str, models: Models, new_tokens: int, kv_tokens: int)
     # Processes might disagree about what is in use, and they must compile one program.
     others = device.in_use - bytes_on_each_device(models) if jax.process_count() == 1 else 0
     device = device._replace(in_use=max(others, 0))
-    pays = new_tokens >= REPAYING_TOKENS and device.holds_two_copies(models.target, kv_bytes)
-    if name == AUTO and not pays:
+    if name != AUTO:
+        return Packing.choose(name, models.target, device, kv_bytes)
+    head_copy = bytes_on_each_device((models.drafter, models.target.output_layer))
+    needed = bytes_on_each_device(models) + head_copy + kv_bytes
+    if new_tokens < REPAYING_TOKENS or needed > MOST_ROOM * device.room:
         return Packing()
-    return Packing.choose(name, models.target, device, kv_bytes)
+    packing = Packing.choose(name, models.target, device, kv_bytes)
+    return replace(packing, has_kernel=packing.keeps_stored)
 
 
 def bytes_of_kv(specs: Sequence[Spec], tokens: int) -> int:

@@ -6,7 +6,6 @@ usually ends by calling `children_of`.
 
 from collections.abc import Callable
 from functools import partial
-from itertools import accumulate
 from operator import getitem
 from typing import NamedTuple
 
@@ -19,6 +18,7 @@ from eaglejax.draft.tree import ROOT, DraftCandidates
 from eaglejax.kvcache.paged import Queries, Ragged
 from eaglejax.models.layers import Hidden, Linear, map_logits
 from eaglejax.ops.attention.layout import Pool
+from eaglejax.ops.words import pack, unpack
 from eaglejax.sampling import Sampler
 from eaglejax.sampling.select import short_top_k, top_logprobs
 
@@ -80,6 +80,7 @@ class Growth(NamedTuple):
 
 
 # The loop in `grow` carries a packed `Growth`, the last level's states and the KV pools.
+# Unpacked, a GPU would run a kernel to update each of its arrays.
 Carry = tuple[Int32[Array, "words"], Float[Array, "tokens hidden"], list[Pool]]
 
 
@@ -101,12 +102,12 @@ def grow(
     tokens = max(start.frontier.tokens.size, inputs.fewest_tokens)
 
     def continues(carry: Carry) -> Bool[Array, ""]:
-        growth = _unpack(carry[0], start)
+        growth, _ = unpack(carry[0], start)
         return ((growth.depth < inputs.depth) & (growth.to_expand > 0)).any()
 
     def deepen(carry: Carry) -> Carry:
         packed, states, pools = carry
-        growth = _unpack(packed, start)
+        growth, _ = unpack(packed, start)
         frontier = growth.frontier
         rows = Ragged.pack(growth.to_expand, tokens)
         level = Level(
@@ -116,12 +117,12 @@ def grow(
             _frontier_queries(inputs, growth, rows),
         )
         children, states, pools = expand(level, pools)
-        return _pack(_add_children(inputs, growth, level.queries, children)), states, pools
+        return pack(_add_children(inputs, growth, level.queries, children), jnp), states, pools
 
     states = jnp.repeat(inputs.drafter_state, inputs.largest.width, axis=0)
     states = jnp.pad(states, ((0, tokens - len(states)), (0, 0)))
-    packed, _, pools = jax.lax.while_loop(continues, deepen, (_pack(start), states, pools))
-    return _unpack(packed, start).candidates, pools
+    packed, _, pools = jax.lax.while_loop(continues, deepen, (pack(start, jnp), states, pools))
+    return unpack(packed, start)[0].candidates, pools
 
 
 def children_of(
@@ -280,21 +281,3 @@ def _add_children(inputs: DraftInputs, growth: Growth, queries: Queries, found: 
     )
     to_expand = promising(inputs, best_scores, candidates.scores).sum(-1, dtype=jnp.int32)
     return Growth(growth.depth + 1, candidates, frontier, to_expand)
-
-
-def _pack(growth: Growth) -> Int32[Array, "words"]:
-    """Join the arrays into one, since a GPU would run a kernel to update each."""
-    flat = [x.ravel() for x in jax.tree.leaves(growth)]
-    return jnp.concatenate([jnp.int32(x) if x.dtype == bool else x.view(jnp.int32) for x in flat])
-
-
-def _unpack(packed: Int32[Array, "words"], like: Growth) -> Growth:
-    """Undo `_pack`, given a growth of the same shapes."""
-
-    def restored(words: Array, old: Array) -> Array:
-        return (words != 0 if old.dtype == bool else words.view(old.dtype)).reshape(old.shape)
-
-    leaves, structure = jax.tree.flatten(like)
-    ends = accumulate(x.size for x in leaves)
-    parts = (packed[end - x.size : end] for x, end in zip(leaves, ends, strict=True))
-    return jax.tree.unflatten(structure, map(restored, parts, leaves))

@@ -140,4 +140,9 @@ def _sharded(head: AnyHead, config: SpeculativeConfig) -> AnyHead:
     """Replicate the head if its tensor-parallel size is 1. By default, what divides is sharded."""
     size = config.draft_tensor_parallel_size
     check_divides(head.config.layers, size or 1, "the head")
-    return unsplit(head) if size == 1 else head
+    if size != 1:
+        return head
+    whole = unsplit(head)
+    if not head.config.own_output:  # a copy of the target's output layer stays split as that is
+        whole.lm_head = head.lm_head
+    return whole

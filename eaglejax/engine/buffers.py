@@ -27,10 +27,10 @@ from eaglejax.decode.state import (
 from eaglejax.draft.tree import Tree
 from eaglejax.engine.inputs import StepInputs, no_request, sequence_row
 from eaglejax.engine.params import MAX_LOGPROBS
-from eaglejax.engine.transfer import Words, unpack
 from eaglejax.engine.weights import runs_natively
 from eaglejax.kvcache.paged import PageTables
 from eaglejax.kvcache.specs import NO_SNAPSHOT
+from eaglejax.ops.words import Words, unpack
 
 
 class StepOutput(NamedTuple):

@@ -26,9 +26,9 @@ from eaglejax.decode.state import (
 from eaglejax.engine.memory import Capacity
 from eaglejax.engine.params import MAX_BIASES, MAX_STOP_IDS
 from eaglejax.engine.scheduler_output import NewRequest, ScheduledRequest, SchedulerOutput
-from eaglejax.engine.transfer import pack
 from eaglejax.errors import INT32_MAX
 from eaglejax.grammar.messages import mask_words
+from eaglejax.ops.words import pack
 from eaglejax.sampling import Sampler, usable_temperature
 
 SMALL_STEP = 8  # tokens: about as many as a CPU scores in the time that it reads the weights

@@ -11,6 +11,7 @@ from typing import Any, TypeGuard
 import jax
 import numpy as np
 from flax import nnx
+from jax.extend.backend import backends
 from jax.sharding import Mesh
 
 from eaglejax.checkpoint.generation_config import sampling_defaults
@@ -23,7 +24,7 @@ from eaglejax.checkpoint.weights import abstract
 from eaglejax.config import PLAIN, SpeculativeConfig, TreeShape
 from eaglejax.decode.setup import DeviceDefaults, device_defaults
 from eaglejax.decode.state import Models
-from eaglejax.decode.weight_format import FULLEST, STORED, Device, Packing, bytes_of_kv
+from eaglejax.decode.weight_format import MOST_ROOM, STORED, Device, Packing, bytes_of_kv
 from eaglejax.draft.loading.checks import refuse_files
 from eaglejax.draft.loading.load import HeadReport, config_from_json, read_head
 from eaglejax.draft.loading.locate import bundled_folder, default_head, named_target
@@ -195,7 +196,7 @@ def _shapes(models: Any) -> Any:
 
 def _fits_only_packed(source: Source, args: EngineArgs, mesh: Mesh | None, device: Device) -> bool:
     """Whether a bfloat16 target that will be packed is too large to reach the device unpacked."""
-    if not device.memory or args.quantization:
+    if not device.memory or args.quantization or "cpu" not in backends():
         return False
     config, saved = read_target_config(source, args.dtype)
     if not saved and read_scheme(JsonConfig.read(source.folder / "config.json")):
@@ -203,7 +204,7 @@ def _fits_only_packed(source: Source, args: EngineArgs, mesh: Mesh | None, devic
     shapes = abstract(partial(Target, config))
     shapes = jax.tree.map(lambda weight: weight.update(dtype="bfloat16"), shapes)
     move(shapes, mesh)
-    is_too_large = bytes_on_each_device(shapes) > FULLEST * (device.memory - device.in_use)
+    is_too_large = bytes_on_each_device(shapes) > MOST_ROOM * device.room
     return is_too_large and Packing.choose(args.weight_format, shapes, device).packs
 
 

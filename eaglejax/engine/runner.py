@@ -38,8 +38,8 @@ from eaglejax.engine.steps import (
     VERIFY,
     Step,
 )
-from eaglejax.engine.transfer import pack
 from eaglejax.engine.weights import delete_arrays
+from eaglejax.ops.words import pack
 
 ANY_SIZE = Size()
 NO_STEP = SchedulerOutput((), (), (), PLAIN)

@@ -71,6 +71,8 @@ def check_head(loaded: LoadedModels, args: EngineArgs) -> HeadCheck:
                 whole=config.draft_tensor_parallel_size == 1,
                 quantization=reading.quantization,
             )
+            if loaded.packing is not None:
+                loaded.packing.apply(loaded.target, head)
             runs = run(Engine(replace(loaded, head=head), args), f"Trying {list(layers)}")
             return AuxLayerResult(layers, Acceptance.of(runs, depth))
 

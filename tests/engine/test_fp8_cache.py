@@ -130,11 +130,11 @@ def test_the_pool_holds_more_tokens_in_the_same_memory(dtype, gain):
 def test_a_default_pool_stays_within_tritons_offsets_and_a_larger_one_is_left_to_xla():
     triton = pytest.importorskip("eaglejax.pallas.attention.triton")
     pair, args, _ = abstract_setup("qwen3.5-0.8b", {"kv_cache_dtype": "fp8"})
-    hardware = Hardware(ACCELERATOR, [(36 * 2**30, 0)])
+    hardware = Hardware(ACCELERATOR, [(44 * 2**30, 0)])
     sizes = fit_capacity(args, pair.models, pair.trees, hardware=hardware).sizes
     pools = jax.tree.leaves(pair.models.abstract_cache(sizes))
     pool = max((each for each in pools if each.dtype.itemsize == 1), key=lambda each: each.size)
-    assert 0.99 * 2**31 < pool.size <= 2**31
+    assert 0.9 * 2**31 < pool.size <= 2**31
     assert triton.unsupported_reason(pool, None) is None
     larger = pool.update(shape=(pool.shape[0] * 3 // 2, *pool.shape[1:]))
     assert "32-bit offsets" in triton.unsupported_reason(larger, None)

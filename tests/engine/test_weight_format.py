@@ -199,7 +199,7 @@ def test_generate_packs_only_a_call_that_repays_it_and_has_room():
         assert packing_for_call("auto", models, REPAYING_TOKENS - 1, 8) == Packing()
         assert packing_for_call("stored", models, 10**4, 8) == Packing()
     with pretend_hopper(memory=3 * bytes_on_each_device(target)):
-        assert not packing_for_call("auto", models, 10**4, 8).packs
+        assert packing_for_call("auto", models, 10**4, 8) == Packing(rounds_head=True)
     with pretend_hopper(memory=2**30):
         assert not packing_for_call("auto", models, 10**4, kv_tokens=2**30 // 128).packs
     with pretend_hopper(memory=2**30, in_use=2**30):

@@ -12,6 +12,7 @@ from eaglejax.decode.weight_format import Packing
 from eaglejax.models.sharding import place
 from eaglejax.models.target import Target
 from eaglejax.quantised import QuantisedWeight
+from tests.goldens import golden
 from tests.hopper import packed_codes, packed_weights, pretend_hopper
 from tests.models.folders import llama
 from tests.quantised.packers import awq, compressed, fp8, gptq, write_both
@@ -98,3 +99,18 @@ def test_an_llm_with_a_rounded_head_and_new_weights(tmp_path):
         assert answer(llm).token_ids == found.token_ids == expected.token_ids
     assert (packed_codes(loaded.target), packed_codes(loaded.head)) == ({"12bit"}, {"int8"})
     assert sum(found.accepted) >= sum(expected.accepted) - 1 > 0
+
+
+def test_a_whole_heads_copy_of_the_output_layer_stays_split():
+    case, greedy = golden("eagle1-bias"), eaglejax.SamplingParams(temperature=0, max_tokens=6)
+    config = {"model": case.folder / "head", "num_speculative_tokens": 3}
+    with pretend_hopper():
+        llm = eaglejax.LLM(
+            case.target_folder, config | {"draft_tensor_parallel_size": 1}, "bfloat16",
+            tensor_parallel_size=2, max_model_len=48, max_num_seqs=1, max_num_batched_tokens=4,
+        )  # fmt: skip
+    expected = case.prompts[0]
+    (result,) = llm.generate({"prompt_token_ids": expected["prompt_token_ids"]}, greedy)
+    assert llm._engine.loaded.head.lm_head.weight.get_value().split_axis == 0
+    assert result.outputs[0].token_ids == expected["token_ids"][:6]
+    assert sum(result.outputs[0].accepted) > 0

@@ -23,7 +23,8 @@ from eaglejax.ops.matmul.quantised_xla import (
 )
 from eaglejax.quantised import QuantisedWeight
 
-MAX_WIDE_TOKENS = 128  # up to here a matmul waits for its weight, so FP8 inputs would gain nothing
+# Up to here a matmul waits for its weight. Past it, FP8 inputs or unpacked weights are faster.
+MEMORY_BOUND_TOKENS = 128
 
 packed_on_cpu = with_vmap(cpu.packed)
 
@@ -32,7 +33,7 @@ packed_on_cpu = with_vmap(cpu.packed)
 @partial(jax.jit, static_argnums=0)
 def quantised_matmul(dtype: DTypeLike, x: Rows, *weights: QuantisedWeight) -> Outputs:
     """`x @ w.T` as `dtype` for each weight."""
-    if math.prod(x.shape[:-1]) > MAX_WIDE_TOKENS and all(w.fp8_inputs for w in weights):
+    if math.prod(x.shape[:-1]) > MEMORY_BOUND_TOKENS and all(w.fp8_inputs for w in weights):
         return _each(in_fp8, dtype, x, *weights)
     on_gpus = dict.fromkeys(GPUS, partial(_each, _on_gpu, dtype))
     on_cpu, default = partial(_on_cpu, dtype), partial(_each, _in_xla, dtype)

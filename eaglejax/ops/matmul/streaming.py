@@ -22,6 +22,7 @@ from eaglejax.cpu.matmul import Outputs, Rows
 from eaglejax.mesh import MODEL, maybe_shard_map, mesh_of
 from eaglejax.ops import dispatch, selftest
 from eaglejax.ops.matmul.dense import xla_matmul
+from eaglejax.ops.matmul.quantised import MEMORY_BOUND_TOKENS
 from eaglejax.ops.matmul.streaming_tiling import Tiling
 from eaglejax.ops.matmul.streaming_weight import (
     OUTPUTS_MULTIPLE,
@@ -35,9 +36,8 @@ from eaglejax.ops.matmul.streaming_weight import (
 )
 from eaglejax.quantised import FP8, QuantisedWeight
 
-KERNEL, KERNEL_JAX = "eaglejax.pallas.streaming", dispatch.HOPPER_JAX
+KERNEL = "eaglejax.pallas.streaming"
 TITLE = "the streaming matmul"
-MAX_PACKED_TOKENS = 128  # past this, arithmetic is the limit, and a stored copy is faster
 
 Matrix = Float[Array, "tokens _columns"]
 
@@ -84,7 +84,7 @@ def streaming_splits(dtype: DTypeLike, x: Rows, weight: StreamingWeight) -> Spli
 def prefers_stored(weight: Any, tokens: int) -> bool:
     """Whether `weight` is packed, but has a stored copy that is faster for so many tokens."""
     has_copy = isinstance(weight, StreamingWeight) and weight.stored is not None
-    return has_copy and tokens > MAX_PACKED_TOKENS
+    return has_copy and tokens > MEMORY_BOUND_TOKENS
 
 
 def _side_by_side(weights: Sequence[StreamingWeight]) -> Iterator[list[StreamingWeight]]:
@@ -150,8 +150,8 @@ def missing_kernel_reason() -> str | None:
     card, capability = dispatch.gpu_card()
     if capability != dispatch.HOPPER_CAPABILITY:  # later cards lack its matrix instruction
         return f"the {card} is not a Hopper GPU"
-    if jax.__version_info__ < KERNEL_JAX:
-        return f"{TITLE} needs JAX {'.'.join(map(str, KERNEL_JAX))} or later"
+    if jax.__version_info__ < dispatch.HOPPER_JAX:
+        return f"{TITLE} needs JAX {'.'.join(map(str, dispatch.HOPPER_JAX))} or later"
     return None
 
 

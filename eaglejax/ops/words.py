@@ -1,5 +1,6 @@
-"""Sending a pytree of small arrays to the device as one, since each transfer costs the host."""
+"""Joining a pytree of small arrays into one, since each would cost a transfer or a kernel."""
 
+from types import ModuleType
 from typing import Any, TypeVar
 
 import jax
@@ -10,10 +11,10 @@ Arrays = TypeVar("Arrays")
 Words = Int32[Array, "words"]
 
 
-def pack(arrays: Any) -> Int32[np.ndarray, "words"]:
-    """Join the bits of host arrays, which are boolean or of 32 bits."""
-    flat = map(np.ravel, jax.tree.leaves(arrays))
-    return np.concatenate([each if each.dtype == bool else each.view(np.int32) for each in flat])
+def pack(arrays: Any, xp: ModuleType = np) -> Any:
+    """Join the bits of boolean and 32-bit arrays into int32 words, in NumPy or `jax.numpy`."""
+    flat = map(xp.ravel, jax.tree.leaves(arrays))
+    return xp.concatenate([each if each.dtype == bool else each.view(np.int32) for each in flat])
 
 
 def unpack(words: Words, like: Arrays) -> tuple[Arrays, Words]:
