@@ -36,7 +36,7 @@ CPU_SNAPSHOTS = 4  # likewise
 NODES_SHARE = 1 / 8  # of what the weights leave, for the traces of a step's nodes
 FEWEST_STEP_TOKENS = 128
 EAGER_COPIES = 3  # op by op, a pool is copied at each update, and is not updated in place
-TABLE_ENTRIES = 2**17  # half of a TPU's scalar memory
+TABLE_ENTRIES = 2**17  # of the page table, for an accelerator's usual batch
 # By the memory that JAX has of an accelerator: how many times the default batch and step may grow.
 GROWTH = {56 * 2**30: 4, 28 * 2**30: 2}
 LEAST_POOL = 3 / 4  # of the KV pool, which a larger batch and step must leave
