@@ -34,6 +34,7 @@ class DeviceDefaults:
     token_budget: int  # the tree nodes that `generate` verifies a round, in all rows
     page_size: int = 16
     fewest_step_tokens: int = 1  # the engine pads a smaller step
+    fuses_round: bool = False  # whether a dispatch saved is worth another compile of the target
     # Larger trees, which pay only with a very good drafter. The engine times them, so it can tell.
     timed_trees: tuple[TreeShape, ...] = ()
 
@@ -59,6 +60,7 @@ ACCELERATOR = DeviceDefaults(
     state_lanes=32,
     token_budget=256,  # about where matmuls take as long as reading their weights
     fewest_step_tokens=8,  # the streaming matmul would otherwise pad each of its inputs
+    fuses_round=True,
     timed_trees=(TreeShape(8, 4, 64),),
 )
 

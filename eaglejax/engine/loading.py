@@ -182,7 +182,8 @@ def prepared(
     packing = Packing.choose(args.weight_format, shapes["target"], room, kv_bytes)
     packing.apply(loaded.target, loaded.head, partial(move, destination=destination))
     move(models, destination)
-    if device.platform == "cpu" and runs_natively(loaded.target):
+    has_values = isinstance(loaded.target.norm.weight.get_value(), jax.Array)
+    if has_values and runs_natively(loaded.target):
         for model in filter(None, models.values()):
             prepack_weights(model)
     return replace(loaded, packing=packing, shapes_as_read=shapes)

@@ -63,7 +63,8 @@ class Runner:
         defaults = replace(device_defaults(), page_size=capacity.page_size)
         vocab_size = models.target.config.vocab_size
         self._inputs = StepInputs(capacity, largest, vocab_size, defaults.fewest_step_tokens)
-        self.round_sizes = () if eager.target or eager.drafter else self._inputs.round_sizes
+        fuses = defaults.fuses_round and not (eager.target or eager.drafter)
+        self.round_sizes = self._inputs.round_sizes if fuses else ()
         is_compiled = not (eager.target and eager.drafter)
         graph_loops = is_compiled and graph_loops_work(local_device(models))
         self.settings = round_settings(

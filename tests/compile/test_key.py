@@ -68,7 +68,7 @@ def test_every_field_of_either_model_changes_each_region(step, role, case):
 def test_every_field_of_the_settings_and_of_lookup_changes_it():
     keys = [key(), *(key(settings=changed) for changed in variants(SETTINGS))]
     keys += [key(lookup=changed) for changed in variants(NgramDrafter(2, 8))]
-    assert len(set(keys)) == len(keys) == 14
+    assert len(set(keys)) == len(keys) == 15
 
 
 def test_every_field_of_each_rope_and_of_the_pool_changes_it():

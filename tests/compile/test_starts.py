@@ -104,7 +104,7 @@ def test_in_one_folder_each_head_and_shape_starts_cold_and_then_warm(targets, ca
     base, cold = start()[0], []
     for reason, change in changes.items():
         result, missed = start(**change)
-        assert reason in missed["round"]
+        assert reason in missed["propose"]
         assert reason in missed["verify"]
         assert result[0].token_ids == oracle.decode(target, PROMPT, SAMPLED)
         cold.append((result, {}))

@@ -37,9 +37,16 @@ SAMPLING_OPTIONS = [
 ]
 
 
+def fuse_rounds(engine):
+    """Run one sequence's round as one program, as an accelerator does."""
+    engine.runner.round_sizes = engine.runner._inputs.round_sizes
+
+
 def make_engine(pair=None, prefix_caching=True, options=OPTIONS, **smaller):
     """`smaller` lowers fields of the scheduler's `Capacity`. The pools start as NaN."""
     engine = Engine(pair or LoadedModels(golden().target, golden().head, TREE), options)
+    if pair is None and not options.enforce_eager:
+        fuse_rounds(engine)
     capacity = replace(engine.scheduler.capacity, **smaller)
     engine.scheduler = Scheduler(capacity, prefix_caching)
     engine.rules = replace(engine.rules, pool_tokens=capacity.pool_tokens)

@@ -32,7 +32,7 @@ def two_runs(engine, prompt, **settings):
 
 
 def tolerate(monkeypatch, tolerance):
-    monkeypatch.setattr(equality, "near_tie", lambda dtype: tolerance)
+    monkeypatch.setattr(equality, "near_tie", lambda *dtypes: tolerance)
 
 
 def scores_and_noise(engine, run, position=4):

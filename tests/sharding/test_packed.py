@@ -12,6 +12,7 @@ from eaglejax.decode.weight_format import Packing
 from eaglejax.models.sharding import place
 from eaglejax.models.target import Target
 from eaglejax.quantised import QuantisedWeight
+from tests.engine.engines import fuse_rounds
 from tests.goldens import golden
 from tests.hopper import packed_codes, packed_weights, pretend_hopper
 from tests.models.folders import llama
@@ -109,6 +110,7 @@ def test_a_whole_heads_copy_of_the_output_layer_stays_split():
             case.target_folder, config | {"draft_tensor_parallel_size": 1}, "bfloat16",
             tensor_parallel_size=2, max_model_len=48, max_num_seqs=1, max_num_batched_tokens=4,
         )  # fmt: skip
+    fuse_rounds(llm._engine)
     expected = case.prompts[0]
     (result,) = llm.generate({"prompt_token_ids": expected["prompt_token_ids"]}, greedy)
     assert llm._engine.loaded.head.lm_head.weight.get_value().split_axis == 0
