@@ -113,15 +113,15 @@ class Runner:
 
         size = self._size
         if size in self.round_sizes and constrain is None:
-            self._run(ROUND, size)
+            output = self._run(ROUND, size)
         else:
             if size.drafting:
                 self._run(PROPOSE, Size(drafting=size.drafting))
             if constrain is not None:
                 empty = self._inputs.empty_masks(size.tokens)
                 self._send_constrained(*constrain(step, self.buffers.tree, empty))
-            self._run(VERIFY, Size(tokens=size.tokens))
-        return self._run(COPY_OUTPUT, ANY_SIZE)
+            output = self._run(VERIFY, Size(tokens=size.tokens))
+        return self._run(COPY_OUTPUT, ANY_SIZE) if output is None else output
 
     def compile_jobs(self) -> list[Callable[[], object]]:
         """Return a job to compile each program that `dispatch` can ask for."""

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from eaglejax.decode.round import extend, propose, verify
 from eaglejax.decode.state import Models, RoundSettings
 from eaglejax.draft.base import Committed
-from eaglejax.engine.buffers import Buffers
+from eaglejax.engine.buffers import Buffers, StepOutput
 from eaglejax.engine.inputs import Size, StepInputs
 
 
@@ -38,17 +38,20 @@ def _propose(
 
 def _verify(
     models: Models, buffers: Buffers, size: Size, settings: RoundSettings, extends: bool = True
-) -> tuple[Buffers, Committed | None]:
+) -> tuple[Buffers, Committed | StepOutput | None]:
     plan = replace(buffers.verify_plan, tokens=size.tokens, allowed=buffers.allowed)
     state, tables, tree = buffers.state, buffers.tables, buffers.tree
     state, output = verify(models, state, tables, tree, plan, settings, extends)
     buffers = replace(buffers, state=state, output=buffers.output.holding(output))
-    return buffers, None if extends else output.committed
+    if not extends:
+        return buffers, output.committed
+    # A new array would change a CUDA graph. Elsewhere it saves the dispatch of COPY_OUTPUT.
+    return buffers, None if settings.graph_loops else jax.tree.map(jnp.copy, buffers.output)
 
 
 def _round(
     models: Models, buffers: Buffers, size: Size, settings: RoundSettings
-) -> tuple[Buffers, Committed | None]:
+) -> tuple[Buffers, Any]:
     buffers, _ = _propose(models, buffers, size, settings)
     return _verify(models, buffers, size, settings)
 

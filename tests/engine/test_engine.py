@@ -240,8 +240,9 @@ def test_buffers_never_move_and_the_host_sends_only_what_changed(monkeypatch, re
     )
     for prompt, out in zip(prompts, outputs(engine, prompts, params), strict=True):
         assert out.token_ids == plain(prompt, params, likely=out.token_ids)
-    assert steps[0] == [*["add_request"] * requests, "set_plans", "verify", "copy_output"]
-    steady = [*programs, "copy_output"]
+    copying = ["copy_output"] * engine.runner.settings.graph_loops
+    assert steps[0] == [*["add_request"] * requests, "set_plans", "verify", *copying]
+    steady = [*programs, *copying]
     assert {tuple(step) for step in steps[1:8]} == {(*steady,), ("set_plans", *steady)}
 
 
