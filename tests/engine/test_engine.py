@@ -233,6 +233,8 @@ def test_a_small_machine_compiles_one_program_at_a_time(monkeypatch, cores, at_o
 
 @pytest.mark.parametrize(("requests", "programs"), [(1, ["round"]), (3, ["propose", "verify"])])
 def test_buffers_never_move_and_the_host_sends_only_what_changed(monkeypatch, requests, programs):
+    if requests == 1:  # as under a GPU's CUDA graphs, where a program of its own copies the output
+        monkeypatch.setattr("eaglejax.engine.runner.graph_loops_work", lambda device: True)
     engine, params = make_engine(), replace(GREEDY, max_tokens=40, logprobs=2)
     prompts, steps = (
         [random_prompt(5, seed) for seed in range(requests)],
