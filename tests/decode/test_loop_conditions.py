@@ -18,7 +18,7 @@ from eaglejax.engine.loading import LoadedModels
 from eaglejax.engine.steps import PROPOSE, VERIFY
 from eaglejax.measure.hlo import Program
 from eaglejax.measure.shapes import abstract_models
-from eaglejax.sampling import filters, filters_cpu
+from eaglejax.sampling import filters_cpu
 from tests.decode.one_row import (
     CHAIN,
     assert_all_need_kernels,
@@ -92,7 +92,6 @@ def test_a_bare_any_is_found(monkeypatch, request):
         return jax.lax.while_loop(lambda carry: pending(carry).any(), body, start)
 
     monkeypatch.setattr(filters_cpu, "_while_any", while_any)
-    for jitted in filter(lambda each: hasattr(each, "clear_cache"), vars(filters).values()):
-        jitted.clear_cache()
-        request.addfinalizer(jitted.clear_cache)
+    jax.clear_caches()  # the filters' traces are kept from one test to the next
+    request.addfinalizer(jax.clear_caches)
     assert len(loops_without_kernels(lowered_step(LoadedModels(golden().target), VERIFY))) == 2
