@@ -37,6 +37,7 @@ NODES_SHARE = 1 / 8  # of what the weights leave, for the traces of a step's nod
 FEWEST_STEP_TOKENS = 128
 EAGER_COPIES = 3  # op by op, a pool is copied at each update, and is not updated in place
 TABLE_ENTRIES = 2**17  # of the page table, for an accelerator's usual batch
+FP8_POOL_BYTES = 2**31  # of one layer: the most that the Triton kernel's offsets reach
 # By the memory that JAX has of an accelerator: how many times the default batch and step may grow.
 GROWTH = {56 * 2**30: 4, 28 * 2**30: 2}
 LEAST_POOL = 3 / 4  # of the KV pool, which a larger batch and step must leave
@@ -54,9 +55,6 @@ def state_slots(affordable: int, sequences: int, prefix_caching: bool) -> tuple[
     slots = max(affordable, 2)
     snapshots = min(max(slots - sequences, -(-slots // 3)), wanted)
     return min(sequences, slots - snapshots), snapshots
-
-
-FP8_POOL_BYTES = 2**31  # of one layer: the most that the Triton kernel's offsets reach
 
 
 @dataclass(frozen=True)

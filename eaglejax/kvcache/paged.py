@@ -186,10 +186,10 @@ class PagedAttend:
         options = {"backend": self.pages.backend, "value_size": spec.value_size}
         return paged_attention(q, pool, metadata, scale=scale, **options), pool
 
-    def after(
+    def with_norm_rope(
         self, norm_rope: NormRope, spec: KVSpec, memory: Pool, q: Array, k: Array, v: Array
     ) -> tuple[Array, Pool]:
-        """Apply `norm_rope` first, to raw projections. On Hopper it shares the write's kernel."""
+        """Apply the q and k norms and RoPE to raw projections, write their KV, and attend."""
         arguments = (q, k, v), norm_rope, memory, self._places(spec), self._metadata(spec.window)
         return norm_rope_attention(
             *arguments, scale=spec.head_size**-0.5, backend=self.pages.backend

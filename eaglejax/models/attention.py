@@ -69,7 +69,7 @@ class Attention(nnx.Module):
         else:  # where one projection makes both, the first and the last are the same
             k, v = self._own_heads(kv[0]), self._own_heads(kv[-1])
             if isinstance(attend, PagedAttend):
-                attended, memory = attend.after(norm_rope, spec, memory, q, k, v)
+                attended, memory = attend.with_norm_rope(norm_rope, spec, memory, q, k, v)
             else:
                 k, v = norm_rope.keys_and_values(k, v)
                 attended, memory = attend(spec, memory, norm_rope.queries(q), k, v)

@@ -22,7 +22,7 @@ from eaglejax.models.sharding import INPUTS, OUTPUTS, Split, Splittable, row_wis
 from eaglejax.ops.matmul import project
 from eaglejax.ops.matmul.streaming import Splits, prefers_stored, streaming_splits
 from eaglejax.ops.matmul.streaming_weight import StreamingWeight
-from eaglejax.ops.numerics import ACTIVATIONS, branch_dtype, normalise
+from eaglejax.ops.numerics import ACTIVATIONS, branch_dtype, norm_gain, rms_norm
 from eaglejax.quantised import QuantisedWeight
 
 Hidden = Float[Array, "*tokens hidden"]
@@ -153,11 +153,10 @@ class RMSNorm(nnx.Module):
 
     @property
     def gain(self) -> Float[Array, "hidden"]:
-        weight = self.weight[...].astype(jnp.float32)
-        return weight + self.offset if self.offset else weight
+        return norm_gain(self.weight[...], self.offset)
 
     def __call__(self, x: Hidden, dtype: OutDtype = None) -> Hidden:
-        return (normalise(x, self.eps) * self.gain).astype(dtype or x.dtype)
+        return rms_norm(x, self.weight[...], self.eps, self.offset).astype(dtype or x.dtype)
 
 
 class MLP(nnx.Module):

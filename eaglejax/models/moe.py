@@ -10,10 +10,10 @@ from jaxtyping import Array, Float, Int32
 
 from eaglejax.mesh import MODEL
 from eaglejax.models.config import ExpertsConfig, LayerConfig
-from eaglejax.models.layers import MLP, Buffer, Hidden, Linear, OutDtype, normalise, summed
+from eaglejax.models.layers import MLP, Buffer, Hidden, Linear, OutDtype, summed
 from eaglejax.models.sharding import Split, Splittable
 from eaglejax.ops.moe import run_experts
-from eaglejax.ops.numerics import branch_dtype
+from eaglejax.ops.numerics import branch_dtype, normalise
 from eaglejax.quantised import QuantisedWeight
 
 Scores = Float[Array, "*tokens experts"]

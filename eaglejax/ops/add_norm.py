@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 
 from eaglejax.ops import dispatch, selftest
 from eaglejax.ops.matmul.streaming import KERNEL, Splits, missing_kernel_reason
-from eaglejax.ops.numerics import normalise
+from eaglejax.ops.numerics import rms_norm
 
 THREADS = 128  # of a program, which share a row equally
 WIDEST = 16_384  # a wider row would not fit in their registers
@@ -43,8 +43,7 @@ def _reference(
     residual: Rows, weight: Array, parts: Array, scales: Array | None = None, *, norm: Norm
 ) -> tuple[Rows, Rows]:
     summed = residual + Splits(parts, scales, residual.shape, residual.dtype).total()
-    gain = weight.astype(jnp.float32) + norm.offset
-    return summed, (normalise(summed, norm.eps) * gain).astype(norm.dtype)
+    return summed, rms_norm(summed, weight, norm.eps, norm.offset).astype(norm.dtype)
 
 
 def _on_cuda(

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from eaglejax.ops.numerics import normalise
+from eaglejax.ops.numerics import normalise, rms_norm
 
 Heads = Float[Array, "*tokens _heads head_size"]
 Angles = Float[Array, "*tokens 1 pairs"]
@@ -52,10 +52,7 @@ class NormRope:
     def _norm(self, x: Heads, weight: NormWeight) -> Heads:
         if weight is None:
             return x
-        gain, offset = weight.astype(jnp.float32), self.settings.norm_offset
-        return (normalise(x, self.settings.eps) * (gain + offset if offset else gain)).astype(
-            x.dtype
-        )
+        return rms_norm(x, weight, self.settings.eps, self.settings.norm_offset).astype(x.dtype)
 
 
 def rotate_half(x: Heads, cos: Angles, sin: Angles) -> Heads:
