@@ -20,6 +20,7 @@ from eaglejax.compile.key import describe, environment, step_options
 from eaglejax.compile.store import Store
 from eaglejax.errors import one_line
 from eaglejax.progress import reported
+from eaglejax.quantised import FP8, QuantisedWeight
 
 REGION = "selftest"  # of the compile cache
 # Absolute, since results are of order 1. Float32 that a device rounds to 16 or 19 bits fails.
@@ -56,6 +57,24 @@ class MatmulCase(Case, Protocol):
 
     @property
     def out_dtype(self) -> str: ...
+
+
+def random_weight(random: np.random.Generator, like: Any) -> Any:
+    """Make a weight with the shapes and dtypes of `like`, whose products are of order 1.
+
+    If it is quantised, every code occurs.
+    """
+    size = like.shape[-1] ** -0.5
+    if not isinstance(like, QuantisedWeight):
+        return (random.uniform(-1, 1, like.shape) * size).astype(like.dtype)
+    bits, groups = random.integers(256, size=like.codes.shape, dtype=np.uint8), like.scales.shape
+    if like.codes.dtype == FP8:
+        bits[bits & 127 == 127] = 0  # NaN
+    largest = 256 if like.codes.dtype == FP8 else 2 ** (like.bits - 1)
+    scales = (random.uniform(0.25, 1, groups) * size / largest).astype(like.scales.dtype)
+    zeros = None if like.zeros is None else random.integers(-8, 8, groups, np.int8)
+    parts: Any = bits.view(like.codes.dtype), scales, zeros
+    return QuantisedWeight(*parts)
 
 
 def matmul_failure(title: str, multiply: Callable, case: MatmulCase, platform: str) -> str | None:

@@ -16,6 +16,8 @@ from jax.experimental.pallas.ops.tpu import megablox
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int32
 
+from eaglejax.quantised import QuantisedWeight
+
 Rows = Float[Array, "rows in"]
 Owners = Int32[Array, "rows"]
 Stack = Float[Array, "experts out in"]
@@ -50,6 +52,8 @@ def _sides(size: int) -> list[int]:
 
 def unsupported_reason(x: Rows, stack: Stack) -> str | None:
     """Why the kernel cannot take these shapes, if it cannot."""
+    if isinstance(stack, QuantisedWeight):
+        return "the grouped matmul reads no quantised weights"
     if other := [array.dtype for array in (x, stack) if array.dtype not in DTYPES]:
         return f"a TPU's grouped matmul takes {' or '.join(DTYPES)}, not {other[0]}"
     # XLA may store such a stack transposed, to spare padding, and would then copy it for a kernel.

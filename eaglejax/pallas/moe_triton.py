@@ -17,6 +17,8 @@ from jax.experimental.pallas import triton as pltriton
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int32
 
+from eaglejax.quantised import QuantisedWeight
+
 Ref = Any
 Rows = Float[Array, "rows in"]
 Owners = Int32[Array, "rows"]
@@ -62,6 +64,8 @@ class Tiles(NamedTuple):
 
 def unsupported_reason(x: Rows, stack: Stack) -> str | None:
     """Why the kernel cannot take these shapes, if it cannot."""
+    if isinstance(stack, QuantisedWeight):
+        return "the grouped matmul reads no quantised weights"
     if any(size % MIN_BLOCK for size in stack.shape[1:]):
         return f"an expert's shape {stack.shape[1:]} is not a multiple of {MIN_BLOCK}"
     return None

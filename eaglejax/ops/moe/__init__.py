@@ -9,7 +9,7 @@ the same work where they can: a CPU's in `cpu/matmul.py`, and an accelerator's t
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple, TypeVar, cast
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -58,13 +58,10 @@ def run_experts(
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _run_sorted(activation: str, size: int, rows: Rows, owners: Owners, stacks: Stacks) -> Rows:
     in_loop = partial(_run_in_loop, activation, size)
-    # The kernels read no quantised weights, and XLA would gather their operands from a mesh.
-    if any(isinstance(stack, QuantisedWeight) for stack in stacks) or not is_unsharded(
-        (rows, stacks)
-    ):
+    if not is_unsharded((rows, stacks)):  # XLA would gather a kernel's operands
         return in_loop(rows, owners, stacks)
     kernels = dict.fromkeys(KERNELS, partial(run_in_kernel, _run_in_loop, activation, size))
-    if all(cpu.supports_grouped(rows, cast(Array, stack)) for stack in stacks):
+    if all(not isinstance(s, QuantisedWeight) and cpu.supports_grouped(rows, s) for s in stacks):
         kernels["cpu"] = partial(_run_natively, activation)
     return lax.platform_dependent(rows, owners, stacks, default=in_loop, **kernels)
 

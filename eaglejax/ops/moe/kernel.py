@@ -5,6 +5,7 @@ If the kernel cannot take the shapes or fails its self-test, lowering falls back
 
 import importlib
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,12 +20,15 @@ from jaxtyping import Array, Float, Int32
 from eaglejax.ops import selftest
 from eaglejax.ops.dispatch import platform_primitive, triton_unsupported_reason, warn_once
 from eaglejax.ops.numerics import ACTIVATIONS, branch_dtype
+from eaglejax.quantised import QuantisedWeight
 
 Rows = Float[Array, "rows hidden"]
 Owners = Int32[Array, "rows"]  # each row's expert, in ascending order
+Stack = Float[Array, "experts out in"] | QuantisedWeight
 Loop = Callable[[str, int, Rows, Owners, Any], Rows]
 
 # By platform. Each module has a `Tiling`, an `unsupported_reason` and a `multiply`.
+# A quantised stack reaches them with no `order`: the rows' columns are sorted first.
 KERNELS = {"cuda": "eaglejax.pallas.moe_triton", "tpu": "eaglejax.pallas.moe_tpu"}
 EXPERTS = 4  # in the self-test
 
@@ -39,43 +43,52 @@ def run_in_kernel(
     loop: Loop, activation: str, size: int, rows: Rows, owners: Owners, stacks: Any
 ) -> Rows:
     """Compute what `loop` would, by the kernel. For one device's arrays; it has no gradient."""
-    return _primitive.bind(rows, owners, *stacks, loop=loop, activation=activation, size=size)
+    arrays, layout = jax.tree.flatten(stacks)
+    settings = {"layout": layout, "loop": loop, "activation": activation, "size": size}
+    return _primitive.bind(rows, owners, *arrays, **settings)
 
 
 def _run(
     platform: str,
     rows: Rows,
     owners: Owners,
-    *stacks: Array,
+    *arrays: Array,
+    layout: Any,
     loop: Loop,
     activation: str,
     size: int,
 ) -> Rows:
-    dtypes = rows.dtype, branch_dtype(rows.dtype)
+    stacks, dtypes = jax.tree.unflatten(layout, arrays), (rows.dtype, branch_dtype(rows.dtype))
     matmuls = list(zip(stacks, dtypes, strict=True))
     for stack, dtype in matmuls:
-        if reason := _unsupported_reason(platform, rows, stack, dtype, size):
+        if reason := _unsupported_reason(platform, rows, _unordered(stack), dtype, size):
             warn_once(f"experts run in a loop of matmuls, which is slow: {reason}")
             return loop(activation, size, rows, owners, stacks)
     kernel = importlib.import_module(KERNELS[platform])
 
-    def multiply(x: Array, stack: Array, dtype: DTypeLike) -> Array:
+    def multiply(x: Array, stack: Stack, dtype: DTypeLike) -> Array:
+        if isinstance(stack, QuantisedWeight) and stack.order is not None:
+            x = jnp.take_along_axis(x, stack.order.take(owners, axis=0, mode="clip"), axis=1)
+        stack = _unordered(stack)
         return kernel.multiply(x, owners, stack, dtype, kernel.Tiling.of(x, stack, size))
 
     gate_up, down = matmuls
     return multiply(gated(activation, multiply(rows, *gate_up)), *down)
 
 
+def _unordered(stack: Stack) -> Stack:
+    return replace(stack, order=None) if isinstance(stack, QuantisedWeight) else stack
+
+
 def _unsupported_reason(
-    platform: str, rows: Rows, stack: Array, dtype: DTypeLike, size: int
+    platform: str, rows: Rows, stack: Stack, dtype: DTypeLike, size: int
 ) -> str | None:
     if platform == "cuda" and (reason := triton_unsupported_reason(platform, KERNELS[platform])):
         return reason
     kernel = importlib.import_module(KERNELS[platform])
     if reason := kernel.unsupported_reason(rows, stack):
         return reason
-    dtypes = stack.dtype, rows.dtype, jnp.dtype(dtype)
-    case = Case(kernel.Tiling.of(rows, stack, size), stack.shape[2], *map(str, dtypes))
+    case = Case.of(kernel.Tiling.of(rows, stack, size), rows, stack, dtype)
     return selftest.matmul_failure("the experts' kernel", kernel.multiply, case, platform)
 
 
@@ -83,22 +96,28 @@ class Case(NamedTuple):
     """The self-test's grouped matmul: a few experts of the real input width, two blocks each."""
 
     tiling: Any
-    inputs: int
-    weights: str
+    stack: Any  # its shapes and dtypes
     dtype: str
     out_dtype: str
 
-    def arguments(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    @classmethod
+    def of(cls, tiling: Any, rows: Any, stack: Any, dtype: DTypeLike) -> "Case":
+        def cut(part: Any) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((EXPERTS, 2 * tiling.outputs, part.shape[2]), part.dtype)
+
+        return cls(tiling, jax.tree.map(cut, stack), str(rows.dtype), jnp.dtype(dtype).name)
+
+    def arguments(self) -> tuple[np.ndarray, np.ndarray, Any]:
         """Make random operands. One expert has two tiles, one none, and some rows no expert."""
         random, counts = np.random.default_rng(0), [1, self.tiling.rows + 3, 0, 5, 2]
         owners = np.repeat(np.arange(EXPERTS + 1, dtype=np.int32), counts)
-        x = random.uniform(-1, 1, (len(owners), self.inputs))
-        stack = random.uniform(-1, 1, (EXPERTS, 2 * self.tiling.outputs, self.inputs))
-        return x.astype(self.dtype), owners, (stack / self.inputs**0.5).astype(self.weights)
+        x = random.uniform(-1, 1, (len(owners), self.stack.shape[2]))
+        return x.astype(self.dtype), owners, selftest.random_weight(random, self.stack)
 
     def reference(self, *arguments: Any) -> Float[Array, "rows out"]:
         x, owners, stack = arguments
-        wide = x.astype(jnp.float32), stack.astype(x.dtype).astype(jnp.float32)
+        held = jnp.float32 if isinstance(stack, QuantisedWeight) else x.dtype
+        wide = x.astype(jnp.float32), stack.astype(held).astype(jnp.float32)
         every = jnp.einsum("ri,eoi->reo", *wide, precision=lax.Precision.HIGHEST)
         return jnp.where((owners[:, None] == jnp.arange(EXPERTS))[..., None], every, 0).sum(1)
 
@@ -108,9 +127,9 @@ def _result(rows: Any, *_: Any, **__: Any) -> Any:
 
 
 def _in_loop(
-    rows: Rows, owners: Owners, *stacks: Array, loop: Loop, activation: str, size: int
+    rows: Rows, owners: Owners, *arrays: Array, layout: Any, loop: Loop, activation: str, size: int
 ) -> Rows:
-    return loop(activation, size, rows, owners, stacks)
+    return loop(activation, size, rows, owners, jax.tree.unflatten(layout, arrays))
 
 
 def _batched(arrays: tuple, axes: tuple, **params: Any) -> tuple[Array, int]:
