@@ -84,7 +84,8 @@ def _show(report: "Report", what: str, context: int) -> None:
         for step in report.steps
     ]
     header = ["On each device", *(step.step for step in report.steps)]
-    show_table(header, [[label, *(column[label] for column in columns)] for label in columns[0]])
+    labels = max(columns, key=len)  # a step that only drafts has no layers of the target
+    show_table(header, [[label, *(each.get(label, "-") for each in columns)] for label in labels])
     print(f"\nLower bounds, for {report.tree.size}-node trees and {context:,} tokens of context:")
     for each in report.rounds:
         print(
@@ -107,7 +108,7 @@ def _launch_rows(launches: "Launches | None") -> dict[str, str]:
         return {}
     return {
         "Kernels launched": f"{launches.total:,}",
-        "Kernels in a target layer": str(len(launches.layer) or "-"),
+        **{f"Kernels in a layer ({kind})": str(len(n)) for kind, n in launches.layers.items()},
         "Kernels in a draft level": str(len(launches.level) or "-"),
     }
 

@@ -23,6 +23,7 @@ from eaglejax.engine.params import MAX_LOGPROBS
 from eaglejax.engine.programs import FlatState, lower, step_weights
 from eaglejax.engine.steps import PROPOSE, ROUND, VERIFY, Step
 from eaglejax.errors import EaglejaxError, one_line
+from eaglejax.kvcache.specs import Spec, StateSpec
 from eaglejax.measure.bounds import Bound, Workload, logical_shape, shard_shapes, weight_leaves
 from eaglejax.measure.devices import Accelerator
 from eaglejax.measure.hlo import Program
@@ -31,9 +32,11 @@ from eaglejax.measure.launches import (
     MATMUL_KERNELS,
     Launches,
     Span,
+    TargetLayer,
     count_launches,
 )
 from eaglejax.mesh import MODEL
+from eaglejax.models.config import LayerConfig
 from eaglejax.models.deltanet import Dynamics
 from eaglejax.models.sharding import bytes_on_each_device, place
 from eaglejax.ops.matmul.streaming_weight import StreamingWeight
@@ -174,7 +177,7 @@ class AotEngine:
         matmuls = sum(map(program.kernels, MATMUL_KERNELS))
         launches = None
         if self._kind.platform == "cuda":
-            launches = count_launches(program, self._layer_weights(step), tree.depth, bound.seconds)
+            launches = count_launches(program, self._layers(step), tree.depth, bound.seconds)
         return StepReport(
             step.name,
             batch,
@@ -239,11 +242,22 @@ class AotEngine:
             return None
         return sum((step.launches.seconds for step in steps if step.launches), Span())
 
-    def _layer_weights(self, step: Step) -> list[set[int]]:
-        """For each target layer, list the places of its arrays among the step's weights."""
+    def _layers(self, step: Step) -> list[TargetLayer]:
         places = {id(array): i for i, array in enumerate(step_weights(step, self._models))}
-        layers = (map(id, jax.tree.leaves(layer)) for layer in self._models.target.layers)
-        return [{places[each] for each in layer if each in places} for layer in layers]
+        cache = self._buffers.state.cache
+        states: dict[Spec, set[tuple[int, ...]]] = {
+            spec: set(shard_shapes(pools))
+            for spec, pools in zip(cache.group_specs, cache.groups, strict=True)
+            if isinstance(spec, StateSpec)
+        }
+        return [
+            TargetLayer(
+                _layer_kind(layer.config),
+                {places[id(array)] for array in jax.tree.leaves(layer) if id(array) in places},
+                states.get(layer.kv_spec, ()),
+            )
+            for layer in self._models.target.layers
+        ]
 
     def _copies(self, program: Program, pools: list[tuple[int, ...]]) -> list[str]:
         """Name the instructions that copy a pool or a weight matrix, or that dequantise one.
@@ -275,6 +289,11 @@ class AotEngine:
         """Like `_placed`, but an array that several layers share stays one argument."""
         arrays, rebuild = distinct_arrays(model)
         return rebuild(self._placed(arrays))
+
+
+def _layer_kind(config: LayerConfig) -> str:
+    mixer = "recurrent" if config.recurrent else "latent" if config.latent else "attention"
+    return f"{mixer} with experts" if config.experts else mixer
 
 
 def _codes(weight: Any) -> Any:

@@ -89,6 +89,17 @@ class Program:
         """Return the shapes of the inputs whose memory is reused for an output."""
         return [shape for each in self._donated for shape in each.shapes]
 
+    def needed_only_for(self, shapes: Collection[Shape]) -> set[str]:
+        """Name the instructions on which only the program's results of these shapes depend."""
+        *body, root = self.computation()
+        results = [self._all[name] for name in root.operands]
+        wanted = {each.name for each in results if set(each.shapes) & set(shapes)}
+        others = set(root.operands) - wanted
+        for each in reversed(body):
+            for needed in (wanted, others):
+                needed.update(each.operands if each.name in needed else ())
+        return wanted - others
+
     def copies(self, stored: Collection[Shape]) -> list[str]:
         """Name the instructions that copy an array of these shapes, to any layout or dtype."""
         return [each.name for each in self._outside_fusions() if self._rewrites(each, stored)]

@@ -11,12 +11,12 @@ any other loop once, unless the compiler knows its count.
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
-from eaglejax.measure.hlo import Instruction, Program
+from eaglejax.measure.hlo import Instruction, Program, Shape
 
 MATMUL_KERNELS = "packed_product", "experts_product", "streaming_matmul"  # their Pallas names
 ATTENTION_KERNEL = "paged_tree_attention"
@@ -50,42 +50,40 @@ class Launch(NamedTuple):
     kind: str  # a key of MICROSECONDS
 
 
+class TargetLayer(NamedTuple):
+    """What tells one layer's launches from the others'."""
+
+    kind: str  # such as "attention", "recurrent" or "latent with experts"
+    weights: set[int]  # the indices of its arrays in the step's `weights`
+    states: Collection[Shape] = ()  # of the pools that hold its recurrent state
+
+
 @dataclass(frozen=True)
 class Launches:
     """What one run of a program launches. A branch or a loop's turn counts as a launch too."""
 
     total: int
-    layer: list[Launch]  # those of the median target layer; empty if it runs fewer than two
+    layers: dict[str, list[Launch]]  # those of the median target layer of each kind
     level: list[Launch]  # those of one turn of the drafter's loop, its condition included
     seconds: Span  # an estimate of the whole program
 
 
 def count_launches(
-    program: Program, layers: Sequence[set[int]], depth: int, roofline_seconds: float
+    program: Program, layers: Sequence[TargetLayer], depth: int, roofline_seconds: float
 ) -> Launches:
-    """Count a step's launches. `layers` has the indices in `weights` of each layer's arrays."""
+    """Count a step's launches, and estimate its time."""
     entry = program.computation()
     loops = [each for each in entry if each.operation == "while" and "propose" in each.source]
     levels = {loop.name: _turn(program, loop) for loop in loops}
     drafting = max(levels, key=lambda name: len(levels[name]), default="")
     run = [list(_launched(program, each, depth if each.name == drafting else 1)) for each in entry]
 
-    # A layer runs from its predecessor's last matmul to its own.
-    multiplies = (any(launch.kind == "matmul" for launch in launched) for launched in run)
-    read = [
-        set(_weights_read(program, each)) if counts else set()
-        for each, counts in zip(entry, multiplies, strict=True)
-    ]
-    uses = ([i for i, weights in enumerate(read) if weights & layer] for layer in layers)
-    ends = [places[-1] + 1 for places in uses if places]
-    each_layer = sorted((_joined(run[start:end]) for start, end in pairwise(ends)), key=len)
-
     launches = _joined(run)
     costs = (Span(*(us * 1e-6 for us in MICROSECONDS[each.kind])) for each in launches)
     reading = roofline_seconds / PEAK_SHARE
     return Launches(
         total=len(launches),
-        layer=each_layer[len(each_layer) // 2] if each_layer else [],
+        layers=_median_layers(program, run, layers),
         level=levels.get(drafting, []),
         seconds=sum(costs, Span(reading, reading)),
     )
@@ -97,6 +95,37 @@ def own_launches(program: Program, each: Instruction) -> int:
         return 0
     sorts_a_copy = each.fused and "sort" in program.operations(each)
     return 1 + len(each.operands) if sorts_a_copy else 1
+
+
+def _median_layers(
+    program: Program, run: list[list[Launch]], layers: Sequence[TargetLayer]
+) -> dict[str, list[Launch]]:
+    """Find the median layer of each kind, given what each instruction launches.
+
+    A layer runs from its predecessor's last matmul to its own, so the first is not counted. The
+    recurrent layers also share out the commit: all that runs only to update their states.
+    """
+    entry = program.computation()
+    committing = program.needed_only_for({shape for layer in layers for shape in layer.states})
+    commit: list[Launch] = []
+    forward, read = [], []
+    for each, launched in zip(entry, run, strict=True):
+        if each.name in committing:
+            commit += launched
+            continue
+        forward.append(launched)
+        multiplies = any(launch.kind == "matmul" for launch in launched)
+        read.append(set(_weights_read(program, each)) if multiplies else set())
+    recurrent = sum(bool(layer.states) for layer in layers)
+    share = commit[len(commit) - round(len(commit) / max(recurrent, 1)) :]
+
+    uses = ([i for i, weights in enumerate(read) if weights & layer.weights] for layer in layers)
+    ends = [(places[-1] + 1, layer) for places, layer in zip(uses, layers, strict=True) if places]
+    by_kind: dict[str, list[list[Launch]]] = {}
+    for (start, _), (end, layer) in pairwise(ends):
+        own = _joined(forward[start:end]) + (share if layer.states else [])
+        by_kind.setdefault(layer.kind, []).append(own)
+    return {kind: sorted(found, key=len)[len(found) // 2] for kind, found in by_kind.items()}
 
 
 def _launched(program: Program, each: Instruction, turns: int = 1) -> Iterator[Launch]:

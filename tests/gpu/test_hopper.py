@@ -39,8 +39,8 @@ def engine_for(preset, card, **arguments):
 
 
 def assert_lean(report):
-    assert [launch.kind for launch in report.launches.layer].count("matmul") == 4
-    assert len(report.launches.layer) <= 11
+    assert [launch.kind for launch in report.launches.layers["attention"]].count("matmul") == 4
+    assert len(report.launches.layers["attention"]) <= 11
     assert (report.copies, report.pools_in_place) == ([], True)
 
 

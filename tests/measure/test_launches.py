@@ -3,7 +3,7 @@
 import pytest
 
 from eaglejax.measure.hlo import Program
-from eaglejax.measure.launches import count_launches
+from eaglejax.measure.launches import TargetLayer, count_launches
 
 TEXT = """HloModule round
 %multiply (a: f32[4,8]) -> f32[4,8] {
@@ -37,10 +37,39 @@ ENTRY %main (x: f32[4]) -> f32[4] {
   %twice = f32[4]{0} while(%x), condition=%deeper, body=%short, c={"known_trip_count":{"n":"2"}}
 }"""
 
+HYBRID = """HloModule verify
+ENTRY %main (x: f32[4]) -> f32[4] {
+  %w0 = f32[8,8]{1,0} parameter(0), metadata={op_name="weights[0]"}
+  %w1 = f32[8,8]{1,0} parameter(1), metadata={op_name="weights[1]"}
+  %w2 = f32[8,8]{1,0} parameter(2), metadata={op_name="weights[2]"}
+  %x = f32[4]{0} parameter(3)
+  %matmul.0 = f32[4]{0} dot(%x, %w0)
+  %read.1 = f32[4]{0} copy(%matmul.0)
+  %matmul.1 = f32[4]{0} dot(%read.1, %w1)
+  %trace.0 = f32[4]{0} copy(%matmul.0)
+  %matmul.2 = f32[4]{0} dot(%matmul.1, %w2)
+  %path = s32[4]{0} copy(%matmul.2)
+  %fold.0 = f32[3,2,2]{2,1,0} add(%trace.0, %path)
+  %trace.1 = f32[4]{0} copy(%read.1)
+  %fold.1 = f32[3,2,2]{2,1,0} add(%trace.1, %path)
+  ROOT %results = (s32[4]{0}, f32[3,2,2]{2,1,0}, f32[3,2,2]{2,1,0}) tuple(%path, %fold.0, %fold.1)
+}"""
+
+
+def test_a_recurrent_layer_has_its_share_of_the_commit_wherever_that_runs():
+    recurrent = [TargetLayer("recurrent", {index}, [(3, 2, 2)]) for index in (0, 1)]
+    found = count_launches(Program(HYBRID), [*recurrent, TargetLayer("latent", {2})], 0, 0)
+    assert {kind: [each.name for each in layer] for kind, layer in found.layers.items()} == {
+        "recurrent": ["read.1", "matmul.1", "trace.1", "fold.1"],
+        "latent": ["matmul.2"],
+    }
+
 
 def test_a_layer_a_level_and_the_estimate():
-    found = count_launches(Program(TEXT), [{0}, {1}], depth=3, roofline_seconds=3e-3)
-    assert found.layer == [("norm.1", "small"), ("attend.1", "attention"), ("matmul.1", "matmul")]
+    layers = [TargetLayer("attention", {0}), TargetLayer("attention", {1})]
+    found = count_launches(Program(TEXT), layers, depth=3, roofline_seconds=3e-3)
+    layer = [("norm.1", "small"), ("attend.1", "attention"), ("matmul.1", "matmul")]
+    assert found.layers == {"attention": layer}
     assert [each.name for each in found.level] == ["compare", "head", "noise", "only"]
     assert found.total == 3 * (1 + 4) + 4 + 2 * (1 + 2)
     # 5 matmuls, 1 attention and 3 branches; 5 turns and 11 small kernels.
