@@ -117,9 +117,9 @@ def _attention_shapes(models: Models, page_size: int, tree_size: int) -> Iterato
         if _attends(node):
             spec, own = node.kv_spec, node.kv_spec.share(devices)
             heads = node.config.heads // (1 if spec.parts % devices else devices)
-            is_halved = spec.value_size == spec.head_size and not spec.values_in_keys
+            value_size = spec.value_size if spec.values_in_keys else None
             yield AttentionShape(
-                heads, own.kv_heads, own.head_size, own.dtype, page_size, tree_size, is_halved
+                heads, own.kv_heads, own.head_size, own.dtype, page_size, tree_size, value_size
             )
 
 

@@ -15,6 +15,7 @@ from eaglejax.engine.loading import LoadedModels
 from eaglejax.engine.memory import Hardware, fit_capacity
 from eaglejax.measure.shapes import abstract_setup
 from eaglejax.models.attention import attend_causally
+from eaglejax.ops.attention.layout import Widths
 from tests.engine.engines import GREEDY, OPTIONS, make_engine, outputs, random_prompt, results
 from tests.goldens import golden
 from tests.oracle import log_softmax
@@ -135,6 +136,7 @@ def test_a_default_pool_stays_within_tritons_offsets_and_a_larger_one_is_left_to
     pools = jax.tree.leaves(pair.models.abstract_cache(sizes))
     pool = max((each for each in pools if each.dtype.itemsize == 1), key=lambda each: each.size)
     assert 0.9 * 2**31 < pool.size <= 2**31
-    assert triton.unsupported_reason(pool, None) is None
+    widths = Widths(256, 256, 512)
+    assert triton.unsupported_reason(pool, None, widths) is None
     larger = pool.update(shape=(pool.shape[0] * 3 // 2, *pool.shape[1:]))
-    assert "32-bit offsets" in triton.unsupported_reason(larger, None)
+    assert "32-bit offsets" in triton.unsupported_reason(larger, None, widths)

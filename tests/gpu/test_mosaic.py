@@ -11,6 +11,7 @@ from eaglejax.measure.hlo import Program
 MULTIPROCESSOR_SHARED_BYTES = 228 * 1024
 RESERVED_SHARED_BYTES = 1024  # for each program
 FP8 = "float8_e4m3fn"
+LATENT = {"kv_heads": 1, "head_size": 576, "value_size": 512}
 
 
 @pytest.fixture
@@ -21,9 +22,10 @@ def compile_kernel(card):
     from tests.pallas.cases import abstract_arguments
 
     mesh = jax.sharding.Mesh(np.array([card]), ("model",))
-    attend = partial(paged_attention, scale=0.1, backend="mosaic")
 
-    def compile_kernel(**shapes):
+    def compile_kernel(backend="mosaic", **shapes):
+        options = {"backend": backend, "value_size": shapes.get("value_size")}
+        attend = partial(paged_attention, scale=0.1, **options)
         jitted = jax.jit(attend, in_shardings=jax.NamedSharding(mesh, jax.P()))
         traced = jitted.trace(*abstract_arguments(**shapes))
         return traced.lower(lowering_platforms=("cuda",)).compile()
@@ -44,6 +46,10 @@ def compile_kernel(card):
         {"pool_dtype": FP8},
         {"pool_dtype": FP8, "heads": 9, "kv_heads": 3, "head_size": 64, "page_size": 64},
         {"pool_dtype": FP8, "head_size": 256, "page_size": 64},
+        {**LATENT, "heads": 20, "tokens": 8, "words": 1, "page_size": 256},
+        {**LATENT, "heads": 128, "tokens": 16},
+        {**LATENT, "heads": 16, "pool_dtype": FP8, "page_size": 64},
+        {**LATENT, "heads": 32, "head_size": 320, "value_size": 256},
     ],
     ids=str,
 )

@@ -9,6 +9,7 @@ import pytest
 from eaglejax.measure.hlo import Program
 
 FP8 = "float8_e4m3fn"
+LATENT = {"kv_heads": 1, "head_size": 576, "value_size": 512}
 
 
 @pytest.fixture
@@ -62,7 +63,14 @@ def test_norms_rope_and_the_write_are_one_kernel_in_place(compile_cleanly, name)
 
 
 @pytest.mark.parametrize(
-    ("count", "shapes"), [(36, {}), (2, {"head_size": 64, "pool_dtype": FP8})], ids=str
+    ("count", "shapes"),
+    [
+        (36, {}),
+        (2, {"head_size": 64, "pool_dtype": FP8}),
+        (17, LATENT),
+        (2, LATENT | {"pool_dtype": FP8}),
+    ],
+    ids=str,
 )
 def test_one_kernel_moves_every_pools_rows_in_place(compile_cleanly, count, shapes):
     from eaglejax.ops.attention.layout import Moves

@@ -19,7 +19,7 @@ from eaglejax.models.mla import LatentAttention
 from eaglejax.models.target import Target
 from eaglejax.quantised import QuantisedWeight
 from tests.checkpoint.test_lora import factors, write_adapter
-from tests.models.folders import assert_same, refused
+from tests.models.folders import assert_same
 from tests.models.latent_cases import BLOCK_FP8, LATENT_CASES, write_quantised
 from tests.models.references import (
     NEW,
@@ -103,11 +103,6 @@ def test_16_bit_arithmetic_stays_close(dtype, tolerance, loaded):
     text = np.concatenate([PROMPTS[0], out.tokens[0]])
     expected = reference_logits(model, text[None])[0, -NEW - 1 : -1].log_softmax(-1).numpy()
     np.testing.assert_allclose(out.logprobs[0], expected[range(NEW), text[-NEW:]], atol=tolerance)
-
-
-def test_a_named_kernel_is_refused_before_anything_is_compiled(loaded):
-    with refused("'gpu' cannot run", "latent attention"):
-        eaglejax.LLM(loaded("deepseek")[2], None, attention_backend="gpu", max_num_seqs=1)
 
 
 def test_a_draft_layer_says_so_and_extends_without_its_queries():

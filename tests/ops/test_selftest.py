@@ -30,11 +30,16 @@ def install(monkeypatch, tmp_path):
     """Makes `attend` the device's own kernel. The result lists its calls."""
     monkeypatch.setenv("EAGLEJAX_CACHE_DIR", str(tmp_path))
     monkeypatch.setitem(backends.PLATFORM_KERNELS, "cpu", ("gpu",))
-    monkeypatch.setattr(triton, "unsupported_reason", lambda pool, seen: None)
+    monkeypatch.setattr(triton, "unsupported_reason", lambda *shapes: None)
 
     def install(attend):
         calls = []
-        monkeypatch.setattr(triton, "attend", lambda *given: (calls.append(1), attend(*given))[1])
+
+        def counted(*given, **options):
+            calls.append(1)
+            return attend(*given, **options)
+
+        monkeypatch.setattr(triton, "attend", counted)
         return calls
 
     selftest._checked.cache_clear()
@@ -93,6 +98,18 @@ def test_our_kernels_pass_and_are_tried_once(install, caplog, kernel, dtype):
     assert (prove("auto", shape), len(calls)) == ("auto", 3)
     assert (prove("gpu", shape), len(calls)) == ("gpu", 3)
     assert not warnings(caplog)
+
+
+def test_latent_attention_is_tried_with_its_values_in_its_keys(install):
+    shape = AttentionShape(5, 1, 48, "bfloat16", page_size=16, tree_size=4, value_size=32)
+    calls = install(partial(triton.attend, interpret=True))
+    assert (prove(shape=shape), len(calls)) == ("auto", 3)
+
+    def reads_the_keys_end(q, pool, *rest, value_size):
+        return xla.attend(q[..., ::-1], pool[..., ::-1], *rest, value_size)
+
+    install(reads_the_keys_end)
+    assert prove(shape=replace(shape, page_size=32)) == "xla"
 
 
 def test_a_kernel_is_tried_in_captured_loops_only_for_an_engine_that_has_them(install, monkeypatch):

@@ -132,6 +132,9 @@ def oracle(q, kv, scale):
     return np.einsum("hs,shd->hd", weights / weights.sum(-1, keepdims=True), values)
 
 
+LATENT = {"kv_heads": 1, "head_size": 576, "value_size": 512}
+
+
 def abstract_arguments(
     tokens=64,
     heads=32,
@@ -142,14 +145,19 @@ def abstract_arguments(
     max_pages=8192,
     words=2,
     pool_dtype=None,
+    value_size=None,
 ):
-    """Shapes for `paged_attention`; by default, Llama-3.1-8B checking a tree in a full engine."""
+    """Shapes for `paged_attention`; by default, Llama-3.1-8B checking a tree in a full engine.
+
+    With a `value_size`, the values are the start of the keys.
+    """
+    row_size = head_size if value_size else 2 * head_size
     sequences, pages = 256, 2**17 // page_size
     shapes = (sequences + 1,), (sequences, max_pages), (sequences,), (tokens,), (tokens,)
     integers = (jax.ShapeDtypeStruct(shape, jnp.int32) for shape in shapes)
     return (
         jax.ShapeDtypeStruct((tokens, heads, head_size), dtype),
-        jax.ShapeDtypeStruct((pages, kv_heads, page_size, 2 * head_size), pool_dtype or dtype),
+        jax.ShapeDtypeStruct((pages, kv_heads, page_size, row_size), pool_dtype or dtype),
         AttentionMetadata(*integers, jax.ShapeDtypeStruct((tokens, words), jnp.uint32)),
     )
 

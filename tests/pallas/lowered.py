@@ -35,7 +35,8 @@ def mesh_of_one(device):
 
 
 def lower_attention(device, backend="auto", **shapes):
-    attend = jax.jit(partial(paged_attention, scale=0.1, backend=backend))
+    options = {"backend": backend, "value_size": shapes.get("value_size")}
+    attend = jax.jit(partial(paged_attention, scale=0.1, **options))
     platform = "tpu" if device.platform == "tpu" else "cuda"
     with jax.sharding.use_abstract_mesh(mesh_of_one(device)):
         traced = attend.trace(*abstract_arguments(**shapes))

@@ -13,6 +13,7 @@ from eaglejax.ops.attention.layout import write_rows
 from eaglejax.ops.attention.norm_rope import isolate_overflow
 from tests.pallas.cases import (
     IDLE,
+    LATENT,
     MOSAIC_RUNS,
     ON_GPU,
     Case,
@@ -25,6 +26,7 @@ from tests.pallas.cases import (
 
 MIXED = IDLE, prompt(21), decode(37), IDLE, IDLE, tree(13, 30), prompt(9, cached=16), IDLE
 TINY = Case((prompt(6), IDLE, tree(5, 7)), head_size=8, page_size=4)
+latent = partial(Case, **LATENT, values_in_keys=True, dtype="bfloat16")
 
 CASES = {
     "mixed, group of 3": Case(MIXED, heads=9, kv_heads=3),
@@ -37,11 +39,18 @@ CASES = {
     "head size 512": Case((prompt(18, 30), tree(7, 5)), head_size=512, dtype="bfloat16"),
     "one token, many idle": Case((*[IDLE] * 40, decode(50), *[IDLE] * 23), padding=0),
     "only padding": Case((IDLE, IDLE)),
+    "latent": latent((prompt(3), IDLE, decode(200), tree(4, 62)), heads=20, page_size=64),
+    "latent, 128 heads, FP8": latent(
+        (tree(3, 20),), heads=128, padding=1, pool_dtype="float8_e4m3fn"
+    ),
+    "values narrower than keys": Case(
+        (prompt(9, 70), tree(5, 3)), heads=2, head_size=192, value_size=128
+    ),
 }
 
 # The Mosaic GPU kernel takes only bfloat16, and has edges of its own at blocks of 64 slots.
 MOSAIC_CASES = {
-    **{name: case for name, case in CASES.items() if case.head_size <= 256 and name != "float16"},
+    **{name: case for name, case in CASES.items() if name not in ("head size 512", "float16")},
     "long contexts": replace(CASES["long contexts"], page_size=64),
     "wide window": Case((prompt(40, 250), tree(9, 300)), kv_heads=1, window=200, page_size=1024),
     "FP8 pool": Case(
@@ -96,7 +105,8 @@ def test_matches_the_oracle(backend, case):
     if case.dtype == "float16" and backend == jax.default_backend() == "tpu":
         pytest.skip("a TPU has no float16")
     (q, pool, seen), expected = build(case)
-    out = paged_attention(q, pool, seen, scale=case.scale, backend=backend)
+    options = {"scale": case.scale, "backend": backend, "value_size": case.value_size}
+    out = paged_attention(q, pool, seen, **options)
     assert out.dtype == q.dtype
     assert_close(out, expected)
     np.testing.assert_array_equal(out[seen.query_starts[-1] :], 0)

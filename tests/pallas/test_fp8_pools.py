@@ -67,6 +67,7 @@ def test_the_triton_kernel_lowers(dtype):
     ("chip", "shapes"),
     [
         ("v5e", {}),
+        ("v5e", {"kv_heads": 1, "head_size": 640, "value_size": 512}),
         ("7x", {"tokens": 2048, "kv_heads": 32, "page_size": 256}),  # the largest page
         ("v6e", {"tokens": 1, "heads": 9, "kv_heads": 3, "head_size": 64, "dtype": "float32"}),
     ],

@@ -5,6 +5,7 @@ import pytest
 
 from eaglejax.errors import EaglejaxError
 from eaglejax.pallas.attention import tpu
+from tests.pallas.cases import LATENT
 from tests.pallas.lowered import H100, TPUS, assert_fits, buffer_bytes, lower_attention, tpu_kernels
 
 SHAPES = [
@@ -19,10 +20,16 @@ LARGEST = [
     {"tokens": 2048, "words": 4, "head_size": 512, "kv_heads": 4, "dtype": "float32"},
     {"tokens": 2048, "words": 4, "head_size": 128, "kv_heads": 16, "page_size": 8},
 ]
+LATENT_TPU = LATENT | {"head_size": 640}  # a TPU's rows are padded to whole lanes
+LATENT_SHAPES = [
+    LATENT_TPU | {"tokens": 8, "heads": 20, "page_size": 256},
+    LATENT_TPU | {"tokens": 2048, "heads": 128, "page_size": 1024, "words": 4},
+    LATENT_TPU | {"tokens": 2048, "heads": 64, "dtype": "float32"},
+]
 
 
 @pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
-@pytest.mark.parametrize("shapes", [*SHAPES, {"dtype": "float16"}], ids=str)
+@pytest.mark.parametrize("shapes", [*SHAPES, {"dtype": "float16"}, LATENT], ids=str)
 def test_the_triton_kernel_lowers(shapes):
     assert "triton" in lower_attention(H100, "gpu", **shapes)
 
@@ -33,6 +40,7 @@ def test_the_triton_kernel_lowers(shapes):
         *((chip, LARGEST[0]) for chip in TPUS),
         *(("v5e", shapes) for shapes in SHAPES),
         *(("v6e", shapes) for shapes in LARGEST[1:]),
+        *((chip, shapes) for chip in ("v5e", "v6e") for shapes in LATENT_SHAPES),
     ],
     ids=str,
 )
@@ -72,6 +80,7 @@ def test_buffers_that_are_too_large_are_noticed(monkeypatch):
         {},
         {"tokens": 1, "heads": 9, "kv_heads": 3, "head_size": 64, "page_size": 1024, "words": 1},
         {"tokens": 100, "head_size": 256, "page_size": 64, "words": 3},
+        LATENT | {"heads": 20},
     ],
     ids=str,
 )

@@ -8,8 +8,7 @@ import pytest
 
 from eaglejax.errors import EaglejaxError
 from eaglejax.ops import dispatch
-from eaglejax.ops.attention import backends, paged_attention, selftest
-from eaglejax.ops.attention.selftest import AttentionShape
+from eaglejax.ops.attention import paged_attention
 from tests.pallas.cases import IDLE, Case, assert_close, decode, prompt, tree
 from tests.pallas.lowered import H100, TPUS, mesh_of_one
 
@@ -39,22 +38,26 @@ def test_matches_the_oracle(name, backend):
     assert_close(attention(CASES[name], backend)(*arguments), expected)
 
 
-@pytest.mark.parametrize("backend", ["tpu", "gpu", "mosaic"])
-def test_a_named_kernel_is_refused_though_it_would_be_interpreted(backend):
-    """By the pool's shape alone, these rows could be keys and values of 64."""
-    case = CASES["half of the key"]
-    with pytest.raises(EaglejaxError, match=f"'{backend}' cannot run: .* same width"):
-        attention(case, backend)(*case.build()[0])
+def lower(case, backend, device, platform):
+    arguments = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), case.build()[0])
+    with jax.sharding.use_abstract_mesh(mesh_of_one(device)):
+        traced = jax.jit(attention(case, backend)).trace(*arguments)
+        return traced.lower(lowering_platforms=(platform,)).as_text()
+
+
+@pytest.mark.parametrize(
+    ("backend", "device", "platform"),
+    [("tpu", TPUS["v6e"], "tpu"), ("gpu", H100, "cuda"), ("mosaic", H100, "cuda")],
+)
+def test_a_named_kernel_refuses_widths_that_it_lacks(backend, device, platform):
+    with pytest.raises(EaglejaxError, match=f"'{backend}' cannot run: a key of 70 whose start"):
+        lower(replace(LATENT, dtype="bfloat16"), backend, device, platform)
 
 
 @pytest.mark.parametrize(("device", "platform"), [(TPUS["v6e"], "tpu"), (H100, "cuda")])
 def test_on_an_accelerator_auto_says_that_xla_serves(device, platform, caplog):
     dispatch.warn_once.cache_clear()
-    case = CASES["half of the key"]
-    arguments = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), case.build()[0])
-    with jax.sharding.use_abstract_mesh(mesh_of_one(device)):
-        traced = jax.jit(attention(case, "auto")).trace(*arguments)
-        assert "custom_call" not in traced.lower(lowering_platforms=(platform,)).as_text()
+    assert "custom_call" not in lower(LATENT, "auto", device, platform)
     (message,) = caplog.messages
     assert "plain XLA" in message
 
@@ -63,13 +66,3 @@ def test_on_an_accelerator_auto_says_that_xla_serves(device, platform, caplog):
 def test_widths_that_do_not_make_a_row_are_refused(value_size):
     with pytest.raises(ValueError, match=f"rows of 70 cannot be .* values of {value_size}"):
         attention(replace(LATENT, value_size=value_size), "auto")(*LATENT.build()[0])
-
-
-def test_only_the_layers_that_a_kernel_serves_are_tried(monkeypatch):
-    tried, usual = [], AttentionShape(4, 2, 64, "bfloat16", page_size=16, tree_size=4)
-    monkeypatch.setitem(backends.PLATFORM_KERNELS, "cpu", ("gpu",))
-    monkeypatch.setattr(selftest, "_checked", selftest._checked.__wrapped__)
-    monkeypatch.setattr(selftest, "_failure", lambda backend, shape, *_: tried.append(shape))
-    shapes = replace(usual, is_halved=False), usual
-    assert selftest.checked_backend("auto", shapes, jax.devices()[0]) == "auto"
-    assert tried == [usual]

@@ -123,11 +123,13 @@ def test_an_overflow_becomes_nan_and_a_large_value_is_clipped_to_fp8(backend):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize(("dtype", "count"), [("bfloat16", 17), (FP8, 1)])
-def test_accepted_rows_move_in_every_pool(backend, dtype, count):
+@pytest.mark.parametrize(
+    ("dtype", "count", "width"), [("bfloat16", 17, 128), (FP8, 1, 128), ("bfloat16", 2, 576)]
+)
+def test_accepted_rows_move_in_every_pool(backend, dtype, count, width):
     """In the second sequence each move overwrites the row that the one before it read."""
     rng = np.random.default_rng(0)
-    pools = [random(rng, PAGES, 2, PAGE_SIZE, 128, dtype=dtype) for _ in range(count)]
+    pools = [random(rng, PAGES, 2, PAGE_SIZE, width, dtype=dtype) for _ in range(count)]
     old = np.int32([[1, 1, 2, 2, 2, 0, 0], [4, 9, 12, 13, 15, 0, 3]])
     new = np.int32([[PAGES, 1, PAGES, PAGES, 2, 2, 0], [4, 5, 12, 13, 14, 15, 0]])
     moves = Moves(np.int32([0, 2, 2, 7]), tuple(old), tuple(new), most=3)

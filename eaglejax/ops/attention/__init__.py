@@ -16,7 +16,7 @@ from eaglejax.ops.attention.backends import (
     check_backend,
     choose,
 )
-from eaglejax.ops.attention.layout import AttentionMetadata, Pool, value_columns
+from eaglejax.ops.attention.layout import AttentionMetadata, Pool, Widths
 from eaglejax.ops.dispatch import platform_primitive
 
 __all__ = ["BACKENDS", "check_backend", "paged_attention"]
@@ -39,10 +39,9 @@ def paged_attention(
     """
     if backend not in AUTOMATIC:
         check_backend(backend)
-    head_size = q.shape[-1]
-    value_size = head_size if value_size is None else value_size
-    is_halved = value_columns(pool, head_size, value_size) == slice(head_size, 2 * head_size)
-    options = {"scale": scale, "backend": backend, "value_size": None if is_halved else value_size}
+    widths = Widths.of(q, pool, value_size)
+    value_size = None if widths.is_halved else widths.value
+    options = {"scale": scale, "backend": backend, "value_size": value_size}
     return _primitive.bind(q, pool, *jax.tree.leaves(visibility), **options)
 
 

@@ -15,7 +15,7 @@ from eaglejax.cpu import attention as cpu
 from eaglejax.cpu import native
 from eaglejax.errors import EaglejaxError, unknown_name
 from eaglejax.ops.attention import xla
-from eaglejax.ops.attention.layout import AttentionMetadata, Pool
+from eaglejax.ops.attention.layout import AttentionMetadata, Pool, Widths
 from eaglejax.ops.dispatch import (
     HOPPER_CAPABILITY,
     HOPPER_JAX,
@@ -38,7 +38,6 @@ KERNEL_DTYPES = {
     "gpu": ("bfloat16", "float16", "float32", "float8_e4m3fn"),
 }
 MOSAIC_INTERPRETER_JAX = (0, 12, 1)
-HALVES_ONLY = "it reads only keys beside values of the same width, which latent attention lacks"
 
 
 def check_backend(name: str) -> None:
@@ -57,29 +56,19 @@ def choose(
     """Return the attention function for `backend` on `platform`. Only the arrays' shapes matter.
 
     A kernel that is named on another platform than its own runs in Pallas's interpreter.
-    `value_size` is given only if the values are not the second half of each row, as in MLA.
+    `value_size` is None if each row is a key beside a value of the same width.
     """
-    if value_size is not None:
-        refuse_kernel(backend)
-        if backend in AUTOMATIC and platform in PLATFORM_KERNELS:
-            kernel = PLATFORM_KERNELS[platform][-1]
-            warn_once(f"attention runs in plain XLA, not the {kernel!r} kernel: {HALVES_ONLY}")
-        return partial(_without_pallas(backend, platform, pool), value_size=value_size)
-    if compiled := kernel_on(platform, backend, q, pool, metadata):
-        return kernel_attend(compiled)
-    if backend not in (*AUTOMATIC, "xla"):
-        return partial(import_kernel(backend).attend, interpret=True)
-    return _without_pallas(backend, platform, pool)
+    if compiled := kernel_on(platform, backend, q, pool, metadata, value_size):
+        attend = kernel_attend(compiled)
+    elif backend not in (*AUTOMATIC, "xla"):
+        attend = partial(kernel_attend(backend), interpret=True)
+    else:
+        attend = _without_pallas(backend, platform, pool)
+    return with_value_size(attend, value_size)
 
 
-def refuse_kernel(backend: str) -> None:
-    """Raise if `backend` names a Pallas kernel. For MLA's rows, which none can even interpret."""
-    if backend not in (*AUTOMATIC, "xla"):
-        raise _cannot_run(backend, HALVES_ONLY)
-
-
-def _cannot_run(backend: str, reason: str) -> EaglejaxError:
-    return EaglejaxError(f"attention backend {backend!r} cannot run: {reason}; use 'auto'")
+def with_value_size(attend: Callable[..., Array], value_size: int | None) -> Attend:
+    return attend if value_size is None else partial(attend, value_size=value_size)
 
 
 def _without_pallas(backend: str, platform: str, pool: Pool) -> Callable[..., Array]:
@@ -89,18 +78,27 @@ def _without_pallas(backend: str, platform: str, pool: Pool) -> Callable[..., Ar
 
 
 def kernel_on(
-    platform: str, backend: str, q: Array, pool: Pool, metadata: AttentionMetadata
+    platform: str,
+    backend: str,
+    q: Array,
+    pool: Pool,
+    metadata: AttentionMetadata,
+    value_size: int | None = None,
 ) -> str | None:
     """Name the Pallas kernel that the device would compile, if any.
 
     Raise if `backend` names a kernel that cannot run.
     """
+
+    def why_not(kernel: str) -> str | None:
+        return _unsupported_reason(kernel, platform, q, pool, metadata, value_size)
+
     own = PLATFORM_KERNELS.get(platform, ())
     if backend in AUTOMATIC:
         trusted = (kernel for kernel in own if backend == "auto" or kernel != "mosaic")
-        return _first_supported(trusted, platform, q, pool, metadata)
-    if backend != "xla" and (reason := _unsupported_reason(backend, platform, q, pool, metadata)):
-        raise _cannot_run(backend, reason)
+        return _first_supported(trusted, why_not)
+    if backend != "xla" and (reason := why_not(backend)):
+        raise EaglejaxError(f"attention backend {backend!r} cannot run: {reason}; use 'auto'")
     return backend if backend in own else None
 
 
@@ -112,16 +110,14 @@ def writes_in_mosaic(backend: str, platform: str) -> bool:
     return not (_import_error("mosaic") or _mosaic_unsupported_reason(platform))
 
 
-def kernel_attend(kernel: str) -> Attend:
+def kernel_attend(kernel: str) -> Callable[..., Array]:
     return import_kernel(kernel).attend
 
 
-def _first_supported(
-    kernels: Iterable[str], platform: str, q: Array, pool: Pool, metadata: AttentionMetadata
-) -> str | None:
+def _first_supported(kernels: Iterable[str], why_not: Callable[[str], str | None]) -> str | None:
     causes = []
     for kernel in kernels:
-        if not (reason := _unsupported_reason(kernel, platform, q, pool, metadata)):
+        if not (reason := why_not(kernel)):
             return kernel
         causes.append(f"the {kernel!r} kernel: {reason}")
     if causes:
@@ -136,20 +132,26 @@ def _attend_natively(
 
 
 def _unsupported_reason(
-    kernel: str, platform: str, q: Array, pool: Pool, metadata: AttentionMetadata
+    kernel: str,
+    platform: str,
+    q: Array,
+    pool: Pool,
+    metadata: AttentionMetadata,
+    value_size: int | None,
 ) -> str | None:
     if reason := _import_error(kernel):
         return reason
     module = import_kernel(kernel)
     if kernel == "mosaic":  # even its interpreter takes only what the card does
-        return _mosaic_unsupported_reason(platform) or module.unsupported_reason(q, pool)
+        reason = _mosaic_unsupported_reason(platform)
+        return reason or module.unsupported_reason(q, pool, value_size)
     if kernel not in PLATFORM_KERNELS.get(platform, ()):
         return None  # the interpreter takes any shape
     if pool.dtype not in KERNEL_DTYPES[kernel]:
         return f"the cache is {pool.dtype}, not {' or '.join(KERNEL_DTYPES[kernel])}"
     if kernel == "gpu" and (reason := triton_unsupported_reason(platform, module.__name__)):
         return reason
-    return module.unsupported_reason(pool, metadata)
+    return module.unsupported_reason(pool, metadata, Widths.of(q, pool, value_size))
 
 
 def _mosaic_unsupported_reason(platform: str) -> str | None:

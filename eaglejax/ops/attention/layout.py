@@ -12,6 +12,7 @@ or write one row. So there the same bits are held as `FP8_BITS`, which only XLA'
 """
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -63,14 +64,38 @@ class Moves:
     most: int = field(metadata={"static": True})  # only this many of a sequence's last tokens move
 
 
-def value_columns(pool: Pool, head_size: int, value_size: int) -> slice:
-    """The columns of a pool's row that hold the value."""
-    row_size = pool.shape[-1]
-    if 0 < value_size <= head_size == row_size:
-        return slice(0, value_size)
-    if 0 < value_size == row_size - head_size:
-        return slice(head_size, row_size)
-    raise ValueError(f"rows of {row_size} cannot be keys of {head_size} and values of {value_size}")
+class Widths(NamedTuple):
+    """The columns of a key, of a value, and of the pool's row that holds both."""
+
+    key: int
+    value: int
+    row: int
+
+    @classmethod
+    def of(cls, q: Array, pool: Pool, value_size: int | None = None) -> "Widths":
+        widths = cls(q.shape[-1], q.shape[-1] if value_size is None else value_size, pool.shape[-1])
+        key, value, row = widths
+        if value <= 0 or not (value <= key == row or key + value == row):
+            raise ValueError(f"rows of {row} cannot be keys of {key} and values of {value}")
+        return widths
+
+    @property
+    def values_in_keys(self) -> bool:
+        return self.key == self.row
+
+    @property
+    def is_halved(self) -> bool:
+        return self.key == self.value and not self.values_in_keys
+
+    @property
+    def value_columns(self) -> slice:
+        return slice(0, self.value) if self.values_in_keys else slice(self.key, self.row)
+
+    def __str__(self) -> str:
+        if self.is_halved:
+            return f"head size {self.key}"
+        place = "whose start is" if self.values_in_keys else "beside"
+        return f"a key of {self.key} {place} a value of {self.value}"
 
 
 def page_bytes(pool: Pool) -> int:

@@ -37,7 +37,7 @@ class AttentionShape:
     dtype: str
     page_size: int
     tree_size: int
-    is_halved: bool = True  # each row is a key beside a value of the same width
+    value_size: int | None = None  # of latent attention, whose values are the start of its keys
     pool_dtype: str | None = None  # None: `dtype`
 
 
@@ -53,10 +53,7 @@ def checked_backend(
     if backend == "xla" or (backend == "auto" and not has_kernel):
         return backend
     distinct = tuple(dict.fromkeys(shapes))
-    halved = tuple(shape for shape in distinct if shape.is_halved)  # no kernel takes the others
-    if halved != distinct:
-        backends.refuse_kernel(backend)
-    return _checked(backend, halved, device, graph_loops) if has_kernel else backend
+    return _checked(backend, distinct, device, graph_loops) if has_kernel else backend
 
 
 @cache
@@ -64,7 +61,8 @@ def _checked(
     backend: str, shapes: tuple[AttentionShape, ...], device: Any, graph_loops: bool
 ) -> str:
     for shape in shapes:
-        kernel = backends.kernel_on(platform_of(device), backend, *next(selftest_cases(shape)))
+        case = next(selftest_cases(shape))
+        kernel = backends.kernel_on(platform_of(device), backend, *case, shape.value_size)
         if not (failure := kernel and in_new_thread(_failure, kernel, shape, device, graph_loops)):
             continue
         if backend not in backends.AUTOMATIC:
@@ -81,7 +79,8 @@ def _failure(kernel: str, shape: AttentionShape, device: Any, graph_loops: bool)
     """Self-test a kernel at one shape. Return why it failed, or None."""
 
     def attempt() -> Fault | None:
-        attend, reference = _scaled(backends.kernel_attend(kernel)), _scaled(xla.attend)
+        both = backends.kernel_attend(kernel), xla.attend
+        attend, reference = (_scaled(each, shape.value_size) for each in both)
         cases = selftest_cases(shape)
         faults = (compare(attend, reference, case, device, graph_loops) for case in cases)
         return next(filter(None, faults), None)
@@ -89,7 +88,8 @@ def _failure(kernel: str, shape: AttentionShape, device: Any, graph_loops: bool)
     return cached_selftest(f"the {kernel!r} kernel", (shape, graph_loops), attempt, device)
 
 
-def _scaled(attend: backends.Attend) -> Callable[..., Array]:
+def _scaled(attend: Callable[..., Array], value_size: int | None = None) -> Callable[..., Array]:
+    attend = backends.with_value_size(attend, value_size)
     return lambda q, pool, metadata: attend(q, pool, metadata, q.shape[-1] ** -0.5)
 
 
@@ -131,7 +131,8 @@ def _batch(
     size, dtype = shape.page_size, jnp.dtype(shape.dtype)
     lengths = [run[-1].end if run else 0 for run in runs]
     counts = [-(-length // size) for length in lengths]
-    pool_shape = sum(counts) + 1, shape.kv_heads, size, 2 * shape.head_size
+    row_size = shape.head_size if shape.value_size else 2 * shape.head_size
+    pool_shape = sum(counts) + 1, shape.kv_heads, size, row_size
     pool = np.full(pool_shape, np.nan, jnp.dtype(shape.pool_dtype or dtype))
     table = np.zeros((len(runs), max(counts)), np.int32)
     pages = np.split(1 + rng.permutation(sum(counts)), np.cumsum(counts))

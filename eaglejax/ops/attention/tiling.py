@@ -9,6 +9,7 @@ a long context fill the device. A kernel attends to each split alone, and XLA me
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -172,14 +173,18 @@ class Softmax(NamedTuple):
 
     def absorb(
         self,
-        q: Float[Array, "rows width"],
-        keys: Float[Array, "slots width"],
+        q: Float[Array, "rows width"] | list[Array],
+        keys: Float[Array, "slots width"] | list[Array],
         values: Float[Array, "slots value_width"],
         sees: Bool[Array, "rows slots"],
         scale: float,
     ) -> "Softmax":
-        """Add a block of slots. Values must be finite even where unseen: 0 * NaN is NaN."""
-        scores = jnp.where(sees, _dot(q, keys, contract=1) * scale, MASKED)
+        """Add a block of slots. Values must be finite even where unseen: 0 * NaN is NaN.
+
+        Queries and keys may come as lists of runs of columns, for Triton's powers of two.
+        """
+        first, *rest = jax.tree.leaves(jax.tree.map(partial(_dot, contract=1), q, keys))
+        scores = jnp.where(sees, sum(rest, first) * scale, MASKED)
         peak = jnp.maximum(self.peak, scores.max(1, keepdims=True))
         weights = jnp.where(sees, jnp.exp(scores - peak), 0)
         decay = jnp.exp(self.peak - peak)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
-from eaglejax.ops.attention.layout import AttentionMetadata, Pool, value_columns, widened
+from eaglejax.ops.attention.layout import AttentionMetadata, Pool, Widths, widened
 from eaglejax.ops.attention.tiling import (
     RowMasks,
     Softmax,
@@ -59,7 +59,7 @@ def _attend_block(
 ) -> Float[Array, "kv_heads rows value_size"]:
     """Attend one block of rows to the slots in `span`, gathering a few pages at a time."""
     _, kv_heads, page_size, width = pool.shape
-    _, rows, head_size = q.shape
+    rows, widths = q.shape[1], Widths.of(q, pool, value_size)
     first_slot, end_slot = span
     block_pages = min(len(pages), max(1, BLOCK_SLOTS // page_size))
     block_slots = block_pages * page_size
@@ -72,7 +72,7 @@ def _attend_block(
         page_ids = pages.take(step * block_pages + jnp.arange(block_pages), mode="clip")
         kv = pool.take(page_ids, axis=0, mode="clip").swapaxes(0, 1).reshape(kv_heads, -1, width)
         kv = widened(kv, q.dtype)
-        keys, values = kv[..., :head_size], kv[..., value_columns(pool, head_size, value_size)]
+        keys, values = kv[..., : widths.key], kv[..., widths.value_columns]
         return absorb(softmax, q, keys, jnp.where(sees.any(0)[:, None], values, 0), sees)
 
     steps = first_slot // block_slots, -(-end_slot // block_slots)

@@ -13,32 +13,44 @@ import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from eaglejax.ops.attention.layout import AttentionMetadata, Places, Pool
+from eaglejax.ops.attention.layout import AttentionMetadata, Places, Pool, Widths
 from eaglejax.ops.attention.norm_rope import Heads, NormRope
 from eaglejax.ops.attention.tiling import Splits, masks_and_tiles, tokens_to_rows
 from eaglejax.pallas.attention import mosaic_kernel
-from eaglejax.pallas.attention.mosaic_jobs import BLOCK_ROWS, Inputs, Sizes, find_spans, join_plan
+from eaglejax.pallas.attention.mosaic_jobs import (
+    BLOCK_ROWS,
+    Inputs,
+    Sizes,
+    find_spans,
+    join_plan,
+    value_parts,
+)
 from eaglejax.pallas.attention.mosaic_refs import interpreted
 from eaglejax.pallas.attention.mosaic_write import norm_rope_write
 from eaglejax.quantised import FP8
 
 HEAD_SIZES = (64, 128, 256)
+# Latent attention's: the absorbed form at two ranks, and DeepSeek-V3's expanded form.
+OTHER_WIDTHS = Widths(576, 512, 576), Widths(320, 256, 320), Widths(192, 128, 320)
 MIN_PAGE_SIZE, MAX_PAGE_SIZE = 16, 1024
 
 BLOCK_SLOTS = 64  # a multiple of 64
 STAGES = 3  # blocks in shared memory, at least 2: one in use, the others on their way
+WIDEST_STAGED_ROW = 512  # beside the queries, shared memory holds only 2 blocks of wider rows
 MAX_PROGRAMS = 264  # an H100 holds two on each multiprocessor, at head size 128
 
 
-def unsupported_reason(q: Array, pool: Pool) -> str | None:
+def unsupported_reason(q: Array, pool: Pool, value_size: int | None = None) -> str | None:
     """Why the kernel cannot run on these shapes, if it cannot."""
-    _, _, page_size, width = pool.shape
+    page_size, widths = pool.shape[2], Widths.of(q, pool, value_size)
     if q.dtype != jnp.bfloat16:
         return f"the queries are {q.dtype}, not bfloat16"
     if pool.dtype not in (jnp.bfloat16, FP8):
         return f"the cache is {pool.dtype}, not bfloat16 or FP8"
-    if width // 2 not in HEAD_SIZES:
-        return f"head size {width // 2} is not one of {HEAD_SIZES}"
+    if widths.is_halved and widths.key not in HEAD_SIZES:
+        return f"{widths} is not one of {HEAD_SIZES}"
+    if not widths.is_halved and widths not in OTHER_WIDTHS:
+        return f"{widths} is not {', or '.join(map(str, OTHER_WIDTHS))}"
     if page_size.bit_count() != 1 or not MIN_PAGE_SIZE <= page_size <= MAX_PAGE_SIZE:
         sizes = f"from {MIN_PAGE_SIZE} to {MAX_PAGE_SIZE}"
         return f"page size {page_size} is not a power of two {sizes}"
@@ -51,12 +63,14 @@ def attend(
     metadata: AttentionMetadata,
     scale: float,
     interpret: Any = False,
-) -> Float[Array, "tokens heads head_size"]:
+    value_size: int | None = None,
+) -> Float[Array, "tokens heads value_size"]:
     """Run the kernel. `interpret` is a flag, or the interpreter's parameters."""
     if interpret is True:
-        return interpreted(attend, q, q, pool, metadata, scale=scale)
+        like = jax.ShapeDtypeStruct((*q.shape[:2], value_size or q.shape[2]), q.dtype)
+        return interpreted(attend, like, q, pool, metadata, scale=scale, value_size=value_size)
     rows = tokens_to_rows(q, pool.shape[1], BLOCK_ROWS)
-    return _attend_rows(rows, q, pool, metadata, scale, interpret)
+    return _attend_rows(rows, q, pool, metadata, scale, interpret, value_size)
 
 
 def norm_rope_attend(
@@ -83,43 +97,50 @@ def _attend_rows(
     metadata: AttentionMetadata,
     scale: float,
     interpret: Any,
+    value_size: int | None = None,
 ) -> Heads:
     """Attend with these rows. `q` only gives the result's shape and dtype."""
     _, kv_heads, page_size, _ = pool.shape
-    group = q.shape[1] // kv_heads
+    group, widths = q.shape[1] // kv_heads, Widths.of(q, pool, value_size)
     masks, tiles = masks_and_tiles(metadata, group, BLOCK_ROWS)
     max_slots = metadata.page_table.shape[1] * page_size
-    splits = Splits.of(tiles, kv_heads, rows.shape[1] // BLOCK_ROWS, max_slots)
+    # A job with half of the columns has a multiprocessor to itself, and so counts as two.
+    load = kv_heads * value_parts(widths) ** 2
+    splits = Splits.of(tiles, load, rows.shape[1] // BLOCK_ROWS, max_slots)
     plan = join_plan(tiles, find_spans(tiles, metadata, group, BLOCK_SLOTS), splits.count)
     inputs = Inputs(plan, metadata.page_table, rows, masks.T, pool)
-    parts = _attend_splits(inputs, q.shape, splits.room, scale, interpret)
+    parts = _attend_splits(inputs, q.shape, widths, splits.room, scale, interpret)
     return splits.merge(*parts, q, metadata)
 
 
 def _attend_splits(
-    inputs: Inputs, q_shape: tuple[int, ...], most_splits: int, scale: float, interpret: Any
+    inputs: Inputs,
+    q_shape: tuple[int, ...],
+    widths: Widths,
+    most_splits: int,
+    scale: float,
+    interpret: Any,
 ) -> tuple[Array, Array]:
     """Launch the kernel, and return `Splits.merge`'s arguments. Only tiles' rows are written."""
-    tokens, heads, key_size = q_shape
+    tokens, heads, _ = q_shape
     pages, kv_heads, page_size, width = inputs.pool.shape
-    group = heads // kv_heads
+    group, parts = heads // kv_heads, value_parts(widths)
     sizes = Sizes(
         pages=pages,
         kv_heads=kv_heads,
         page_size=page_size,
-        key_size=key_size,
-        value_size=width - key_size,
+        widths=widths,
         block_slots=BLOCK_SLOTS,
-        stages=STAGES,
+        stages=STAGES if width <= WIDEST_STAGED_ROW else 2,
         # Not one for each possible job: even an idle program waits its turn for shared memory.
-        programs=min(MAX_PROGRAMS, inputs.plan.shape[1] * kv_heads * most_splits),
+        programs=min(MAX_PROGRAMS // parts, inputs.plan.shape[1] * kv_heads * most_splits * parts),
         row_unit=math.gcd(group, BLOCK_ROWS),
     )
     out = partial(jax.ShapeDtypeStruct, dtype=jnp.float32)
     rows = kv_heads, tokens * group, most_splits
     log_totals, results = plgpu.kernel(
         partial(mosaic_kernel.do_jobs, sizes=sizes, scale=scale),
-        out_type=(out((*rows, mosaic_kernel.TOTAL_WIDTH)), out((*rows, sizes.value_size))),
+        out_type=(out((*rows, parts * mosaic_kernel.TOTAL_WIDTH)), out((*rows, widths.value))),
         scratch_types=mosaic_kernel.barriers(sizes),
         grid=(sizes.programs,),
         grid_names=("program",),

@@ -2,6 +2,9 @@
 
 A *job* is one tile, one KV head and one *split*, an equal share of the tile's blocks of slots.
 A *step* is one of those blocks. A fixed number of programs take the jobs in turn.
+
+Latent attention's 512 value columns would not fit in a program's registers. So two jobs compute the
+same scores, and each takes half of the columns. They run side by side, and share their reads in L2.
 """
 
 from dataclasses import dataclass
@@ -12,12 +15,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Int32
 
-from eaglejax.ops.attention.layout import AttentionMetadata
-from eaglejax.ops.attention.tiling import Index, Tiles, nth_job, slot_bounds
+from eaglejax.ops.attention.layout import AttentionMetadata, Widths
+from eaglejax.ops.attention.tiling import Index, Tiles, divide, nth_job, slot_bounds
 
 Ref = Any
 
 BLOCK_ROWS = 64  # what one wgmma multiplies
+MAX_JOB_COLUMNS = 256  # of the values; their sums take half of a thread's registers
 
 
 @dataclass(frozen=True)
@@ -27,8 +31,7 @@ class Sizes:
     pages: int
     kv_heads: int
     page_size: int
-    key_size: int
-    value_size: int
+    widths: Widths
     block_slots: int
     stages: int
     programs: int
@@ -37,6 +40,15 @@ class Sizes:
     @property
     def copy_slots(self) -> int:
         return min(self.page_size, self.block_slots)
+
+    @property
+    def job_columns(self) -> int:
+        return self.widths.value // value_parts(self.widths)
+
+
+def value_parts(widths: Widths) -> int:
+    """Count the jobs that share a head's value columns."""
+    return pl.cdiv(widths.value, MAX_JOB_COLUMNS)
 
 
 class Spans(NamedTuple):
@@ -55,12 +67,13 @@ class Inputs(NamedTuple):
     table: Ref
     q: Ref  # [kv_heads, rows, key_size]
     masks: Ref  # [fields, rows]
-    pool: Ref  # in the kernel, [copies, copy_slots, key_size + value_size]
+    pool: Ref  # in the kernel, [copies, copy_slots, row_size]
 
 
 class Job(NamedTuple):
     head: Index
     split: Index
+    part: Index | int  # of the value columns
     sequence: Index
     block_start: Index  # the first row of its block, which may be another tile's
     first_row: Index
@@ -104,6 +117,8 @@ def split_plan(plan: Ref) -> tuple[Tiles, Spans, Ref]:
 
 
 def find_job(tiles: Tiles, spans: Spans, index: Index, splits: Index, sizes: Sizes) -> Job:
+    parts = value_parts(sizes.widths)
+    index, part = divide(index, parts) if parts > 1 else (index, 0)
     tile, head, split = nth_job(index, sizes.kv_heads, splits)
     span = Spans(*(ref[tile] for ref in spans))
     blocks = span.end - span.first
@@ -112,6 +127,7 @@ def find_job(tiles: Tiles, spans: Spans, index: Index, splits: Index, sizes: Siz
     return Job(
         head=head,
         split=split,
+        part=part,
         sequence=tiles.sequence[tile],
         block_start=tiles.block[tile] * BLOCK_ROWS,
         first_row=tiles.first_row[tile],

@@ -24,6 +24,7 @@ from eaglejax.pallas.attention.mosaic_jobs import (
     Sizes,
     find_job,
     split_plan,
+    value_parts,
 )
 from eaglejax.pallas.attention.mosaic_refs import load, store
 from eaglejax.quantised import FP8
@@ -35,7 +36,8 @@ TOTAL_WIDTH = 32  # a row's total is repeated, to fill the 128 bytes that a copy
 MATRIX = plgpu.Layout.WGMMA
 SWIZZLED = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))  # as wgmma reads
 SWIZZLED_FP8 = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(64))
-WIDEN_COLUMNS = 64
+RUN_COLUMNS = 64  # of a block, that pass through registers at a time
+UNROLLED_RUNS = 8  # more would spill registers
 
 
 class Running(NamedTuple):
@@ -43,7 +45,7 @@ class Running(NamedTuple):
 
     peak: Float32[Array, "rows"]
     total: Float32[Array, "rows"]
-    weighted: Float32[Array, "rows value_size"]
+    weighted: Float32[Array, "rows job_columns"]
 
 
 def barriers(sizes: Sizes) -> list[Any]:
@@ -57,8 +59,8 @@ def do_jobs(
 ) -> None:
     tiles, spans, count = split_plan(inputs.plan)
     program, splits = lax.axis_index("program"), count[0]
-    jobs = tiles.live[0] * splits * sizes.kv_heads
-    width = sizes.key_size + sizes.value_size
+    jobs = tiles.live[0] * splits * sizes.kv_heads * value_parts(sizes.widths)
+    width = sizes.widths.row
     operand = partial(plgpu.SMEM, dtype=inputs.q.dtype, transforms=SWIZZLED)
     buffers = [operand((sizes.stages, sizes.block_slots, width))]
     if inputs.pool.dtype == FP8:
@@ -71,13 +73,13 @@ def do_jobs(
         # The two scopes take the same shared memory, one after the other.
         running = pl.run_scoped(
             partial(_attend, inputs, job, sizes, scale, *landed),
-            operand((1, BLOCK_ROWS, sizes.key_size)),
+            operand((1, BLOCK_ROWS, sizes.widths.key)),
             *buffers,
         )
         pl.run_scoped(
             partial(_store, job, running, sizes, (log_totals, results)),
             plgpu.SMEM((BLOCK_ROWS, TOTAL_WIDTH), jnp.float32),
-            plgpu.SMEM((BLOCK_ROWS, sizes.value_size), jnp.float32),
+            plgpu.SMEM((BLOCK_ROWS, sizes.job_columns), jnp.float32),
         )
 
 
@@ -98,11 +100,13 @@ def _attend(
     plgpu.copy_gmem_to_smem(own_rows, q.at[0], q_landed)
     pl.loop(0, sizes.stages - 1)(fetch)
     plgpu.barrier_wait(q_landed)
+    width = sizes.job_columns
+    columns = pl.ds(sizes.widths.value_columns.start + job.part * width, width)
 
     def absorb(step: Index, running: Running, masked: bool) -> Running:
         stage, first_slot = lax.rem(step, sizes.stages), job.first_slot(step, sizes)
         block = stages.at[stage] if wide is None else wide
-        keys, values = block.at[:, : sizes.key_size], block.at[:, sizes.key_size :]
+        keys, values = block.at[:, : sizes.widths.key], block.at[:, columns]
         plgpu.barrier_wait(landed.at[stage])
         if wide is not None:
             _widen(stages.at[stage], wide)
@@ -124,7 +128,7 @@ def _attend(
         return _absorb(running, scores, values, scale)
 
     zeros = plgpu.layout_cast(jnp.zeros(BLOCK_ROWS, jnp.float32), MATRIX.reduce(1))
-    weighted = plgpu.layout_cast(jnp.zeros((BLOCK_ROWS, sizes.value_size), jnp.float32), MATRIX)
+    weighted = plgpu.layout_cast(jnp.zeros((BLOCK_ROWS, sizes.job_columns), jnp.float32), MATRIX)
     running = Running(zeros + MASKED, zeros, weighted)
     running = lax.fori_loop(0, job.clear_steps, partial(absorb, masked=False), running)
     return lax.fori_loop(job.clear_steps, job.steps, partial(absorb, masked=True), running)
@@ -152,10 +156,14 @@ def _fetch(inputs: Inputs, job: Job, sizes: Sizes, stages: Ref, landed: Ref, ste
 
 def _widen(narrow: Ref, wide: Ref) -> None:
     """Convert a block of FP8 rows to the queries' dtype, a few columns at a time."""
-    for start in range(0, wide.shape[1], WIDEN_COLUMNS):
-        columns = pl.ds(start, WIDEN_COLUMNS)
+    runs = wide.shape[1] // RUN_COLUMNS
+
+    @pl.loop(0, runs, unroll=runs <= UNROLLED_RUNS)
+    def widen_run(run: Index) -> None:
+        columns = pl.ds(run * RUN_COLUMNS, RUN_COLUMNS)
         codes = load(narrow.at[:, columns], MATRIX, optimized=True)
         wide[:, columns] = codes.astype(jnp.float32).astype(wide.dtype)  # Hopper has no direct way
+
     plgpu.commit_smem()
 
 
@@ -186,7 +194,12 @@ def _zero_unseen(inputs: Inputs, job: Job, first_slot: Index, values: Ref) -> No
     parts = lax.div(job.first_row, MASK_ROWS), pl.cdiv(job.end_row, MASK_ROWS)
     none = plgpu.layout_cast(jnp.zeros(shape[0], jnp.int32), MATRIX.reduce(1))
     is_seen = lax.fori_loop(*parts, mark, none)
-    values[...] = jnp.where(_spread(is_seen, values.shape) > 0, values[...], 0)
+
+    @pl.loop(0, values.shape[1] // RUN_COLUMNS)
+    def clear(run: Index) -> None:
+        own = values.at[:, pl.ds(run * RUN_COLUMNS, RUN_COLUMNS)]
+        own[...] = jnp.where(_spread(is_seen, own.shape) > 0, own[...], 0)
+
     plgpu.commit_smem()  # or wgmma may still read what was there
 
 
@@ -217,7 +230,8 @@ def _store(job: Job, running: Running, sizes: Sizes, outs: tuple[Ref, Ref], *sta
     def copy(count: int, index: Index) -> None:
         row = job.first_row + index * count
         for source, out in zip(staged, outs, strict=True):
-            target = out.at[job.head, pl.ds(row, count), job.split]
+            columns = pl.ds(job.part * source.shape[1], source.shape[1])
+            target = out.at[job.head, pl.ds(row, count), job.split, columns]
             plgpu.copy_smem_to_gmem(source.at[pl.ds(row - job.block_start, count)], target)
 
     whole, rest = divide(job.end_row - job.first_row, BLOCK_ROWS)

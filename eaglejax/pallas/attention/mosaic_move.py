@@ -9,18 +9,21 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array
 
 from eaglejax.ops.attention.layout import Moves, Pool
 from eaglejax.ops.attention.tiling import Index, divide
 from eaglejax.pallas.attention.mosaic_jobs import Ref
-from eaglejax.pallas.attention.mosaic_refs import interpreted, launch, store
+from eaglejax.pallas.attention.mosaic_refs import interpreted, launch, load, store
 
 THREADS = 128  # of a program; they share a row
+TAIL = 64  # the columns that may be left over, as in latent attention's 576
 POOLS_AT_ONCE = 16  # their loads overlap, and each takes registers
 
 
 def fits(pool: Pool) -> bool:
-    return pool.shape[-1] % THREADS == 0
+    return pool.shape[-1] % TAIL == 0
 
 
 def move_rows(pools: list[Pool], moves: Moves, interpret: Any = None) -> list[Pool]:
@@ -44,5 +47,18 @@ def _kernel(moves: Moves, pools: list[Ref]) -> None:
         def copy() -> None:
             for first in range(0, len(pools), POOLS_AT_ONCE):
                 some = pools[first : first + POOLS_AT_ONCE]
-                for pool, row in zip(some, [pool[old] for pool in some], strict=True):
+                for pool, row in zip(some, [_read(pool.at[old]) for pool in some], strict=True):
                     store(pool.at[page, head, offset], row)
+
+
+def _read(row: Ref) -> Array:
+    """Load a row. Only one warp touches a column, so its moves need no barrier between them."""
+    if row.shape[0] % THREADS == 0:
+        return row[...]
+    layout = plgpu.Layout.TILED(
+        plgpu.Tiling(((TAIL,), (TAIL // 4,), (2,))),
+        warp_dims=(-3,),
+        lane_dims=(plgpu.Replicated(4), -2),
+        vector_dim=-1,
+    )
+    return load(row, layout)

@@ -20,6 +20,7 @@ from eaglejax.ops.attention.layout import (
     MAX_PAGE_BYTES,
     AttentionMetadata,
     Pool,
+    Widths,
     page_bytes,
     widened,
 )
@@ -40,14 +41,16 @@ ROW_BLOCK_BYTES = 2**20
 SLOT_BLOCK_BYTES = MAX_PAGE_BYTES
 
 
-def unsupported_reason(pool: Pool, metadata: AttentionMetadata) -> str | None:
+def unsupported_reason(pool: Pool, metadata: AttentionMetadata, widths: Widths) -> str | None:
     """Why a real TPU cannot run the kernel on these shapes, if it cannot."""
-    _, _, page_size, width = pool.shape
+    page_size = pool.shape[2]
     with suppress(ValueError):  # it is being lowered for no chip in particular
         if pltpu.get_tpu_info().smem_capacity_bytes < SCALAR_BYTES:
             return "a TPU before v4 has too little scalar memory"
-    if width % LANES:
-        return f"head size {width // 2} is not a multiple of {LANES // 2}"
+    if widths.is_halved and widths.row % LANES:
+        return f"{widths} is not a multiple of {LANES // 2}"
+    if not widths.is_halved and (widths.key % LANES or widths.value % LANES):
+        return f"{widths} is not in multiples of {LANES}"
     if page_size % SUBLANES:
         return f"page size {page_size} is not a multiple of {SUBLANES}"
     if page_bytes(pool) > SLOT_BLOCK_BYTES:
@@ -63,28 +66,31 @@ def attend(
     metadata: AttentionMetadata,
     scale: float,
     interpret: bool | pltpu.InterpretParams = False,
-) -> Float[Array, "tokens heads head_size"]:
-    kv_heads = pool.shape[1]
+    value_size: int | None = None,
+) -> Float[Array, "tokens heads value_size"]:
+    kv_heads, widths = pool.shape[1], Widths.of(q, pool, value_size)
     block_rows, block_pages = _block_sizes(q, pool, metadata)
     rows, masks, tiles = split_into_tiles(q, kv_heads, metadata, block_rows)
     # The whole table can outgrow scalar memory, so a tile gets its own row and the next tile's.
     # Entries that no query uses may be garbage, and a stray copy would halt the device.
     tables = jnp.clip(metadata.page_table[tiles.sequence, None], 0, len(pool) - 1)
     table_spec = partial(pl.BlockSpec, (None, *tables.shape[1:]), memory_space=pltpu.SMEM)
-    block = kv_heads, block_rows, q.shape[2]
-    rows_spec = pl.BlockSpec(block, lambda tile, tiles: (0, tiles.block[tile], 0))
-    softmax = jax.eval_shape(partial(Softmax.empty, *block))
+    q_spec, out_spec = (
+        pl.BlockSpec((kv_heads, block_rows, width), lambda tile, tiles: (0, tiles.block[tile], 0))
+        for width in (widths.key, widths.value)
+    )
+    softmax = jax.eval_shape(partial(Softmax.empty, kv_heads, block_rows, widths.value))
     grid_spec = pltpu.PrefetchScalarGridSpec(
         num_scalar_prefetch=1,
         grid=(jnp.maximum(tiles.live[0], 1),),
         in_specs=[
             table_spec(lambda tile, _: (tile, 0, 0)),
             table_spec(lambda tile, _: (jnp.minimum(tile + 1, len(tables) - 1), 0, 0)),
-            rows_spec,
+            q_spec,
             pl.BlockSpec((block_rows, masks.shape[1]), lambda tile, tiles: (tiles.block[tile], 0)),
             pl.BlockSpec(memory_space=pl.ANY),
         ],
-        out_specs=rows_spec,
+        out_specs=out_spec,
         scratch_shapes=[
             jax.tree.map(lambda part: pltpu.VMEM(part.shape, part.dtype), softmax),
             pltpu.VMEM((2, block_pages, *pool.shape[1:]), pool.dtype),
@@ -93,11 +99,11 @@ def attend(
         ],
     )
     out = pl.pallas_call(
-        partial(_kernel, scale=scale),
-        out_shape=jax.ShapeDtypeStruct(rows.shape, q.dtype),
+        partial(_kernel, scale=scale, widths=widths),
+        out_shape=jax.ShapeDtypeStruct((*rows.shape[:2], widths.value), q.dtype),
         grid_spec=grid_spec,
         compiler_params=pltpu.CompilerParams(dimension_semantics=("arbitrary",)),
-        cost_estimate=cost_bound(q, pool, metadata),
+        cost_estimate=cost_bound(q, pool, metadata, widths.value),
         interpret=interpret,
         name="paged_tree_attention",
     )(tiles, tables, tables, rows, masks, pool)
@@ -169,6 +175,7 @@ def _kernel(
     filling: Ref,  # the buffer into which the latest copies go
     *,
     scale: float,
+    widths: Widths,
 ) -> None:
     def stream_of(tile: Array, table: Ref) -> _Stream:
         return _Stream(pool, buffers, arrivals, table, tiles.first_slot[tile], tiles.end_slot[tile])
@@ -177,7 +184,7 @@ def _kernel(
     stream = stream_of(tile, table)
     steps = stream.steps()
     owned = tiles.owned_rows(tile, block_rows=q.shape[1])
-    _store(softmax, ..., Softmax.empty(*q.shape))
+    _store(softmax, ..., Softmax.empty(*out.shape))
 
     @pl.when(tile == 0)
     def start_first_copies() -> None:
@@ -198,21 +205,22 @@ def _kernel(
         fields = [masks[:, field : field + 1] for field in range(masks.shape[1])]
         sees = visible(fields, slots) & owned & (slots < stream.end_slot)
         stream.wait(step, side)
-        _absorb(softmax, q, buffers.at[side], sees, scale)
+        _absorb(softmax, q, buffers.at[side], sees, scale, widths)
 
     # Earlier tiles of this block have left their rows in `out`.
     result = Softmax(*(part[...] for part in softmax)).result()
     out[...] = jnp.where(owned, result, out[...]).astype(out.dtype)
 
 
-def _absorb(softmax: Softmax, q: Ref, pages: Ref, sees: Array, scale: float) -> None:
-    kv_heads, _, head_size = q.shape
+def _absorb(
+    softmax: Softmax, q: Ref, pages: Ref, sees: Array, scale: float, widths: Widths
+) -> None:
     is_seen = sees.astype(jnp.float32).max(0, keepdims=True).T > 0  # the rest may hold NaN
 
-    @pl.loop(0, kv_heads, unroll=True)
+    @pl.loop(0, q.shape[0], unroll=True)
     def each_head(head: Array) -> None:
-        kv = widened(pages[:, head], q.dtype).reshape(-1, 2 * head_size)
-        keys, values = kv[:, :head_size], jnp.where(is_seen, kv[:, head_size:], 0)
+        kv = widened(pages[:, head], q.dtype).reshape(-1, widths.row)
+        keys, values = kv[:, : widths.key], jnp.where(is_seen, kv[:, widths.value_columns], 0)
         before = Softmax(*(part[head] for part in softmax))
         _store(softmax, head, before.absorb(q[head], keys, values, sees, scale))
 

@@ -16,7 +16,7 @@ from jax.experimental.pallas import triton as pltriton
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from eaglejax.ops.attention.layout import AttentionMetadata, Pool
+from eaglejax.ops.attention.layout import AttentionMetadata, Pool, Widths
 from eaglejax.ops.attention.tiling import (
     FIRST_VISIBLE,
     TREE_START,
@@ -40,11 +40,12 @@ MAX_HEAD_SIZE = 512
 BLOCK_BYTES = 2**14  # of queries, keys or values; several such blocks lie in shared memory
 
 
-def unsupported_reason(pool: Pool, metadata: AttentionMetadata) -> str | None:
+def unsupported_reason(pool: Pool, metadata: AttentionMetadata, widths: Widths) -> str | None:
     """Why a real GPU cannot run the kernel on these shapes, if it cannot."""
-    head_size = pool.shape[3] // 2
-    if head_size.bit_count() != 1 or not MIN_BLOCK <= head_size <= MAX_HEAD_SIZE:
-        return f"head size {head_size} is not a power of two from {MIN_BLOCK} to {MAX_HEAD_SIZE}"
+    sizes = widths.value, *(run.stop - run.start for run in _key_runs(widths))
+    if any(size.bit_count() != 1 or not MIN_BLOCK <= size <= MAX_HEAD_SIZE for size in sizes):
+        powers = "a power of two" if widths.is_halved else "in powers of two"
+        return f"{widths} is not {powers} from {MIN_BLOCK} to {MAX_HEAD_SIZE}"
     # Pallas widens its offsets by an array's bytes, so only 1-byte numbers can overflow them.
     if pool.size > 2**31 and pool.size * pool.dtype.itemsize <= 2**32:
         return "an FP8 pool of 2 to 4 GiB a layer is too large for 32-bit offsets"
@@ -57,10 +58,11 @@ def attend(
     metadata: AttentionMetadata,
     scale: float,
     interpret: bool = False,
-) -> Float[Array, "tokens heads head_size"]:
-    tokens, heads, head_size = q.shape
+    value_size: int | None = None,
+) -> Float[Array, "tokens heads value_size"]:
+    (tokens, heads, _), widths = q.shape, Widths.of(q, pool, value_size)
     _, kv_heads, page_size, _ = pool.shape
-    block_slots = _block_size(BLOCK_BYTES // (head_size * q.dtype.itemsize))
+    block_slots = _block_size(2 * BLOCK_BYTES // (widths.row * q.dtype.itemsize))
     # A few queries probably belong to as many sequences, and each sequence computes a whole block.
     block_rows = MIN_BLOCK if tokens * heads // kv_heads <= MAX_BLOCK else block_slots
     rows, masks, tiles = split_into_tiles(q, kv_heads, metadata, block_rows)
@@ -69,11 +71,13 @@ def attend(
     out = partial(jax.ShapeDtypeStruct, dtype=jnp.float32)
     each_split = *rows.shape[:2], splits.room
     log_totals, results = pl.pallas_call(
-        partial(_kernel, block_rows=block_rows, block_slots=block_slots, scale=scale),
-        out_shape=(out(each_split), out((*each_split, head_size))),
+        partial(
+            _kernel, widths=widths, block_rows=block_rows, block_slots=block_slots, scale=scale
+        ),
+        out_shape=(out(each_split), out((*each_split, widths.value))),
         grid=(splits.most_jobs(len(tiles.block), kv_heads),),
         compiler_params=pltriton.CompilerParams(num_warps=4, num_stages=2),
-        cost_estimate=cost_bound(q, pool, metadata),
+        cost_estimate=cost_bound(q, pool, metadata, widths.value),
         interpret=interpret,
         name="paged_tree_attention",
     )(tiles, splits.count, metadata.page_table, rows, masks, pool)
@@ -82,6 +86,12 @@ def attend(
 
 def _block_size(wanted: int) -> int:
     return min(max(pl.next_power_of_2(wanted), MIN_BLOCK), MAX_BLOCK)
+
+
+def _key_runs(widths: Widths) -> list[slice]:
+    """Cut a key that is wider than its value in two, since Triton's arrays are powers of two."""
+    cut = min(widths.value, widths.key)
+    return [slice(0, cut), *[slice(cut, widths.key)] * (cut < widths.key)]
 
 
 def _kernel(
@@ -94,6 +104,7 @@ def _kernel(
     log_totals: Ref,
     results: Ref,
     *,
+    widths: Widths,
     block_rows: int,
     block_slots: int,
     scale: float,
@@ -105,8 +116,8 @@ def _kernel(
         block = pl.ds(tiles.block[tile] * block_rows, block_rows)
         owned = tiles.owned_rows(tile, block_rows)
         fields = [masks[block, field][:, None] for field in range(masks.shape[1])]
-        queries, oldest = q[head, block], fields[FIRST_VISIBLE]
-        load = partial(_load_slots, pool, q.dtype, table, tiles.sequence[tile], head)
+        queries, oldest = [q[head, block, run] for run in _key_runs(widths)], fields[FIRST_VISIBLE]
+        load = partial(_load_slots, pool, widths, q.dtype, table, tiles.sequence[tile], head)
         first_slot, end_slot = tiles.first_slot[tile], tiles.end_slot[tile]
 
         def absorb_prefix(step: Array, softmax: Softmax) -> Softmax:
@@ -124,7 +135,8 @@ def _kernel(
         first, end = (lax.div(steps * edge, splits[0]) for edge in (split, split + 1))
         prefix_slots = jnp.where(owned, fields[TREE_START], end_slot).min(0).min(0) - first_slot
         prefix_end = jnp.clip(lax.div(prefix_slots, block_slots), first, end)
-        softmax = lax.fori_loop(first, prefix_end, absorb_prefix, Softmax.empty(*queries.shape))
+        softmax = Softmax.empty(block_rows, widths.value)
+        softmax = lax.fori_loop(first, prefix_end, absorb_prefix, softmax)
         softmax = lax.fori_loop(prefix_end, end, absorb_trees, softmax)
         pltriton.store(log_totals.at[head, block, pl.ds(split, 1)], softmax.log_total(), mask=owned)
         pltriton.store(results.at[head, block, split], softmax.result(), mask=owned)
@@ -132,15 +144,16 @@ def _kernel(
 
 def _load_slots(
     pool: Ref,
+    widths: Widths,
     dtype: DTypeLike,
     table: Ref,
     sequence: Array,
     head: Array,
     slots: Array,
     wanted: Array | None = None,
-) -> tuple[Float[Array, "slots head_size"], Float[Array, "slots head_size"]]:
+) -> tuple[list[Float[Array, "slots _columns"]], Float[Array, "slots value_size"]]:
     """Load one head's keys and values, zero where not wanted. Each slot looks up its own page."""
-    _, _, page_size, width = pool.shape
+    page_size = pool.shape[2]
 
     def load(ref: Ref, mask: Array | None) -> Array:
         if mask is None:
@@ -152,9 +165,14 @@ def _load_slots(
 
     pages = load(table.at[sequence, lax.div(slots, page_size)], wanted)
     rows = pages[:, None], head, lax.rem(slots, page_size)[:, None]
-    columns, mask = jnp.arange(width // 2)[None], None if wanted is None else wanted[:, None]
-    keys = _widened(load(pool.at[*rows, columns], mask), dtype)
-    return keys, _widened(load(pool.at[*rows, columns + width // 2], mask), dtype)
+    mask = None if wanted is None else wanted[:, None]
+
+    def read(run: slice) -> Array:
+        columns = run.start + jnp.arange(run.stop - run.start)[None]
+        return _widened(load(pool.at[*rows, columns], mask), dtype)
+
+    keys = [read(run) for run in _key_runs(widths)]
+    return keys, keys[0] if widths.values_in_keys else read(widths.value_columns)
 
 
 def _widened(rows: Float[Array, "slots head_size"], dtype: DTypeLike) -> Array:
