@@ -59,7 +59,9 @@ class VerifyInputs:
             ancestors=ancestors,
             known=known,
             has_root=has_root,
-            queries=Queries(rows, slots, writes, tree_start, on_path, window_end=positions),
+            queries=Queries(
+                rows, slots, writes, tree_start, on_path, positions, decoding=plan.decoding
+            ),
             tokens=jnp.where(node > 0, tree.tokens[owner, node], sequences.tokens[owner, slots]),
             positions=positions,
             in_tree=rows.live & has_root[owner] & (past_root >= 0),

@@ -39,7 +39,7 @@ from eaglejax.decode.weight_format import AUTO, Packing, check_weight_format, pa
 from eaglejax.draft.registry import AnyHead
 from eaglejax.draft.tree import Tree
 from eaglejax.errors import check_integer
-from eaglejax.kvcache.paged import Ragged, ring_tables
+from eaglejax.kvcache.paged import Decoding, Ragged, ring_tables
 from eaglejax.kvcache.specs import PoolSizes, window_slots
 from eaglejax.mesh import (
     DATA,
@@ -199,8 +199,7 @@ def _decode(
     packed = packing.copy_of(models)  # for decoding. A prefill is too large a step to gain
     roots, ones = Tree.roots(batch, 1), jnp.ones(batch, jnp.int32)
 
-    def advance(models: Models, loop: Loop, tree: Tree, chunks: Array, tokens: int) -> Loop:
-        plan = VerifyPlan.of(chunks, tokens, alternatives=0)
+    def advance(models: Models, loop: Loop, tree: Tree, plan: VerifyPlan) -> Loop:
         computed = loop.state.sequences.computed
         state, output = verify(models, loop.state, tables, tree, plan, settings)
         rows = Ragged.pack(jnp.diff(output.starts), plan.tokens)
@@ -215,16 +214,23 @@ def _decode(
         """Prompts fill each pass in turn, so their padding costs neither time nor memory."""
         tokens = min(batch * chunk, defaults.max_num_batched_tokens)
         ends = jnp.minimum(to_prefill(loop).cumsum(), tokens)
-        return advance(models, loop, roots, jnp.diff(ends, prepend=0), tokens)
+        plan = VerifyPlan.of(jnp.diff(ends, prepend=0), tokens, alternatives=0)
+        return advance(models, loop, roots, plan)
+
+    def decoding(rows: int, nodes: int, tokens: int) -> VerifyPlan:
+        return VerifyPlan.of(ones, tokens, alternatives=0, decoding=Decoding(rows, nodes))
 
     def plain_step(loop: Loop) -> Loop:
-        return advance(packed, loop, roots, ones, max(batch, defaults.fewest_step_tokens))
+        return advance(
+            packed, loop, roots, decoding(batch, 1, max(batch, defaults.fewest_step_tokens))
+        )
 
     def speculative_step(loop: Loop) -> Loop:
         state, tree = propose(packed, loop.state, tables, budget.plan(loop.unfinished), settings)
         if budget.tokens < budget.drafting_rows * settings.largest.size:
             tree = tree.pruned(budget.tokens - loop.unfinished.sum(), budget.tokens)
-        return advance(packed, loop._replace(state=state), tree, ones, budget.tokens)
+        plan = decoding(budget.drafting_rows, settings.largest.size, budget.tokens)
+        return advance(packed, loop._replace(state=state), tree, plan)
 
     def until_unfinished(rows: int, step: Callable[[Loop], Loop], start: Loop) -> Loop:
         def counted(loop: Loop) -> Loop:

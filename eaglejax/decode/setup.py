@@ -28,7 +28,7 @@ class DeviceDefaults:
 
     trees: tuple[TreeShape, ...]  # small to large, all of one width
     logit_rows: int  # these two are as in `RoundSettings`
-    state_lanes: int
+    batches_states: bool
     max_num_seqs: int
     max_num_batched_tokens: int
     token_budget: int  # the tree nodes that `generate` verifies a round, in all rows
@@ -49,7 +49,7 @@ CPU = DeviceDefaults(
     logit_rows=16,
     max_num_seqs=32,
     max_num_batched_tokens=256,
-    state_lanes=1,
+    batches_states=False,
     token_budget=6,  # the rows that share one read of the weights in the CPU kernel
 )
 ACCELERATOR = DeviceDefaults(
@@ -57,7 +57,7 @@ ACCELERATOR = DeviceDefaults(
     logit_rows=256,
     max_num_seqs=128,
     max_num_batched_tokens=2048,
-    state_lanes=32,
+    batches_states=True,
     token_budget=256,  # about where matmuls take as long as reading their weights
     fewest_step_tokens=8,  # the streaming matmul would otherwise pad each of its inputs
     fuses_round=True,
@@ -93,7 +93,7 @@ def round_settings(
         defaults.logit_rows,
         max_alternatives,
         logprobs_mode,
-        defaults.state_lanes,
+        defaults.batches_states,
         graph_loops,
         defaults.fewest_step_tokens,
     )

@@ -14,7 +14,7 @@ from eaglejax.config import TreeShape
 from eaglejax.decode.penalties import Penalties
 from eaglejax.draft.base import Drafter, DrafterState
 from eaglejax.errors import unknown_name
-from eaglejax.kvcache.paged import Pages, PageTables
+from eaglejax.kvcache.paged import Decoding, Pages, PageTables
 from eaglejax.kvcache.pools import KVCache
 from eaglejax.kvcache.specs import PoolSizes, Spec
 from eaglejax.mesh import mesh_of
@@ -166,13 +166,19 @@ class VerifyPlan:
     alternatives: Int32[Array, ""]  # how many of the likeliest tokens to report
     tokens: int = field(metadata={"static": True})  # the size of the flat token axis
     allowed: GrammarBitmask | None = None
+    decoding: Decoding | None = field(default=None, metadata={"static": True})  # if no prompt runs
 
     @classmethod
     def of(
-        cls, chunks: Int32[Array, "sequences"], tokens: int, alternatives: int = NO_LOGPROBS
+        cls,
+        chunks: Int32[Array, "sequences"],
+        tokens: int,
+        alternatives: int = NO_LOGPROBS,
+        decoding: Decoding | None = None,
     ) -> "VerifyPlan":
         """Make a plan with no grammars and no prompt logprobs."""
-        return cls(chunks, jnp.zeros(len(chunks), bool), jnp.int32(alternatives), tokens)
+        score_prompt = jnp.zeros(len(chunks), bool)
+        return cls(chunks, score_prompt, jnp.int32(alternatives), tokens, decoding=decoding)
 
 
 @dataclass(frozen=True)
@@ -184,9 +190,9 @@ class RoundSettings:
     logit_rows: int  # how many rows of logits exist at a time
     max_alternatives: int = 0
     logprobs_mode: str = RAW  # PROCESSED: from the distribution that a token was sampled from
-    state_lanes: int = 1  # how many sequences a recurrent layer works on at once
+    batches_states: bool = False  # whether a recurrent layer takes many sequences at once
     graph_loops: bool = False  # whether the engine compiles loops into a GPU's CUDA graphs
     fewest_tokens: int = 1  # a draft level with fewer is padded, once and not at each matmul
 
     def pages(self, tables: PageTables, cache: KVCache) -> Pages:
-        return Pages(tables, cache.sizes, self.attention_backend, self.state_lanes)
+        return Pages(tables, cache.sizes, self.attention_backend, self.batches_states)

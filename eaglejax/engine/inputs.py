@@ -14,12 +14,14 @@ from jaxtyping import Int32
 
 from eaglejax.config import PLAIN, TreeShape
 from eaglejax.decode.penalties import Penalties
+from eaglejax.decode.setup import DeviceDefaults
 from eaglejax.decode.state import (
     NO_GRAMMAR,
     NO_LOGPROBS,
     NO_TOKEN,
     DraftPlan,
     GrammarBitmask,
+    Models,
     Sequences,
     VerifyPlan,
 )
@@ -28,6 +30,7 @@ from eaglejax.engine.params import MAX_BIASES, MAX_STOP_IDS
 from eaglejax.engine.scheduler_output import NewRequest, ScheduledRequest, SchedulerOutput
 from eaglejax.errors import INT32_MAX
 from eaglejax.grammar.messages import mask_words
+from eaglejax.kvcache.paged import Decoding
 from eaglejax.ops.words import pack
 from eaglejax.sampling import Sampler, usable_temperature
 
@@ -45,6 +48,7 @@ class Size(NamedTuple):
 
     drafting: int = 0  # sequences in `propose`
     tokens: int = 0  # in `verify`
+    decoding: Decoding | None = None  # if that is compiled for steps with no prompt tokens
 
 
 def bucket(needed: int, buckets: Iterable[int]) -> int:
@@ -61,6 +65,18 @@ class StepInputs:
     largest: TreeShape
     vocab_size: int
     fewest_tokens: int = 1
+    # Whether plain steps, and a lone sequence's trees, have programs of their own. Each one that
+    # serves a batch of trees would add a compile for each number of sequences and size of tree.
+    separates_decoding: bool = False
+
+    @classmethod
+    def of(
+        cls, models: Models, capacity: Capacity, largest: TreeShape, defaults: DeviceDefaults
+    ) -> "StepInputs":
+        vocab_size, fewest = models.target.config.vocab_size, defaults.fewest_step_tokens
+        # Only recurrent layers gain, and on a CPU their loops cost nothing.
+        separates = models.has_states and defaults.batches_states
+        return cls(capacity, largest, vocab_size, fewest, separates)
 
     @cached_property
     def token_buckets(self) -> tuple[int, ...]:
@@ -77,8 +93,14 @@ class StepInputs:
         sizes = []
         for count in range(1, min(ROUND_SEQUENCES, self.capacity.sequences) + 1):
             most = min(count * self.largest.size, self.capacity.step_tokens)
-            sizes += [self.size(count, tokens) for tokens in range(2 * count, most + 1)]
+            sizes += [self.size(count, tokens, count) for tokens in range(2 * count, most + 1)]
         return tuple(dict.fromkeys(sizes))
+
+    @cached_property
+    def verify_sizes(self) -> tuple[Size, ...]:
+        counts = range(1, min(self.capacity.sequences, self.capacity.step_tokens) + 1)
+        plain = (self.size(0, count, count) for count in counts)
+        return tuple(dict.fromkeys([*(Size(tokens=size) for size in self.token_buckets), *plain]))
 
     @property
     def tables_shape(self) -> tuple[int, int, int]:
@@ -86,14 +108,22 @@ class StepInputs:
         pages = sizes.pages_for(self.capacity.longest + self.largest.lookahead)
         return len(sizes.tables) + bool(sizes.snapshots), self.capacity.sequences, pages
 
-    def size(self, drafting: int, tokens: int) -> Size:
-        """Return the buckets for so many drafting sequences, and tokens."""
+    def size(self, drafting: int, tokens: int, decoding: int = 0) -> Size:
+        """Return the buckets for so many drafting sequences, and tokens.
+
+        `decoding` is the number of sequences in a step with no prompt tokens, and otherwise 0.
+        """
         drafts = self.drafting_buckets if drafting else ()
-        return Size(bucket(drafting, drafts) if drafts else 0, bucket(tokens, self.token_buckets))
+        size = Size(bucket(drafting, drafts) if drafts else 0, bucket(tokens, self.token_buckets))
+        if not self.separates_decoding or decoding not in (1, tokens):
+            return size
+        sequences, nodes = (1 if n == 1 else size.tokens for n in (decoding, tokens // decoding))
+        return size._replace(decoding=Decoding(sequences, nodes))
 
     def size_of(self, step: SchedulerOutput) -> Size:
         drafting = sum(each.tree_size > 1 for each in step.scheduled)
-        return self.size(drafting, sum(each.tokens for each in step.scheduled))
+        decoding = len(step.scheduled) if step.only_decodes else 0
+        return self.size(drafting, sum(each.tokens for each in step.scheduled), decoding)
 
     def packed_plans(self, step: SchedulerOutput) -> Iterator[Int32[np.ndarray, "words"]]:
         """Yield the inputs of `Buffers.with_plans`: one, unless the tables gain many entries."""

@@ -61,8 +61,7 @@ class Runner:
         logprobs_mode: str = RAW,
     ) -> None:
         defaults = replace(device_defaults(), page_size=capacity.page_size)
-        vocab_size = models.target.config.vocab_size
-        self._inputs = StepInputs(capacity, largest, vocab_size, defaults.fewest_step_tokens)
+        self._inputs = StepInputs.of(models, capacity, largest, defaults)
         fuses = defaults.fuses_round and not (eager.target or eager.drafter)
         self.round_sizes = self._inputs.round_sizes if fuses else ()
         is_compiled = not (eager.target and eager.drafter)
@@ -120,7 +119,7 @@ class Runner:
             if constrain is not None:
                 empty = self._inputs.empty_masks(size.tokens)
                 self._send_constrained(*constrain(step, self.buffers.tree, empty))
-            output = self._run(VERIFY, Size(tokens=size.tokens))
+            output = self._run(VERIFY, Size(tokens=size.tokens) if size.drafting else size)
         return self._run(COPY_OUTPUT, ANY_SIZE) if output is None else output
 
     def compile_jobs(self) -> list[Callable[[], object]]:
@@ -129,7 +128,7 @@ class Runner:
         masks, roots = inputs.empty_masks(1), jax.device_get(self.buffers.tree)
         calls: list[tuple] = [
             *((ROUND, size) for size in self.round_sizes),
-            *((VERIFY, Size(tokens=size)) for size in inputs.token_buckets),
+            *((VERIFY, size) for size in inputs.verify_sizes),
             *((PROPOSE, Size(drafting=size)) for size in inputs.drafting_buckets),
             (COPY_OUTPUT, ANY_SIZE),
             (SET_PLANS, ANY_SIZE, *inputs.packed_plans(NO_STEP)),

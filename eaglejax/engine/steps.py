@@ -39,7 +39,8 @@ def _propose(
 def _verify(
     models: Models, buffers: Buffers, size: Size, settings: RoundSettings, extends: bool = True
 ) -> tuple[Buffers, Committed | StepOutput | None]:
-    plan = replace(buffers.verify_plan, tokens=size.tokens, allowed=buffers.allowed)
+    plan = replace(buffers.verify_plan, tokens=size.tokens, decoding=size.decoding)
+    plan = replace(plan, allowed=buffers.allowed)
     state, tables, tree = buffers.state, buffers.tables, buffers.tree
     state, output = verify(models, state, tables, tree, plan, settings, extends)
     buffers = replace(buffers, state=state, output=buffers.output.holding(output))

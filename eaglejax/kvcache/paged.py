@@ -16,16 +16,16 @@ the tree, and to a node's own ancestors. If "sky" and "is" are accepted, `Accept
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Bool, Float, Int32, Shaped
 
-from eaglejax.kvcache.recurrence import Pending, Runs, fold, recur
-from eaglejax.kvcache.specs import KVSpec, PoolSizes, Spec, StateSpec
+from eaglejax.kvcache.specs import NO_SNAPSHOT, KVSpec, PoolSizes, Spec, StateSpec
 from eaglejax.mesh import always_compiled, maybe_shard_map, mesh_of
+from eaglejax.ops import recurrent
 from eaglejax.ops.attention import paged_attention
 from eaglejax.ops.attention.layout import (
     AttentionMetadata,
@@ -37,6 +37,16 @@ from eaglejax.ops.attention.layout import (
 )
 from eaglejax.ops.attention.norm_rope import NormRope
 from eaglejax.ops.attention.writes import move_in_pools, norm_rope_attention
+from eaglejax.ops.recurrent.layout import States
+from eaglejax.ops.recurrent.plan import (
+    NO_SLOT,
+    CommitPlan,
+    Limits,
+    PassPlan,
+    Step,
+    plan_commit,
+    plan_pass,
+)
 
 PageTable = Int32[Array, "sequences max_pages"]
 PageTables = Int32[Array, "tables sequences max_pages"]  # in the order that `PoolSizes` gives
@@ -98,6 +108,13 @@ class KVWriter(Protocol):
     def keep(self, spec: KVSpec, memory: Any, k: Array, v: Array) -> Any: ...
 
 
+class Decoding(NamedTuple):
+    """The limits of a pass that has no prompt tokens. With them, recurrent layers need no loop."""
+
+    sequences: int
+    nodes: int  # in each one's tree
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Queries:
@@ -110,6 +127,13 @@ class Queries:
     ancestors: Bool[Array, "tokens nodes"]  # among the slots from `tree_start`; itself included
     window_end: Int32[Array, "tokens"]  # the slot from which a sliding window counts back
     first_slot: int = field(default=0, metadata={"static": True})  # earlier slots are masked
+    decoding: Decoding | None = field(default=None, metadata={"static": True})
+
+    @property
+    def most_nodes(self) -> int:
+        """The size of the largest tree that there is room for."""
+        room = min(self.ancestors.shape)
+        return min(room, self.decoding.nodes) if self.decoding else room
 
     def metadata(self, page_table: PageTable, window: int | None) -> AttentionMetadata:
         """Describe these queries to the attention kernel, for layers with this window."""
@@ -138,7 +162,7 @@ class Pages:
     tables: PageTables
     sizes: PoolSizes = field(metadata={"static": True})
     backend: str = field(metadata={"static": True})
-    lanes: int = field(default=1, metadata={"static": True})  # recurrent states updated at once
+    batches_states: bool = field(default=False, metadata={"static": True})  # see `Limits`
 
     def table(self, window: int | None) -> PageTable:
         """The table of every layer with this window, whichever model it belongs to."""
@@ -149,14 +173,38 @@ class Pages:
         places = self.locate(queries.rows, queries.slots, queries.writes)
         return PagedAttend(self, queries, places)
 
-    def runs(self, queries: Queries) -> Runs:
+    def recurrent_step(self, queries: Queries) -> Step:
         """Lay out a pass for recurrent layers. In mid-prefill, the last token acts as the root."""
-        starts, counts = queries.rows.starts, queries.rows.counts
-        start, root = queries.slots[starts[:-1]], queries.tree_start[starts[1:] - 1]
-        certain = jnp.where(counts > 0, root - start, 0)
-        snapshots = self.tables[-1] if self.sizes.snapshots else None
-        layout = starts[:-1], start, certain, counts - certain, queries.ancestors
-        return Runs(*layout, snapshots, self.sizes, self.lanes)
+        rows, decoding, nodes = queries.rows, queries.decoding, queries.most_nodes
+        last = rows.starts[1:] - 1
+        roots = last - (queries.slots - queries.tree_start)[last]
+        positions = queries.tree_start + queries.ancestors.sum(-1) - 1
+        before, after = (self._state_slots(rows.sequence, positions + n) for n in (0, 1))
+        limits = Limits(
+            sequences=min(decoding.sequences if decoding else len(rows.live), len(last)),
+            nodes=nodes,
+            has_prompts=decoding is None and len(rows.live) > 1,
+            snapshot_interval=self.sizes.page_size if self.sizes.snapshots else None,
+            is_batched=self.batches_states,
+        )
+        layout = rows.starts, roots, rows.sequence, queries.ancestors[:, :nodes]
+        return Step(*layout, before, after, after != rows.sequence, limits)
+
+    def _state_slots(
+        self, sequences: Int32[Array, "tokens"], computed: Int32[Array, "tokens"]
+    ) -> Int32[Array, "tokens"]:
+        """The slot that holds a sequence's state after `computed` tokens.
+
+        That is its own, except where a snapshot is planned or was hit. So taking a snapshot and
+        resuming from one copy nothing.
+        """
+        slots = sequences
+        if self.sizes.snapshots:
+            pages, rest = jnp.divmod(computed + self.sizes.rerun_tokens, self.sizes.page_size)
+            entries = self.tables.at[-1, sequences, pages - 1]
+            snapshots = entries.get(mode="fill", fill_value=NO_SNAPSHOT)
+            slots = jnp.where((rest == 0) & (snapshots != NO_SNAPSHOT), snapshots, sequences)
+        return jnp.where(computed > 0, slots, NO_SLOT)
 
     def locate(
         self, rows: Ragged, slots: Int32[Array, "tokens"], wanted: Bool[Array, "tokens"]
@@ -201,12 +249,10 @@ class PagedAttend:
     def _places(self, spec: KVSpec) -> Places:
         return self.places[self.pages.sizes.table_of(spec.window)]
 
-    def recur(self, spec: StateSpec, memory: Any, weights: Any, rows: Any) -> tuple[Array, Pending]:
-        return recur(spec, self._runs, memory, weights, rows)
-
     @cached_property
-    def _runs(self) -> Runs:
-        return self.pages.runs(self.queries)
+    def recurrent_plan(self) -> Callable[[int], PassPlan]:
+        """The recurrent layers' plan by their number of taps, computed once for all of them."""
+        return cache(partial(plan_pass, self.pages.recurrent_step(self.queries)))
 
     @cached_property
     def _metadata(self) -> Callable[[int | None], AttentionMetadata]:
@@ -237,7 +283,7 @@ class Accepted:
 
     def compact(self, spec: KVSpec, pools: list[Pool]) -> list[Pool]:
         """Move each accepted node's KV from its slot in the tree to the slot of its position."""
-        if min(self.queries.ancestors.shape) == 1:  # there is no room for a draft
+        if self.queries.most_nodes == 1:
             return pools
         slots, table = self.queries.slots[self.source], self.pages.sizes.table_of(spec.window)
         is_moved = self.kept.live & (slots != self.positions)
@@ -246,19 +292,23 @@ class Accepted:
         moves = Moves(self.kept.starts, old, new, most=self.queries.ancestors.shape[1])
         return _commit(_move, spec, pools, moves, self.pages)
 
-    def fold(self, spec: StateSpec, pending: list[Pending]) -> list[Any]:
+    def fold(self, spec: StateSpec, pending: list[recurrent.Pending]) -> list[States]:
         """Advance each recurrent state along its accepted path."""
-        runs, last = self.pages.runs(self.queries), self.source[self.kept.starts[1:] - 1]
-        paths = self.queries.ancestors[last, : runs.tree_size] & (self.kept.counts > 0)[:, None]
-        return _commit(_fold, spec, pending, runs, paths)
+        if self.queries.most_nodes == 1:
+            return [layer.pool for layer in pending]
+        last = self.source[self.kept.starts[1:] - 1]
+        plan = plan_commit(self.pages.recurrent_step(self.queries), last)
+        return _commit(_fold, spec, pending, plan, self.pages)
 
 
 def _move(spec: KVSpec, pools: list[Pool], moves: Moves, pages: Pages) -> list[Pool]:
     return move_in_pools(pools, moves, pages.backend)
 
 
-def _fold(spec: StateSpec, pending: list[Pending], *shared: Any) -> list[Any]:
-    return [fold(spec, layer, *shared) for layer in pending]
+def _fold(
+    spec: StateSpec, pending: list[recurrent.Pending], plan: CommitPlan, pages: Pages
+) -> list[States]:
+    return [recurrent.commit(layer, plan, pages.backend) for layer in pending]
 
 
 def _commit(commit: Any, spec: Spec, group: list[Any], *shared: Any) -> list[Any]:

@@ -3,7 +3,7 @@
 A snapshot costs as much as thousands of tokens of KV, so there are few: at the prompt's last full
 page, where another prompt branches off, and at the answer's latest page (whose earlier ones are
 evicted first). Each is cached under its page's hash, and taken where a hit resumes, just before
-that page ends, even inside an accepted path. `Runs.state_slot` takes it without a copy.
+that page ends, even inside an accepted path. `Pages` in `paged.py` finds its slot.
 """
 
 from collections.abc import Sequence

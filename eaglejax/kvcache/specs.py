@@ -14,9 +14,9 @@ from typing import Any, ClassVar, Protocol
 import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
-from jaxtyping import Array, Bool
 
 from eaglejax.mesh import MODEL, AnyMesh, axis_size, split_if_even
+from eaglejax.ops.recurrent.layout import HeadShape
 
 NO_SNAPSHOT = 0  # in the table of snapshots: slot 0 is always a sequence's own
 
@@ -137,36 +137,12 @@ class KVSpec:
         return path.compact(self, pools)
 
 
-class Rule(Protocol):
-    """The update rule of one head of a recurrent layer. It must be hashable.
-
-    States, weights, rows (each token's inputs) and traces are pytrees of its own. A *trace* is what
-    `read` saves of each token for `fold`, and is far smaller than a state.
-    """
-
-    @property
-    def state_shapes(self) -> Any:
-        """The shapes of a state. A sequence starts with zeros."""
-
-    @property
-    def trace_shapes(self) -> Any:
-        """The shapes of one token's trace."""
-
-    def read(
-        self, state: Any, weights: Any, rows: Any, ancestors: Bool[Array, "rows rows"]
-    ) -> tuple[Array, Any]:
-        """Return each token's output, given the state and its ancestors alone, and the trace."""
-
-    def fold(self, state: Any, trace: Any, path: Bool[Array, "rows"]) -> Any:
-        """Return the state after the tokens of `path`, each the child of the one before."""
-
-
 @dataclass(frozen=True)
 class StateSpec:
     """What one recurrent layer keeps for each sequence. Its pool is `[slots, heads, ...]`."""
 
     heads: int
-    rule: Rule
+    head: HeadShape
     is_draft: bool
     parts: int = 1  # as in `KVSpec`
 
@@ -189,17 +165,17 @@ class StateSpec:
         leading = sizes.sequences + sizes.snapshots, self.heads
         return jax.tree.map(
             lambda one: jax.ShapeDtypeStruct((*leading, *one.shape), one.dtype, sharding=sharding),
-            self.rule.state_shapes,
+            self.head.state,
         )
 
     @property
     def bytes_per_sequence(self) -> int:
-        return self.heads * _bytes(self.rule.state_shapes)
+        return self.heads * _bytes(self.head.state)
 
     @property
     def bytes_per_node(self) -> int:
         """The size of a tree node's trace, which is held from a pass until its commit."""
-        return self.heads * _bytes(self.rule.trace_shapes)
+        return self.heads * _bytes(self.head.trace)
 
     def commit(self, pending: list[Any], path: AcceptedPath) -> list[Any]:
         """Advance each state along its accepted path, from the root where the pass left it."""
@@ -209,8 +185,8 @@ class StateSpec:
 Spec = KVSpec | StateSpec
 
 
-def zeros(shapes: Any, *leading: int) -> Any:
-    return jax.tree.map(lambda one: jnp.zeros((*leading, *one.shape), one.dtype), shapes)
+def zeros(shapes: Any) -> Any:
+    return jax.tree.map(lambda one: jnp.zeros(one.shape, one.dtype), shapes)
 
 
 def _by_head(mesh: AnyMesh | None, parts: int) -> PartitionSpec:

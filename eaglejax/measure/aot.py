@@ -111,15 +111,14 @@ class AotEngine:
         self._tree = loaded.trees_for(replace(ACCELERATOR, timed_trees=()))[-1]
         hardware = Hardware(ACCELERATOR, [(kind.memory, 0)])
         self._capacity = capacity = fit_capacity(args, self._models, trees, hardware=hardware)
-        vocab_size, fewest = loaded.target.config.vocab_size, ACCELERATOR.fewest_step_tokens
-        self._inputs = StepInputs(capacity, trees[-1], vocab_size, fewest)
+        self._inputs = StepInputs.of(self._models, capacity, trees[-1], ACCELERATOR)
         self._settings = RoundSettings(
             trees[-1],
             args.attention_backend,
             ACCELERATOR.logit_rows,
             MAX_LOGPROBS,
             args.logprobs_mode,
-            ACCELERATOR.state_lanes,
+            ACCELERATOR.batches_states,
             graph_loops=True,
             fewest_tokens=ACCELERATOR.fewest_step_tokens,
         )
@@ -146,7 +145,7 @@ class AotEngine:
 
     def lower(self, step: Step, batch: int, tree: TreeShape | None = None) -> jax.stages.Lowered:
         """Lower the program that runs `batch` trees. They are the usual tree by default."""
-        size = self._inputs.size(batch, batch * (tree or self._tree).size)
+        size = self._inputs.size(batch, batch * (tree or self._tree).size, batch)
         arguments = self._models, self._settings, FlatState(self._buffers)
         with jax.sharding.use_abstract_mesh(self.abstract_mesh):
             return lower(step, size, *arguments, platform=self._kind.platform)
@@ -220,7 +219,7 @@ class AotEngine:
 
     def _steps(self, batch: int) -> tuple[Step, ...]:
         inputs = self._inputs
-        size = inputs.size(batch, batch * self._tree.size)
+        size = inputs.size(batch, batch * self._tree.size, batch)
         if size in inputs.round_sizes:
             return (ROUND,)
         return (PROPOSE, VERIFY) if size.drafting else (VERIFY,)

@@ -98,8 +98,8 @@ class RecurrentLayer(nnx.Module):
     ) -> tuple[Residual, Any]:
         x, normed = residual.with_norm(self.input_layernorm, self.dtype)
         recalled, memory = self.linear_attn(normed, attend, memory, x.dtype)
-        x += recalled
-        return Residual(x, self.mlp(self.post_attention_layernorm(x, self.dtype), x.dtype)), memory
+        x, normed = Residual(x, recalled).with_norm(self.post_attention_layernorm, self.dtype)
+        return Residual(x, self.mlp(normed, x.dtype)), memory
 
 
 class SandwichLayer(nnx.Module):

@@ -1,0 +1,62 @@
+"""Recurrent layers, through the real compiler for an H100. This needs no GPU."""
+
+import re
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+import yaml
+
+from eaglejax.compile.key import step_options
+from eaglejax.config import PLAIN
+from eaglejax.measure.aot import ROUND, VERIFY, AotEngine
+from eaglejax.measure.devices import accelerator
+from eaglejax.measure.hlo import Program
+from eaglejax.measure.shapes import abstract_setup
+from eaglejax.ops import selftest
+from eaglejax.ops.recurrent.layout import HeadShape
+from eaglejax.ops.recurrent.selftest import Case, in_kernels
+from eaglejax.presets import PRESETS, read_config
+
+
+def eight_layers(name, folder, card, **options):
+    preset = yaml.safe_load((PRESETS / f"{name}.yaml").read_text())
+    preset["shapes"]["target"]["text_config"]["num_hidden_layers"] = 8
+    (path := folder / "preset.yaml").write_text(yaml.dump(preset))
+    pair, args, _ = abstract_setup(str(path), read_config(str(path)).arguments | options)
+    return AotEngine(pair, args, accelerator("h100"), [card])
+
+
+@pytest.mark.parametrize("name", ["qwen3.5-0.8b", "qwen3.5-27b"])
+@pytest.mark.parametrize("batch", [1, 16])
+@pytest.mark.parametrize("tree", [PLAIN, None], ids=["plain", "trees"])
+def test_a_layer_takes_few_kernels_and_no_loop(name, batch, tree, tmp_path, card):
+    step = ROUND if (batch, tree) == (1, None) else VERIFY
+    report = eight_layers(name, tmp_path, card).compile(step, batch, 1024, tree)
+    layer = report.launches.layers["recurrent"]
+    assert len(layer) <= 22
+    assert {launch.kind for launch in layer} == {"small", "matmul"}
+    assert report.pools_in_place
+    assert not report.copies
+
+
+def test_temporaries_do_not_grow_with_the_context(tmp_path, card):
+    engines = (
+        eight_layers("qwen3.5-27b", tmp_path, card, max_model_len=length, max_num_seqs=16)
+        for length in (4096, 131_072)
+    )
+    short, long = (engine.compile(VERIFY, 16, 1024).temporary_bytes for engine in engines)
+    assert long < 1.05 * short
+
+
+@pytest.mark.parametrize("group", [1, 3])
+def test_the_self_test_compiles_with_no_spills(group, card, monkeypatch, capfd):
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
+    case = Case(HeadShape(group, 128, 128, 4, "bfloat16"))
+    placed = partial(jax.ShapeDtypeStruct, sharding=jax.sharding.SingleDeviceSharding(card))
+    arguments = jax.tree.map(lambda x: placed(x.shape, x.dtype), (np.int32(2), *case.arguments()))
+    for function, kernels in (case.reference, 0), (in_kernels, 2):
+        program = selftest._compiled(function, arguments, step_options("cuda", False))
+        assert Program(program.as_text()).kernels() == kernels
+    assert set(re.findall(r"(\d+) bytes spill", "".join(capfd.readouterr()))) == {"0"}
