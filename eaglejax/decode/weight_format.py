@@ -86,6 +86,11 @@ class Packing:
         platform = device.platform
         if name == STORED:
             return cls()
+        if name == TWELVE_BITS and platform == "tpu":
+            raise EaglejaxError(
+                f"a TPU has no kernel for weight_format={TWELVE_BITS!r}, and would unpack a whole "
+                f"matrix for each matmul: use {AUTO!r}, or quantization='int8' to save memory"
+            )
         if name == TWELVE_BITS:
             _check_bfloat16(target)
         is_narrow = target.config.dtype == "bfloat16"

@@ -54,6 +54,22 @@ def platform_primitive(
     return primitive
 
 
+def lower_on_one_device(
+    primitive: Primitive, platform: str, kernel: Callable[..., Any], partitioned: Callable[..., Any]
+) -> None:
+    """Lower to `kernel`, or in a program that XLA partitions to `partitioned`: a kernel cannot be.
+
+    `jit`'s own shardings show in no array's type, so lowering is the first place to see them.
+    """
+
+    def lower(context: Any, *arrays: Any, **params: Any) -> Any:
+        axes = context.module_context.axis_context
+        run = kernel if getattr(axes, "num_devices", 1) == 1 else partitioned  # none in `shard_map`
+        return mlir.lower_fun(run, primitive.multiple_results)(context, *arrays, **params)
+
+    mlir.register_lowering(primitive, lower, platform)
+
+
 def triton_unsupported_reason(platform: str, module: str) -> str | None:
     """Why the Triton kernel in `module` cannot run here on any arguments, or None if it can."""
     if platform == "cuda":

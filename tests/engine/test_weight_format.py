@@ -110,6 +110,12 @@ def test_other_devices_pack_nothing(platform, card, expected, monkeypatch):
     assert Packing.choose("auto", target, Device(platform, 2**40)) == expected
 
 
+def test_a_tpu_refuses_12_bits():
+    target = abstract(lambda _: narrow(tiny_target(dtype="bfloat16")))
+    with refused("a TPU has no kernel for weight_format='12bit'", "use 'auto'"):
+        Packing.choose("12bit", target, Device("tpu", 2**40))
+
+
 def test_matrices_stay_as_stored_if_padding_would_outweigh_the_gain(folder):
     with pretend_hopper(pads_freely=False):
         assert not packed_weights(load_models(EngineArgs(folder, None, "bfloat16")).target)

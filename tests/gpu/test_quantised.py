@@ -125,14 +125,14 @@ def test_the_kernels_trial_compiles(name, card):
 
     from eaglejax.compile.options import GPU_OPTIONS
     from eaglejax.ops import selftest
-    from eaglejax.ops.matmul import quantised_gpu
+    from eaglejax.ops.matmul import quantised_kernel
     from eaglejax.pallas import matmul_triton
     from tests.pallas.packed_cases import Format
 
     codes, group, zeros = FORMATS[name]
     x = jax.ShapeDtypeStruct((32, WIDTH), "bfloat16")
     weight = Format(codes, WIDTH, WIDTH, group, zeros).shapes()
-    case = quantised_gpu.Case.of(matmul_triton.Tiling.of(x, weight), x, weight, x.dtype)
+    case = quantised_kernel.Case.of(matmul_triton, x, weight, x.dtype)
     placed = partial(jax.ShapeDtypeStruct, sharding=jax.sharding.SingleDeviceSharding(card))
     arguments = jax.tree.map(lambda x: placed(x.shape, x.dtype), (np.int32(2), *case.arguments()))
     assert not Program(selftest._compiled(case.reference, arguments, {}).as_text()).kernels()

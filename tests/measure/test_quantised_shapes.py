@@ -103,4 +103,4 @@ def test_a_round_lowers(tmp_path, name, device, preset, quantization):
     engine = AotEngine(pair, options, accelerator(name), jax.devices()[:1])
     engine.abstract_mesh = mesh_of_one(device)
     texts = [engine.lower(*call).as_text() for call in engine.calls([1], context=1024)]
-    assert ('name = "packed_product"' in texts[-1]) == (name == "h100")
+    assert 'name = "packed_product"' in texts[-1]

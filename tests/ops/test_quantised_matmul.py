@@ -22,7 +22,7 @@ pytestmark = [
 slow = partial(pytest.param, marks=pytest.mark.exhaustive)
 
 A100, T4 = (jax.sharding.AbstractDevice(name, None, "gpu") for name in ("NVIDIA A100", "Tesla T4"))
-SIGNS = {"kernel": "triton", "unpacked": "optimization_barrier"}
+SIGNS = {"kernel": "packed_product", "unpacked": "optimization_barrier"}
 
 
 def lowered_form(device, weight, mesh=None, function=project):
@@ -43,8 +43,10 @@ def lowered_form(device, weight, mesh=None, function=project):
         (A100, Format(FP8, 64, 512, None), "kernel"),
         (A100, Format("int8", 64, 512, None), "fused"),
         (T4, Format(), "unpacked"),
-        (TPUS["v5e"], Format(zeros=True, order=True), "unpacked"),
-        (TPUS["v5e"], Format(group=None, zeros=True), "fused"),
+        (TPUS["v5e"], Format(zeros=True, order=True), "kernel"),
+        (TPUS["v5e"], Format("int8", group=None), "fused"),
+        (TPUS["v5e"], Format(group=8), "unpacked"),
+        slow(TPUS["v5e"], Format(group=None, zeros=True), "kernel"),
         slow(H100, Format("int8", group=32), "kernel"),
         slow(H100, Format("int8", 64, 512, None, zeros=True), "kernel"),
         slow(H100, Format("int8", inputs=200, group=None), "kernel"),
@@ -57,7 +59,7 @@ def lowered_form(device, weight, mesh=None, function=project):
 )
 def test_each_device_lowers_its_form(caplog, device, form, expected):
     assert lowered_form(device, form.shapes()) == expected
-    assert len(caplog.messages) == (device.platform == "gpu" and expected == "unpacked")
+    assert len(caplog.messages) == (expected == "unpacked")
 
 
 def test_a_jax_without_triton_unpacks(monkeypatch, caplog):

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.interpreters import mlir
 
 from eaglejax.cpu import native
 from eaglejax.ops import dispatch, moe, selftest
@@ -81,8 +80,8 @@ def install(monkeypatch, tmp_path):
 
     if not ON_GPU:
         monkeypatch.setattr(native, "available", lambda: False)  # or a verdict's key would build it
-        lowering = partial(kernel._lower, "cpu")
-        mlir.register_lowering(kernel._primitive, lowering, platform="cpu")
+        on_cpu = partial(kernel._run, "cpu")
+        dispatch.lower_on_one_device(kernel._primitive, "cpu", on_cpu, kernel._in_loop)
 
     def install(multiply):
         if not ON_GPU:

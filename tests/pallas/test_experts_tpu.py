@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental.pallas import tpu as pltpu
-from jax.interpreters import mlir
 
 from eaglejax.cpu import native
 from eaglejax.ops import dispatch, selftest
@@ -79,7 +78,8 @@ def test_it_serves_a_mixture_in_shard_map_if_it_passes_its_trial(
     monkeypatch.setattr(native, "available", lambda: False)  # or a verdict's key would build it
     monkeypatch.setattr(moe_tpu, "multiply", multiply)
     monkeypatch.setitem(kernel.KERNELS, "cpu", moe_tpu.__name__)
-    mlir.register_lowering(kernel._primitive, partial(kernel._lower, "cpu"), "cpu")
+    on_cpu = partial(kernel._run, "cpu")
+    dispatch.lower_on_one_device(kernel._primitive, "cpu", on_cpu, kernel._in_loop)
     for forget in (jax.clear_caches, selftest._test_matmul.cache_clear):
         forget()
         request.addfinalizer(forget)

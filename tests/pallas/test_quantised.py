@@ -11,8 +11,8 @@ from jax.interpreters import mlir
 
 from eaglejax.cpu import native
 from eaglejax.ops import dispatch, selftest
-from eaglejax.ops.matmul import project, quantised, quantised_gpu, quantised_xla
-from eaglejax.ops.matmul.quantised_gpu import gpu_matmul
+from eaglejax.ops.matmul import project, quantised, quantised_kernel, quantised_xla
+from eaglejax.ops.matmul.quantised_kernel import kernel_matmul
 from eaglejax.ops.moe import run_experts
 from eaglejax.pallas import matmul_triton
 from tests.pallas.cases import ON_GPU
@@ -85,8 +85,9 @@ def install(monkeypatch, tmp_path):
         pytest.skip("the real kernel is tried there")
     monkeypatch.setenv("EAGLEJAX_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(native, "available", lambda: False)  # or a verdict's key would build it
-    lowering = mlir.lower_fun(partial(quantised_gpu._multiply, "cpu"), multiple_results=False)
-    mlir.register_lowering(quantised_gpu._primitive, lowering, platform="cpu")
+    monkeypatch.setattr(quantised_kernel, "KERNELS", {"cpu": quantised_kernel.TRITON})
+    lowering = mlir.lower_fun(partial(quantised_kernel._multiply, "cpu"), multiple_results=False)
+    mlir.register_lowering(quantised_kernel._primitive, lowering, platform="cpu")
 
     def install(multiply):
         calls = []
@@ -105,7 +106,7 @@ def install(monkeypatch, tmp_path):
 
 def check_product(form, dtype="float32"):
     (weight, matrix), x = form.random(), inputs(3, form.inputs, dtype=dtype)
-    y = jax.jit(lambda *operands: gpu_matmul(*operands, "float32"))(x, weight)
+    y = jax.jit(lambda *operands: kernel_matmul(*operands, "float32"))(x, weight)
     np.testing.assert_allclose(
         y, np.float64(x) @ matrix.T, atol=4 * float(jnp.finfo(dtype).eps) + 1e-5
     )
@@ -165,7 +166,7 @@ def test_a_wrong_kernel_gives_way_to_xla_and_is_remembered(install, caplog, kern
 @pytest.fixture
 def as_on_a_gpu(install, monkeypatch):
     """`project` takes a GPU's branch."""
-    gpu_branch = partial(quantised._each, quantised._on_gpu)
+    gpu_branch = partial(quantised._each, quantised._by_kernel)
     monkeypatch.setattr(quantised, "_on_cpu", gpu_branch)
     jax.clear_caches()
     calls = install(KERNEL)

@@ -12,13 +12,12 @@ from eaglejax.cpu import matmul as cpu
 from eaglejax.cpu.matmul import Outputs, Rows
 from eaglejax.mesh import is_unsharded
 from eaglejax.ops.matmul.dense import is_on_one_device, with_vmap
-from eaglejax.ops.matmul.quantised_gpu import GPUS, gpu_matmul
+from eaglejax.ops.matmul.quantised_kernel import KERNELS, kernel_matmul
 from eaglejax.ops.matmul.quantised_xla import (
     Output,
     by_copy,
-    fused,
     in_fp8,
-    unpacked,
+    in_xla,
     unpacked_on_cpu,
 )
 from eaglejax.quantised import QuantisedWeight
@@ -35,9 +34,9 @@ def quantised_matmul(dtype: DTypeLike, x: Rows, *weights: QuantisedWeight) -> Ou
     """`x @ w.T` as `dtype` for each weight."""
     if math.prod(x.shape[:-1]) > MEMORY_BOUND_TOKENS and all(w.fp8_inputs for w in weights):
         return _each(in_fp8, dtype, x, *weights)
-    on_gpus = dict.fromkeys(GPUS, partial(_each, _on_gpu, dtype))
-    on_cpu, default = partial(_on_cpu, dtype), partial(_each, _in_xla, dtype)
-    return lax.platform_dependent(x, *weights, cpu=on_cpu, **on_gpus, default=default)
+    kernels = dict.fromkeys(KERNELS, partial(_each, _by_kernel, dtype))
+    on_cpu, default = partial(_on_cpu, dtype), partial(_each, in_xla, dtype)
+    return lax.platform_dependent(x, *weights, cpu=on_cpu, **kernels, default=default)
 
 
 @quantised_matmul.defjvp
@@ -61,10 +60,6 @@ def _on_cpu(dtype: DTypeLike, x: Rows, *weights: QuantisedWeight) -> Outputs:
     return tuple(y.astype(dtype) for y in packed_on_cpu(x, *weights))
 
 
-def _on_gpu(x: Rows, weight: QuantisedWeight, dtype: DTypeLike) -> Output:
+def _by_kernel(x: Rows, weight: QuantisedWeight, dtype: DTypeLike) -> Output:
     # XLA can partition its own dot, but would gather the operands of a kernel.
-    return (gpu_matmul if is_unsharded((x, weight)) and x.size else _in_xla)(x, weight, dtype)
-
-
-def _in_xla(x: Rows, weight: QuantisedWeight, dtype: DTypeLike) -> Output:
-    return (fused if weight.scales.shape[-1] == 1 else unpacked)(x, weight, dtype)
+    return (kernel_matmul if is_unsharded((x, weight)) and x.size else in_xla)(x, weight, dtype)

@@ -59,6 +59,11 @@ def fused(x: Rows, weight: QuantisedWeight, dtype: DTypeLike) -> Output:
     return (sums * weight.scales[:, 0].astype(jnp.float32)).astype(dtype)
 
 
+def in_xla(x: Rows, weight: QuantisedWeight, dtype: DTypeLike) -> Output:
+    """Multiply in the form that suits the weight's scales."""
+    return (fused if weight.scales.shape[-1] == 1 else unpacked)(x, weight, dtype)
+
+
 def in_fp8(x: Rows, weight: QuantisedWeight, dtype: DTypeLike) -> Output:
     """Round each token to FP8, and multiply codes by codes. The weight has one scale for each row.
 

@@ -13,12 +13,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.interpreters import batching, mlir
+from jax.interpreters import batching
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int32
 
 from eaglejax.ops import selftest
-from eaglejax.ops.dispatch import platform_primitive, triton_unsupported_reason, warn_once
+from eaglejax.ops.dispatch import (
+    lower_on_one_device,
+    platform_primitive,
+    triton_unsupported_reason,
+    warn_once,
+)
 from eaglejax.ops.numerics import ACTIVATIONS, branch_dtype
 from eaglejax.quantised import QuantisedWeight
 
@@ -136,17 +141,7 @@ def _batched(arrays: tuple, axes: tuple, **params: Any) -> tuple[Array, int]:
     return jax.vmap(partial(_in_loop, **params), tuple(axes))(*arrays), 0
 
 
-def _lower(platform: str, context: Any, *arrays: Any, **params: Any) -> Any:
-    """Lower to the kernel on one device, and else to the loop: a TPU cannot partition a kernel.
-
-    `jit`'s own shardings show in no array's type, so this is the first place to see them.
-    """
-    devices = getattr(context.module_context.axis_context, "num_devices", 1)  # none in `shard_map`
-    run = partial(_run, platform) if devices == 1 else _in_loop
-    return mlir.lower_fun(run, multiple_results=False)(context, *arrays, **params)
-
-
 _primitive = platform_primitive("experts", _result, {None: _in_loop})
 for _platform in KERNELS:
-    mlir.register_lowering(_primitive, partial(_lower, _platform), _platform)
+    lower_on_one_device(_primitive, _platform, partial(_run, _platform), _in_loop)
 batching.primitive_batchers[_primitive] = _batched
