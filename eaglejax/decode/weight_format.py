@@ -15,7 +15,14 @@ from eaglejax.decode.setup import local_device
 from eaglejax.decode.state import Models
 from eaglejax.errors import EaglejaxError, unknown_name
 from eaglejax.kvcache.specs import Spec
-from eaglejax.models.packing import Dense, Prepare, matrix_groups, pack_matrices, round_matrices
+from eaglejax.models.packing import (
+    Dense,
+    Prepare,
+    matrix_groups,
+    pack_matrices,
+    round_matrices,
+    split_expansions,
+)
 from eaglejax.models.sharding import bytes_on_each_device
 from eaglejax.models.target import Target
 from eaglejax.ops import dispatch
@@ -79,6 +86,7 @@ class Packing:
     forces_12_bits: bool = False  # whatever the device and the shapes
     keeps_stored: bool = False  # bfloat16 matrices stay beside their 12 bits, for large steps
     rounds_head: bool = False
+    splits_expansions: bool = False  # latent attention's `kv_b_proj`
 
     @classmethod
     def choose(cls, name: str, target: Target, device: Device, kv_bytes: int = 0) -> "Packing":
@@ -101,9 +109,8 @@ class Packing:
         has_room = device.holds_two_copies(target, kv_bytes)
         if not has_room and any(map(_has_fp8_inputs, _matrices(target))):
             has_kernel = False  # their large steps need the stored copy
-        return cls(
-            has_kernel, name == TWELVE_BITS, has_kernel and has_room, is_narrow and reads_int8
-        )
+        choices = has_kernel, name == TWELVE_BITS, has_kernel and has_room, is_narrow and reads_int8
+        return cls(*choices, splits_expansions=_splits_expansions(target, device))
 
     @property
     def packs(self) -> bool:
@@ -114,6 +121,9 @@ class Packing:
         if self.rounds_head and head is not None:
             _copy_output_layer(head, target)
             round_matrices(head, prepare)
+        if self.splits_expansions:
+            for model in filter(None, (target, head)):
+                split_expansions(model, target.config.dtype, prepare)
         if self.packs:
             for model in filter(None, (target, head)):
                 pack_matrices(model, self._wants, self._keeps, prepare)
@@ -153,7 +163,7 @@ def packing_for_call(name: str, models: Models, new_tokens: int, kv_tokens: int)
     head_copy = bytes_on_each_device((models.drafter, models.target.output_layer))
     needed = bytes_on_each_device(models) + head_copy + kv_bytes
     if new_tokens < REPAYING_TOKENS or needed > MOST_ROOM * device.room:
-        return Packing()
+        return Packing(splits_expansions=_splits_expansions(models.target, device))
     packing = Packing.choose(name, models.target, device, kv_bytes)
     return replace(packing, has_kernel=packing.keeps_stored)
 
@@ -168,6 +178,11 @@ def _has_streaming_kernel() -> bool:
     if reason and dispatch.gpu_card()[1] == dispatch.HOPPER_CAPABILITY:
         dispatch.warn_once(f"weights stay as they are stored, which is slower: {reason}")
     return reason is None
+
+
+def _splits_expansions(target: Target, device: Device) -> bool:
+    """A CPU reads `kv_b_proj` as it is stored, one head at a time."""
+    return device.platform != "cpu" and any(layer.latent for layer in target.config.layers)
 
 
 def _matrices(target: Target) -> list[Plain]:

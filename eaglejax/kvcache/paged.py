@@ -27,6 +27,7 @@ from eaglejax.kvcache.specs import NO_SNAPSHOT, KVSpec, PoolSizes, Spec, StateSp
 from eaglejax.mesh import always_compiled, maybe_shard_map, mesh_of
 from eaglejax.ops import recurrent
 from eaglejax.ops.attention import paged_attention
+from eaglejax.ops.attention.latent import LatentQueries, latent_attention
 from eaglejax.ops.attention.layout import (
     AttentionMetadata,
     Moves,
@@ -242,6 +243,13 @@ class PagedAttend:
         return norm_rope_attention(
             *arguments, scale=spec.head_size**-0.5, backend=self.pages.backend
         )
+
+    def latent(
+        self, spec: KVSpec, memory: Pool, queries: LatentQueries, k: Array, v: Array
+    ) -> tuple[Array, Pool]:
+        """Write latent attention's rows, attend, and return each head's own values."""
+        pool, metadata = self.keep(spec, memory, k, v), self._metadata(spec.window)
+        return latent_attention(queries, pool, metadata, self.pages.backend), pool
 
     def keep(self, spec: KVSpec, memory: Pool, k: Array, v: Array) -> Pool:
         return write_rows(memory, *self._places(spec), k, v[..., :0] if spec.values_in_keys else v)

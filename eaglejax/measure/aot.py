@@ -38,6 +38,7 @@ from eaglejax.measure.launches import (
 from eaglejax.mesh import MODEL
 from eaglejax.models.config import LayerConfig
 from eaglejax.models.deltanet import Dynamics
+from eaglejax.models.mla import latent_layers
 from eaglejax.models.sharding import bytes_on_each_device, place
 from eaglejax.ops.matmul.streaming_weight import StreamingWeight
 from eaglejax.quantised import QuantisedWeight
@@ -103,6 +104,8 @@ class AotEngine:
             self._replicated = NamedSharding(self._mesh, jax.P())
             target, head = place((target, head), self._mesh)
         target, head = self._placed_model((target, head))
+        for layer in latent_layers((target, head)):
+            layer.pad_rows_for(kind.platform)
         with jax.sharding.use_abstract_mesh(self.abstract_mesh):
             placed = replace(loaded, target=target, head=head)
             self._loaded = prepared(placed, args, Device(kind.platform, kind.memory))

@@ -19,6 +19,7 @@ from eaglejax.models.config import LayerConfig
 from eaglejax.models.layers import Branch, Input, Linear, OutDtype, RMSNorm, project_all
 from eaglejax.models.rope import Rotation
 from eaglejax.models.sharding import INPUTS, OUTPUTS, Split
+from eaglejax.ops.attention.latent import padded
 from eaglejax.ops.attention.norm_rope import Heads, HeadSettings, NormRope
 from eaglejax.ops.matmul.streaming_weight import is_streaming
 
@@ -137,13 +138,8 @@ def attend_causally(
     dtype = jnp.float32 if q.dtype == jnp.float16 else q.dtype
     # JAX wants one width for all three. Zeros change neither a score nor a result.
     head_size, value_size = q.shape[-1], memory[1].shape[-1]
-    operands = (_widened(x.astype(dtype), max(head_size, value_size)) for x in (q, *memory))
+    operands = (padded(x.astype(dtype), max(head_size, value_size)) for x in (q, *memory))
     attend = partial(jax.nn.dot_product_attention, mask=mask[None, None], scale=head_size**-0.5)
     with jax.default_matmul_precision("highest" if q.dtype == jnp.float32 else "default"):
         attended = attend(*operands)
     return attended[..., :value_size].astype(q.dtype), memory
-
-
-def _widened(x: Array, width: int) -> Array:
-    missing = width - x.shape[-1]
-    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, missing)]) if missing else x

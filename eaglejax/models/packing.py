@@ -20,7 +20,9 @@ from jaxtyping import Array, Float
 
 from eaglejax.mesh import MODEL, AnyMesh, maybe_shard_map, mesh_of
 from eaglejax.models.layers import Linear
+from eaglejax.models.mla import latent_layers
 from eaglejax.models.sharding import place, put, shard_shape, weight_specs
+from eaglejax.ops.matmul.per_head import split_rows
 from eaglejax.ops.matmul.streaming_weight import (
     STEP,
     Format,
@@ -137,6 +139,18 @@ def round_matrices(model: nnx.Module, prepare: Prepare) -> None:
             if isinstance(weight, Dense):
                 layer.weight.set_value(_computed(_to_int8, weight, P()))
                 move([layer], mesh)
+
+
+def split_expansions(model: nnx.Module, dtype: str, prepare: Prepare) -> None:
+    """Give latent attention's `kv_b_proj` the form that its two matmuls read without a copy."""
+    for attention in latent_layers(model):
+        layer, heads = attention.kv_b_proj, attention.config.heads
+        if isinstance(layer.weight.get_value(), Dense | QuantisedWeight):
+            prepare([layer])
+            mesh, runs = mesh_of(layer), (layer.key_rows, layer.value_rows)
+            split = partial(split_rows, runs=runs, heads=heads, dtype=dtype)
+            layer.weight.set_value(_computed(split, layer.weight.get_value(), P()))
+            move([layer], mesh)
 
 
 @jax.jit

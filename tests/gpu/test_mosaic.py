@@ -74,7 +74,8 @@ def test_two_programs_fit_on_a_multiprocessor(compile_kernel, monkeypatch, tmp_p
 
 
 @pytest.mark.parametrize("kernel", ["gpu", "mosaic"])
-def test_each_kernels_trial_compiles(kernel, card):
+@pytest.mark.parametrize("is_latent", [False, True])
+def test_each_kernels_trial_compiles(kernel, is_latent, card):
     """With the engine's options. Otherwise every start on a real card would fall back."""
     import jax
 
@@ -85,8 +86,9 @@ def test_each_kernels_trial_compiles(kernel, card):
     from eaglejax.ops.attention.selftest import AttentionShape, _scaled, selftest_cases
 
     placed = partial(jax.ShapeDtypeStruct, sharding=jax.sharding.SingleDeviceSharding(card))
-    reference, attend = _scaled(xla.attend), _scaled(kernel_attend(kernel))
-    for case in selftest_cases(AttentionShape(32, 8, 128, "bfloat16", 128, 32)):
+    sizes, value_size = ((20, 1, 576), 512) if is_latent else ((32, 8, 128), None)
+    reference, attend = (_scaled(each, value_size) for each in (xla.attend, kernel_attend(kernel)))
+    for case in selftest_cases(AttentionShape(*sizes, "bfloat16", 128, 32, value_size)):
         arguments = jax.tree.map(lambda x: placed(x.shape, x.dtype), (np.int32(2), *case))
         assert not Program(selftest._compiled(reference, arguments, {}).as_text()).kernels()
         program = selftest._compiled(

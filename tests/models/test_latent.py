@@ -13,10 +13,12 @@ from safetensors.numpy import load_file
 import eaglejax
 from eaglejax.checkpoint.families import target_config
 from eaglejax.checkpoint.weights import named_variables
+from eaglejax.decode import weight_format
 from eaglejax.models.attention import attend_causally
 from eaglejax.models.decoder import rotations
 from eaglejax.models.mla import LatentAttention
 from eaglejax.models.target import Target
+from eaglejax.ops.matmul.per_head import SplitRows
 from eaglejax.quantised import QuantisedWeight
 from tests.checkpoint.test_lora import factors, write_adapter
 from tests.models.folders import assert_same
@@ -53,10 +55,11 @@ def loaded(tmp_path_factory):
     return load
 
 
-def assert_engine_matches(model, folder, speculation, dtype="float32", **options):
+def assert_engine_matches(model, folder, speculation, dtype="float32", prepare=id, **options):
     prompt, params = PROMPTS[0].tolist(), eaglejax.SamplingParams(temperature=0, max_tokens=NEW)
     options |= {"max_num_seqs": 1, "max_num_batched_tokens": 8, "block_size": 4}
     with eaglejax.LLM(folder, speculation, dtype, **options) as llm:
+        prepare(llm)
         tokens = list(llm.generate([{"prompt_token_ids": prompt}], params)[0].outputs[0].token_ids)
     expected = reference_logits(model, [prompt + tokens])[0, -NEW - 1 : -1].argmax(-1)
     assert tokens == expected.tolist()
@@ -103,6 +106,29 @@ def test_16_bit_arithmetic_stays_close(dtype, tolerance, loaded):
     text = np.concatenate([PROMPTS[0], out.tokens[0]])
     expected = reference_logits(model, text[None])[0, -NEW - 1 : -1].log_softmax(-1).numpy()
     np.testing.assert_allclose(out.logprobs[0], expected[range(NEW), text[-NEW:]], atol=tolerance)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("backend", ["tpu", exhaustive("gpu")])
+def test_an_accelerators_engine_decodes_and_takes_new_weights(backend, tmp_path, monkeypatch):
+    """With its kernel, a TPU's padded rows, and the quantised `kv_b_proj` cut at load."""
+    monkeypatch.setattr(weight_format, "_splits_expansions", lambda *_: True)
+    pad_rows_for = LatentAttention.pad_rows_for
+    monkeypatch.setattr(LatentAttention, "pad_rows_for", lambda x, _: pad_rows_for(x, backend))
+    folder, model = write_quantised(tmp_path, case=DENSE)
+
+    def update(llm):
+        target = llm._loaded.target
+        assert target.kv_specs[0].head_size == {"tpu": 128, "gpu": 24}[backend]
+        assert isinstance(target.layers[0].self_attn.kv_b_proj.weight[...], SplitRows)
+        new = eaglejax.load_target(folder, "float32")
+        matrix = new.layers[0].self_attn.kv_b_proj.weight
+        matrix.set_value(replace(matrix[...], scales=-matrix[...].scales))
+        model.model.layers[0].self_attn.kv_b_proj.weight *= -1
+        llm.update_weights(target=new)
+
+    speculation = {"method": "ngram", "num_speculative_tokens": 2}
+    assert_engine_matches(model, folder, speculation, prepare=update, attention_backend=backend)
 
 
 def test_a_draft_layer_says_so_and_extends_without_its_queries():

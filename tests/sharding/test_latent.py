@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import eaglejax
+from eaglejax.decode import weight_format
 from eaglejax.kvcache.specs import PoolSizes
 from eaglejax.measure.shapes import abstract_setup
 from eaglejax.models.sharding import bytes_on_each_device, place, unsplit
@@ -79,7 +80,9 @@ def test_block_fp8_is_split_by_head_inside_its_blocks(tmp_path):
 
 
 @pytest.mark.exhaustive
-def test_the_engine_decodes_block_fp8(tmp_path):
+@pytest.mark.parametrize("as_an_accelerator", [False, True])
+def test_the_engine_decodes_block_fp8(tmp_path, monkeypatch, as_an_accelerator):
+    monkeypatch.setattr(weight_format, "_splits_expansions", lambda *_: as_an_accelerator)
     folder, model = write_quantised(tmp_path)
     prompt, params = PROMPTS[0].tolist(), eaglejax.SamplingParams(temperature=0, max_tokens=NEW)
     lookup = {"method": "ngram", "num_speculative_tokens": 2}

@@ -91,7 +91,7 @@ def kernel_on(
     """
 
     def why_not(kernel: str) -> str | None:
-        return _unsupported_reason(kernel, platform, q, pool, metadata, value_size)
+        return unsupported_reason(kernel, platform, q, pool, metadata, value_size)
 
     own = PLATFORM_KERNELS.get(platform, ())
     if backend in AUTOMATIC:
@@ -131,7 +131,7 @@ def _attend_natively(
     return cpu.attend(q, pool, **vars(metadata), scale=scale, value_size=value_size)
 
 
-def _unsupported_reason(
+def unsupported_reason(
     kernel: str,
     platform: str,
     q: Array,
@@ -139,6 +139,7 @@ def _unsupported_reason(
     metadata: AttentionMetadata,
     value_size: int | None,
 ) -> str | None:
+    """Why `kernel` cannot run on these shapes, if it cannot."""
     if reason := _import_error(kernel):
         return reason
     module = import_kernel(kernel)

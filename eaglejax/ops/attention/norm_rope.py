@@ -41,8 +41,7 @@ class NormRope:
         normed = self._norm(q, self.q_weight)
         if self.settings.query_gain is not None:
             normed = normed.astype(jnp.float32) * self.settings.query_gain
-        q = rotate_half(normed, self.cos, self.sin).astype(q.dtype)
-        return jnp.where(jnp.isinf(q), jnp.nan, q)  # scores of -inf would hide an overflow
+        return infinity_to_nan(rotate_half(normed, self.cos, self.sin).astype(q.dtype))
 
     def keys_and_values(self, k: Heads, v: Heads) -> tuple[Heads, Heads]:
         if self.settings.value_norm:
@@ -62,6 +61,11 @@ def rotate_half(x: Heads, cos: Angles, sin: Angles) -> Heads:
     first, second, *unpaired = jnp.split(x, cuts, axis=-1)
     halves = first * cos - second * sin, second * cos + first * sin
     return jnp.concatenate([*halves, *unpaired], axis=-1).astype(x.dtype)
+
+
+def infinity_to_nan(x: Heads) -> Heads:
+    """Keep an overflow visible: a score of minus infinity would hide it."""
+    return jnp.where(jnp.isinf(x), jnp.nan, x)
 
 
 def isolate_overflow(keys: Heads, values: Heads) -> tuple[Heads, Heads]:

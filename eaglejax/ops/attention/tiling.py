@@ -10,7 +10,7 @@ a long context fill the device. A kernel attends to each split alone, and XLA me
 
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,9 @@ Index = Int32[Array, ""]
 # then the words of ancestor bits.
 RowMasks = Int32[Array, "rows fields"]
 FIRST_VISIBLE, TREE_START, FIRST_WORD = range(3)
+# A GPU kernel's result, `[tokens, heads, value_size]`. If it is asked `with_totals`, a pair of that
+# and the logarithm of each softmax's total, `[tokens, heads]`.
+Attended = Any
 
 MASKED = -1e30  # finite, because a row that has seen nothing yet must not compute inf - inf
 BUSY_PROGRAMS = 256  # about two for each multiprocessor of a large GPU
@@ -230,7 +233,8 @@ class Splits:
         results: Float32[Array, "kv_heads rows room width"],
         q: Array,
         metadata: AttentionMetadata,
-    ) -> Float[Array, "tokens heads width"]:
+        with_totals: bool = False,
+    ) -> Attended:
         """Average the splits' results by their softmax totals, in the order and dtype of `q`.
 
         Padding, and splits past `count`, may hold anything. With the axes and the operations in
@@ -240,7 +244,11 @@ class Splits:
         written = _is_live(metadata) & (jnp.arange(self.room) < self.count)
         if self.room > 1:
             results *= jax.nn.softmax(jnp.where(written, log_totals, MASKED))[..., None]
-        return _tokens_first(jnp.where(written[..., None], results, 0).sum(-2), q)
+        merged = _tokens_first(jnp.where(written[..., None], results, 0).sum(-2), q)
+        if not with_totals:
+            return merged
+        log_total = jax.nn.logsumexp(jnp.where(written, log_totals, MASKED), -1)
+        return merged, log_total.swapaxes(0, 1).reshape(q.shape[:2])
 
 
 def nth_job(index: Index, kv_heads: int, splits: Index) -> tuple[Index, Index, Index]:

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 
 from eaglejax.ops.attention.layout import AttentionMetadata, Places, Pool, Widths
 from eaglejax.ops.attention.norm_rope import Heads, NormRope
-from eaglejax.ops.attention.tiling import Splits, masks_and_tiles, tokens_to_rows
+from eaglejax.ops.attention.tiling import Attended, Splits, masks_and_tiles, tokens_to_rows
 from eaglejax.pallas.attention import mosaic_kernel
 from eaglejax.pallas.attention.mosaic_jobs import (
     BLOCK_ROWS,
@@ -64,13 +64,16 @@ def attend(
     scale: float,
     interpret: Any = False,
     value_size: int | None = None,
-) -> Float[Array, "tokens heads value_size"]:
+    with_totals: bool = False,
+) -> Attended:
     """Run the kernel. `interpret` is a flag, or the interpreter's parameters."""
     if interpret is True:
-        like = jax.ShapeDtypeStruct((*q.shape[:2], value_size or q.shape[2]), q.dtype)
-        return interpreted(attend, like, q, pool, metadata, scale=scale, value_size=value_size)
+        values = jax.ShapeDtypeStruct((*q.shape[:2], value_size or q.shape[2]), q.dtype)
+        like = (values, jax.ShapeDtypeStruct(q.shape[:2], jnp.float32)) if with_totals else values
+        options = {"scale": scale, "value_size": value_size, "with_totals": with_totals}
+        return interpreted(attend, like, q, pool, metadata, **options)
     rows = tokens_to_rows(q, pool.shape[1], BLOCK_ROWS)
-    return _attend_rows(rows, q, pool, metadata, scale, interpret, value_size)
+    return _attend_rows(rows, q, pool, metadata, scale, interpret, value_size, with_totals)
 
 
 def norm_rope_attend(
@@ -98,7 +101,8 @@ def _attend_rows(
     scale: float,
     interpret: Any,
     value_size: int | None = None,
-) -> Heads:
+    with_totals: bool = False,
+) -> Attended:
     """Attend with these rows. `q` only gives the result's shape and dtype."""
     _, kv_heads, page_size, _ = pool.shape
     group, widths = q.shape[1] // kv_heads, Widths.of(q, pool, value_size)
@@ -110,7 +114,7 @@ def _attend_rows(
     plan = join_plan(tiles, find_spans(tiles, metadata, group, BLOCK_SLOTS), splits.count)
     inputs = Inputs(plan, metadata.page_table, rows, masks.T, pool)
     parts = _attend_splits(inputs, q.shape, widths, splits.room, scale, interpret)
-    return splits.merge(*parts, q, metadata)
+    return splits.merge(*parts, q, metadata, with_totals)
 
 
 def _attend_splits(

@@ -20,6 +20,7 @@ from eaglejax.ops.attention.layout import AttentionMetadata, Pool, Widths
 from eaglejax.ops.attention.tiling import (
     FIRST_VISIBLE,
     TREE_START,
+    Attended,
     Softmax,
     Splits,
     Tiles,
@@ -59,7 +60,8 @@ def attend(
     scale: float,
     interpret: bool = False,
     value_size: int | None = None,
-) -> Float[Array, "tokens heads value_size"]:
+    with_totals: bool = False,
+) -> Attended:
     (tokens, heads, _), widths = q.shape, Widths.of(q, pool, value_size)
     _, kv_heads, page_size, _ = pool.shape
     block_slots = _block_size(2 * BLOCK_BYTES // (widths.row * q.dtype.itemsize))
@@ -81,7 +83,7 @@ def attend(
         interpret=interpret,
         name="paged_tree_attention",
     )(tiles, splits.count, metadata.page_table, rows, masks, pool)
-    return splits.merge(log_totals, results, q, metadata)
+    return splits.merge(log_totals, results, q, metadata, with_totals)
 
 
 def _block_size(wanted: int) -> int:
