@@ -305,6 +305,9 @@ def _spare_bytes(args: EngineArgs, models: Models, demand: Demand, hardware: Har
     temporaries = 4 * (2 * step_tokens * widest + max(verified, drafted))
     nodes = min(step_tokens, demand.sequences * demand.largest.size)
     temporaries += nodes * sum(spec.bytes_per_node for spec in _own_specs(models))
+    one_layer = max(spec.bytes_per_sequence for spec in _own_specs(models))
+    batched = demand.sequences if hardware.defaults.batches_states else 1
+    temporaries += 2 * batched * one_layer  # its states, as loaded and as advanced
     weights, share = bytes_on_each_device(models), args.gpu_memory_utilization
     return min(
         int(min(share * total - weights, max(share, FULLEST) * total - in_use)) - temporaries

@@ -316,7 +316,14 @@ def _move(spec: KVSpec, pools: list[Pool], moves: Moves, pages: Pages) -> list[P
 def _fold(
     spec: StateSpec, pending: list[recurrent.Pending], plan: CommitPlan, pages: Pages
 ) -> list[States]:
-    return [recurrent.commit(layer, plan, pages.backend) for layer in pending]
+    pools = []
+    for layer in pending:
+        # One after another, or XLA would hold all layers' states at once.
+        pool, plan = jax.lax.optimization_barrier(
+            (recurrent.commit(layer, plan, pages.backend), plan)
+        )
+        pools.append(pool)
+    return pools
 
 
 def _commit(commit: Any, spec: Spec, group: list[Any], *shared: Any) -> list[Any]:

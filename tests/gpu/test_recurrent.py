@@ -41,6 +41,19 @@ def test_a_layer_takes_few_kernels_and_no_loop(name, batch, tree, tmp_path, card
     assert not report.copies
 
 
+@pytest.mark.parametrize("batch", [1, 16])
+@pytest.mark.parametrize("tree", [PLAIN, None], ids=["plain", "trees"])
+def test_plain_jax_copies_no_pool_and_holds_few_states_at_once(batch, tree, tmp_path, card):
+    step = ROUND if (batch, tree) == (1, None) else VERIFY
+    engine = eight_layers("qwen3.5-27b", tmp_path, card, attention_backend="gpu")
+    report = engine.compile(step, batch, 1024, tree)
+    assert not report.copies
+    if tree == PLAIN:
+        assert "loop" not in {launch.kind for launch in report.launches.layers["recurrent"]}
+    if (batch, tree) == (16, PLAIN):  # there are six layers, whose states are 3 MiB each
+        assert report.temporary_bytes < 3 * batch * 3 * 2**20
+
+
 def test_temporaries_do_not_grow_with_the_context(tmp_path, card):
     engines = (
         eight_layers("qwen3.5-27b", tmp_path, card, max_model_len=length, max_num_seqs=16)

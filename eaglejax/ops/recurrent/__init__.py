@@ -16,7 +16,7 @@ from eaglejax.ops.attention import backends
 from eaglejax.ops.dispatch import platform_primitive
 from eaglejax.ops.recurrent import xla
 from eaglejax.ops.recurrent.layout import HeadShape, Inputs, Outputs, Rows, States, Trace
-from eaglejax.ops.recurrent.plan import NO_SLOT, CommitPlan, PassPlan
+from eaglejax.ops.recurrent.plan import CommitPlan, PassPlan
 from eaglejax.ops.recurrent.selftest import kernel_module, kernels_work
 
 
@@ -29,10 +29,12 @@ class Pending(NamedTuple):
 
 def earlier_inputs(pool: States, inputs: Inputs, plan: PassPlan) -> Iterator[Inputs]:
     """Yield the convolution's inputs before each token, oldest first, along the token's path."""
-    slots, is_new = jnp.maximum(plan.first_slots, 0), plan.first_slots == NO_SLOT
-    for rows in plan.earlier.T:
-        saved = jnp.where(is_new[:, None, None], 0, pool.recent[slots, :, jnp.minimum(rows, -1)])
-        yield jnp.where((rows < 0)[:, None, None], saved, inputs[jnp.maximum(rows, 0)])
+    recent = xla.load(pool.recent, plan.first_slots)
+    for rows in plan.earlier.T[..., None, None]:
+        earlier = inputs[jnp.maximum(rows[:, 0, 0], 0)]
+        for back in range(1, recent.shape[2] + 1):
+            earlier = jnp.where(rows == -back, recent[:, :, -back], earlier)
+        yield earlier
 
 
 @partial(jax.jit, static_argnames="backend")

@@ -226,9 +226,11 @@ def _runs(step: Step) -> Runs:
 
 def _sized(step: Step, most: int) -> tuple[int, int]:
     """Size a list of up to `most` trees or paths, and choose how many XLA takes at once."""
-    at_once = most if step.limits.is_batched else 1
-    if step.limits.has_prompts:
-        at_once = max(min(at_once, len(step.sequence) // TOKENS_FOR_A_TREE, MOST_AT_ONCE), 1)
+    if not step.limits.is_batched:
+        return max(most, 2), 1  # always a loop: outside one, a CPU would rewrite the whole pool
+    if not step.limits.has_prompts:
+        return most, most
+    at_once = max(min(most, len(step.sequence) // TOKENS_FOR_A_TREE, MOST_AT_ONCE), 1)
     return most + -most % at_once, at_once
 
 

@@ -24,6 +24,8 @@ def run_pass(
     pool: States, inputs: Inputs, rows: Rows, plan: PassPlan
 ) -> tuple[States, Outputs, Outputs]:
     """Return the pool, each row's output, and each node's update."""
+    # Without the two barriers, XLA would load all layers' states first, and store them all last.
+    pool, inputs = lax.optimization_barrier((pool, inputs))
     outputs = updates = jnp.zeros_like(rows.values)
     if plan.chunks is not None:
         pool, outputs = _prefill(pool, outputs, inputs, rows, plan.chunks)
@@ -39,7 +41,8 @@ def run_pass(
         trace = Trace(inputs[trees.rows], own.keys, own.log_decay, new)
         return _advance(pool, states, trace, trees), outputs, updates
 
-    return _in_batches(read_trees, (pool, outputs, updates), plan.trees, plan.ancestors)
+    results = _in_batches(read_trees, (pool, outputs, updates), plan.trees, plan.ancestors)
+    return lax.optimization_barrier(results)
 
 
 def commit(pool: States, trace: Trace, plan: CommitPlan) -> States:
@@ -97,13 +100,15 @@ def _advance(pool: States, states: States, trace: Trace, segments: Segments) -> 
     return _put(pool, segments.targets, lengths > 0, States(matrix, recent))
 
 
-def _load(pool: States, slots: Int32[Array, "segments"]) -> States:
-    def load(part: Array) -> Array:
-        is_new = (slots == NO_SLOT).reshape(-1, *[1] * (part.ndim - 1))
-        return jnp.where(is_new, 0, _take(part, slots))
+def load(part: Array, slots: Int32[Array, "n"]) -> Array:
+    """Read one part of some states. A new sequence starts from zeros, whatever its slot holds."""
+    is_new = (slots == NO_SLOT).reshape(-1, *[1] * (part.ndim - 1))
+    return jnp.where(is_new, 0, _take(part, slots))
 
+
+def _load(pool: States, slots: Int32[Array, "segments"]) -> States:
     # Fused into the write that follows, this read would make XLA copy the whole pool.
-    return lax.optimization_barrier(jax.tree.map(load, pool))
+    return lax.optimization_barrier(States(*(load(part, slots) for part in pool)))
 
 
 def _take(arrays: Any, places: Array) -> Any:
