@@ -15,6 +15,7 @@ PARAMETERS = {
     "gemma-4-e4b": 7.46,
     "glm-4.5-air": 106.85,
     "glm-4.7-flash": 29.94,
+    "kimi-k2": 1026.41,
     "llama-3.1-8b": 8.03,
     "llama-3.3-70b": 70.55,
     "mistral-7b": 7.24,
@@ -27,6 +28,7 @@ PARAMETERS = {
     "qwen3.5-0.8b": 0.75,
     "qwen3.5-27b": 26.9,
     "qwen3.5-35b-a3b": 34.66,
+    "qwen3.8-27b": 26.9,
     "smollm2-135m": 0.13,
 }
 # Each has the target of the preset that it is named after. Its method, and its longest draft:
@@ -40,10 +42,10 @@ BLOCKS = {
     "qwen3-8b-dflash-redhat": ("dflash", 7),
     "qwen3-8b-dspark": ("dspark", 7),
 }
-METHODS = dict.fromkeys(("gemma-3-4b", "gemma-4-26b-a4b", "mistral-7b")) | {
+METHODS = dict.fromkeys(("gemma-3-4b", "gemma-4-26b-a4b", "kimi-k2", "mistral-7b")) | {
     name: "mtp"
     for name in PARAMETERS
-    if name.startswith(("deepseek", "gemma-4-e4b", "glm", "qwen3-next", "qwen3.5"))
+    if name.startswith(("deepseek", "gemma-4-e4b", "glm", "qwen3-next", "qwen3."))
 }
 
 

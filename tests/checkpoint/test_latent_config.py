@@ -3,16 +3,22 @@
 import copy
 import json
 
+import jax
+import numpy as np
 import pytest
 
+import eaglejax
 from eaglejax.checkpoint.families import target_config
 from eaglejax.models.sharding import check_divides, most_devices
 from eaglejax.presets import read_config
 from eaglejax.train.methods.recipe import plain_layer, unsupported_layer_features
-from tests.models.folders import refused
-from tests.models.references import torch, transformers
+from tests.draft.mtp_references import read_folder
+from tests.models.folders import refused, write_folder
+from tests.models.references import TOKENS, random_model, torch, transformers
 
-V3, FLASH = (read_config(name).shapes["target"] for name in ("deepseek-v3", "glm-4.7-flash"))
+V3, FLASH, KIMI = (
+    read_config(name).shapes["target"] for name in ("deepseek-v3", "glm-4.7-flash", "kimi-k2")
+)
 # What released configs have beside the keys of the presets.
 RELEASED = {
     "auto_map": {"AutoModelForCausalLM": "modeling_deepseek.DeepseekV3ForCausalLM"},
@@ -49,6 +55,7 @@ def test_absent_keys_have_transformers_defaults(family):
         V3 | {"rope_scaling": {"type": "linear", "factor": 8.0, "mscale_all_dim": 0.5}},
         V3 | {"rope_interleave": None, "norm_topk_prob": None, "q_lora_rank": None},
         V3 | {"mlp_layer_types": ["dense"] * 61, "num_nextn_predict_layers": 0},
+        KIMI | {"model_type": "deepseek_v3"},  # Transformers knows it only by that name
         FLASH | {"rope_scaling": None},
         FLASH | {"mlp_layer_types": ["sparse", "dense"] * 23 + ["sparse"]},
     ],
@@ -68,6 +75,19 @@ def test_a_released_config_is_read_as_in_transformers(keys):
     assert ours.latent.query_rank == config.q_lora_rank
     assert target.layers[-1].experts.normalise == bool(config.norm_topk_prob)
     assert target.mtp_layers == keys["num_nextn_predict_layers"]
+
+
+def test_a_kimi_k2_folder_loads_as_deepseek_v3_with_no_mtp_layer(tmp_path):
+    (model := random_model("deepseek")).save_pretrained(tmp_path / "v3")
+    keys, tensors = read_folder(tmp_path / "v3")
+    keys.pop("num_nextn_predict_layers", None)
+    keys.pop("num_mtp_layers", None)
+    keys |= {"model_type": "kimi_k2", "auto_map": RELEASED["auto_map"]}
+    tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = np.ones(4, np.float32)
+    target = eaglejax.load_target(write_folder(tmp_path / "k2", keys, tensors), dtype="float32")
+    assert target.config.mtp_layers == 0
+    logits = jax.jit(type(target).__call__)(target, TOKENS)
+    np.testing.assert_allclose(logits, model(torch.tensor(TOKENS)).logits, atol=1e-4)
 
 
 @pytest.mark.parametrize("keys", [V3, FLASH])

@@ -95,7 +95,7 @@ def test_every_presets_architecture_is_among_them():
     def architectures(names):
         return {read_config(name).shapes["target"]["model_type"] for name in names}
 
-    lowered = *FAMILIES, *MTP_PRESETS
+    lowered = *FAMILIES, *MTP_PRESETS, "kimi-k2"  # which is DeepSeek-V3 by another name
     assert architectures(lowered) == architectures(path.stem for path in PRESETS.glob("*.yaml"))
 
 

@@ -92,6 +92,7 @@ def test_a_missing_or_misshapen_tensor_is_named_as_it_is_stored(reference, name,
         ({"layer_types": ["sliding_attention"] * 32}, "'sliding_attention'"),
         ({"layer_types": ["full_attention"]}, "describes 1 layers, not 32"),
         ({"hidden_act": "gelu_new"}, "silu"),
+        ({"output_gate_type": "sigmoid"}, "sigmoid"),
         ({"kv_lora_rank": 8}, "latent attention"),
     ],
 )

@@ -33,6 +33,7 @@ FAMILIES = {
     "glm4_moe": glm.GLM4_MOE,
     "glm4_moe_lite": deepseek.GLM4_MOE_LITE,
     "deepseek_v3": deepseek.DEEPSEEK_V3,
+    "kimi_k2": deepseek.KIMI_K2,
     "gemma3_text": gemma.GEMMA3,
     "gemma4_text": gemma.GEMMA4,
     "gemma4_unified_text": gemma.GEMMA4_UNIFIED,
@@ -105,6 +106,5 @@ def _model_type(config: JsonConfig) -> str:
     if model_type in known and (renamed or not architectures):
         return model_type
     model = f"architecture {', '.join(architectures)!r} (model_type {model_type!r})"
-    raise config.error(
-        f"{model} is not supported{own_code(config)} (only {', '.join(known.values())})"
-    )
+    supported = ", ".join(dict.fromkeys(known.values()))
+    raise config.error(f"{model} is not supported{own_code(config)} (only {supported})")

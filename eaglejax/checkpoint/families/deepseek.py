@@ -1,4 +1,4 @@
-"""DeepSeek-V3 and GLM-4.7-Flash: latent attention (MLA), with experts routed as in GLM-4.5."""
+"""DeepSeek-V3, Kimi K2 and GLM-4.7-Flash: latent attention (MLA), and GLM-4.5's routing."""
 
 from dataclasses import replace
 
@@ -100,3 +100,4 @@ DEEPSEEK_V3 = replace(
     defaults=_V3_DEFAULTS,
     unread=("mlp_bias", "mlp_layer_types"),
 )
+KIMI_K2 = replace(DEEPSEEK_V3, defaults=_V3_DEFAULTS | {"num_nextn_predict_layers": 0})

@@ -48,6 +48,8 @@ def _recurrent(config: JsonConfig, layer: LayerConfig) -> RecurrentConfig:
         raise config.error(f"{values} linear value heads cannot share {keys} key heads evenly")
     if layer.activation != "silu":
         raise config.error("linear attention is supported only with the activation silu")
+    if (gate := config.text("output_gate_type", "swish")) not in ("swish", "silu"):
+        raise config.error(f"'output_gate_type' {gate!r} is not supported (only swish)")
     sizes = config.count("linear_key_head_dim"), config.count("linear_value_head_dim")
     return RecurrentConfig(keys, values, *sizes, config.count("linear_conv_kernel_dim"))
 
