@@ -4,7 +4,7 @@ import hashlib
 from array import array
 from bisect import bisect
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Reversible, Sequence
 
 
 def page_hash(previous: bytes, token_ids: Sequence[int]) -> bytes:
@@ -42,6 +42,18 @@ class PageAllocator:
     @property
     def used(self) -> int:
         return len(self._ref_counts) - self.available
+
+    @property
+    def has_free(self) -> bool:
+        return bool(self._free)
+
+    @property
+    def evictable(self) -> Reversible[int]:
+        """The unused but cached pages, in the order in which they would be evicted."""
+        return self._evictable.keys()
+
+    def references(self, page: int) -> int:
+        return self._ref_counts[page]
 
     def find_cached(self, hashes: Iterable[bytes]) -> list[int]:
         """Return the cached pages for these hashes, up to the first miss."""
@@ -81,14 +93,19 @@ class PageAllocator:
         if digest not in self._page_of:
             self._page_of[digest], self._hash_of[page] = page, digest
 
-    def evict_first(self, digest: bytes) -> None:
-        """Put the page with this hash at the front of the queue for eviction, if it is in it."""
-        if (page := self._page_of.get(digest, -1)) in self._evictable:
+    def evict_first(self, page: int) -> None:
+        """Put a page at the front of the queue for eviction, if it is in it."""
+        if page in self._evictable:
             self._evictable.move_to_end(page, last=False)
 
-    def _pop_page(self) -> int:
-        if self._free:
-            return self._free.pop()
-        page, _ = self._evictable.popitem(last=False)
+    def evict(self, page: int) -> None:
+        """Drop a page from the cache. It becomes free, unless it is in use."""
         del self._page_of[self._hash_of.pop(page)]
-        return page
+        if page in self._evictable:
+            del self._evictable[page]
+            self._free.append(page)
+
+    def _pop_page(self) -> int:
+        if not self._free:
+            self.evict(next(iter(self._evictable)))
+        return self._free.pop()

@@ -82,7 +82,7 @@ class KVCacheManager:
             first_held.append(first)
             needs.append(partial(allocator.allocate, fresh, shared))
         page_ids = [[0] * first + take() for first, take in zip(first_held, needs, strict=True)]
-        snapshots = self.snapshots.start(hashes[:hits], length, branch)
+        snapshots = self.snapshots.start(hashes, hits, length, branch)
         return SequencePages(page_ids, first_held, hits, snapshots)
 
     def grow(self, pages: SequencePages, slots: int) -> bool:

@@ -166,3 +166,11 @@ def test_a_long_answer_evicts_its_own_old_snapshots_before_those_of_a_prompt():
     cached_tokens(traffic, [1] * 9)
     cached_tokens(traffic, [0] * 5, max_tokens=70)
     assert cached_tokens(traffic, [1] * 9) == [7]
+
+
+def test_a_turn_that_finds_no_other_slot_overwrites_its_own_hit():
+    traffic, texts = with_states(snapshots=2), [[0], [1], [2]]
+    for _ in range(5):
+        cached = cached_tokens(traffic, *(text + text[:1] * 8 for text in texts), max_tokens=6)
+        texts = [request.token_ids for request in traffic.requests[-3:]]
+    assert sorted(cached) == [0, 43, 43]  # the last prompts had 51 tokens, and 4 may be dropped
