@@ -1,11 +1,13 @@
 """`weight_format`: which form the matrices take on each device, for the engine and `generate`.
 
-On Hopper, quantised matrices are packed for the streaming matmul, and bfloat16 ones are packed in
-12 bits. On any accelerator that can read int8, a head is rounded to it: drafts change no answer.
+On Hopper, quantised matrices and experts are packed for the streaming matmul, and bfloat16 ones are
+packed in 12 bits. On any accelerator that can read int8, a head is rounded to it: drafts change no
+answer.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +21,7 @@ from eaglejax.models.packing import (
     Dense,
     Prepare,
     matrix_groups,
+    pack_experts,
     pack_matrices,
     round_matrices,
     split_expansions,
@@ -28,7 +31,8 @@ from eaglejax.models.target import Target
 from eaglejax.ops import dispatch
 from eaglejax.ops.matmul import LoraWeight, streaming
 from eaglejax.ops.matmul.quantised import MEMORY_BOUND_TOKENS
-from eaglejax.ops.matmul.streaming_weight import Format, Plain
+from eaglejax.ops.matmul.streaming_weight import PLANES, Format, Plain
+from eaglejax.ops.moe import hopper
 from eaglejax.quantised import QuantisedWeight
 
 AUTO, STORED, TWELVE_BITS = WEIGHT_FORMATS = "auto", "stored", "12bit"
@@ -87,6 +91,7 @@ class Packing:
     keeps_stored: bool = False  # bfloat16 matrices stay beside their 12 bits, for large steps
     rounds_head: bool = False
     splits_expansions: bool = False  # latent attention's `kv_b_proj`
+    expert_codes: frozenset[str] = frozenset()  # the formats in which experts are packed
 
     @classmethod
     def choose(cls, name: str, target: Target, device: Device, kv_bytes: int = 0) -> "Packing":
@@ -106,11 +111,12 @@ class Packing:
         reads_int8 = platform == "tpu" or (
             platform == "cuda" and dispatch.gpu_card()[1] >= dispatch.TRITON_CAPABILITY
         )
+        expert_codes = frozenset(PLANES if has_kernel else ())  # they never need a stored copy
         has_room = device.holds_two_copies(target, kv_bytes)
         if not has_room and any(map(_has_fp8_inputs, _matrices(target))):
             has_kernel = False  # their large steps need the stored copy
         choices = has_kernel, name == TWELVE_BITS, has_kernel and has_room, is_narrow and reads_int8
-        return cls(*choices, splits_expansions=_splits_expansions(target, device))
+        return cls(*choices, _splits_expansions(target, device), expert_codes)
 
     @property
     def packs(self) -> bool:
@@ -121,12 +127,13 @@ class Packing:
         if self.rounds_head and head is not None:
             _copy_output_layer(head, target)
             round_matrices(head, prepare)
-        if self.splits_expansions:
-            for model in filter(None, (target, head)):
+        for model in filter(None, (target, head)):
+            if self.splits_expansions:
                 split_expansions(model, target.config.dtype, prepare)
-        if self.packs:
-            for model in filter(None, (target, head)):
+            if self.packs:
                 pack_matrices(model, self._wants, self._keeps, prepare)
+            if self.expert_codes or self.forces_12_bits:
+                pack_experts(model, self._wants_experts, prepare)
 
     def copy_of(self, models: Models) -> Models:
         """Return converted models, and leave the given ones alone."""
@@ -135,14 +142,23 @@ class Packing:
         return copy
 
     def _wants(self, format: Format, growth: float) -> bool:
+        failure = partial(_matmul_failure, format)
+        return self._is_worth_packing(format, growth, self.has_kernel, failure)
+
+    def _wants_experts(self, format: Format, growth: float, activation: str | None) -> bool:
+        failure = partial(hopper.selftest_failure, format, activation)
+        return self._is_worth_packing(format, growth, format.codes in self.expert_codes, failure)
+
+    def _is_worth_packing(
+        self, format: Format, growth: float, has_kernel: bool, failure: Callable[[], str | None]
+    ) -> bool:
         is_12_bits = format.codes == "12bit"
         if is_12_bits and self.forces_12_bits:
             return True
-        if not self.has_kernel or growth > (MOST_GROWTH_12_BITS if is_12_bits else MOST_GROWTH):
+        if not has_kernel or growth > (MOST_GROWTH_12_BITS if is_12_bits else MOST_GROWTH):
             return False
         # Once the stored copy is gone, a kernel that fails its self-test has no fast fallback.
-        narrow, wide = (streaming.selftest_failure(format, n) for n in (1, MEMORY_BOUND_TOKENS))
-        if reason := narrow or wide:
+        if reason := failure():
             dispatch.warn_once(f"{format.codes} weights stay as they are stored: {reason}")
         return reason is None
 
@@ -165,7 +181,9 @@ def packing_for_call(name: str, models: Models, new_tokens: int, kv_tokens: int)
     if new_tokens < REPAYING_TOKENS or needed > MOST_ROOM * device.room:
         return Packing(splits_expansions=_splits_expansions(models.target, device))
     packing = Packing.choose(name, models.target, device, kv_bytes)
-    return replace(packing, has_kernel=packing.keeps_stored)
+    # A round reads few of the experts, so 12 bits would not repay packing them all.
+    codes = packing.expert_codes - {"12bit"} if packing.keeps_stored else frozenset()
+    return replace(packing, has_kernel=packing.keeps_stored, expert_codes=codes)
 
 
 def bytes_of_kv(specs: Sequence[Spec], tokens: int) -> int:
@@ -183,6 +201,11 @@ def _has_streaming_kernel() -> bool:
 def _splits_expansions(target: Target, device: Device) -> bool:
     """A CPU reads `kv_b_proj` as it is stored, one head at a time."""
     return device.platform != "cpu" and any(layer.latent for layer in target.config.layers)
+
+
+def _matmul_failure(format: Format) -> str | None:
+    narrow, wide = (streaming.selftest_failure(format, n) for n in (1, MEMORY_BOUND_TOKENS))
+    return narrow or wide
 
 
 def _matrices(target: Target) -> list[Plain]:

@@ -22,7 +22,7 @@ from eaglejax.mesh import MODEL, maybe_shard_map, mesh_of
 from eaglejax.models.layers import Linear
 from eaglejax.models.repack import regroup
 from eaglejax.models.sharding import INPUTS
-from eaglejax.ops.matmul.streaming_weight import StreamingWeight, is_streaming
+from eaglejax.ops.matmul.streaming_weight import is_streaming
 from eaglejax.quantised import QuantisedWeight, quantise_like, with_inputs_like
 
 Model = TypeVar("Model")
@@ -165,7 +165,7 @@ def prepack_weights(model: nnx.Module) -> None:
 
 
 def restored(model: Model) -> Model:
-    """Undo any packing, for a CPU or for Hopper. On a mesh, only tables can be restored."""
+    """Undo any packing, for a CPU or for Hopper. On a mesh, only tables and experts can be."""
 
     def restore(weight: Any) -> Any:
         if not is_streaming(weight):
@@ -173,7 +173,7 @@ def restored(model: Model) -> Model:
         assert weight.split_axis != INPUTS
         rows = P() if weight.split_axis is None else P(MODEL)
         unordered = replace(weight, order=None)
-        own = maybe_shard_map(StreamingWeight.restored, mesh_of(weight), (rows,), rows)
+        own = maybe_shard_map(type(weight).restored, mesh_of(weight), (rows,), rows)
         whole = jax.jit(own)(unordered)
         return whole if weight.order is None else replace(whole, order=weight.order)
 

@@ -53,7 +53,8 @@ def weight_leaves(tree: Any) -> list[Any]:
 def logical_shape(weight: Any) -> tuple[int, ...]:
     """Return the shape of one device's shard, counted in weights even if they are bit-packed."""
     if isinstance(weight, StreamingWeight):
-        return weight.packed.outputs[weight.index], weight.packed.format.inputs
+        experts = shard_shape(weight.packed.words)[: weight.ndim - 2]
+        return *experts, weight.packed.outputs[weight.index], weight.packed.format.inputs
     if not isinstance(weight, QuantisedWeight):
         return shard_shape(weight)
     *rows, width = shard_shape(weight.codes)

@@ -1,27 +1,19 @@
 """Mixture-of-experts layers: a router picks a few of many MLPs for each token, and weighs them."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int32
 
 from eaglejax.mesh import MODEL
 from eaglejax.models.config import ExpertsConfig, LayerConfig
 from eaglejax.models.layers import MLP, Buffer, Hidden, Linear, OutDtype, summed
-from eaglejax.models.sharding import Split, Splittable
+from eaglejax.models.sharding import Split, Splittable, row_wise
 from eaglejax.ops.moe import run_experts
+from eaglejax.ops.moe.routing import Routes, Rule, route
 from eaglejax.ops.numerics import branch_dtype, normalise
 from eaglejax.quantised import QuantisedWeight
-
-Scores = Float[Array, "*tokens experts"]
-
-
-class Routes(NamedTuple):
-    experts: Int32[Array, "*tokens chosen"]
-    weights: Float[Array, "*tokens chosen"]
 
 
 class Router(Linear):
@@ -33,21 +25,16 @@ class Router(Linear):
         if config.sigmoid:
             self.e_score_correction_bias = Buffer(jnp.zeros(config.count, jnp.float32))
 
-    def route(self, x: Hidden) -> Routes:
+    def route(self, x: Hidden, unscaled: Hidden | None = None) -> Routes:
+        """Route `x`. Padding is a row of zeros in it, or in `unscaled` if that is given."""
         config = self.config
         # A near tie decides which experts run, so a weight wider than `x` is not rounded.
         weight = self.weight.get_value()
         held = jnp.float32 if isinstance(weight, QuantisedWeight) else weight.dtype
         logits = self.own_logits(x.astype(jnp.promote_types(x.dtype, held)))
-        scores = jax.nn.sigmoid(logits) if config.sigmoid else jax.nn.softmax(logits)
-        priority = scores + self.e_score_correction_bias[...] if config.sigmoid else scores
-        if config.chosen_groups < config.groups:
-            priority = _within_best_groups(priority, config.groups, config.chosen_groups)
-        experts = jax.lax.top_k(priority, config.chosen)[1]
-        weights = jnp.take_along_axis(scores, experts, axis=-1)
-        if config.normalise:
-            weights /= weights.sum(-1, keepdims=True) + 1e-20  # every sigmoid may underflow
-        return Routes(experts, weights * config.scale)
+        bias = self.e_score_correction_bias[...] if config.sigmoid else None
+        rule = Rule(*(getattr(config, name) for name in Rule._fields))
+        return route(rule, x if unscaled is None else unscaled, logits, bias)
 
 
 class NormedRouter(nnx.Module):
@@ -61,16 +48,9 @@ class NormedRouter(nnx.Module):
 
     def __call__(self, x: Hidden, dtype: str) -> Routes:
         scaled = normalise(x, self.eps) * self.scale[...] * x.shape[-1] ** -0.5
-        experts, weights = self.proj.route(scaled.astype(dtype))
-        return Routes(experts, weights * jnp.take(self.per_expert_scale[...], experts))
-
-
-def _within_best_groups(priority: Scores, groups: int, chosen: int) -> Scores:
-    """Mask the experts outside the best groups. A group scores the sum of its two best experts."""
-    grouped = priority.reshape(*priority.shape[:-1], groups, -1)
-    best = jax.lax.top_k(jax.lax.top_k(grouped, 2)[0].sum(-1), chosen)[1]
-    is_best = (best[..., None] == jnp.arange(groups)).any(-2)
-    return jnp.where(is_best[..., None], grouped, -jnp.inf).reshape(priority.shape)
+        experts, weights = self.proj.route(scaled.astype(dtype), x)
+        gains = jnp.take(self.per_expert_scale[...], experts, mode="clip")
+        return Routes(experts, weights * gains)
 
 
 class Experts(Splittable):
@@ -87,15 +67,18 @@ class Experts(Splittable):
         self.down_proj = stack(layer.hidden_size, config.intermediate_size)
 
     def __call__(self, x: Hidden, routes: Routes, dtype: OutDtype = None) -> Hidden:
-        own = self.down_proj.shape[0]
+        return self._mix((x, routes), dtype)
+
+    @row_wise
+    def _mix(self, rows: tuple[Hidden, Routes], dtype: OutDtype) -> Hidden:
+        (x, routes), own = rows, self.down_proj.shape[0]
         experts = routes.experts
         if own < self.count:
             experts -= own * jax.lax.axis_index(MODEL)
-        # Padding is zeros, for which any expert gives zeros, so it is routed to none.
-        is_wanted = (experts >= 0) & (experts < own) & (x != 0).any(-1, keepdims=True)
+            experts = jnp.where((experts >= 0) & (experts < own), experts, own)
         results = run_experts(
             x.reshape(-1, x.shape[-1]),
-            jnp.where(is_wanted, experts, own).reshape(-1, experts.shape[-1]),
+            experts.reshape(-1, experts.shape[-1]),
             (self.gate_up_proj[...], self.down_proj[...]),
             self.activation,
             self.count,

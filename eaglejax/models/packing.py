@@ -1,7 +1,7 @@
 """Converting a model's matrices, in place, to the forms that an accelerator multiplies fastest.
 
-`pack_matrices` packs them for Hopper's streaming matmul, and `round_matrices` makes a head's int8.
-Both work on arrays, on tracers and on bare shapes, on one device or on a mesh.
+`pack_matrices` and `pack_experts` pack them for Hopper's streaming matmul, and `round_matrices`
+makes a head's int8. All work on arrays, on tracers and on bare shapes, on one device or on a mesh.
 """
 
 from collections.abc import Callable, Iterator
@@ -21,8 +21,10 @@ from jaxtyping import Array, Float
 from eaglejax.mesh import MODEL, AnyMesh, maybe_shard_map, mesh_of
 from eaglejax.models.layers import Linear
 from eaglejax.models.mla import latent_layers
+from eaglejax.models.moe import Experts
 from eaglejax.models.sharding import place, put, shard_shape, weight_specs
 from eaglejax.ops.matmul.per_head import split_rows
+from eaglejax.ops.matmul.streaming_stack import StreamingStack, pack_stack, without_order
 from eaglejax.ops.matmul.streaming_weight import (
     STEP,
     Format,
@@ -53,7 +55,8 @@ TABLES = {
 Dense = jax.Array | jax.ShapeDtypeStruct | np.ndarray
 # Given a format, and the packed size over the unpadded size: whether to pack such matrices.
 Wanted = Callable[[Format, float], bool]
-Prepare = Callable[[list[Linear]], object]  # sees each group first, and may move it to the device
+WantedStack = Callable[[Format, float, str | None], bool]  # also given a gated stack's activation
+Prepare = Callable[[list[Any]], object]  # sees each group first, and may move it to the device
 
 
 def matrix_groups(model: nnx.Module) -> Iterator[tuple[str, list[Linear]]]:
@@ -83,7 +86,8 @@ def pack_matrices(
         prepare(group)
         for number, (kind, alike) in enumerate(groupby(group, _kind)):
             layers, (format, split_axis, _) = list(alike), kind
-            if format is not None and wanted(format, _growth(layers, format)):
+            weights = [layer.weight.get_value() for layer in layers]
+            if format is not None and wanted(format, _growth(weights, format)):
                 _pack_layers(layers, f"{name}.{number}", split_axis, keeps_stored)
 
 
@@ -101,8 +105,8 @@ def _own_slice(weight: Any) -> Plain:
     return jax.tree.map(lambda part: jax.ShapeDtypeStruct(shard_shape(part), part.dtype), weight)
 
 
-def _growth(layers: list[Linear], format: Format) -> float:
-    outputs = [_own_slice(layer.weight.get_value()).shape[0] for layer in layers]
+def _growth(weights: list[Any], format: Format) -> float:
+    outputs = [_own_slice(weight).shape[-2] for weight in weights]
     padded = sum(map(padded_outputs, outputs)) * format.steps * STEP
     return padded / (sum(outputs) * format.inputs)
 
@@ -128,6 +132,38 @@ def _pack_slices(layers: list[Linear], spec: P) -> Packed:
 
     mesh = mesh_of(layers)
     return maybe_shard_map(pack_own, mesh, (weight_specs(layers, mesh),), spec)(layers)
+
+
+def pack_experts(model: nnx.Module, wanted: WantedStack, prepare: Prepare) -> None:
+    """Replace stacks of experts by `StreamingStack`s. No stored copy is kept."""
+    for module in [node for _, node in nnx.iter_graph(model) if isinstance(node, Experts)]:
+        prepare([module])
+        spec = (
+            module.split.spec(module.down_proj.get_value(), mesh_of(module))
+            if module.split
+            else P()
+        )
+        _pack_stack(module.gate_up_proj, module.activation, spec, wanted)
+        _pack_stack(module.down_proj, None, spec, wanted)
+
+
+def _pack_stack(
+    variable: nnx.Variable, activation: str | None, spec: P, wanted: WantedStack
+) -> None:
+    stack, is_gated = variable.get_value(), activation is not None
+    format = Format.of(_own_slice(stack)) if isinstance(stack, Dense | QuantisedWeight) else None
+    if format is None or not wanted(format, _growth([stack], format), activation):
+        return
+    pack_own = partial(_pack_own_experts, spec=spec, is_gated=is_gated)
+    packed, order = _computed(pack_own, without_order(stack), spec), getattr(stack, "order", None)
+    split_axis = 0 if MODEL in spec else None
+    variable.set_value(StreamingStack(packed, None, order, 0, "", split_axis, is_gated))
+
+
+@partial(jax.jit, static_argnames=("spec", "is_gated"))
+def _pack_own_experts(stack: Any, spec: P, is_gated: bool) -> Packed:
+    pack_own = partial(pack_stack, is_gated=is_gated)
+    return maybe_shard_map(pack_own, mesh_of(stack), (spec,), spec)(stack)
 
 
 def round_matrices(model: nnx.Module, prepare: Prepare) -> None:

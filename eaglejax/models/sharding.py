@@ -72,11 +72,12 @@ def weight_specs(models: Any, mesh: AnyMesh | None) -> Any:
         if isinstance(weight, StreamingWeight):
             is_split = weight.split_axis is not None and MODEL in spec
             by_tile = P(MODEL) if is_split else P()
+            splits_order = weight.split_axis == INPUTS or weight.ndim > 2
             return replace(
                 weight,
                 packed=jax.tree.map(lambda _: by_tile, weight.packed),
                 stored=None if weight.stored is None else specs(weight.stored, spec),
-                order=None if weight.order is None else by_tile if weight.split_axis else P(),  # type: ignore[arg-type]
+                order=None if weight.order is None else by_tile if splits_order else P(),  # type: ignore[arg-type]
             )
         return quantised_specs(weight, spec, mesh) if isinstance(weight, QuantisedWeight) else spec
 
@@ -167,17 +168,20 @@ def check_divides(
 
 
 def row_wise(method: Method) -> Method:
-    """Make `method(model, rows, *static)` run on each device. The data axis may split the rows."""
+    """Make `method(model, rows, *static)` run on each device. The data axis may split the rows.
+
+    `rows` may be a tree of arrays with the same leading axes.
+    """
 
     @partial(always_compiled, static_argnums=2)
-    def on_mesh(model: Any, rows: Array, static: tuple) -> Any:
+    def on_mesh(model: Any, rows: Any, static: tuple) -> Any:
         mesh = mesh_of((model, rows))
-        batch = _batch_spec(rows, mesh)
+        batch = _batch_spec(jax.tree.leaves(rows)[0], mesh)
         specs = weight_specs(model, mesh), batch
         return maybe_shard_map(lambda *own: method(*own, *static), mesh, specs, batch)(model, rows)
 
     @wraps(method)
-    def anywhere(model: Any, rows: Array, *static: Any) -> Any:
+    def anywhere(model: Any, rows: Any, *static: Any) -> Any:
         if mesh_of((model, rows)) is None:
             return method(model, rows, *static)
         return on_mesh(model, rows, static)

@@ -14,7 +14,7 @@ from typing import Any
 import jax
 from jax.extend.backend import backends
 from jax.extend.core import Primitive
-from jax.interpreters import mlir
+from jax.interpreters import batching, mlir
 from jaxtyping import Array
 
 logger = logging.getLogger(__name__)
@@ -68,6 +68,29 @@ def lower_on_one_device(
         return mlir.lower_fun(run, primitive.multiple_results)(context, *arrays, **params)
 
     mlir.register_lowering(primitive, lower, platform)
+
+
+def kernel_primitive(
+    name: str,
+    result: Callable[..., Any],
+    reference: Callable[..., Any],
+    kernels: Mapping[str, Callable[..., Any]],
+    multiple_results: bool = False,
+) -> Primitive:
+    """Make a primitive that lowers to `kernels[platform]` on one device.
+
+    On other platforms, in a partitioned program and under `vmap`, it is `reference`.
+    """
+    primitive = platform_primitive(name, result, {None: reference}, multiple_results)
+    for platform, kernel in kernels.items():
+        lower_on_one_device(primitive, platform, kernel, reference)
+
+    def batched(arrays: tuple, axes: tuple, **params: Any) -> tuple[Any, Any]:
+        results = jax.vmap(partial(reference, **params), tuple(axes))(*arrays)
+        return (results, [0] * len(results)) if multiple_results else (results, 0)
+
+    batching.primitive_batchers[primitive] = batched
+    return primitive
 
 
 def triton_unsupported_reason(platform: str, module: str) -> str | None:

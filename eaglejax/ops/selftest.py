@@ -87,6 +87,16 @@ def _with_tiling(multiply: Callable, case: MatmulCase) -> Callable:
     return partial(multiply, dtype=case.out_dtype, tiling=case.tiling)
 
 
+def case_failure(title: str, case: Any, platform: str) -> str | None:
+    """`kernel_failure` for a case that has the kernel as its method `kernel`."""
+    return kernel_failure(title, _own_kernel(case), case, platform)
+
+
+@cache  # so that the test is given the same function each time
+def _own_kernel(case: Any) -> Callable:
+    return case.kernel
+
+
 def kernel_failure(title: str, kernel: Callable, case: Case, platform: str) -> str | None:
     """Self-test a kernel, once for each device and case. Return why it failed, or None.
 

@@ -7,7 +7,7 @@ share an expert, so an expert that owns no row is never read. The block sizes we
 import math
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from jax.experimental.pallas import triton as pltriton
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int32
 
+from eaglejax.ops.moe.rows import Tiles
 from eaglejax.quantised import QuantisedWeight
 
 Ref = Any
@@ -42,24 +43,6 @@ class Tiling:
         outputs, step_bytes = (64, 256) if rows < MANY_ROWS else (128, 128)
         inputs = step_bytes // max(x.dtype.itemsize, stack.dtype.itemsize)
         return cls(rows, math.gcd(outputs, stack.shape[1]), math.gcd(inputs, stack.shape[2]))
-
-
-class Tiles(NamedTuple):
-    """Each tile's expert and rows. Tiles past the last real one have no rows."""
-
-    expert: Int32[Array, "tiles"]
-    first_row: Int32[Array, "tiles"]
-    end_row: Int32[Array, "tiles"]
-
-    @classmethod
-    def of(cls, owners: Owners, experts: int, size: int) -> "Tiles":
-        edges = (owners < jnp.arange(experts + 1)[:, None]).sum(1, dtype=jnp.int32)
-        counts = pl.cdiv(jnp.diff(edges), jnp.int32(size))
-        ends = jnp.cumsum(counts)
-        tile = jnp.arange(min(len(owners), experts + len(owners) // size), dtype=jnp.int32)
-        expert = (tile[:, None] >= ends[:-1]).sum(1, dtype=jnp.int32)
-        first_row = edges[expert] + (tile - (ends - counts)[expert]) * size
-        return cls(expert, first_row, jnp.minimum(first_row + size, edges[expert + 1]))
 
 
 def unsupported_reason(x: Rows, stack: Stack) -> str | None:

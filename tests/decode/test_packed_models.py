@@ -19,11 +19,11 @@ from tests.models.references import TOKENS, TREE, random_model, reference_logits
 def packed(target, head=None):
     """The matrices are bfloat16, and the arithmetic stays float32, so that results can be equal."""
     target, head = jax.tree.map(
-        lambda w: w.astype(jnp.bfloat16) if w.ndim == 2 and w.dtype == jnp.float32 else w,
+        lambda w: w.astype(jnp.bfloat16) if w.ndim >= 2 and w.dtype == jnp.float32 else w,
         (target, head),
     )
     with pretend_hopper():
-        Packing(has_kernel=True, rounds_head=True).apply(target, head)
+        Packing(has_kernel=True, rounds_head=True, expert_codes={"12bit"}).apply(target, head)
     assert packed_codes((target, head)) == ({"12bit", "int8"} if head else {"12bit"})
     return target, head
 

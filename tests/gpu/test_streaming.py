@@ -1,15 +1,11 @@
 """The streaming matmul and the fused norm through the real compiler, with no GPU."""
 
-import re
 from functools import partial
 
 import jax
-import numpy as np
 import pytest
 
-from eaglejax.compile.key import step_options
-from eaglejax.measure.hlo import Program
-from eaglejax.ops import add_norm, dispatch, selftest
+from eaglejax.ops import add_norm, dispatch
 from eaglejax.ops.matmul import streaming
 from eaglejax.ops.matmul.streaming_weight import Format
 
@@ -29,24 +25,11 @@ FORMATS = [
 
 
 @pytest.fixture
-def registers(card, monkeypatch, capfd):
-    """Compile a self-test as a real card would. Refuse spills, and return the registers used."""
-    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
-    placed = partial(jax.ShapeDtypeStruct, sharding=jax.sharding.make_single_device_sharding(card))
+def registers(kernel_registers):
+    def of(function, case):
+        return kernel_registers(partial(function, dtype=case.out_dtype, tiling=case.tiling), case)
 
-    def compiled(function, case):
-        given = jax.tree.map(lambda x: placed(x.shape, x.dtype), (np.int32(2), *case.arguments()))
-        kernel = partial(function, dtype=case.out_dtype, tiling=case.tiling)
-        assert not Program(selftest._compiled(case.reference, given, {}).as_text()).kernels()
-        program = selftest._compiled(kernel, given, step_options("cuda", graph_loops=False))
-        assert Program(program.as_text()).kernels() == 1
-        report = "".join(capfd.readouterr())
-        assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}
-        assert "serialized" not in report  # ptxas's word for matmuls that it will not overlap
-        assert "ignored" not in report  # as it says of a request for registers that it refuses
-        return int(re.findall(r"Used (\d+) registers", report)[-1])
-
-    return compiled
+    return of
 
 
 @pytest.mark.parametrize("tokens", [1, 32, 64])

@@ -17,9 +17,9 @@ TOKENS, COUNT, UNCHOSEN = 40, 11, [0, 7]
 RANDOM = np.random.default_rng(0)
 X = np.float32(RANDOM.normal(size=(TOKENS, 32)))
 WEIGHTS = np.float32(RANDOM.uniform(size=(TOKENS, 2)))
-# Every token chooses expert 5, which so needs three tiles. Only padding chooses expert 0.
+# Every token chooses expert 5, which so needs three tiles. Padding chooses none.
 CHOICES = np.int32([[5, RANDOM.choice([1, 2, 4, 6, 10])] for _ in range(TOKENS)])
-X[-2:], CHOICES[-2:, 1] = 0, 0
+X[-2:], CHOICES[-2:] = 0, COUNT
 
 
 @pytest.fixture(scope="module")

@@ -9,6 +9,7 @@ import pytest
 
 import eaglejax
 from eaglejax.decode.weight_format import Packing
+from eaglejax.engine.weights import restored
 from eaglejax.models.sharding import place
 from eaglejax.models.target import Target
 from eaglejax.quantised import QuantisedWeight
@@ -17,7 +18,8 @@ from tests.goldens import golden
 from tests.hopper import packed_codes, packed_weights, pretend_hopper
 from tests.models.folders import llama
 from tests.quantised.packers import awq, compressed, fp8, gptq, write_both
-from tests.sharding.meshes import TREE, assert_same, auto_mesh, pair, prompts, rollout
+from tests.quantised.small import mixture
+from tests.sharding.meshes import TREE, assert_same, auto_mesh, pair, prompts, rollout, shard_shape
 
 TEXT = np.random.default_rng(0).integers(0, 40, (2, 6))
 logits = jax.jit(Target.__call__)
@@ -68,6 +70,17 @@ def test_quantised_logits_are_those_of_one_device(form, codes, tmp_path):
     assert (len(packed_weights(target)), packed_codes(target)) == (8, {codes})
     assert {weight.split_axis for weight in packed_weights(target)} == {0, 1}
     np.testing.assert_allclose(logits(target, TEXT), logits(loaded(folder), TEXT), atol=1e-4)
+
+
+def test_each_device_packs_and_runs_its_own_experts(tmp_path):
+    form = gptq(4, 32, desc_act=True)
+    folder, _ = write_both(tmp_path, *mixture(64), form)
+    whole, target = loaded(folder), loaded(folder, auto_mesh(model=2))
+    with pretend_hopper():
+        Packing(expert_codes={"int4"}).apply(target, None)
+    assert [shard_shape(each.packed.words)[0] for each in packed_weights(target)] == [4, 4]
+    np.testing.assert_allclose(logits(target, TEXT), logits(whole, TEXT), atol=1e-4)
+    jax.tree.map(np.testing.assert_array_equal, *map(jax.tree.leaves, (restored(target), whole)))
 
 
 def test_generate_packs_each_devices_own_slices():

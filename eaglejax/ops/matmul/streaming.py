@@ -189,7 +189,7 @@ class Case(NamedTuple):
     def arguments(self) -> tuple[Float[np.ndarray, "tokens in"], Packed]:
         """Make random operands in which every code occurs, and whose results are of order 1."""
         random = np.random.default_rng(0)
-        weights = [self._matrix(random, count * OUTPUTS_MULTIPLE) for count in (1, 2)]
+        weights = [random_matrix(random, self.format, n * OUTPUTS_MULTIPLE) for n in (1, 2)]
         x = random.uniform(-1, 1, (2 * self.tiling.rows - 3, self.format.inputs))
         return x.astype(jnp.bfloat16), jax.jit(pack)(weights)
 
@@ -197,19 +197,18 @@ class Case(NamedTuple):
         x, packed = arguments
         return xla_matmul(x.astype(jnp.float32), packed.read(self.tiling.outputs))[0]
 
-    def _matrix(self, random: np.random.Generator, outputs: int) -> Plain:
-        format, inputs = self.format, self.format.inputs
-        if format.codes == "12bit":
-            return (random.normal(size=(outputs, inputs)) / inputs**0.5).astype(jnp.bfloat16)  # type: ignore[return-value]
-        dtype = {"int4": np.uint8, "int8": np.int8, "fp8": FP8}[format.codes]
-        bits = random.integers(256, size=(outputs, inputs * format.planes // 2), dtype=np.uint8)
-        if format.codes == "fp8":
-            bits[bits & 127 == 127] = 0  # NaN
-        shape = outputs, inputs // (format.group or inputs)
-        scales = random.uniform(0.25, 1, shape) / (8 if format.codes == "int4" else 128)
-        zeros = random.integers(-8, 8, shape, np.int8) if format.has_zeros else None
-        parts: Any = bits.view(dtype), (scales / inputs**0.5).astype(np.float32), zeros
-        return QuantisedWeight(*parts)
+
+def random_matrix(random: np.random.Generator, format: Format, outputs: int) -> Plain:
+    """Make a self-test's matrix, which `pack` puts in this format."""
+    shaped, inputs = jax.ShapeDtypeStruct, format.inputs
+    like: Any = shaped((outputs, inputs), jnp.bfloat16)
+    if dtype := {"int4": np.uint8, "int8": np.int8, "fp8": FP8}.get(format.codes):
+        groups = outputs, format.groups
+        codes = shaped((outputs, inputs * format.planes // 2), dtype)
+        zeros = shaped(groups, np.int8) if format.has_zeros else None
+        parts: Any = codes, shaped(groups, np.float32), zeros
+        like = QuantisedWeight(*parts)
+    return selftest.random_weight(random, like)
 
 
 def _result(x: Any, *_: Any, layout: Any, tiling: Tiling) -> Any:

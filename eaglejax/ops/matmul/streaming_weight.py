@@ -50,7 +50,7 @@ class Format:
     @classmethod
     def of(cls, weight: Plain) -> "Format | None":
         """The format that holds this matrix, if there is one."""
-        inputs = weight.shape[1]
+        inputs = weight.shape[-1]
         if not isinstance(weight, QuantisedWeight):
             return cls("12bit", inputs) if weight.dtype == jnp.bfloat16 else None
         codes = "int4" if weight.bits == 4 else "int8" if weight.codes.dtype == jnp.int8 else "fp8"
@@ -67,6 +67,17 @@ class Format:
     @property
     def steps(self) -> int:
         return math.ceil(self.inputs / STEP)
+
+    @property
+    def groups(self) -> int:
+        """The scales of a row, once it is unpacked."""
+        return self.inputs // self.group if self.group and self.inputs % self.group == 0 else 1
+
+    @property
+    def step_bytes(self) -> int:
+        """The bytes of one step of one tile, with its groups' scales."""
+        scales = STEP // self.group * (1 + self.has_zeros) if self.group else 0
+        return 2 * TILE * (self.planes * RUN + scales)
 
 
 @jax.tree_util.register_dataclass
@@ -259,11 +270,10 @@ def _read(packed: Packed, rows: slice | Int32[Array, "*rows"]) -> Plain:
         scales = take(packed.row_scales, 1)[..., None]
     else:
         kinds = take(packed.group_scales, 4).reshape(*codes.shape[:-1], -1, 1 + format.has_zeros)
-        groups = 1 if format.inputs % format.group else format.inputs // format.group
-        scales = kinds[..., :groups, 0]
+        scales = kinds[..., : format.groups, 0]
         if format.has_zeros:
             offset = INT4_OFFSET * (format.codes == "int4")
-            zeros = (kinds[..., :groups, 1].astype(jnp.int32) - offset).astype(jnp.int8)
+            zeros = (kinds[..., : format.groups, 1].astype(jnp.int32) - offset).astype(jnp.int8)
     if format.codes == "12bit":
         return _from_12_bits(codes, scales)
     if format.codes == "int4":

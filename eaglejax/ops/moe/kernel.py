@@ -1,11 +1,10 @@
-"""The experts on an accelerator: two grouped matmuls by a Pallas kernel, and its self-test case.
+"""The experts on an accelerator: the choice of kernel, and a self-test case for sorted rows.
 
-If the kernel cannot take the shapes or fails its self-test, lowering falls back to the XLA loop.
+Hopper tries its own kernels first. Otherwise a Pallas kernel makes two grouped matmuls. If it
+cannot take the shapes or fails its self-test, lowering falls back to the XLA loop.
 """
 
 import importlib
-from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,24 +12,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.interpreters import batching
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array, Float
 
-from eaglejax.ops import selftest
-from eaglejax.ops.dispatch import (
-    lower_on_one_device,
-    platform_primitive,
-    triton_unsupported_reason,
-    warn_once,
-)
-from eaglejax.ops.numerics import ACTIVATIONS, branch_dtype
+from eaglejax.ops import dispatch, selftest
+from eaglejax.ops.matmul.streaming_stack import StreamingStack, without_order
+from eaglejax.ops.moe import hopper
+from eaglejax.ops.moe.loop import Stack, Stacks, Tokens, gated, run_in_loop
+from eaglejax.ops.moe.rows import Choices, Results, Rows, SortedRows, tile_rows
+from eaglejax.ops.numerics import branch_dtype
 from eaglejax.quantised import QuantisedWeight
-
-Rows = Float[Array, "rows hidden"]
-Owners = Int32[Array, "rows"]  # each row's expert, in ascending order
-Stack = Float[Array, "experts out in"] | QuantisedWeight
-Loop = Callable[[str, int, Rows, Owners, Any], Rows]
 
 # By platform. Each module has a `Tiling`, an `unsupported_reason` and a `multiply`.
 # A quantised stack reaches them with no `order`: the rows' columns are sorted first.
@@ -38,59 +29,60 @@ KERNELS = {"cuda": "eaglejax.pallas.moe_triton", "tpu": "eaglejax.pallas.moe_tpu
 EXPERTS = 4  # in the self-test
 
 
-def gated(activation: str, gate_up: Float[Array, "rows two_inner"]) -> Float[Array, "rows inner"]:
-    """Apply a gated activation to the joined gate and up projections."""
-    gate, up = jnp.split(gate_up, 2, axis=-1)
-    return ACTIVATIONS[activation](gate) * up
-
-
 def run_in_kernel(
-    loop: Loop, activation: str, size: int, rows: Rows, owners: Owners, stacks: Any
-) -> Rows:
-    """Compute what `loop` would, by the kernel. For one device's arrays; it has no gradient."""
+    activation: str, among: int, x: Tokens, choices: Choices, stacks: Stacks
+) -> Results:
+    """Compute what the loop would, by a kernel. For one device's arrays; it has no gradient."""
     arrays, layout = jax.tree.flatten(stacks)
-    settings = {"layout": layout, "loop": loop, "activation": activation, "size": size}
-    return _primitive.bind(rows, owners, *arrays, **settings)
+    return _primitive.bind(x, choices, *arrays, layout=layout, activation=activation, among=among)
 
 
 def _run(
     platform: str,
-    rows: Rows,
-    owners: Owners,
+    x: Tokens,
+    choices: Choices,
     *arrays: Array,
     layout: Any,
-    loop: Loop,
     activation: str,
-    size: int,
-) -> Rows:
-    stacks, dtypes = jax.tree.unflatten(layout, arrays), (rows.dtype, branch_dtype(rows.dtype))
-    matmuls = list(zip(stacks, dtypes, strict=True))
+    among: int,
+) -> Results:
+    stacks = jax.tree.unflatten(layout, arrays)
+    operands = activation, among, x, choices, stacks
+    not_hopper = hopper.unsupported_reason(*operands) if platform == "cuda" else "this is no GPU"
+    if not not_hopper:
+        return hopper.run(*operands)
+
+    size = tile_rows(choices, among)
+    by_expert = SortedRows.of(choices, len(stacks[0]), size)
+    rows, owners = by_expert.gather(x), by_expert.owners
+    matmuls = list(zip(stacks, (x.dtype, branch_dtype(x.dtype)), strict=True))
     for stack, dtype in matmuls:
-        if reason := _unsupported_reason(platform, rows, _unordered(stack), dtype, size):
-            warn_once(f"experts run in a loop of matmuls, which is slow: {reason}")
-            return loop(activation, size, rows, owners, stacks)
+        if isinstance(stack, StreamingStack):
+            reason: str | None = f"they are packed for Hopper's kernel, but {not_hopper}"
+        else:
+            reason = _unsupported_reason(platform, rows, without_order(stack), dtype, size)
+        if reason:
+            dispatch.warn_once(f"experts run in a loop of matmuls, which is slow: {reason}")
+            return run_in_loop(*operands)
     kernel = importlib.import_module(KERNELS[platform])
 
     def multiply(x: Array, stack: Stack, dtype: DTypeLike) -> Array:
         if isinstance(stack, QuantisedWeight) and stack.order is not None:
             x = jnp.take_along_axis(x, stack.order.take(owners, axis=0, mode="clip"), axis=1)
-        stack = _unordered(stack)
+        stack = without_order(stack)
         return kernel.multiply(x, owners, stack, dtype, kernel.Tiling.of(x, stack, size))
 
     gate_up, down = matmuls
-    return multiply(gated(activation, multiply(rows, *gate_up)), *down)
-
-
-def _unordered(stack: Stack) -> Stack:
-    return replace(stack, order=None) if isinstance(stack, QuantisedWeight) else stack
+    return multiply(gated(activation, multiply(rows, *gate_up)), *down)[by_expert.places]
 
 
 def _unsupported_reason(
     platform: str, rows: Rows, stack: Stack, dtype: DTypeLike, size: int
 ) -> str | None:
-    if platform == "cuda" and (reason := triton_unsupported_reason(platform, KERNELS[platform])):
+    module = KERNELS[platform]
+    if platform == "cuda" and (reason := dispatch.triton_unsupported_reason(platform, module)):
         return reason
-    kernel = importlib.import_module(KERNELS[platform])
+    kernel = importlib.import_module(module)
     if reason := kernel.unsupported_reason(rows, stack):
         return reason
     case = Case.of(kernel.Tiling.of(rows, stack, size), rows, stack, dtype)
@@ -127,21 +119,16 @@ class Case(NamedTuple):
         return jnp.where((owners[:, None] == jnp.arange(EXPERTS))[..., None], every, 0).sum(1)
 
 
-def _result(rows: Any, *_: Any, **__: Any) -> Any:
-    return rows.update(dtype=jnp.dtype(branch_dtype(rows.dtype)), weak_type=False)
+def _result(x: Any, choices: Any, *_: Any, **__: Any) -> Any:
+    return jax.core.ShapedArray((*choices.shape, x.shape[1]), jnp.dtype(branch_dtype(x.dtype)))
 
 
 def _in_loop(
-    rows: Rows, owners: Owners, *arrays: Array, layout: Any, loop: Loop, activation: str, size: int
-) -> Rows:
-    return loop(activation, size, rows, owners, jax.tree.unflatten(layout, arrays))
+    x: Tokens, choices: Choices, *arrays: Array, layout: Any, activation: str, among: int
+) -> Results:
+    return run_in_loop(activation, among, x, choices, jax.tree.unflatten(layout, arrays))
 
 
-def _batched(arrays: tuple, axes: tuple, **params: Any) -> tuple[Array, int]:
-    return jax.vmap(partial(_in_loop, **params), tuple(axes))(*arrays), 0
-
-
-_primitive = platform_primitive("experts", _result, {None: _in_loop})
-for _platform in KERNELS:
-    lower_on_one_device(_primitive, _platform, partial(_run, _platform), _in_loop)
-batching.primitive_batchers[_primitive] = _batched
+_primitive = dispatch.kernel_primitive(
+    "experts", _result, _in_loop, {platform: partial(_run, platform) for platform in KERNELS}
+)

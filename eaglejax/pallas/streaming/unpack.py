@@ -5,8 +5,10 @@ and shifts, and one multiplication or subtraction.
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
@@ -14,11 +16,11 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm
-from jaxtyping import Array, BFloat16, UInt16
+from jaxtyping import Array, BFloat16, Float, UInt16
 
-from eaglejax.ops.matmul.streaming_weight import INT4_OFFSET, RUN, RUNS, TILE, Format, Packed
+from eaglejax.ops.matmul.streaming_stack import HALF
+from eaglejax.ops.matmul.streaming_weight import INT4_OFFSET, RUN, RUNS, STEP, TILE, Format, Packed
 
-NAME = "streaming_matmul"
 MATRIX = plgpu.Layout.WGMMA
 SWIZZLED = plgpu.TilingTransform((8, RUN)), plgpu.SwizzleTransform(128)
 SWIZZLED_FLOAT32 = plgpu.TilingTransform((8, 32)), plgpu.SwizzleTransform(128)
@@ -32,46 +34,96 @@ Values = BFloat16[Array, "64 64"]
 Shift = Callable[[Words, int], Words]
 
 
-class Weights(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class PackedWeights:
     """A kernel's view of the weights: all of them in global memory, or stages in shared memory."""
 
     words: Any
-    group_scales: Any = None
+    group_scales: Any
+    format: Format = field(metadata={"static": True})
+    shift: Shift = field(metadata={"static": True})
 
     @classmethod
-    def of(cls, packed: Packed) -> "Weights":
-        return cls(packed.words, packed.group_scales)
+    def of(cls, packed: Packed, interpret: Any) -> "PackedWeights":
+        shift = shift_each if interpret else shift_pairs
+        return cls(packed.words, packed.group_scales, packed.format, shift)
 
     @property
     def copies(self) -> int:
         """The copies that bring one step, each of which arrives at its barrier."""
         return 1 if self.group_scales is None else 2
 
-    def stages(self, count: int) -> "Weights":
-        words, scales = self
-        return Weights(
-            plgpu.SMEM((count, *words.shape[2:]), words.dtype, transforms=SWIZZLED),
-            None if scales is None else plgpu.SMEM((count, *scales.shape[2:]), scales.dtype),
-        )
+    def stages(self, count: int) -> "PackedWeights":
+        words, scales = self.words, self.group_scales
+        words = plgpu.SMEM((count, *words.shape[2:]), words.dtype, transforms=SWIZZLED)
+        scales = None if scales is None else plgpu.SMEM((count, *scales.shape[2:]), scales.dtype)
+        return replace(self, words=words, group_scales=scales)
 
-    def fetch(self, tile: Array, step: Array, stages: "Weights", slot: Any, barrier: Any) -> None:
-        for source, stage in zip(self, stages, strict=True):
+    def fetch(self, tile: Array, step: Array, stages: Any, slot: Any, barrier: Any) -> None:
+        for source, stage in (self.words, stages.words), (self.group_scales, stages.group_scales):
             if source is not None:
                 plgpu.copy_gmem_to_smem(source.at[tile, step], stage.at[slot], barrier)
 
+    def runs(self, slot: Array) -> Iterator[Values]:
+        """Yield the four runs of one stage as bfloat16, but for any scale of the whole row."""
+        return _unpacked_runs(self, slot)
 
-def unpacked_runs(format: Format, stages: Weights, slot: Array, shift: Shift) -> Iterator[Values]:
-    """Yield the four runs of one stage as bfloat16, but for any scale of the whole row."""
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class PlainWeights:
+    """The same view of a bfloat16 stack as it is stored. A tile is fetched as two halves."""
+
+    values: Any
+    gate_halves: int = field(metadata={"static": True})  # of an expert; 0 if it has no gate
+    copies = 2
+
+    @classmethod
+    def of(cls, stack: BFloat16[Array, "experts out in"], is_gated: bool) -> "PlainWeights":
+        _, outputs, inputs = stack.shape
+        return cls(stack.reshape(-1, inputs), outputs // TILE if is_gated else 0)
+
+    def stages(self, count: int) -> "PlainWeights":
+        values = plgpu.SMEM((count, TILE, STEP), jnp.bfloat16, transforms=SWIZZLED)
+        return replace(self, values=values)
+
+    def fetch(self, tile: Array, step: Array, stages: Any, slot: Any, barrier: Any) -> None:
+        apart = self.gate_halves or 1
+        for half in range(2):
+            first = (2 * tile - lax.rem(tile, apart) + half * apart) * HALF
+            source = self.values.at[pl.ds(first, HALF), pl.ds(step * STEP, STEP)]
+            stage = stages.values.at[slot, pl.ds(half * HALF, HALF)]
+            plgpu.copy_gmem_to_smem(source, stage, barrier)
+
+    def runs(self, slot: Array) -> Iterator[Any]:
+        """Yield the runs in shared memory, where wgmma reads them."""
+        return (self.values.at[slot, :, pl.ds(run * RUN, RUN)] for run in range(RUNS))
+
+
+Weights = PackedWeights | PlainWeights
+
+
+def store(ref: Any, value: Array) -> None:
+    """Store to global memory."""
+    plgpu.store(ref, value, optimized=False)  # type: ignore[attr-defined]
+
+
+def by_output(ref: Any) -> Callable[[tuple[int, ...]], Float[Array, "64 _"]]:
+    """Load a value for each of a tile's outputs. The result broadcasts them to a given shape."""
+    vector = load(ref, layout=MATRIX.reduce(1), optimized=False)
+    return lambda shape: lax.broadcast_in_dim(vector, shape, (0,))
+
+
+def _unpacked_runs(stages: PackedWeights, slot: Array) -> Iterator[Values]:
+    format = stages.format
     words = (stages.words.at[slot, pl.ds(plane * TILE, TILE)] for plane in range(format.planes))
     planes = [load(plane, layout=MATRIX) for plane in words]
-
-    def by_output(group: int, kind: int) -> Values:
-        source = stages.group_scales.at[slot, group, kind]
-        vector = load(source, layout=MATRIX.reduce(1), optimized=False)
-        return lax.broadcast_in_dim(vector, (TILE, RUN), (0,))
-
     groups = range(RUN * RUNS // format.group if format.group else 0)
-    kinds = [[by_output(group, kind) for group in groups] for kind in range(1 + format.has_zeros)]
+    kinds = [
+        [by_output(stages.group_scales.at[slot, group, kind])((TILE, RUN)) for group in groups]
+        for kind in range(1 + format.has_zeros)
+    ]
 
     def for_run(by_group: list[Values], run: int) -> Values:
         first = run * RUN // format.group
@@ -80,7 +132,7 @@ def unpacked_runs(format: Format, stages: Weights, slot: Array, shift: Shift) ->
         columns = plgpu.broadcasted_iota(jnp.int32, (TILE, RUN), 1, layout=MATRIX)
         return jnp.where(columns < format.group, by_group[first], by_group[first + 1])
 
-    for run, values in enumerate(_DECODERS[format.codes](planes, shift)):
+    for run, values in enumerate(_DECODERS[format.codes](planes, stages.shift)):
         if format.has_zeros:
             values -= for_run(kinds[1], run)
         elif format.codes == "int4":
