@@ -16,7 +16,11 @@ from hypothesis.stateful import (
 )
 
 from eaglejax.config import PLAIN, TreeShape
+from eaglejax.decode.setup import CPU
 from eaglejax.engine.loading import LoadedModels
+from eaglejax.engine.programs import Programs
+from eaglejax.engine.steps import INIT_STATE, ROUND, VERIFY
+from eaglejax.kvcache.paged import Decoding
 from tests import oracle
 from tests.drafting import Stepper, chain
 from tests.engine.engines import (
@@ -138,6 +142,26 @@ TestMixedTraffic.settings = settings(max_examples=20, stateful_step_count=25)
 def test_mixed_traffic_with_several_trees_in_a_step():
     machine = type("Traffic", (MixedTraffic,), {"most_tokens": 32})
     run_state_machine_as_test(machine, settings=settings(max_examples=60, stateful_step_count=25))
+
+
+@pytest.mark.exhaustive
+def test_mixed_traffic_in_an_accelerators_programs(monkeypatch):
+    """Its states are batched, and steps that only decode have programs with no loop over them."""
+    defaults = replace(CPU, batches_states=True, fuses_round=True, fewest_step_tokens=8)
+    monkeypatch.setattr("eaglejax.engine.runner.device_defaults", lambda: defaults)
+    used, run = set(), Programs.run
+    monkeypatch.setattr(Programs, "run", lambda *given: used.add(given[1:3]) or run(*given))
+    run_state_machine_as_test(MixedTraffic, settings=TestMixedTraffic.settings)
+    alone = MixedTraffic()
+    alone.start(pages=30, step_tokens=8, caching=True)
+    alone.change_tree(depth=0, size=1, floor=0)
+    alone.arrive(story=0, length=9, n=1, seed=0, max_tokens=12, options={})
+    alone.teardown()
+
+    limits = {size.decoding for step, size in used if step in (ROUND, VERIFY)}
+    assert limits == {None, Decoding(1, 1), Decoding(8, 1), Decoding(1, 8)}
+    warmed = {job.args[:2] for job in alone.engine.runner.compile_jobs()}
+    assert {step for step, _ in used - warmed} == {INIT_STATE}
 
 
 @pytest.mark.exhaustive

@@ -1,5 +1,6 @@
 """The ways in which Qwen3.5 and Qwen3-Next are stored and used, against Transformers."""
 
+from dataclasses import replace
 from functools import partial
 from random import Random
 
@@ -9,6 +10,7 @@ import pytest
 
 import eaglejax
 from eaglejax.checkpoint.families import target_config
+from eaglejax.decode.setup import CPU
 from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.loading import load_models
 from eaglejax.models.target import Target
@@ -25,6 +27,7 @@ from tests.models.references import (
     PROMPTS,
     RECURRENT_CASES,
     TOKENS,
+    assert_decoded_as,
     decode,
     random_model,
     randomised,
@@ -182,3 +185,10 @@ def test_a_corpus_row_that_goes_back_in_its_text_starts_its_state_again():
     found = recorder.conversation(0)
     expected = jax.jit(lambda x: x.states(found.tokens[None]).features((1,)))(target)
     np.testing.assert_allclose(np.float32(found.features[:-1]), expected[0, :-1], 0.01, 1e-3)
+
+
+@pytest.mark.exhaustive
+def test_generate_matches_with_all_rows_states_batched_as_on_an_accelerator(reference, monkeypatch):
+    monkeypatch.setattr("eaglejax.decode.setup.CPU", replace(CPU, batches_states=True))
+    case = reference("qwen3.5")
+    assert_decoded_as(case.their_target, decode(case.target, case.head), "tree")
