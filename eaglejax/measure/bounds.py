@@ -22,8 +22,10 @@ from eaglejax.draft.base import Pass
 from eaglejax.kvcache.specs import KVSpec
 from eaglejax.measure.devices import Accelerator
 from eaglejax.models.decoder import Block, Layer
+from eaglejax.models.moe import Experts
 from eaglejax.models.sharding import bytes_on_each_device, shard_shape
 from eaglejax.models.target import Target
+from eaglejax.ops.matmul.per_head import SplitRows
 from eaglejax.ops.matmul.streaming import prefers_stored
 from eaglejax.ops.matmul.streaming_weight import StreamingWeight, is_streaming
 from eaglejax.quantised import QuantisedWeight
@@ -71,6 +73,11 @@ def _bytes_read(weights: list[Any], tokens: int) -> int:
     return total
 
 
+def _parts(tree: Any, kind: type) -> list[Any]:
+    nodes = jax.tree.leaves(tree, lambda node: isinstance(node, kind))
+    return [node for node in nodes if isinstance(node, kind)]
+
+
 def _weight_count(weights: Iterable[Any]) -> int:
     return sum(math.prod(logical_shape(weight)) for weight in weights)
 
@@ -110,17 +117,19 @@ class Workload:
     def _pass(self, tokens_each: int, layers: Iterable[Block | Layer], *others: Any) -> Bound:
         weights, tokens = weight_leaves((list(layers), others)), self.batch * tokens_each
         read = _bytes_read(weights, tokens)
-        flops = 2 * tokens * _weight_count(w for w in weights if w.ndim == 2)
+        by_head = weight_leaves(_parts(list(layers), SplitRows))
+        flops = 2 * tokens * _weight_count([w for w in weights if w.ndim == 2] + by_head)
         for layer in layers:
             if experts := layer.config.experts:
-                stacks = [weight for weight in weight_leaves(layer) if weight.ndim == 3]
+                stacks = weight_leaves(_parts(layer, Experts))
                 share = experts.chosen / experts.count
                 read -= round(bytes_on_each_device(stacks) * share_unread(experts, tokens))
                 flops += round(2 * tokens * share * _weight_count(stacks))
             spec = layer.kv_spec.share(self.devices).stored_as(self.kv_dtype)
             visible = min(self.context, spec.window or self.context)
-            # A recurrent state is read for the pass, then read and written for the commit.
-            read += self.batch * (visible * spec.bytes_per_token + 3 * spec.bytes_per_sequence)
+            # A recurrent state is read and written. A tree's pass must read it first as well.
+            states = (2 if tokens_each == 1 else 3) * spec.bytes_per_sequence
+            read += self.batch * (visible * spec.bytes_per_token + states)
             if isinstance(spec, KVSpec):
                 heads = -(-layer.config.heads // self.devices)
                 flops += 2 * tokens * visible * heads * (spec.head_size + spec.value_size)

@@ -9,8 +9,9 @@ import pytest
 import yaml
 
 from eaglejax.config import TreeShape
+from eaglejax.decode.weight_format import Device
 from eaglejax.engine.args import EngineArgs
-from eaglejax.engine.loading import LoadedModels
+from eaglejax.engine.loading import LoadedModels, prepared
 from eaglejax.errors import EaglejaxError
 from eaglejax.measure.aot import AotEngine
 from eaglejax.measure.bounds import Workload
@@ -18,6 +19,7 @@ from eaglejax.measure.devices import accelerator
 from eaglejax.measure.hlo import Program
 from eaglejax.measure.shapes import abstract_models, abstract_setup
 from eaglejax.presets import PRESETS
+from tests.short_presets import short_preset
 from tests.tiny import windowed_target
 
 POOL, WEIGHT, VOCAB = (12, 2, 4, 16), (200, 16), 200
@@ -91,6 +93,26 @@ def test_bounds_agree_with_llama_8bs_published_size():
     verify = crowd.verify(pair.plain().models, TreeShape(6, 4, 32))
     assert verify.flops == pytest.approx(2 * weights * 64 * 32, rel=1e-3)
     assert verify.seconds == pytest.approx(verify.flops / 918e12)
+
+
+def test_a_plain_step_moves_each_recurrent_state_twice_and_a_tree_three_times():
+    models = abstract_models("qwen3.5-27b", None, "bfloat16").models
+    state = 48 * (48 * 128 * 128 * 4 + 3 * 10240 * 2)
+    one, two = (Workload(None, 1, batch, context=0) for batch in (1, 2))
+    assert two.plain(models.target).bytes - one.plain(models.target).bytes == 2 * state
+    tree = TreeShape(2, 1, 3)
+    assert two.verify(models, tree).bytes - one.verify(models, tree).bytes == 3 * state
+
+
+def test_latent_attentions_expansion_costs_the_same_once_it_is_cut_by_head(tmp_path):
+    loaded, args, _ = abstract_setup(
+        short_preset("glm-4.7-flash", tmp_path), {"speculative_config": None}
+    )
+    work = Workload(None, 1, batch=1, context=0)
+    whole = work.plain(loaded.target)
+    target = prepared(loaded, args, Device("tpu", 2**40)).target
+    assert jax.tree.leaves(target.layers[1].self_attn.kv_b_proj)[0].ndim == 3
+    assert work.plain(target) == whole
 
 
 def test_bounds_count_only_the_experts_that_run():
