@@ -159,6 +159,15 @@ def test_a_path_can_take_a_snapshot_at_every_page_and_a_plain_step_one(device):
     device.step({who: (0, [0], 0) for who in range(SEQUENCES)}, PLAIN)
 
 
+def test_a_prompts_snapshot_may_overwrite_the_one_that_it_resumes_from(device):
+    device.snapshots[:, 0] = device.snapshots[1:, 2] = SEQUENCES
+    device.step({0: (5, [0], 0)})
+    device.texts[1] = device.texts[0][: PAGE - 1]
+    device.step({0: device.random_tree(), 1: (12, [0], 0)})
+    device.texts[2] = device.texts[1][: 3 * PAGE - 1]
+    device.step({1: device.random_tree(), 2: (3, [0], 0)})
+
+
 def test_a_draft_that_overflows_spoils_only_its_descendants(device):
     device.step({0: (5, [0], 0)})
     outputs = device.step({0: (0, [0, 0, 0, 1, 2], 4)}, spoilt=1)
