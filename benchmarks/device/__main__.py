@@ -11,8 +11,9 @@ import os
 import sys
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
-from benchmarks.device.sizes import FORMATS, Sizes
+from benchmarks.device.sizes import FORMATS, LAYERS, Sizes
 from benchmarks.device.step import run_step
 
 # The most telling come first, since time on a device is often short.
@@ -20,6 +21,7 @@ STEPS = (
     "sampling",
     "rounds:llm",
     "throughput:defaults",
+    *(f"layers:{name}" for name in LAYERS),
     *(f"formats:{name}" for name in FORMATS),
     "rounds:generate",
     "samplers",
@@ -33,6 +35,8 @@ STEPS = (
     "exactness",
     "options",
 )
+# Their models take 54 to 61 GB, and by default JAX would use only 60 GiB of an H100's memory.
+LAYERS_ENVIRONMENT = {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.94"}
 
 
 def steps_named(name: str) -> list[str]:
@@ -64,7 +68,9 @@ def main() -> None:
             print(f"Running {step}", flush=True)
             arguments = step, sizes, args.report, args.commit
             process = multiprocessing.get_context("spawn").Process(None, run_step, args=arguments)
-            process.start()
+            defaults = LAYERS_ENVIRONMENT if step in steps_named("layers") else {}
+            with patch.dict(os.environ, defaults | dict(os.environ)):
+                process.start()
             process.join()
             failed += [step] if process.exitcode else []
     sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)

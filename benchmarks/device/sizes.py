@@ -12,7 +12,6 @@ import yaml
 from eaglejax.presets import PRESETS, preset_names, read_config
 
 TINY = {
-    "num_hidden_layers": 1,
     "hidden_size": 32,
     "backbone_hidden_size": 32,
     "intermediate_size": 32,
@@ -20,6 +19,14 @@ TINY = {
     "head_dim": 16,
     "global_head_dim": 16,
     "num_attention_heads": 8,
+    "full_attention_interval": 2,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 16,
     "num_experts": 8,
     "n_routed_experts": 8,
     "vocab_size": 256,
@@ -38,15 +45,16 @@ class Format(NamedTuple):
     target_ms: tuple[float | None, float | None] = (None, None)  # a plain step; a 32-node round
 
     @contextmanager
-    def preset(self, name: str) -> Iterator[str]:
-        """Give a config file for the preset's target as this kind of checkpoint."""
-        if self.checkpoint is None:
-            yield name
-            return
+    def preset(self, name: str, layers: int | None = None) -> Iterator[str]:
+        """Give a config file for the preset's target, or its first `layers`, as this checkpoint."""
         preset = read_config(name)
-        preset.shapes["target"]["quantization_config"] = dict(self.checkpoint)
+        target = preset.shapes["target"]
+        if self.checkpoint is not None:
+            target["quantization_config"] = dict(self.checkpoint)
+        if layers is not None:
+            target.get("text_config", target)["num_hidden_layers"] = layers
         with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder) / "quantised.yaml"
+            path = Path(folder) / "preset.yaml"
             path.write_text(yaml.dump(preset.arguments | {"shapes": preset.shapes}))
             yield str(path)
 
@@ -63,14 +71,25 @@ FORMATS = {
     "fp8-kv": Format({"kv_cache_dtype": "fp8"}),
 }
 PACKED_FORMATS = ("12bit", "fp8", "block-fp8", "int8", "4bit")  # the first is stored as bfloat16
+# The field of `Sizes` that names the preset, its format, and the most floors for a plain step.
+LAYERS = {
+    "recurrent": ("recurrent", Format(), 1.25),
+    "latent": ("latent", Format(), 2.0),
+    "experts": ("experts", Format(), 2.0),
+    "experts-fp8": ("experts", FORMATS["block-fp8"], None),
+    "experts-4bit": ("experts", FORMATS["4bit"], None),
+}
 
 
 @dataclass(frozen=True)
 class Sizes:
-    large: str = "qwen3-8b"  # these four are presets
+    large: str = "qwen3-8b"  # these six are presets
     dflash: str | None = "qwen3-8b-dflash"  # the large target with a DFlash head
     small: str = "qwen3-1.7b"
     experts: str = "qwen3-30b-a3b"
+    recurrent: str = "qwen3.5-27b"
+    latent: str = "glm-4.7-flash"
+    layer_batches: tuple[int, ...] = (1, 16)
     context: int = 1024
     nodes: tuple[int, ...] = (32, 64)  # of the default trees to time; most steps take the first
     rounds: int = 32  # in each timed call
@@ -101,6 +120,9 @@ class Sizes:
             dflash=tiny_preset(str(cls.dflash), folder),
             small=dense,
             experts=tiny_preset(cls.experts, folder),
+            recurrent=tiny_preset(cls.recurrent, folder, layers=2),
+            latent=tiny_preset(cls.latent, folder, layers=2),
+            layer_batches=(1, 2),
             context=2,
             nodes=(4, 8),
             rounds=4,
@@ -120,17 +142,18 @@ class Sizes:
         )
 
 
-def tiny_preset(name: str, folder: Path) -> str:
+def tiny_preset(name: str, folder: Path, layers: int = 1) -> str:
     """Write a config file with the preset's kinds of layers, as few and as narrow as will run."""
-    preset = _shrunk(yaml.safe_load((PRESETS / f"{name}.yaml").read_text()))
+    whole = yaml.safe_load((PRESETS / f"{name}.yaml").read_text())
+    preset = _shrunk(whole, TINY | {"num_hidden_layers": layers})
     if (preset.get("speculative_config") or {}).get("method") == "eagle3":
         preset["speculative_config"]["aux_layers"] = [0, 0, 0]
     (path := folder / f"{name}.yaml").write_text(yaml.dump(preset))
     return str(path)
 
 
-def _shrunk(shapes: dict[str, Any]) -> dict[str, Any]:
+def _shrunk(shapes: dict[str, Any], tiny: Mapping[str, Any]) -> dict[str, Any]:
     return {
-        key: _shrunk(value) if isinstance(value, dict) else TINY.get(key, value)
+        key: _shrunk(value, tiny) if isinstance(value, dict) else tiny.get(key, value)
         for key, value in shapes.items()
     }

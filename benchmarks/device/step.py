@@ -57,7 +57,7 @@ def run_step(step: str, sizes: Sizes, report: Path, commit: str) -> None:
 
 
 def as_reported(row: Row, has_targets: bool) -> Row:
-    """Round the figures. Targets are for an H100 at Qwen3-8B's shapes, so elsewhere drop them."""
+    """Round the figures. Targets are for an H100 at the default shapes, so elsewhere drop them."""
     return {
         column: round(value, 3) if isinstance(value, float) else value
         for column, value in row.items()

@@ -8,11 +8,11 @@ from types import SimpleNamespace
 import jax
 import pytest
 
-from benchmarks.device import callers, matmul, sampling, step
+from benchmarks.device import callers, layers, matmul, sampling, step
 from benchmarks.device.__main__ import steps_named
 from benchmarks.device.callers import kernels_in, random_llm
 from benchmarks.device.report import section
-from benchmarks.device.sizes import Sizes, tiny_preset
+from benchmarks.device.sizes import Format, Sizes, tiny_preset
 from eaglejax import EaglejaxError
 
 pytestmark = pytest.mark.cpu_only  # the rehearsal's trees are a CPU's
@@ -63,6 +63,21 @@ def test_a_format_reaches_the_weights(rehearse):
     # Embedding and output layer stay bfloat16. The layer's 19,456 other weights take half a byte.
     tables, layer = 2 * 256 * 32 * 2, 32 * (4 * 128 + 3 * 32)
     assert tables + layer / 2 < held * 1e6 < tables + layer
+
+
+@pytest.mark.exhaustive
+def test_a_kind_of_layer_is_timed_beside_the_bytes_that_it_reads(rehearse):
+    rows = rehearse("layers:recurrent", "Batch", "Nodes", "Read, MB")
+    assert [row[:2] for row in rows] == [(1, 1), (2, 1), (1, 8)]
+    state = 2 * 128 * 128 * 4 + 3 * 4 * 128 * 4  # read and written for each sequence
+    assert rows[1][2] - rows[0][2] == pytest.approx(2 * state / 1e6, abs=0.01)
+
+
+def test_a_model_too_large_for_the_device_loses_layers():
+    h100, v6e = int(0.94 * 79 * 2**30), 31 * 2**30
+    assert layers.layers_that_fit("qwen3-30b-a3b", Format(), h100) == 48
+    # A layer takes 1.246 GB, and the two tables as much again.
+    assert layers.layers_that_fit("qwen3-30b-a3b", Format(), v6e) == 20
 
 
 def test_the_crowd_and_the_long_prompt_are_served(rehearse):

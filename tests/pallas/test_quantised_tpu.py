@@ -18,7 +18,11 @@ from tests.pallas.lowered import TPUS, assert_fits, mesh_of_one, tpu_kernels
 from tests.pallas.packed_cases import FP8, Format, assert_product, inputs
 
 slow = partial(pytest.param, marks=pytest.mark.exhaustive)
-SIMULATED = pltpu.InterpretParams()  # memory that is never written holds NaN
+
+
+def simulated(**settings):
+    """On a TPU the real kernel runs. In the simulator, memory that is never written holds NaN."""
+    return jax.default_backend() != "tpu" and pltpu.InterpretParams(**settings)
 
 
 @pytest.mark.parametrize(
@@ -38,7 +42,7 @@ SIMULATED = pltpu.InterpretParams()  # memory that is never written holds NaN
 )
 def test_the_kernel_agrees_with_numpy(form, rows, dtype, out_dtype):
     (weight, matrix), x = form.random(), inputs(rows, form.inputs, dtype=dtype)
-    y = jax.jit(partial(matmul_tpu.multiply, dtype=out_dtype, interpret=SIMULATED))(x, weight)
+    y = jax.jit(partial(matmul_tpu.multiply, dtype=out_dtype, interpret=simulated()))(x, weight)
     assert y.dtype == out_dtype
     assert_product(y, x, matrix)
 
@@ -60,14 +64,14 @@ def test_experts_agree_with_numpy_and_only_those_with_rows_are_read(counts, form
     stack = jax.tree.map(lambda *parts: np.stack(parts), *weights)
     stack.scales[np.equal(counts[:-1], 0)] = np.nan
     x = inputs(len(owners), form.inputs, dtype="bfloat16")
-    simulated = pltpu.InterpretParams(grid_point_recorder=lambda t, at, _: steps.append(at) or t)
-    settings = {"tiling": moe_tpu.Tiling.of(x, stack, 1), "interpret": simulated}
+    recording = simulated(grid_point_recorder=lambda t, at, _: steps.append(at) or t)
+    settings = {"tiling": moe_tpu.Tiling.of(x, stack, 1), "interpret": recording}
     y = np.asarray(
         jax.jit(partial(moe_tpu.multiply, dtype="float32", **settings))(x, owners, stack)
     )
     for expert, matrix in enumerate([*matrices, 0 * matrices[0]]):
         assert_product(y[owners == expert], x[owners == expert], matrix)
-    assert len(steps) == reads
+    assert not recording or len(steps) == reads
 
 
 def lowered(function, *shapes, chip="v5e", **jit):
