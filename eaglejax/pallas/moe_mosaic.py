@@ -1,11 +1,13 @@
 """Two Mosaic GPU kernels that come before the experts' matmuls: routing, and grouping by expert.
 
-In both, a program takes one token, and a warp's lanes share the experts. Its four warps all do the
-same, so that no reduction needs shared memory. `ops/moe` has the references.
+In both, a program takes one token, and its threads share the experts. In routing, which is a chain
+of reductions, each warp has them all and so needs no shared memory. `ops/moe` has the references.
 """
 
 import math
 from collections.abc import Callable
+from functools import reduce
+from operator import or_
 from typing import Any
 
 import jax
@@ -31,6 +33,7 @@ BY_LANE = plgpu.Layout.TILED(
     vector_dim=-1,
 )
 TAKEN = -(2**31)  # below every key
+COUNTED_AT_ONCE = 8  # tokens, whose loads overlap
 
 
 def route(
@@ -45,7 +48,7 @@ def route(
 
     def kernel(inputs: tuple, experts: Any, weights: Any) -> None:
         x, logits, bias = inputs
-        token, ids = lax.axis_index("token"), _ids(count)
+        token, ids = lax.axis_index("token"), _ids(count, BY_LANE)
         scores = load(logits.at[token], layout=BY_LANE, optimized=False)
         is_real = jnp.where(_row(x.at[token]).astype(jnp.float32) != 0, 1, 0).max() > 0
         if bias is None:
@@ -98,20 +101,24 @@ def group_rows(
 ) -> Blocks:
     """Copy each token into a block of `size` rows for each of its experts."""
     (tokens, chosen), blocks = choices.shape, most_tiles(choices.size, experts, size)
+    padded, at_once = pl.cdiv(experts, THREADS) * THREADS, math.gcd(tokens, COUNTED_AT_ONCE)
 
     def kernel(inputs: tuple, rows: Any, plan: Any, places: Any) -> None:
         x, choices = inputs
-        token, ids = lax.axis_index("token"), _ids(pl.cdiv(experts, LANES) * LANES)
+        token, ids = lax.axis_index("token"), _ids(padded, _by_thread(padded))
         row = _row(x.at[token])
 
-        def count(other: Array, counts: Keys) -> Keys:
-            first, *rest = (ids == choices[other, index] for index in range(chosen))
-            for is_chosen in rest:
-                first |= is_chosen
-            return counts + jnp.where(first & (ids < experts), 1, 0)
+        def count(step: Array, counts: tuple[Keys, Keys]) -> tuple[Keys, Keys]:
+            """Count each expert's tokens: those before this one, and all of them."""
+            earlier, total = counts
+            for other in (step * at_once + offset for offset in range(at_once)):
+                is_chosen = reduce(or_, (ids == choices[other, index] for index in range(chosen)))
+                earlier = jnp.where(other == token, total, earlier)
+                total += jnp.where(is_chosen, 1, 0)
+            return earlier, total
 
-        earlier = lax.fori_loop(0, token, count, ids * 0)
-        own_blocks = lax.div(lax.fori_loop(token, tokens, count, earlier) + (size - 1), size)
+        earlier, total = lax.fori_loop(0, tokens // at_once, count, (ids * 0, ids * 0))
+        own_blocks = jnp.where(ids < experts, lax.div(total + (size - 1), size), 0)
         in_use = own_blocks.sum()
 
         @pl.when(token == 0)
@@ -140,17 +147,20 @@ def group_rows(
     return Blocks(*_launch(kernel, "group_rows_by_expert", tokens, shapes, interpret)((x, choices)))
 
 
-def _ids(count: int) -> Keys:
-    return plgpu.broadcasted_iota(jnp.int32, (count,), 0, layout=BY_LANE)
+def _ids(count: int, layout: Any) -> Keys:
+    return plgpu.broadcasted_iota(jnp.int32, (count,), 0, layout=layout)
 
 
 def _at(values: Float32[Array, "experts"], ids: Keys, index: Array) -> Array:
     return jnp.where(ids == index, values, 0.0).sum()
 
 
+def _by_thread(size: int) -> Any:
+    return plgpu.Layout.WG_STRIDED((size,), vec_size=math.gcd(size // THREADS, 4))
+
+
 def _row(ref: Any) -> Float[Array, "hidden"]:
-    layout = plgpu.Layout.WG_STRIDED(ref.shape, vec_size=math.gcd(ref.shape[0] // THREADS, 4))
-    return load(ref, layout=layout, optimized=False)
+    return load(ref, layout=_by_thread(ref.shape[0]), optimized=False)
 
 
 def _launch(

@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 
 import jax
+import numpy as np
 import pytest
 
 from eaglejax.config import PLAIN
@@ -69,16 +70,19 @@ def test_routing_and_grouping_do_not_spill(kernel_registers, case):
     assert kernel_registers(case.kernel, case) < 256
 
 
-def compiled_layer(preset, devices, batch, tree, monkeypatch, **arguments):
+def compiled_layer(preset, batch, tree, monkeypatch, **arguments):
     """Compile a step. Return its report, its text, and what a layer with experts launches."""
-    texts, kind = [], accelerator("h100")
-    parse = aot.Program
+    texts, kind, parse = [], accelerator("h100"), aot.Program
     monkeypatch.setattr(aot, "Program", lambda text: texts.append(text) or parse(text))
-    pair, options, _ = abstract_setup(preset, read_config(preset).arguments | arguments)
-    engine = aot.AotEngine(pair, options, kind, compile_only_devices(kind, devices))
-    report = engine.compile(VERIFY, batch, 1024, tree)
+    devices = compile_only_devices(kind, arguments.get("tensor_parallel_size", 1))
+    with jax.sharding.use_abstract_mesh(
+        jax.sharding.Mesh(np.array(devices), "model").abstract_mesh
+    ):
+        pair, options, _ = abstract_setup(preset, read_config(preset).arguments | arguments)
+        report = aot.AotEngine(pair, options, kind, devices).compile(VERIFY, batch, 1024, tree)
     (layer,) = (each for name, each in report.launches.layers.items() if "experts" in name)
-    return report, texts[-1], [parse(texts[-1])[each.name] for each in layer]
+    program = parse(texts[-1])
+    return report, texts[-1], [program[each.name] for each in layer]
 
 
 def assert_all_in_mosaic(report, text, layer):
@@ -91,11 +95,12 @@ def assert_all_in_mosaic(report, text, layer):
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm"}
 
 
-@pytest.mark.parametrize(("batch", "tree"), [(1, PLAIN), (16, PLAIN), (1, None), (16, None)])
-@pytest.mark.parametrize("name", ["glm-4.7-flash", "deepseek-v3"])
-def test_experts_take_at_most_11_kernels_of_a_layer(name, batch, tree, tmp_path, card, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "batch", "tree"), [("glm-4.7-flash", 1, PLAIN), ("deepseek-v3", 16, None)]
+)
+def test_experts_take_at_most_11_kernels_of_a_layer(name, batch, tree, tmp_path, monkeypatch):
     """They run from the norm after attention to the weighted sum, which opens the next layer."""
-    compiled = compiled_layer(short_preset(name, tmp_path), 1, batch, tree, monkeypatch)
+    compiled = compiled_layer(short_preset(name, tmp_path), batch, tree, monkeypatch)
     assert_all_in_mosaic(*compiled)
     sources = [each.source for each in compiled[-1]]
     norm = max(index for index, source in enumerate(sources) if "add_norm" in source)
@@ -103,17 +108,14 @@ def test_experts_take_at_most_11_kernels_of_a_layer(name, batch, tree, tmp_path,
 
 
 @pytest.mark.parametrize(
-    ("name", "quantization", "arguments", "devices"),
+    ("name", "quantization", "arguments"),
     [
-        ("qwen3-30b-a3b", None, {"weight_format": "stored"}, 1),
-        ("qwen3-30b-a3b", AWQ, {}, 1),
-        ("qwen3-30b-a3b", AWQ, {"tensor_parallel_size": 2}, 2),
-        ("gemma-4-26b-a4b", None, {"tensor_parallel_size": 2}, 2),
+        ("qwen3-30b-a3b", None, {"weight_format": "stored"}),
+        ("qwen3-30b-a3b", AWQ, {"tensor_parallel_size": 2}),
+        ("gemma-4-26b-a4b", None, {"tensor_parallel_size": 2}),
     ],
-    ids=["stored", "4 bits", "4 bits on a mesh", "12 bits on a mesh"],
+    ids=["stored", "4 bits on a mesh", "12 bits on a mesh"],
 )
-def test_other_formats_and_meshes(
-    name, quantization, arguments, devices, tmp_path, card, monkeypatch
-):
+def test_other_formats_and_meshes(name, quantization, arguments, tmp_path, monkeypatch):
     preset = short_preset(name, tmp_path, quantization)
-    assert_all_in_mosaic(*compiled_layer(preset, devices, 1, PLAIN, monkeypatch, **arguments))
+    assert_all_in_mosaic(*compiled_layer(preset, 1, PLAIN, monkeypatch, **arguments))

@@ -22,10 +22,11 @@ from eaglejax.ops.matmul.streaming_stack import StreamingStack, pack_stack, with
 from eaglejax.ops.matmul.streaming_tiling import BFLOAT16, GroupedTiling, block_rows
 from eaglejax.ops.matmul.streaming_weight import OUTPUTS_MULTIPLE, STEP, TILE, Format
 from eaglejax.ops.moe.loop import Stack, Stacks, Tokens, gated, is_dense
-from eaglejax.ops.moe.rows import MOST_RANKED, Blocks, Choices, Plan, Results, Rows
+from eaglejax.ops.moe.rows import Blocks, Choices, Plan, Results, Rows
 
 MATMUL_KERNEL = f"{streaming.KERNEL}.grouped"
 ROUTING_KERNELS = "eaglejax.pallas.moe_mosaic"
+MOST_GROUPED = 512  # tokens, by the kernel
 
 
 def unsupported_reason(
@@ -139,7 +140,7 @@ class MatmulCase(NamedTuple):
 
 def _blocks(x: Tokens, choices: Choices, experts: int, size: int, interpret: Any) -> Blocks:
     """Every program of the kernel counts all the pairs, so a long prompt's are sorted by XLA."""
-    if choices.size <= MOST_RANKED and x.shape[1] % THREADS == 0:
+    if len(x) <= MOST_GROUPED and x.shape[1] % THREADS == 0:
         case = BlocksCase(x.shape[1], choices.shape[1], experts, size)
         failure = selftest.case_failure("the grouping by expert", case, "cuda")
         if not failure:
@@ -158,7 +159,7 @@ class BlocksCase(NamedTuple):
     size: int
 
     def arguments(self) -> tuple[np.ndarray, np.ndarray]:
-        random, tokens = np.random.default_rng(0), self.size + 3
+        random, tokens = np.random.default_rng(0), self.size + 8
         others = np.tile(np.arange(1, self.experts + self.chosen), (tokens, 1))
         choices = np.pad(random.permuted(others, axis=1), ((0, 0), (1, 0)))[:, : self.chosen]
         x = random.uniform(-1, 1, (tokens, self.hidden))

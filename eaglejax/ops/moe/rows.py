@@ -20,7 +20,7 @@ Results = Float[Array, "tokens chosen hidden"]
 Plan = Int32[Array, "1+blocks"]  # how many blocks are in use, and then each block's expert
 
 MIN_ROWS, MAX_ROWS = 16, 256  # of a tile
-MOST_RANKED = 2048  # rows. For more, a sort costs less than comparing all pairs
+MOST_RANKED = 4096  # rows. For more, a sort costs less than comparing all pairs
 
 
 class SortedRows(NamedTuple):
