@@ -16,7 +16,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float, Float32, Shaped
+from jaxtyping import Array, Bool, Float, Float32, Int32, Shaped
 
 from eaglejax.ops.matmul.quantised_xla import sort_inputs
 from eaglejax.pallas.fp8 import widen_by_bits
@@ -90,6 +90,21 @@ def _kernel(x: Ref, weight: QuantisedWeight, parts: Ref, *, tiling: Tiling) -> N
     # The last blocks read the last row or output again, and store nothing for it.
     x_rows = jnp.minimum(rows, row_count - 1)[:, None]
     weight_rows = jnp.minimum(outputs, output_count - 1)[:, None]
+    sums = multiply_block(x, weight, x_rows, weight_rows, tiling, split)
+    rows, outputs = rows[:, None], outputs[None]
+    is_real = (rows < row_count) & (outputs < output_count)
+    pltriton.store(parts.at[split, rows, outputs], sums.T.astype(parts.dtype), mask=is_real)
+
+
+def multiply_block(
+    x: Ref,
+    weight: QuantisedWeight,
+    x_rows: Int32[Array, "rows 1"],
+    weight_rows: Int32[Array, "outputs 1"],
+    tiling: Tiling,
+    split: Array | int = 0,
+) -> Float32[Array, "outputs rows"]:
+    """In a kernel, multiply some rows of `x` by some of the weight's, over one split."""
     size, steps_a_group = weight.group_size, pl.cdiv(weight.group_size, tiling.inputs)
 
     def add(step: Array, sums: Float32[Array, "outputs rows"]) -> Float32[Array, "outputs rows"]:
@@ -110,11 +125,8 @@ def _kernel(x: Ref, weight: QuantisedWeight, parts: Ref, *, tiling: Tiling) -> N
         return sums + dot * weight.scales[weight_rows, group].astype(jnp.float32)
 
     steps = weight.scales.shape[1] * steps_a_group // tiling.splits
-    zeros = jnp.zeros((OUTPUTS, tiling.rows), jnp.float32)
-    sums = lax.fori_loop(split * steps, (split + 1) * steps, add, zeros)
-    rows, outputs = rows[:, None], outputs[None]
-    is_real = (rows < row_count) & (outputs < output_count)
-    pltriton.store(parts.at[split, rows, outputs], sums.T.astype(parts.dtype), mask=is_real)
+    zeros = jnp.zeros((len(weight_rows), len(x_rows)), jnp.float32)
+    return lax.fori_loop(split * steps, (split + 1) * steps, add, zeros)
 
 
 def _load(block: Ref, wanted: Bool[Array, "1 columns"], overruns: int) -> Array:

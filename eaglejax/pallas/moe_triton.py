@@ -2,6 +2,7 @@
 
 The rows are sorted by expert. One program takes a block of outputs and a *tile*, a few rows that
 share an expert, so an expert that owns no row is never read. The block sizes were tuned on an H100.
+A quantised stack is multiplied as `matmul_triton.py` multiplies one tall matrix.
 """
 
 import math
@@ -18,12 +19,13 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int32
 
 from eaglejax.ops.moe.rows import Tiles
+from eaglejax.pallas import matmul_triton
 from eaglejax.quantised import QuantisedWeight
 
 Ref = Any
 Rows = Float[Array, "rows in"]
 Owners = Int32[Array, "rows"]
-Stack = Float[Array, "experts out in"]
+Stack = Float[Array, "experts out in"] | QuantisedWeight
 
 NAME = "experts_product"
 MIN_BLOCK = 16  # the smallest size that Triton's dot takes, along any axis
@@ -40,6 +42,10 @@ class Tiling:
     def of(cls, x: Rows, stack: Stack, tile_rows: int) -> "Tiling":
         """Few rows get long steps, to keep memory busy; many get wide blocks, to reread x less."""
         rows = min(max(pl.next_power_of_2(tile_rows), MIN_BLOCK), MAX_ROWS)
+        if isinstance(stack, QuantisedWeight):
+            outputs = math.gcd(matmul_triton.OUTPUTS, stack.shape[1])
+            inputs = matmul_triton.Tiling.of(x, _tall(stack)).inputs
+            return cls(min(rows, matmul_triton.MAX_ROWS), outputs, inputs)
         outputs, step_bytes = (64, 256) if rows < MANY_ROWS else (128, 128)
         inputs = step_bytes // max(x.dtype.itemsize, stack.dtype.itemsize)
         return cls(rows, math.gcd(outputs, stack.shape[1]), math.gcd(inputs, stack.shape[2]))
@@ -47,11 +53,15 @@ class Tiling:
 
 def unsupported_reason(x: Rows, stack: Stack) -> str | None:
     """Why the kernel cannot take these shapes, if it cannot."""
-    if isinstance(stack, QuantisedWeight):
-        return "the grouped matmul reads no quantised weights"
     if any(size % MIN_BLOCK for size in stack.shape[1:]):
         return f"an expert's shape {stack.shape[1:]} is not a multiple of {MIN_BLOCK}"
+    if isinstance(stack, QuantisedWeight):
+        return matmul_triton.unsupported_reason(x, _tall(stack))
     return None
+
+
+def _tall(stack: QuantisedWeight) -> QuantisedWeight:
+    return jax.tree.map(lambda part: part.reshape(-1, part.shape[-1]), stack)
 
 
 def multiply(
@@ -69,7 +79,7 @@ def multiply(
         ),
         interpret=interpret,
         name=NAME,
-    )(tiles, x, stack)
+    )(tiles, x, _tall(stack) if isinstance(stack, QuantisedWeight) else stack)
     return jnp.where(owners[:, None] < experts, results, 0)
 
 
@@ -90,7 +100,12 @@ def _kernel(tiles: Tiles, x: Ref, stack: Ref, results: Ref, *, tiling: Tiling) -
             axes = ((1,), (1,)), ((), ())
             return sums + lax.dot_general(*operands, axes, precision, jnp.float32)
 
-        zeros = jnp.zeros((tiling.outputs, tiling.rows), jnp.float32)
-        sums = lax.fori_loop(0, x.shape[1] // tiling.inputs, add, zeros).T
+        if isinstance(stack, QuantisedWeight):
+            weight_rows = (expert * results.shape[1] + outputs)[:, None]
+            whole = matmul_triton.Tiling(tiling.rows, tiling.inputs, splits=1)
+            sums = matmul_triton.multiply_block(x, stack, own_rows, weight_rows, whole).T
+        else:
+            zeros = jnp.zeros((tiling.outputs, tiling.rows), jnp.float32)
+            sums = lax.fori_loop(0, x.shape[1] // tiling.inputs, add, zeros).T
         is_own = jnp.broadcast_to(rows < end_row, sums.shape)
         pltriton.store(results.at[rows, outputs[None]], sums.astype(results.dtype), mask=is_own)

@@ -9,10 +9,12 @@ import pytest
 
 from eaglejax.cpu import native
 from eaglejax.ops import dispatch, moe, selftest
-from eaglejax.ops.moe import kernel
+from eaglejax.ops.moe import hopper, kernel
 from eaglejax.pallas import moe_triton
 from tests.pallas.cases import ON_GPU
+from tests.pallas.expert_cases import mlps
 from tests.pallas.lowered import H100
+from tests.pallas.packed_cases import FP8, Format
 
 pytestmark = pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
 
@@ -68,9 +70,7 @@ def run(x=X, stacks=STACKS):
 
 
 def expected(x=X):
-    gate_up, down = (np.float64([*stack, 0 * stack[0]])[CHOICES] for stack in STACKS)
-    gate, up = np.split(np.einsum("th,tcih->tci", x, gate_up), 2, -1)
-    return np.einsum("tci,tchi->tch", gate / (1 + np.exp(-gate)) * up, down)
+    return mlps(x, CHOICES, STACKS)
 
 
 @pytest.fixture
@@ -105,6 +105,25 @@ def install(monkeypatch, tmp_path):
 def test_the_kernel_passes_its_trial_and_agrees_with_numpy_in_a_mixture(install, caplog):
     calls = install(KERNEL)
     np.testing.assert_allclose(run(), expected(), atol=1e-5)
+    assert (calls, caplog.messages) == (["trial", "trial", "use", "use"], [])
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        Format("int4", group=16, zeros=True, order=True),
+        slow(Format(FP8, group=None)),
+        slow(Format("int8", group=8, scales="bfloat16")),
+    ],
+    ids=str,
+)
+def test_quantised_experts_pass_the_trial_and_agree_with_numpy(form, install, caplog):
+    def stack(outputs, inputs):
+        each = map(form._replace(outputs=outputs, inputs=inputs).random, range(4))
+        return jax.tree.map(lambda *parts: np.stack(parts), *each)
+
+    calls, (stacks, matrices) = install(KERNEL), zip(stack(96, 32), stack(32, 48), strict=True)
+    np.testing.assert_allclose(run(X, stacks), mlps(X, CHOICES, matrices), 1e-4, 1e-5)
     assert (calls, caplog.messages) == (["trial", "trial", "use", "use"], [])
 
 
@@ -149,7 +168,8 @@ def kernels_when_lowered(inner=768, devices=1, platforms=("cuda",)):
         return traced.lower(lowering_platforms=platforms).as_text().count("xla.gpu.triton")
 
 
-def test_an_h100_gets_the_kernel_unless_a_size_or_a_mesh_forbids(caplog):
+def test_a_gpu_gets_the_kernel_unless_a_size_or_a_mesh_forbids(caplog, monkeypatch):
+    monkeypatch.setattr(hopper, "unsupported_reason", lambda *_: "this is a test of Triton")
     assert kernels_when_lowered() == kernels_when_lowered(platforms=("tpu", "cuda")) == 2
     assert kernels_when_lowered(devices=2) == 0
     assert not caplog.text

@@ -41,6 +41,7 @@ def unsupported_reason(
         if (format := _format(stack)) is None:
             return "the experts are neither packed, nor bfloat16 in whole tiles"
         if reason := _failure(format, applied, _tiling(choices, among, stack, applied)):
+            dispatch.warn_once(f"experts do not run in Hopper's kernel: {reason}")
             return reason
     return None
 
