@@ -88,6 +88,10 @@ class Program(NamedTuple):
     def value(self, ref: Ref, row: Index) -> Value:
         return load(self.columns(ref, row), LAYOUT.reduce(0))
 
+    def trace(self, row: Index, keys: Ref, log_decay: Ref, updates: Ref) -> tuple:
+        """Load the arguments of `_advanced`."""
+        return self.key(keys, row), self.scalar(log_decay, row), self.value(updates, row)
+
     def columns(self, ref: Ref, index: Index) -> Ref:
         whole = [slice(None)] * (len(ref.shape) - 4)
         return ref.at[index, self.head, self.member, *whole, pl.ds(self.block * COLUMNS, COLUMNS)]
@@ -169,14 +173,16 @@ def _pass(
     at_root = _walk(program.load_state(), root - start, fetch_prompt_token, run_prompt_token)
 
     def run_node(row: Index, previous: State) -> State:
-        replays, query, token = runs.replays[row], program.key(rows.queries, row), fetch(row)
-        parent = lax.fori_loop(
-            0,
-            replays,
-            lambda depth, state: _delta_step(state, *fetch(runs.paths[row, depth]))[0],
-            jnp.where(replays == CONTINUES, previous, at_root),
-        )
-        state, update = _delta_step(parent, *token)
+        replays = runs.replays[row]
+
+        def replay(depth: Index, state: State) -> State:
+            ancestor = runs.paths[row, depth]
+            return _advanced(state, *program.trace(ancestor, rows.keys, rows.log_decay, updates))
+
+        start = jnp.where(replays == CONTINUES, previous, at_root)
+        parent = lax.fori_loop(0, replays, replay, start)
+        query = program.key(rows.queries, row)
+        state, update = _delta_step(parent, *fetch(row))
         store(program.columns(outputs, row), _read(state, query))
         store(program.columns(updates, row), update)
         return state
@@ -186,16 +192,12 @@ def _pass(
 
 
 def _commit(program: Program, paths: Paths, sequence: Index, trace: tuple) -> None:
-    keys, log_decays, updates = trace
-
     def fetch(depth: Index) -> tuple:
-        row = paths.rows[sequence, depth]
-        key, update = program.key(keys, row), program.value(updates, row)
-        return key, update, program.scalar(log_decays, row), paths.saves[sequence, depth]
+        return program.trace(paths.rows[sequence, depth], *trace), paths.saves[sequence, depth]
 
     def fold(depth: Index, state: State, fetched: tuple) -> State:
-        key, update, log_decay, slot = fetched
-        state = state * jnp.exp(log_decay) + _outer(key, update)
+        token, slot = fetched
+        state = _advanced(state, *token)
         program.save(state, slot, depth + 1, lambda depth: paths.rows[sequence, depth])
         return state
 
@@ -216,18 +218,17 @@ def _delta_step(
     state: State, key: Key, value: Value, log_decay: Array, strength: Array
 ) -> tuple[State, Value]:
     """Return the state after one token, and the token's update u."""
-    decayed = state * jnp.exp(log_decay)
-    update = (value - _read(decayed, key)) * strength
-    return decayed + _outer(key, update), update
+    update = (value - _read(state, key) * jnp.exp(log_decay)) * strength
+    return _advanced(state, key, log_decay, update), update
+
+
+def _advanced(state: State, key: Key, log_decay: Array, update: Value) -> State:
+    added = _spread(key, state.shape, 0) * _spread(update, state.shape, 1)
+    return state * jnp.exp(log_decay) + added
 
 
 def _read(state: State, key: Key) -> Value:
     return (state * _spread(key, state.shape, 0)).sum(0)
-
-
-def _outer(key: Key, value: Value) -> State:
-    shape = len(key), len(value)
-    return _spread(key, shape, 0) * _spread(value, shape, 1)
 
 
 def _spread(vector: Key | Value, shape: tuple[int, ...], axis: int) -> State:
