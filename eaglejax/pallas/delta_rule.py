@@ -96,22 +96,43 @@ class Program(NamedTuple):
         whole = [slice(None)] * (len(ref.shape) - 4)
         return ref.at[index, self.head, self.member, *whole, pl.ds(self.block * COLUMNS, COLUMNS)]
 
-    def load_state(self) -> State:
+    def walk(self, length: Index, row_of: Callable, fetch: Callable, run: Callable) -> State:
+        """Advance the sequence's state through `row_of(i)` for each i, and return it.
+
+        `run(state, row, fetch(i))` gives the next state, and the slot in which to store it, if any.
+        Each token is fetched while the one before it runs.
+        """
+
+        def advance(i: Index, carry: tuple) -> tuple:
+            state, token, saved_slot, saved_at = carry
+            following = fetch(jnp.minimum(i + 1, length - 1))
+            state, slot = run(state, row_of(i), token)
+
+            @pl.when(slot != NO_SLOT)
+            def save() -> None:
+                store(self.columns(self.pool.matrix, slot), state)
+                since = i + 1 - saved_at
+                self._save_recent(slot, saved_slot, since, lambda n: row_of(saved_at + n))
+
+            # A snapshot may overwrite the source, so the next save builds on the latest one.
+            latest = zip((saved_slot, saved_at), (slot, i + 1), strict=True)
+            return state, following, *(jnp.where(slot == NO_SLOT, *each) for each in latest)
+
         state = load(self.columns(self.pool.matrix, jnp.maximum(self.source, 0)), LAYOUT)
-        return plgpu.layout_cast(jnp.where(self.source == NO_SLOT, 0.0, state), LAYOUT)
+        state = plgpu.layout_cast(jnp.where(self.source == NO_SLOT, 0.0, state), LAYOUT)
+        return lax.fori_loop(0, length, advance, (state, fetch(0), self.source, jnp.int32(0)))[0]
 
-    def save(self, state: State, slot: Index, done: Index, row_of: Callable) -> None:
-        """Store the state in `slot`, if there is one. It has run `row_of(i)` for each i < done."""
-        pl.when(slot != NO_SLOT)(lambda: store(self.columns(self.pool.matrix, slot), state))
+    def _save_recent(self, slot: Index, earlier: Index, count: Index, row_of: Callable) -> None:
+        """Store the convolution's last inputs: those of slot `earlier`, then of `count` rows."""
+        _, _, kept, channels = self.pool.recent.shape
+        read = partial(load, layout=plgpu.Layout.WG_STRIDED((channels,), vec_size=1))
 
-        @pl.when((slot != NO_SLOT) & (self.member == 0) & (self.block == 0))
-        def save_recent_inputs() -> None:
-            _, _, kept, channels = self.pool.recent.shape
-            read = partial(load, layout=plgpu.Layout.WG_STRIDED((channels,), vec_size=1))
-            old, recent = self.pool.recent.at[jnp.maximum(self.source, 0), self.head], []
-            for i in (done - back for back in range(kept, 0, -1)):
+        @pl.when((self.member == 0) & (self.block == 0))
+        def save() -> None:
+            old, recent = self.pool.recent.at[jnp.maximum(earlier, 0), self.head], []
+            for i in (count - back for back in range(kept, 0, -1)):
                 before = read(old.at[kept + jnp.minimum(i, -1)])
-                before = jnp.where(self.source == NO_SLOT, jnp.zeros_like(before), before)
+                before = jnp.where(earlier == NO_SLOT, jnp.zeros_like(before), before)
                 new = read(self.inputs.at[row_of(jnp.maximum(i, 0)), self.head])
                 recent.append(jnp.where(i < 0, before, new))
             for tap, row in enumerate(recent):
@@ -163,26 +184,24 @@ def _pass(
     def fetch_prompt_token(i: Index) -> tuple:
         return program.key(rows.queries, start + i), runs.saves[start + i], fetch(start + i)
 
-    def run_prompt_token(i: Index, state: State, fetched: tuple) -> State:
+    def run_prompt_token(state: State, row: Index, fetched: tuple) -> tuple[State, Index]:
         query, slot, token = fetched
         state, _ = _delta_step(state, *token)
-        store(program.columns(outputs, start + i), _read(state, query))
-        program.save(state, slot, i + 1, lambda i: start + i)
-        return state
+        store(program.columns(outputs, row), _read(state, query))
+        return state, slot
 
-    at_root = _walk(program.load_state(), root - start, fetch_prompt_token, run_prompt_token)
+    at_root = program.walk(root - start, lambda i: start + i, fetch_prompt_token, run_prompt_token)
 
     def run_node(row: Index, previous: State) -> State:
-        replays = runs.replays[row]
+        replays, query, token = runs.replays[row], program.key(rows.queries, row), fetch(row)
 
         def replay(depth: Index, state: State) -> State:
             ancestor = runs.paths[row, depth]
             return _advanced(state, *program.trace(ancestor, rows.keys, rows.log_decay, updates))
 
-        start = jnp.where(replays == CONTINUES, previous, at_root)
-        parent = lax.fori_loop(0, replays, replay, start)
-        query = program.key(rows.queries, row)
-        state, update = _delta_step(parent, *fetch(row))
+        known = jnp.where(replays == CONTINUES, previous, at_root)
+        parent = lax.fori_loop(0, replays, replay, known)
+        state, update = _delta_step(parent, *token)
         store(program.columns(outputs, row), _read(state, query))
         store(program.columns(updates, row), update)
         return state
@@ -195,23 +214,11 @@ def _commit(program: Program, paths: Paths, sequence: Index, trace: tuple) -> No
     def fetch(depth: Index) -> tuple:
         return program.trace(paths.rows[sequence, depth], *trace), paths.saves[sequence, depth]
 
-    def fold(depth: Index, state: State, fetched: tuple) -> State:
+    def fold(state: State, _: Index, fetched: tuple) -> tuple[State, Index]:
         token, slot = fetched
-        state = _advanced(state, *token)
-        program.save(state, slot, depth + 1, lambda depth: paths.rows[sequence, depth])
-        return state
+        return _advanced(state, *token), slot
 
-    _walk(program.load_state(), paths.lengths[sequence], fetch, fold)
-
-
-def _walk(state: State, length: Index, fetch: Callable, run: Callable) -> State:
-    """Call `run(i, state, fetch(i))` for each i, loading a token while the one before it runs."""
-
-    def advance(i: Index, carry: tuple) -> tuple:
-        following = fetch(jnp.minimum(i + 1, length - 1))
-        return run(i, *carry), following
-
-    return lax.fori_loop(0, length, advance, (state, fetch(0)))[0]
+    program.walk(paths.lengths[sequence], lambda depth: paths.rows[sequence, depth], fetch, fold)
 
 
 def _delta_step(

@@ -207,6 +207,13 @@ class TestHoppersKernels:
         outputs = device.step({0: (0, [0, 0, 0, 1], 2)}, TREES, spoilt=1)
         assert np.isnan(outputs[:4]).any((1, 2, 3)).tolist() == [False, True, False, True]
 
+    def test_a_snapshot_may_overwrite_its_source_after_one_token(self):
+        device = Device(batches=True, backend="mosaic")
+        device.pages = replace(device.pages, sizes=replace(SIZES, page_size=1))
+        device.snapshots[0, 3:5] = SEQUENCES
+        for known in (2, 2, 0):
+            device.step({0: (known, [0], 0)})
+
     def test_the_self_test_passes_without_a_race(self):
         from jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks import get_races
 
