@@ -27,7 +27,8 @@ from eaglejax.kvcache.specs import NO_SNAPSHOT, KVSpec, PoolSizes, Spec, StateSp
 from eaglejax.mesh import always_compiled, maybe_shard_map, mesh_of
 from eaglejax.ops import recurrent
 from eaglejax.ops.attention import paged_attention
-from eaglejax.ops.attention.latent import LatentQueries, latent_attention
+from eaglejax.ops.attention.latent import latent_attention
+from eaglejax.ops.attention.latent_forms import LatentQueries
 from eaglejax.ops.attention.layout import (
     AttentionMetadata,
     Moves,

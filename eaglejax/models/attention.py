@@ -19,7 +19,7 @@ from eaglejax.models.config import LayerConfig
 from eaglejax.models.layers import Branch, Input, Linear, OutDtype, RMSNorm, project_all
 from eaglejax.models.rope import Rotation
 from eaglejax.models.sharding import INPUTS, OUTPUTS, Split
-from eaglejax.ops.attention.latent import padded
+from eaglejax.ops.attention.latent_forms import padded
 from eaglejax.ops.attention.norm_rope import Heads, HeadSettings, NormRope
 from eaglejax.ops.matmul.streaming_weight import is_streaming
 

@@ -25,7 +25,7 @@ from eaglejax.models.config import LatentConfig, LayerConfig
 from eaglejax.models.layers import Branch, Input, Linear, OutDtype, RMSNorm, project_all
 from eaglejax.models.rope import Rotation
 from eaglejax.models.sharding import INPUTS, OUTPUTS, Split
-from eaglejax.ops.attention.latent import LatentQueries, padded
+from eaglejax.ops.attention.latent_forms import LatentQueries, padded
 from eaglejax.ops.attention.norm_rope import Heads, infinity_to_nan
 from eaglejax.ops.matmul.per_head import HeadRows
 

@@ -6,14 +6,20 @@ from functools import partial
 import jax
 import numpy as np
 import pytest
+import yaml
 
 from eaglejax.compile.key import step_options
+from eaglejax.config import PLAIN
+from eaglejax.engine.steps import VERIFY
 from eaglejax.measure.hlo import Program
 from eaglejax.models.sharding import put
 from eaglejax.ops import selftest
-from eaglejax.ops.attention.latent import ExpandedCase, LatentQueries, latent_attention
+from eaglejax.ops.attention.latent import ExpandedCase, latent_attention
+from eaglejax.ops.attention.latent_forms import LatentQueries
 from eaglejax.ops.dispatch import HOPPER_JAX
 from eaglejax.ops.matmul.per_head import HeadRows, SplitRows
+from tests.gpu.test_hopper import engine_for
+from tests.short_presets import short_preset
 
 pytestmark = pytest.mark.skipif(
     jax.__version_info__ < HOPPER_JAX, reason="the kernels need a newer JAX"
@@ -21,6 +27,28 @@ pytestmark = pytest.mark.skipif(
 
 # The heads, and the widths of a head's unrotated key and of its value.
 SIZES = {"glm-4.7-flash": (20, 192, 256), "deepseek-v3": (128, 128, 128)}
+
+
+def three_layers(name, folder):
+    """A dense layer, then two with experts: the last of them follows one of its own kind."""
+    with open(path := short_preset(name, folder)) as file:
+        preset = yaml.safe_load(file)
+    preset["shapes"]["target"]["num_hidden_layers"] = 3
+    with open(path, "w") as file:
+        yaml.dump(preset, file)
+    return path
+
+
+@pytest.mark.parametrize("tree", [PLAIN, None], ids=["plain", "trees"])
+@pytest.mark.parametrize("batch", [1, 16])
+@pytest.mark.parametrize("name", SIZES)
+def test_a_latent_layer_with_experts_takes_few_kernels(name, batch, tree, tmp_path, card):
+    engine = engine_for(three_layers(name, tmp_path), card)
+    report = engine.compile(VERIFY, batch, context=1024, tree=tree)
+    kinds = [launch.kind for launch in report.launches.layers["latent with experts"]]
+    assert len(kinds) <= 26
+    assert (kinds.count("attention"), kinds.count("loop"), kinds.count("branch")) == (1, 0, 0)
+    assert (report.copies, report.pools_in_place) == ([], True)
 
 
 def compiled_attention(card, name, tokens, context, backend="auto"):

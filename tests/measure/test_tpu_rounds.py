@@ -36,7 +36,11 @@ def sorted_widths(text):
 
 @pytest.mark.parametrize(
     ("name", "chip"),
-    [*product(FAMILIES, ["v5e", "v6e"]), ("qwen3-4b-dflash", "v5e"), ("qwen3-4b-dspark", "v6e")],
+    [
+        *product([*FAMILIES, "glm-4.7-flash"], ["v5e", "v6e"]),
+        ("qwen3-4b-dflash", "v5e"),
+        ("qwen3-4b-dspark", "v6e"),
+    ],
 )
 def test_a_round_lowers_with_its_kernel_in_place_and_unsorted(name, chip, tmp_path, monkeypatch):
     monkeypatch.setattr(xla, "attend", lambda *_: pytest.fail("a layer fell back to plain XLA"))

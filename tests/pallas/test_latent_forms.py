@@ -10,7 +10,8 @@ import pytest
 
 from eaglejax.ops import selftest
 from eaglejax.ops.attention import backends, latent
-from eaglejax.ops.attention.latent import Blocks, ExpandedCase, LatentQueries, latent_attention
+from eaglejax.ops.attention.latent import ExpandedCase, latent_attention
+from eaglejax.ops.attention.latent_forms import Blocks, LatentQueries
 from eaglejax.ops.matmul.per_head import HeadRows
 from tests.pallas.cases import (
     IDLE,
