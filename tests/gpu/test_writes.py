@@ -67,6 +67,7 @@ def test_norms_rope_and_the_write_are_one_kernel_in_place(compile_cleanly, name)
     [
         (36, {}),
         (2, {"head_size": 64, "pool_dtype": FP8}),
+        (2, {"head_size": 32}),
         (17, LATENT),
         (2, LATENT | {"pool_dtype": FP8}),
     ],

@@ -50,7 +50,7 @@ def mosaic_kernels(card=H100, backend="auto", **shapes):
         ({"pool_dtype": FP8}, 3),
         ({"pairs": 8}, 2),  # attention and the move
         ({"dtype": "float16"}, 1),  # the move
-        ({"head_size": 32}, 0),
+        ({"head_size": 48}, 0),
         ({"card": A100}, 0),
         ({"backend": "xla"}, 0),
         ({"backend": WITHOUT_MOSAIC}, 0),

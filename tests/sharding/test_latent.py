@@ -48,6 +48,13 @@ def test_decoding_matches(case, way, axes, tmp_path):
 
 
 @pytest.mark.exhaustive
+def test_generate_cuts_kv_b_proj_on_an_accelerator(tmp_path, monkeypatch):
+    monkeypatch.setattr(weight_format, "_splits_expansions", lambda *_: True)
+    model, target = load("deepseek", tmp_path, MESHES["explicit"]())
+    assert_decoded_as(model, decode(target, None), "plain")
+
+
+@pytest.mark.exhaustive
 def test_an_unsplit_model_runs_whole_on_each_device(tmp_path):
     model, whole = load("deepseek", tmp_path, None)
     target = place(unsplit(whole), auto_mesh(model=4))
