@@ -216,7 +216,9 @@ def _fit(
     demand = Demand(token_bytes, page_size, sequences, context, step_tokens, trees[-1])
     spare, snapshots = _spare_bytes(args, models, demand, hardware), 0
     if models.has_states:
-        each = sum(spec.bytes_per_sequence for spec in _own_specs(models))
+        states = [spec.bytes_per_sequence for spec in _own_specs(models)]
+        # In a batch, XLA holds one layer's states twice more: as loaded, and as advanced.
+        each = sum(states) + 2 * max(states) * defaults.batches_states
         each *= EAGER_COPIES if eager.target else 1
         sequences, snapshots = _state_slots(args, each, demand, spare, hardware)
         spare -= (sequences + snapshots) * each
@@ -305,9 +307,6 @@ def _spare_bytes(args: EngineArgs, models: Models, demand: Demand, hardware: Har
     temporaries = 4 * (2 * step_tokens * widest + max(verified, drafted))
     nodes = min(step_tokens, demand.sequences * demand.largest.size)
     temporaries += nodes * sum(spec.bytes_per_node for spec in _own_specs(models))
-    one_layer = max(spec.bytes_per_sequence for spec in _own_specs(models))
-    batched = demand.sequences if hardware.defaults.batches_states else 1
-    temporaries += 2 * batched * one_layer  # its states, as loaded and as advanced
     weights, share = bytes_on_each_device(models), args.gpu_memory_utilization
     return min(
         int(min(share * total - weights, max(share, FULLEST) * total - in_use)) - temporaries
