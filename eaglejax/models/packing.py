@@ -180,11 +180,11 @@ def round_matrices(model: nnx.Module, prepare: Prepare) -> None:
 def split_expansions(model: nnx.Module, dtype: str, prepare: Prepare) -> None:
     """Give latent attention's `kv_b_proj` the form that its two matmuls read without a copy."""
     for attention in latent_layers(model):
-        layer, heads = attention.kv_b_proj, attention.config.heads
+        layer = attention.kv_b_proj
         if isinstance(layer.weight.get_value(), Dense | QuantisedWeight):
             prepare([layer])
             mesh, runs = mesh_of(layer), (layer.key_rows, layer.value_rows)
-            split = partial(split_rows, runs=runs, heads=heads, dtype=dtype)
+            split = partial(split_rows, runs=runs, dtype=dtype)
             layer.weight.set_value(_computed(split, layer.weight.get_value(), P()))
             move([layer], mesh)
 

@@ -51,9 +51,10 @@ class SplitRows:
 Matrix = Stored | SplitRows
 
 
-@partial(jax.jit, static_argnums=(1, 2, 3))
-def split_rows(weight: Stored, runs: tuple[HeadRows, ...], heads: int, dtype: str) -> SplitRows:
+@partial(jax.jit, static_argnums=(1, 2))
+def split_rows(weight: Stored, runs: tuple[HeadRows, ...], dtype: str) -> SplitRows:
     """Cut the matrix once, and convert it to the arithmetic's `dtype` as each matmul would."""
+    heads = len(weight) // sum(run.count for run in runs)  # under `shard_map`, one device's
     return SplitRows({run.start: rows_by_head(run, weight, heads).astype(dtype) for run in runs})
 
 
