@@ -217,8 +217,8 @@ def _fit(
     spare, snapshots = _spare_bytes(args, models, demand, hardware), 0
     if models.has_states:
         states = [spec.bytes_per_sequence for spec in _own_specs(models)]
-        # In a batch, XLA holds one layer's states twice more: as loaded, and as advanced.
-        each = sum(states) + 2 * max(states) * defaults.batches_states
+        # In a batch, XLA also holds a copy of one layer's states.
+        each = sum(states) + max(states) * defaults.batches_states
         each *= EAGER_COPIES if eager.target else 1
         sequences, snapshots = _state_slots(args, each, demand, spare, hardware)
         spare -= (sequences + snapshots) * each
