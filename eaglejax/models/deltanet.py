@@ -104,8 +104,8 @@ class DeltaNet(nnx.Module):
         )
         by_head = (y.reshape(*x.shape[:-1], self.kv_spec.heads, -1) for y in (inputs, a, b))
         outputs, memory = recur(self.dynamics, attend, memory, *by_head)
-        gated = self.norm(outputs).reshape(z.shape) * jax.nn.silu(z.astype(jnp.float32))
-        return self.out_proj.as_branch(gated.astype(x.dtype), dtype), memory
+        gated = self.norm(outputs) * jax.nn.silu(z.reshape(outputs.shape).astype(jnp.float32))
+        return self.out_proj.as_branch(gated.astype(x.dtype).reshape(z.shape), dtype), memory
 
 
 def _unit(x: Float[Array, "*heads key_size"]) -> Float[Array, "*heads key_size"]:

@@ -29,7 +29,8 @@ class Pending(NamedTuple):
 
 def earlier_inputs(pool: States, inputs: Inputs, plan: PassPlan) -> Iterator[Inputs]:
     """Yield the convolution's inputs before each token, oldest first, along the token's path."""
-    recent = xla.load(pool.recent, plan.first_slots)
+    # A NaN row is lost anyway. Looking for one stops XLA from doing all layers' loads up front.
+    recent = xla.load(pool.recent, jnp.where(jnp.isnan(inputs[:, 0, 0]), 0, plan.first_slots))
     for rows in plan.earlier.T[..., None, None]:
         earlier = inputs[jnp.maximum(rows[:, 0, 0], 0)]
         for back in range(1, recent.shape[2] + 1):
