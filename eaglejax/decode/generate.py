@@ -196,7 +196,8 @@ def _decode(
     width, page_size = capacity - new_tokens, defaults.page_size
     sizes, chunk = _rings(models.windows, batch, width, capacity, settings.largest, page_size)
     tables = ring_tables(sizes, batch)
-    packed = packing.copy_of(models)  # for decoding. A prefill is too large a step to gain
+    models = packing.for_prefill.copy_of(models)
+    packed = packing.copy_of(models)
     roots, ones = Tree.roots(batch, 1), jnp.ones(batch, jnp.int32)
 
     def advance(models: Models, loop: Loop, tree: Tree, plan: VerifyPlan) -> Loop:

@@ -122,6 +122,11 @@ class Packing:
     def packs(self) -> bool:
         return self.has_kernel or self.forces_12_bits
 
+    @property
+    def for_prefill(self) -> "Packing":
+        """The part that helps large steps too. Other matrices are faster there as stored."""
+        return Packing(splits_expansions=self.splits_expansions, expert_codes=self.expert_codes)
+
     def apply(self, target: Target, head: Any, prepare: Prepare = lambda layers: None) -> None:
         """Convert the models in place. What is converted already stays as it is."""
         if self.rounds_head and head is not None:

@@ -38,8 +38,9 @@ class Dynamics(Splittable):
     def __call__(self, taps: Iterable[Inputs], a: Gate, b: Gate) -> Rows:
         """Compute the rule's inputs. `taps` are the convolution's, from the oldest to a token's."""
         weights, size = jnp.unstack(self.taps[...].astype(jnp.float32), axis=1), self.head.key_size
-        mixed = jax.nn.silu(sum(x * weight for x, weight in zip(taps, weights, strict=True)))
-        q, k, v = jnp.split(mixed, [size, 2 * size], axis=-1)
+        terms = list(zip(taps, weights, strict=True))
+        parts = slice(size), slice(size, 2 * size), slice(2 * size, None)
+        q, k, v = (jax.nn.silu(sum(x[..., part] * w[:, part] for x, w in terms)) for part in parts)
         log_rate, bias = (x[...].reshape(a.shape[-2:]) for x in (self.A_log, self.dt_bias))
         rate = jnp.exp(log_rate.astype(jnp.float32))
         return Rows(

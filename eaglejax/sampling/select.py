@@ -88,8 +88,7 @@ def ahead_of(scores: Scores, token: Ints) -> Mask:
 
 
 def all_finite(scores: Scores) -> Bool[Array, "rows"]:
-    """Whether each row is finite. A CPU vectorises this sum, and only inf or NaN spoils it."""
-    return (scores * 0).sum(-1) == 0
+    return jnp.isfinite(scores).all(-1)
 
 
 def pick(scores: Scores, ids: Ints) -> Floats:
