@@ -24,7 +24,7 @@ NEWEST_JAX_TESTS = tests/test_sampling.py tests/test_package.py tests/cpu/test_m
 	tests/engine/test_prepack.py tests/train/test_unroll.py tests/decode/test_back_ends.py \
 	tests/compile/test_lowering.py tests/compile/test_cache.py \
 	tests/pallas/test_streaming.py tests/pallas/test_writes.py tests/ops/test_write_kernels.py \
-	tests/pallas/test_experts_mosaic.py \
+	tests/pallas/test_experts_mosaic.py tests/pallas/test_latent_forms.py tests/pallas/test_quantised_tpu.py \
 	tests/pallas/test_mosaic.py tests/pallas/test_attention.py -k "mosaic or not test_attention.py"
 
 .PHONY: demo test test-one-device test-sharding test-exhaustive test-peft lint test-newest-jax
@@ -90,6 +90,7 @@ test-gpu-compile: .venv-cuda/.installed
 	.venv-cuda/$(COMPILE) --config qwen3-8b-dflash --device h100
 	.venv-cuda/$(COMPILE) --config qwen3-8b-dspark --device h100
 	.venv-cuda/$(COMPILE) --config qwen3.5-0.8b --device h100
+	.venv-cuda/$(COMPILE) --config glm-4.7-flash --device h100
 
 compile-presets: .venv-tpu/.installed test-gpu-compile
 	.venv-tpu/$(COMPILE) --config qwen3-4b --device v5e
