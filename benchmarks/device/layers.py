@@ -2,14 +2,17 @@
 
 The floor is the time to read, at a copy's bandwidth, the weights as they are held, the KV and the
 states. It assumes that tokens choose experts evenly. A model too large for the device loses layers.
+A long prompt is timed too, with no floor.
 """
 
 from collections.abc import Iterator
+from functools import partial
 
 import jax
 
 from benchmarks.device.bandwidth import copy_bandwidth
 from benchmarks.device.callers import random_llm
+from benchmarks.device.harness import median
 from benchmarks.device.report import Row
 from benchmarks.device.sizes import LAYERS, Format, Sizes
 from eaglejax.decode.weight_format import Device
@@ -51,6 +54,9 @@ def measure(sizes: Sizes, case: str) -> Iterator[Row]:
                         "Dispatch, ms": taken.dispatch_seconds * 1e3,
                         "Kernels": llm.kernels,
                     }
+                if nodes == 1:
+                    seconds = median(partial(llm.seconds, 1, sizes.long_prompt, 1, {}))
+                    yield {"Layers": layers, "Prompt": sizes.long_prompt, "ms": seconds * 1e3}
 
 
 def layers_that_fit(name: str, chosen: Format, memory: int) -> int:

@@ -205,10 +205,12 @@ class Snapshots:
         return allocator.allocate(1)[0]
 
     def _spare_slot(self) -> int | None:
-        """Find a snapshot that is overdue for any conversation, superseded, or an answer's."""
-        unused, longest = self.allocator.evictable, max(self._distances, default=0)
+        """Find a snapshot that is overdue for most conversations, superseded, or an answer's."""
+        # The upper quartile, so that one return to an old conversation does not keep all others.
+        unused, distances = self.allocator.evictable, sorted(self._distances) or [0]
+        usual = distances[3 * len(distances) // 4]
         oldest = next(iter(unused), None)
-        if oldest is None or self._now - self._last_used[oldest] >= OVERDUE * longest:
+        if oldest is None or self._now - self._last_used[oldest] >= OVERDUE * usual:
             return oldest
         # The newest, so that the others last until their turns come.
         lowest = min(reversed(unused), key=self._priority.__getitem__)

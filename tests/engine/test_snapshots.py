@@ -83,6 +83,16 @@ def test_nearly_every_slot_gives_a_hit_in_each_round(
     assert rate * conversations >= snapshots - 1
 
 
+def test_returns_to_old_conversations_do_not_keep_new_ones_out():
+    chats, second_turns = Chats(snapshots=8), []
+    for name in range(100):
+        chats.turn([name])
+        second_turns.append(chats.turn([name]))
+        if name % 10 == 9:
+            chats.turn([name // 10])
+    assert all(second_turns)
+
+
 def test_with_slots_to_spare_a_turn_resumes_after_the_last_answer():
     chats = Chats(snapshots=28)
     chats.hit_rate(range(12))

@@ -67,8 +67,9 @@ def test_a_format_reaches_the_weights(rehearse):
 
 @pytest.mark.exhaustive
 def test_a_kind_of_layer_is_timed_beside_the_bytes_that_it_reads(rehearse):
-    rows = rehearse("layers:recurrent", "Batch", "Nodes", "Read, MB")
-    assert [row[:2] for row in rows] == [(1, 1), (2, 1), (1, 8)]
+    rows = rehearse("layers:recurrent", "Batch", "Nodes", "Read, MB", "Prompt")
+    assert [row[:2] for row in rows] == [(1, 1), (2, 1), (None, None), (1, 8)]
+    assert rows[2][3] == 40
     state = 2 * 128 * 128 * 4 + 3 * 4 * 128 * 4  # read and written for each sequence
     assert rows[1][2] - rows[0][2] == pytest.approx(2 * state / 1e6, abs=0.01)
 

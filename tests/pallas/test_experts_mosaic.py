@@ -128,3 +128,4 @@ def test_a_self_test_passes_its_kernel_and_fails_a_wrong_one(case, interpret):  
     found = jax.jit(partial(case.kernel, interpret=interpret))(*arguments)
     assert selftest.compare(lambda *_: found, case.reference, arguments, device) is None
     assert selftest.compare(lambda *_: found[::-1], case.reference, arguments, device)
+    assert selftest.compare(lambda *_: 1.2 * found, case.reference, arguments, device)

@@ -120,6 +120,8 @@ class MatmulCase(NamedTuple):
         matrices = [streaming.random_matrix(random, self.format, 4 * TILE) for _ in range(4)]
         stack = jax.tree.map(lambda *parts: np.stack(parts), *matrices)
         x = random.uniform(-1, 1, (5 * self.tiling.rows, self.format.inputs))
+        # In every format the sums must be large enough for a wrong activation to show.
+        x /= np.linalg.norm(np.asarray(matrices[0].astype(jnp.float32)), axis=1).mean()
         if self.format.codes != BFLOAT16:
             is_gated = self.activation is not None
             packed = jax.jit(partial(pack_stack, is_gated=is_gated))(stack)
