@@ -33,6 +33,7 @@ from eaglejax.ops.matmul import LoraWeight, streaming
 from eaglejax.ops.matmul.quantised import MEMORY_BOUND_TOKENS
 from eaglejax.ops.matmul.streaming_weight import PLANES, Format, Plain
 from eaglejax.ops.moe import hopper
+from eaglejax.ops.moe.kernel import KERNELS
 from eaglejax.quantised import QuantisedWeight
 
 AUTO, STORED, TWELVE_BITS = WEIGHT_FORMATS = "auto", "stored", "12bit"
@@ -183,12 +184,22 @@ def packing_for_call(name: str, models: Models, new_tokens: int, kv_tokens: int)
         return Packing.choose(name, models.target, device, kv_bytes)
     head_copy = bytes_on_each_device((models.drafter, models.target.output_layer))
     needed = bytes_on_each_device(models) + head_copy + kv_bytes
-    if new_tokens < REPAYING_TOKENS or needed > MOST_ROOM * device.room:
+    is_short = new_tokens < REPAYING_TOKENS
+    if needed > MOST_ROOM * device.room or (is_short and not _experts_lack_triton(models, device)):
         return Packing(splits_expansions=_splits_expansions(models.target, device))
     packing = Packing.choose(name, models.target, device, kv_bytes)
     # A round reads few of the experts, so 12 bits would not repay packing them all.
     codes = packing.expert_codes - {"12bit"} if packing.keeps_stored else frozenset()
-    return replace(packing, has_kernel=packing.keeps_stored, expert_codes=codes)
+    packing = replace(packing, has_kernel=packing.keeps_stored, expert_codes=codes)
+    return packing.for_prefill if is_short else packing
+
+
+def _experts_lack_triton(models: Models, device: Device) -> bool:
+    """Whether quantised experts, unless packed, would run in a loop. No call is too short then."""
+    has_experts = any(layer.experts for layer in models.target.config.layers)
+    if not has_experts or device.platform != "cuda":
+        return False
+    return dispatch.triton_unsupported_reason("cuda", KERNELS["cuda"]) is not None
 
 
 def bytes_of_kv(specs: Sequence[Spec], tokens: int) -> int:

@@ -63,8 +63,8 @@ def copied_like(old: Model, new: Any, arithmetic: str) -> Model:
             dtype = dtype if weight.dtype == dtype else jnp.dtype(arithmetic)  # round nothing
         if weight.dtype != dtype:
             return jax.device_put(weight.astype(dtype), held.sharding)
-        own = weight if isinstance(weight, jax.Array) else weight.copy()
-        return jax.device_put(own, held.sharding, may_alias=False)
+        # Despite `may_alias=False`, a replica on the source's own device would share its memory.
+        return jax.device_put(weight.copy(), held.sharding)
 
     def copy_whole(held: jax.Array | QuantisedWeight, weight: Any) -> jax.Array | QuantisedWeight:
         if not isinstance(held, QuantisedWeight):

@@ -2,8 +2,8 @@
 
 A snapshot costs as much as thousands of tokens of KV, so there are few: at the prompt's end, where
 another prompt branches off, and at the answer's latest page. Each is cached under its page's hash,
-and taken where a hit resumes, just before that page ends, even inside an accepted path. The state is
-written straight to the snapshot's slot: see `Pages._state_slots`.
+and taken where a hit resumes, just before that page ends, even inside an accepted path. The state
+is written straight to the snapshot's slot: see `Pages._state_slots`.
 
 If conversations take turns on too few slots, LRU evicts each snapshot just before it is needed. So
 eviction goes by *reuse distance*, as in LIRS: the number of requests between a conversation's

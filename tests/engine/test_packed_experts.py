@@ -111,3 +111,15 @@ def test_generate_packs_a_copy_of_the_experts_only_if_it_pays_and_fits(
     with pretend_hopper(memory=room * bytes_on_each_device(target)):
         copy = jax.eval_shape(packing_for_call(name, models, 10**4, 8).copy_of, models)
     assert packed_codes(experts_of(copy.target)) == codes
+
+
+@pytest.mark.parametrize(("lacks_triton", "codes"), [(None, set()), ("it is gone", {"fp8"})])
+def test_a_short_call_packs_quantised_experts_for_its_prefill_too_if_there_is_no_triton(
+    lacks_triton, codes, folder, monkeypatch
+):
+    monkeypatch.setattr("eaglejax.ops.dispatch.triton_unsupported_reason", lambda *_: lacks_triton)
+    target = eaglejax.load_target(folder, "bfloat16", quantization="fp8")
+    models = Models(target, select_drafter(None, None))
+    with pretend_hopper(memory=9 * bytes_on_each_device(target)):
+        copy = jax.eval_shape(packing_for_call("auto", models, 8, 8).for_prefill.copy_of, models)
+    assert packed_codes(experts_of(copy.target)) == codes

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import eaglejax
-from eaglejax.engine.weights import check_replaces, copied_like
+from eaglejax.engine.weights import check_replaces, copied_like, delete_arrays
 from tests.quantised.int8 import assert_same_weights, dequantised, weights_of
 from tests.sharding.meshes import auto_mesh, pair
 
@@ -25,3 +25,10 @@ def test_loaded_and_updated_weights_are_those_of_one_device(saved_pair):
         assert [w.sharding for w in jax.tree.leaves(copy)] == [
             w.sharding for w in jax.tree.leaves(split)
         ]
+
+
+def test_a_copy_onto_a_mesh_shares_no_memory_with_the_callers_weights(saved_pair):
+    split = eaglejax.load_target(saved_pair / "target", mesh=auto_mesh(model=4))
+    theirs = eaglejax.load_target(saved_pair / "target")
+    delete_arrays(copied_like(split, theirs, "float32"))
+    assert_same_weights(theirs, split)
