@@ -87,6 +87,14 @@ def _tidy_memory(request):
     gc.freeze()
 
 
+@pytest.fixture(autouse=True)
+def _warnings_repeat():
+    """A fallback warns once in a process, and each test must see its own."""
+    from eaglejax.ops.dispatch import warn_once
+
+    warn_once.cache_clear()
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _engine_programs_skip_jaxs_cache():
     """The engine marks each program as unique, so JAX would store it and never find it again."""

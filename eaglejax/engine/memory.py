@@ -324,7 +324,8 @@ def _host_bytes() -> int:
 
 def _own_specs(models: Models) -> list[Spec]:
     """Return one device's part of each layer's cache spec."""
-    return [spec.share(model_devices(models)) for spec in models.kv_specs]
+    devices = model_devices(models)
+    return [spec.share(devices) for spec in models.kv_specs]
 
 
 def _page_size(args: EngineArgs, models: Models, size: int, sequences: int, context: int) -> int:
