@@ -10,15 +10,9 @@ import pytest
 
 from eaglejax.cpu import native
 from eaglejax.errors import EaglejaxError
-from eaglejax.ops import dispatch
 from eaglejax.ops.attention import backends, paged_attention, xla
 from eaglejax.pallas.attention import mosaic, tpu, triton
 from tests.pallas.cases import abstract_arguments
-
-
-@pytest.fixture(autouse=True)
-def forget_warnings():
-    dispatch.warn_once.cache_clear()
 
 
 @pytest.fixture

@@ -148,6 +148,5 @@ def test_on_a_mesh_the_kernels_serve_only_inside_shard_map():
     [({"inner": 704}, "not a multiple of 128"), ({"dtypes": ("float16",) * 2}, "not float16")],
 )
 def test_what_it_cannot_take_runs_in_the_loop(shapes, cause, caplog):
-    dispatch.warn_once.cache_clear()
     assert "@tpu_custom_call" not in lowered(**shapes)
     assert cause in caplog.text

@@ -10,7 +10,7 @@ import pytest
 from jax.experimental.pallas import tpu as pltpu
 
 from eaglejax.cpu import native
-from eaglejax.ops import dispatch, selftest
+from eaglejax.ops import selftest
 from eaglejax.ops.matmul import project, quantised_kernel
 from eaglejax.ops.moe import kernel as experts_kernel
 from eaglejax.pallas import matmul_tpu, moe_tpu
@@ -123,7 +123,6 @@ def test_it_serves_only_if_it_passes_its_self_test(
     monkeypatch.setattr(native, "available", lambda: False)  # or a verdict's key would build it
     monkeypatch.setattr(matmul_tpu, "multiply", multiply)
     monkeypatch.setattr(quantised_kernel, "KERNELS", {"cpu": matmul_tpu.__name__})
-    dispatch.warn_once.cache_clear()
     request.addfinalizer(selftest._test_matmul.cache_clear)
 
     (weight, matrix), x = Format(zeros=True).random(), inputs(3, 256)

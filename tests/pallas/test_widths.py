@@ -7,7 +7,6 @@ import jax
 import pytest
 
 from eaglejax.errors import EaglejaxError
-from eaglejax.ops import dispatch
 from eaglejax.ops.attention import paged_attention
 from tests.pallas.cases import IDLE, Case, assert_close, decode, prompt, tree
 from tests.pallas.lowered import H100, TPUS, mesh_of_one
@@ -56,7 +55,6 @@ def test_a_named_kernel_refuses_widths_that_it_lacks(backend, device, platform):
 
 @pytest.mark.parametrize(("device", "platform"), [(TPUS["v6e"], "tpu"), (H100, "cuda")])
 def test_on_an_accelerator_auto_says_that_xla_serves(device, platform, caplog):
-    dispatch.warn_once.cache_clear()
     assert "custom_call" not in lower(LATENT, "auto", device, platform)
     (message,) = caplog.messages
     assert "plain XLA" in message
