@@ -63,8 +63,11 @@ def copied_like(old: Model, new: Any, arithmetic: str) -> Model:
             dtype = dtype if weight.dtype == dtype else jnp.dtype(arithmetic)  # round nothing
         if weight.dtype != dtype:
             return jax.device_put(weight.astype(dtype), held.sharding)
-        # Despite `may_alias=False`, a replica on the source's own device would share its memory.
-        return jax.device_put(weight.copy(), held.sharding)
+        if not isinstance(weight, jax.Array):
+            return jax.device_put(weight.copy(), held.sharding)
+        # In one move to a mesh, the replica on the source's own device would share its memory.
+        own = jax.device_put(weight, weight.sharding, may_alias=False)
+        return jax.device_put(own, held.sharding)
 
     def copy_whole(held: jax.Array | QuantisedWeight, weight: Any) -> jax.Array | QuantisedWeight:
         if not isinstance(held, QuantisedWeight):
