@@ -94,6 +94,6 @@ def test_the_expanded_forms_self_test_compiles(kernel, card):
     """Otherwise every start on a real card would fall back."""
     case = ExpandedCase(kernel, 128, 64, 128, 512, "bfloat16")
     arguments = placed(card, (np.int32(2), *case.arguments()))
-    for function, kernels in (case.reference, 0), (case.expanded, 1):
+    for function, kernels in (case.reference, 0), (case.kernel, 1):
         program = selftest._compiled(function, arguments, step_options("cuda", False))
         assert Program(program.as_text()).kernels() == kernels

@@ -63,7 +63,7 @@ def test_each_kernel_is_used_only_where_it_fits(options, kernels):
 
 @pytest.mark.skipif(not HAS_KERNELS, reason="this JAX is too old for them")
 def test_a_kernel_that_fails_its_self_test_gives_way_to_xla(monkeypatch, caplog):
-    monkeypatch.setattr(write_selftest, "kernel_failure", lambda title, *_: f"{title} is wrong")
+    monkeypatch.setattr(write_selftest, "case_failure", lambda title, *_: f"{title} is wrong")
     assert mosaic_kernels(tokens=5) == 1
     assert caplog.text.count("in plain XLA") == caplog.text.count("is wrong") == 2
 

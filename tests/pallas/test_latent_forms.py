@@ -101,6 +101,6 @@ def test_the_self_test_passes_a_right_kernel_and_finds_wrong_totals(monkeypatch)
     faults = []
     for kernel in right, wrong:
         monkeypatch.setattr(backends, "kernel_attend", lambda _, kernel=kernel: kernel)
-        faults.append(selftest.compare(case.expanded, case.reference, case.arguments(), device))
+        faults.append(selftest.compare(case.kernel, case.reference, case.arguments(), device))
     assert faults[0] is None
     assert "differs" in faults[1].cause

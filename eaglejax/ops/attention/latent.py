@@ -7,7 +7,7 @@ only the GPU kernels return. Here are the choice, and the expanded form's self-t
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -27,7 +27,7 @@ from eaglejax.ops.attention.layout import AttentionMetadata, Pool
 from eaglejax.ops.attention.selftest import AttentionShape, selftest_cases
 from eaglejax.ops.dispatch import platform_primitive, warn_once
 from eaglejax.ops.matmul.per_head import HeadRows
-from eaglejax.ops.selftest import kernel_failure
+from eaglejax.ops.selftest import case_failure
 
 # A step of up to so many tokens may be all trees, and is spared the kernels that make the choice.
 MOST_ABSORBED_TOKENS = 1024
@@ -97,20 +97,15 @@ def _expanding_kernel(
     if not compiled:
         return partial(backends.kernel_attend(kernel), interpret=True)
     case = ExpandedCase(kernel, unrotated, rotated, value_size, queries.rank, dtype.name)
-    if failure := kernel_failure(TITLE, _kernel_of(case), case, platform):
+    if failure := case_failure(TITLE, case, platform):
         warn_once(f"long prompts use the absorbed form: {failure}")
     return None if failure else backends.kernel_attend(kernel)
-
-
-@cache  # results are remembered by function
-def _kernel_of(case: "ExpandedCase") -> Callable[..., Array]:
-    return case.expanded
 
 
 class ExpandedCase(NamedTuple):
     """The self-test: attention's mixed batch, in blocks that cut its prompt and its tree."""
 
-    kernel: str
+    backend: str
     unrotated: int
     rotated: int
     value_size: int
@@ -127,8 +122,8 @@ class ExpandedCase(NamedTuple):
         q = q[..., : self.unrotated + self.rotated]
         return q, weight.astype(q.dtype), pool, metadata
 
-    def expanded(self, q: Array, weight: Array, pool: Pool, metadata: AttentionMetadata) -> Values:
-        attend, blocks = backends.kernel_attend(self.kernel), Blocks(128, 320, 64)
+    def kernel(self, q: Array, weight: Array, pool: Pool, metadata: AttentionMetadata) -> Values:
+        attend, blocks = backends.kernel_attend(self.backend), Blocks(128, 320, 64)
         zeros = jnp.zeros((*q.shape[:2], self.value_size), q.dtype)
         queries, everyone = self._queries(q, weight), metadata.kv_lengths > 0
         return attend_expanded(attend, blocks, queries, pool, metadata, everyone, zeros)

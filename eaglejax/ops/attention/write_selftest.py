@@ -3,9 +3,7 @@
 Each compares whole pools, so a stray write shows as well as a wrong one.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
@@ -17,7 +15,7 @@ from eaglejax.ops.attention.layout import Moves, Places, Pool, move_rows, write_
 from eaglejax.ops.attention.norm_rope import Heads, HeadSettings, NormRope
 from eaglejax.ops.attention.tiling import tokens_to_rows
 from eaglejax.ops.dispatch import warn_once
-from eaglejax.ops.selftest import kernel_failure
+from eaglejax.ops.selftest import case_failure
 
 PAGES, TOKENS = 5, 19
 NAN_MARK = 3.0  # stands for NaN, which equals nothing
@@ -27,14 +25,9 @@ def passes(case: "WriteCase | MoveCase", platform: str) -> bool:
     """Whether the case's kernel can be trusted on this platform's device. If not, warn."""
     if platform == "cpu":  # it is interpreted
         return True
-    if failure := kernel_failure(case.title, _kernel_of(case), case, platform):
+    if failure := case_failure(case.title, case, platform):
         warn_once(f"{case.work} in plain XLA: {failure}")
     return not failure
-
-
-@cache  # results are remembered by function, and methods of equal cases are not equal
-def _kernel_of(case: "WriteCase | MoveCase") -> Callable[..., Array]:
-    return case.kernel
 
 
 @dataclass(frozen=True)
