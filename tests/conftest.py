@@ -7,6 +7,7 @@ import glob
 import importlib.metadata
 import importlib.util
 import os
+import re
 import shutil
 import tempfile
 from functools import cache
@@ -111,6 +112,16 @@ def _engine_programs_skip_jaxs_cache():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(CompileCache, "program", unstored)
         yield
+
+
+# A set of strings, or an object's address. A dict has a colon after its first key.
+VARYING_TEXT = re.compile(r"\{'[^']*', | at 0x")
+
+
+def pytest_collection_modifyitems(items):
+    """Refuses ids that differ between processes. xdist stops on them, but only in some runs."""
+    if varying := [item.nodeid for item in items if VARYING_TEXT.search(item.nodeid)]:
+        raise pytest.UsageError(f"these ids vary from run to run, so name the cases: {varying}")
 
 
 def pytest_runtest_setup(item):

@@ -85,7 +85,7 @@ def test_the_stored_copy_gives_way_to_other_claims_on_memory(claim, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "codes"),
     [({"weight_format": "stored"}, set()), ({"dtype": "float32"}, set()), ({}, {"12bit", "int8"})],
-    ids=str,
+    ids=["stored", "float32", "auto"],
 )
 def test_a_head_copies_the_output_layer_that_it_borrows(arguments, codes, tmp_path):
     pair = on_hopper(short_preset("qwen3-8b-dflash", tmp_path), **arguments)
@@ -102,7 +102,7 @@ def test_a_head_copies_the_output_layer_that_it_borrows(arguments, codes, tmp_pa
         ("tpu", None, Packing(rounds_head=True)),
         ("cpu", None, Packing()),
     ],
-    ids=str,
+    ids=["A100", "B200", "T4", "tpu", "cpu"],
 )
 def test_other_devices_pack_nothing(platform, card, expected, monkeypatch):
     monkeypatch.setattr("eaglejax.ops.dispatch.gpu_card", lambda: card)
