@@ -116,8 +116,14 @@ class Packing:
         has_room = device.holds_two_copies(target, kv_bytes)
         if not has_room and any(map(_has_fp8_inputs, _matrices(target))):
             has_kernel = False  # their large steps need the stored copy
-        choices = has_kernel, name == TWELVE_BITS, has_kernel and has_room, is_narrow and reads_int8
-        return cls(*choices, _splits_expansions(target, device), expert_codes)
+        return cls(
+            has_kernel=has_kernel,
+            forces_12_bits=name == TWELVE_BITS,
+            keeps_stored=has_kernel and has_room,
+            rounds_head=is_narrow and reads_int8,
+            splits_expansions=_splits_expansions(target, device),
+            expert_codes=expert_codes,
+        )
 
     @property
     def packs(self) -> bool:

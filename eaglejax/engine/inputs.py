@@ -115,9 +115,11 @@ class StepInputs:
         """
         drafts = self.drafting_buckets if drafting else ()
         size = Size(bucket(drafting, drafts) if drafts else 0, bucket(tokens, self.token_buckets))
-        if not self.separates_decoding or decoding not in (1, tokens):
+        is_plain, is_alone = decoding == tokens, decoding == 1
+        if not self.separates_decoding or not (is_plain or is_alone):
             return size
-        sequences, nodes = (1 if n == 1 else size.tokens for n in (decoding, tokens // decoding))
+        sequences = 1 if is_alone else size.tokens
+        nodes = 1 if is_plain else size.tokens
         return size._replace(decoding=Decoding(sequences, nodes))
 
     def size_of(self, step: SchedulerOutput) -> Size:

@@ -16,7 +16,7 @@ from eaglejax.measure.hlo import Program
 from eaglejax.measure.shapes import abstract_setup
 from eaglejax.ops import selftest
 from eaglejax.ops.recurrent.layout import HeadShape
-from eaglejax.ops.recurrent.selftest import Case, in_kernels
+from eaglejax.ops.recurrent.selftest import Case
 from eaglejax.presets import PRESETS, read_config
 
 
@@ -69,7 +69,7 @@ def test_the_self_test_compiles_with_no_spills(group, card, monkeypatch, capfd):
     case = Case(HeadShape(group, 128, 128, 4, "bfloat16"))
     placed = partial(jax.ShapeDtypeStruct, sharding=jax.sharding.SingleDeviceSharding(card))
     arguments = jax.tree.map(lambda x: placed(x.shape, x.dtype), (np.int32(2), *case.arguments()))
-    for function, kernels in (case.reference, 0), (in_kernels, 2):
+    for function, kernels in (case.reference, 0), (case.kernel, 2):
         program = selftest._compiled(function, arguments, step_options("cuda", False))
         assert Program(program.as_text()).kernels() == kernels
     assert set(re.findall(r"(\d+) bytes spill", "".join(capfd.readouterr()))) == {"0"}

@@ -220,6 +220,6 @@ class TestHoppersKernels:
         from eaglejax.pallas.attention.mosaic_refs import interpreter
 
         case = selftest.Case(replace(HEAD, dtype="bfloat16"))
-        found = selftest.in_kernels(*case.arguments(), interpret=interpreter(detect_races=True))
+        found = case.kernel(*case.arguments(), interpret=interpreter(detect_races=True))
         np.testing.assert_allclose(found, jax.jit(case.reference)(*case.arguments()), atol=1e-6)
         assert not get_races().races_found  # the interpreter only prints a race

@@ -27,7 +27,7 @@ from tests.pallas.cases import (
 )
 
 HEADS, ROTATED, SCALE = 2, 64, 0.05
-# The prompt takes two pieces and three chunks, and the tree lies across the edge of a chunk.
+# The prompt takes two query blocks and three KV blocks, and the tree lies across a block's edge.
 RUNS = decode(9), prompt(70, cached=100), IDLE, prompt(5), tree(12, 58)
 CHOSEN = np.array([False, True, False, False, True])
 
@@ -62,7 +62,7 @@ def test_each_sequence_gets_its_own_form(
     monkeypatch, backend, rank, unrotated, value_size, dtype, pool_dtype
 ):
     monkeypatch.setattr(latent, "MOST_ABSORBED_TOKENS", 0)
-    monkeypatch.setattr(latent, "BLOCKS", Blocks(piece=64, chunk=64, page_size=32))
+    monkeypatch.setattr(latent, "BLOCKS", Blocks(queries=64, kv=64, page_size=32))
     monkeypatch.setattr(latent, "pays_to_expand", lambda *_: CHOSEN)
     case = Case(RUNS, HEADS, 1, rank + ROTATED, value_size=rank, values_in_keys=True)
     (q, pool, seen), _ = replace(case, dtype=dtype, pool_dtype=pool_dtype).build()

@@ -67,11 +67,11 @@ def pays_to_expand(
     each_pair = 2 * (2 * (rank + rotated) + rank)  # Hopper's kernel computes the scores twice
     # An expanded row is written, copied into pages and read. A query's float32 result is written
     # and read, and so is its running sum; the query itself is read about as often.
-    chunk_bytes = BLOCKS.chunk * 3 * 2 * row + BLOCKS.piece * 20 * value
-    each_chunk = BLOCKS.chunk * 2 * rank * (unrotated + value) + FLOPS_PER_BYTE * chunk_bytes
-    chunks = -(-counts // BLOCKS.piece) * -(-lengths // BLOCKS.chunk)
+    block_bytes = BLOCKS.kv * 3 * 2 * row + BLOCKS.queries * 20 * value
+    each_block = BLOCKS.kv * 2 * rank * (unrotated + value) + FLOPS_PER_BYTE * block_bytes
+    blocks = -(-counts // BLOCKS.queries) * -(-lengths // BLOCKS.kv)
     pairs = counts * (lengths - counts / 2)
-    return pairs * float(each_pair - 2 * row) > chunks * float(each_chunk)
+    return pairs * float(each_pair - 2 * row) > blocks * float(each_block)
 
 
 def _expanding_kernel(

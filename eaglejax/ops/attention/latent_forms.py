@@ -2,8 +2,8 @@
 
 The *absorbed* form (see `models/mla.py`) reads the pool's rows as they are, but they are wide. The
 *expanded* form first makes each head's own keys and values, which are narrow. To bound its
-temporaries, a *piece* of a sequence's queries attends to one *chunk* of its context at a time, and
-the chunks' softmaxes are merged.
+temporaries, a block of a sequence's queries attends to one block of its KV at a time, and the
+softmaxes are merged, as in FlashAttention.
 """
 
 from collections.abc import Callable
@@ -26,11 +26,11 @@ Values = Float[Array, "*tokens heads value_size"]
 
 
 class Blocks(NamedTuple):
-    """How the expanded form divides its work."""
+    """The expanded form's block sizes, in tokens."""
 
-    piece: int = 2048  # queries
-    chunk: int = 2048  # slots
-    page_size: int = 256  # of the pool that holds one chunk, expanded
+    queries: int = 2048
+    kv: int = 2048
+    page_size: int = 256  # of the pool that holds one KV block, expanded
 
 
 @jax.tree_util.register_dataclass
@@ -96,16 +96,16 @@ def attend_expanded(
 ) -> Values:
     """Overwrite the `chosen` sequences' values with those of the expanded form."""
     tokens, _, value_size = values.shape
-    size, starts = min(blocks.piece, tokens), metadata.query_starts
-    pieces = jnp.where(chosen, -(-jnp.diff(starts) // size), 0)
-    piece_ends = jnp.cumsum(pieces)
+    size, starts = min(blocks.queries, tokens), metadata.query_starts
+    block_counts = jnp.where(chosen, -(-jnp.diff(starts) // size), 0)
+    block_ends = jnp.cumsum(block_counts)
     attend = partial(attend, scale=queries.scale, value_size=value_size, with_totals=True)
 
-    def attend_piece(piece: Index, values: Values) -> Values:
-        sequence = (piece >= piece_ends).sum()
-        first = starts[sequence] + (piece - piece_ends[sequence] + pieces[sequence]) * size
+    def attend_query_block(block: Index, values: Values) -> Values:
+        sequence = (block >= block_ends).sum()
+        first = starts[sequence] + (block - block_ends[sequence] + block_counts[sequence]) * size
         end = jnp.minimum(first + size, starts[sequence + 1])
-        start = jnp.minimum(first, tokens - size)  # of a slice that holds the piece
+        start = jnp.minimum(first, tokens - size)  # of a slice that holds the block
         own = partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=size)
         is_own = (start + jnp.arange(size) >= first) & (start + jnp.arange(size) < end)
         masks = [own(x) for x in (metadata.first_visible, metadata.tree_start, metadata.ancestors)]
@@ -114,21 +114,21 @@ def attend_expanded(
         table = metadata.page_table[sequence]
         seen = AttentionMetadata(jnp.stack([first, end]) - start, table[None], length[None], *masks)
         q = replace(queries, unrotated=own(queries.unrotated), rotated=own(queries.rotated))
-        result = _over_chunks(partial(attend, q.expanded()), blocks, q, pool, seen)
+        result = _over_kv_blocks(partial(attend, q.expanded()), blocks, q, pool, seen)
         result = jnp.where(is_own[:, None, None], result.astype(values.dtype), own(values))
         return lax.dynamic_update_slice_in_dim(values, result, start, axis=0)
 
-    return lax.fori_loop(0, piece_ends[-1], attend_piece, values)
+    return lax.fori_loop(0, block_ends[-1], attend_query_block, values)
 
 
-def _over_chunks(
+def _over_kv_blocks(
     attend: Callable[..., Any],
     blocks: Blocks,
     queries: LatentQueries,
     pool: Pool,
     seen: AttentionMetadata,
-) -> Float32[Array, "piece heads value_size"]:
-    """Attend over one sequence's context, expanding a chunk at a time."""
+) -> Float32[Array, "queries heads value_size"]:
+    """Attend over one sequence's context, expanding one KV block at a time."""
     (tokens, heads, _), dtype = queries.unrotated.shape, queries.unrotated.dtype
     key_rows, value_rows = (
         rows_by_head(rows, queries.weight, heads).astype(dtype)
@@ -137,9 +137,9 @@ def _over_chunks(
     precision = lax.Precision.HIGHEST if dtype == jnp.float32 else None
     expand = partial(jnp.einsum, "psc,hrc->phsr", precision=precision)
 
-    def add_chunk(chunk: Index, running: tuple[Array, Array]) -> tuple[Array, Array]:
-        first_slot = chunk * blocks.chunk
-        slots = first_slot + jnp.arange(blocks.chunk).reshape(-1, blocks.page_size)
+    def add_kv_block(block: Index, running: tuple[Array, Array]) -> tuple[Array, Array]:
+        first_slot = block * blocks.kv
+        slots = first_slot + jnp.arange(blocks.kv).reshape(-1, blocks.page_size)
         entries, offsets = jnp.divmod(slots, pool.shape[2])
         pages = seen.page_table[0].take(entries, mode="clip")
         rows = widened(pool.at[pages, 0, offsets].get(mode="clip"), dtype)
@@ -153,21 +153,21 @@ def _over_chunks(
 
     nothing = jnp.zeros((tokens, heads, queries.value_rows.count), jnp.float32)
     running = nothing, jnp.full((tokens, heads), MASKED, jnp.float32)
-    return lax.fori_loop(0, -(-seen.kv_lengths[0] // blocks.chunk), add_chunk, running)[0]
+    return lax.fori_loop(0, -(-seen.kv_lengths[0] // blocks.kv), add_kv_block, running)[0]
 
 
 def _within(seen: AttentionMetadata, first_slot: Index, blocks: Blocks) -> AttentionMetadata:
-    """What one sequence's queries see of the chunk at `first_slot`, in a pool of that chunk alone.
+    """Return the metadata for a pool that holds only the KV block at `first_slot`.
 
-    A tree that starts in an earlier chunk gets a negative `tree_start`.
+    A tree that starts in an earlier block gets a negative `tree_start`.
     """
 
     def shifted(slots: Array, least: int = 0) -> Array:
-        return jnp.clip(slots - first_slot, least, blocks.chunk)
+        return jnp.clip(slots - first_slot, least, blocks.kv)
 
     return replace(
         seen,
-        page_table=jnp.arange(blocks.chunk // blocks.page_size)[None],
+        page_table=jnp.arange(blocks.kv // blocks.page_size)[None],
         kv_lengths=shifted(seen.kv_lengths),
         first_visible=shifted(seen.first_visible),
         tree_start=shifted(seen.tree_start, -WORD_BITS * seen.ancestors.shape[1]),

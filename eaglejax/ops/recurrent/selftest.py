@@ -14,7 +14,7 @@ from eaglejax.ops.dispatch import warn_once
 from eaglejax.ops.recurrent import xla
 from eaglejax.ops.recurrent.layout import HeadShape, Inputs, Rows, States, Trace
 from eaglejax.ops.recurrent.plan import NO_SLOT, Limits, Step, plan_commit, plan_pass
-from eaglejax.ops.selftest import kernel_failure
+from eaglejax.ops.selftest import case_failure
 
 HEADS, SLOTS, PADDING = 2, 6, 2
 # Each row's sequence, its ancestors as bits, and the slots of the states before and after it.
@@ -42,7 +42,7 @@ def kernels_work(head: HeadShape, platform: str) -> bool:
     """Whether the kernels take this head, and can be trusted on this device. If not, warn."""
     failure = kernel_module().unsupported_reason(head)
     if not failure and platform != "cpu":  # there they are interpreted
-        failure = kernel_failure("the delta rule's kernel", in_kernels, Case(head), platform)
+        failure = case_failure("the delta rule's kernel", Case(head), platform)
     if failure:
         warn_once(f"recurrent layers run in plain XLA, not in a kernel: {failure}")
     return not failure
@@ -74,11 +74,10 @@ class Case(NamedTuple):
     def reference(self, *arguments: Any) -> Float32[Array, "elements"]:
         return _round(xla.run_pass, xla.commit, *arguments)
 
-
-def in_kernels(*arguments: Any, interpret: Any = None) -> Float32[Array, "elements"]:
-    kernels = kernel_module().run_pass, kernel_module().commit
-    run_pass, commit = (partial(kernel, interpret=interpret) for kernel in kernels)
-    return _round(run_pass, commit, *arguments)
+    def kernel(self, *arguments: Any, interpret: Any = None) -> Float32[Array, "elements"]:
+        kernels = kernel_module().run_pass, kernel_module().commit
+        run_pass, commit = (partial(kernel, interpret=interpret) for kernel in kernels)
+        return _round(run_pass, commit, *arguments)
 
 
 def _round(
