@@ -39,6 +39,15 @@ from tests.engine.engines import (
 from tests.goldens import PARALLEL_CASES, golden
 from tests.tiny import LATENT, RECURRENT, tiny_pair
 
+ARRIVAL = {
+    "story": st.integers(0, 1),
+    "length": st.integers(1, 23),
+    "n": st.integers(1, 3),
+    "seed": st.integers(0, 3),
+    "max_tokens": st.integers(1, 30),
+    "options": st.sampled_from([{}, {}, {"temperature": 1}, *SAMPLING_OPTIONS]),
+}
+
 
 class Traffic(RuleBasedStateMachine):
     """Arrivals, cancels and changes of tree, on a tiny pool and in tiny chunks."""
@@ -51,8 +60,13 @@ class Traffic(RuleBasedStateMachine):
         depth = min(DEPTH, case.depth) if case.head.config.is_parallel else DEPTH
         return case.target, case.head, depth
 
-    @initialize(pages=st.integers(6, 30), step_tokens=st.integers(1, 32), caching=st.booleans())
-    def start(self, pages, step_tokens, caching):
+    @initialize(
+        pages=st.integers(6, 30),
+        step_tokens=st.integers(1, 32),
+        caching=st.booleans(),
+        first=st.fixed_dictionaries(ARRIVAL),
+    )
+    def start(self, pages, step_tokens, caching, first):
         target, head, self.depth = self.models()
         pair = LoadedModels(target, head, replace(TREE, num_speculative_tokens=self.depth))
         smaller = {"pages": pages, "step_tokens": min(step_tokens, self.most_tokens)}
@@ -64,15 +78,9 @@ class Traffic(RuleBasedStateMachine):
         (self.tree,) = pair.trees
         self.engine.policy.choose = lambda batch, measurable: self.tree
         self.engine.policy.observe = lambda *seen: None
+        self.arrive(**first)  # Hypothesis leaves some rules out of each run, and often this one
 
-    @rule(
-        story=st.integers(0, 1),
-        length=st.integers(1, 23),
-        n=st.integers(1, 3),
-        seed=st.integers(0, 3),
-        max_tokens=st.integers(1, 30),
-        options=st.sampled_from([{}, {}, {"temperature": 1}, *SAMPLING_OPTIONS]),
-    )
+    @rule(**ARRIVAL)
     def arrive(self, story, length, n, seed, max_tokens, options):
         prompt = golden().prompts[story]["token_ids"][:length]  # so that prefixes are shared
         max_tokens = max(max_tokens, options.get("min_tokens", 0))
@@ -152,15 +160,16 @@ def test_mixed_traffic_in_an_accelerators_programs(monkeypatch):
     used, run = set(), Programs.run
     monkeypatch.setattr(Programs, "run", lambda *given: used.add(given[1:3]) or run(*given))
     run_state_machine_as_test(MixedTraffic, settings=TestMixedTraffic.settings)
-    alone = MixedTraffic()
-    alone.start(pages=30, step_tokens=8, caching=True)
-    alone.change_tree(depth=0, size=1, floor=0)
-    alone.arrive(story=0, length=9, n=1, seed=0, max_tokens=12, options={})
-    alone.teardown()
+    arrival = {"story": 0, "length": 9, "seed": 0, "max_tokens": 12, "options": {}}
+    for samples, depth in (1, 0), (2, 0), (1, DEPTH):  # each kind of step, whatever was drawn
+        scripted = MixedTraffic()
+        scripted.start(pages=30, step_tokens=8, caching=True, first=arrival | {"n": samples})
+        scripted.change_tree(depth, size=8, floor=0)
+        scripted.teardown()
 
     limits = {size.decoding for step, size in used if step in (ROUND, VERIFY)}
     assert limits == {None, Decoding(1, 1), Decoding(8, 1), Decoding(1, 8)}
-    warmed = {job.args[:2] for job in alone.engine.runner.compile_jobs()}
+    warmed = {job.args[:2] for job in scripted.engine.runner.compile_jobs()}
     assert {step for step, _ in used - warmed} == {INIT_STATE}
 
 
