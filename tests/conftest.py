@@ -114,8 +114,8 @@ def _engine_programs_skip_jaxs_cache():
         yield
 
 
-# A set of strings, or an object's address. A dict has a colon after its first key.
-VARYING_TEXT = re.compile(r"\{'[^']*', | at 0x")
+# A set that holds strings, a set of enums, or an object's address. A dict has a colon.
+VARYING_TEXT = re.compile(r"\{(?=[^{}]*')[^{}:]*, [^{}:]*\}|\{<[^{}]*>, | at 0x")
 
 
 def pytest_collection_modifyitems(items):
