@@ -27,16 +27,16 @@ MTP_PRESETS = (
 )
 
 
-def short_preset(name, folder, quantization_config=None, **speculation):
+def short_preset(name, folder, quantization_config=None, layers=2, **speculation):
     preset = yaml.safe_load((PRESETS / f"{name}.yaml").read_text())
     target = preset["shapes"]["target"]
     if quantization_config:
         target["quantization_config"] = quantization_config
     text = target.get("text_config", target)
-    text["num_hidden_layers"] = 2
-    for key, value in {"first_k_dense_replace": 1, "full_attention_interval": 2}.items():
+    text["num_hidden_layers"] = layers
+    for key, most in {"first_k_dense_replace": 1, "full_attention_interval": layers}.items():
         if key in text:
-            text[key] = value
+            text[key] = min(text[key], most)
     if name.startswith("gemma"):
         text["layer_types"] = [SLIDING, FULL]
     if text.get("num_kv_shared_layers"):

@@ -6,7 +6,6 @@ from functools import partial
 import jax
 import numpy as np
 import pytest
-import yaml
 
 from eaglejax.compile.key import step_options
 from eaglejax.config import PLAIN
@@ -29,21 +28,12 @@ pytestmark = pytest.mark.skipif(
 SIZES = {"glm-4.7-flash": (20, 192, 256), "deepseek-v3": (128, 128, 128)}
 
 
-def three_layers(name, folder):
-    """A dense layer, then two with experts: the last of them follows one of its own kind."""
-    with open(path := short_preset(name, folder)) as file:
-        preset = yaml.safe_load(file)
-    preset["shapes"]["target"]["num_hidden_layers"] = 3
-    with open(path, "w") as file:
-        yaml.dump(preset, file)
-    return path
-
-
 @pytest.mark.parametrize("tree", [PLAIN, None], ids=["plain", "trees"])
 @pytest.mark.parametrize("batch", [1, 16])
 @pytest.mark.parametrize("name", SIZES)
 def test_a_latent_layer_with_experts_takes_few_kernels(name, batch, tree, tmp_path, card):
-    engine = engine_for(three_layers(name, tmp_path), card)
+    # A dense layer, then two with experts: the last of them follows one of its own kind.
+    engine = engine_for(short_preset(name, tmp_path, layers=3), card)
     report = engine.compile(VERIFY, batch, context=1024, tree=tree)
     kinds = [launch.kind for launch in report.launches.layers["latent with experts"]]
     assert len(kinds) <= 26

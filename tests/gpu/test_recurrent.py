@@ -6,26 +6,20 @@ from functools import partial
 import jax
 import numpy as np
 import pytest
-import yaml
 
 from eaglejax.compile.key import step_options
 from eaglejax.config import PLAIN
-from eaglejax.measure.aot import ROUND, VERIFY, AotEngine
-from eaglejax.measure.devices import accelerator
+from eaglejax.measure.aot import ROUND, VERIFY
 from eaglejax.measure.hlo import Program
-from eaglejax.measure.shapes import abstract_setup
 from eaglejax.ops import selftest
 from eaglejax.ops.recurrent.layout import HeadShape
 from eaglejax.ops.recurrent.selftest import Case
-from eaglejax.presets import PRESETS, read_config
+from tests.gpu.test_hopper import engine_for
+from tests.short_presets import short_preset
 
 
 def eight_layers(name, folder, card, **options):
-    preset = yaml.safe_load((PRESETS / f"{name}.yaml").read_text())
-    preset["shapes"]["target"]["text_config"]["num_hidden_layers"] = 8
-    (path := folder / "preset.yaml").write_text(yaml.dump(preset))
-    pair, args, _ = abstract_setup(str(path), read_config(str(path)).arguments | options)
-    return AotEngine(pair, args, accelerator("h100"), [card])
+    return engine_for(short_preset(name, folder, layers=8), card, **options)
 
 
 @pytest.mark.parametrize("name", ["qwen3.5-0.8b", "qwen3.5-27b"])
