@@ -38,6 +38,7 @@ class Dynamics(Splittable):
     def __call__(self, taps: Iterable[Inputs], a: Gate, b: Gate) -> Rows:
         """Compute the rule's inputs. `taps` are the convolution's, from the oldest to a token's."""
         weights, size = jnp.unstack(self.taps[...].astype(jnp.float32), axis=1), self.head.key_size
+        # On a CPU, a convolution for each of q, k and v is faster than one that is then split.
         terms = list(zip(taps, weights, strict=True))
         parts = slice(size), slice(size, 2 * size), slice(2 * size, None)
         q, k, v = (jax.nn.silu(sum(x[..., part] * w[:, part] for x, w in terms)) for part in parts)
@@ -105,8 +106,8 @@ class DeltaNet(nnx.Module):
         )
         by_head = (y.reshape(*x.shape[:-1], self.kv_spec.heads, -1) for y in (inputs, a, b))
         outputs, memory = recur(self.dynamics, attend, memory, *by_head)
-        gated = self.norm(outputs) * jax.nn.silu(z.reshape(outputs.shape).astype(jnp.float32))
-        return self.out_proj.as_branch(gated.astype(x.dtype).reshape(z.shape), dtype), memory
+        gated = self.norm(outputs).reshape(z.shape) * jax.nn.silu(z.astype(jnp.float32))
+        return self.out_proj.as_branch(gated.astype(x.dtype), dtype), memory
 
 
 def _unit(x: Float[Array, "*heads key_size"]) -> Float[Array, "*heads key_size"]:
