@@ -197,7 +197,7 @@ def _decode(
     sizes, chunk = _rings(models.windows, batch, width, capacity, settings.largest, page_size)
     tables = ring_tables(sizes, batch)
     models = packing.for_prefill.copy_of(models)
-    packed = packing.copy_of(models)
+    packed = packing.copy_of(models)  # for decoding, whose small steps gain from all of it
     roots, ones = Tree.roots(batch, 1), jnp.ones(batch, jnp.int32)
 
     def advance(models: Models, loop: Loop, tree: Tree, plan: VerifyPlan) -> Loop:

@@ -106,13 +106,13 @@ def kernel_failure(title: str, kernel: Callable, case: Case, platform: str) -> s
         device = jax.local_devices(backend=platform)[0]
     except RuntimeError:  # ahead of time, on a machine without one
         return None
-    if found := in_new_thread(_test_matmul, title, kernel, case, device):
+    if found := in_new_thread(_test_kernel, title, kernel, case, device):
         mark_provisional()  # keep the slow fallback out of the cache, so that every start warns
     return found
 
 
 @cache
-def _test_matmul(title: str, kernel: Callable, case: Case, device: Any) -> str | None:
+def _test_kernel(title: str, kernel: Callable, case: Case, device: Any) -> str | None:
     def attempt() -> Fault | None:
         return compare(kernel, case.reference, case.arguments(), device)
 

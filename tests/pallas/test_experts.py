@@ -98,7 +98,7 @@ def install(monkeypatch, tmp_path):
         return calls
 
     yield install
-    selftest._test_matmul.cache_clear()
+    selftest._test_kernel.cache_clear()
     jax.clear_caches()
 
 

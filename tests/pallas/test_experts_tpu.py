@@ -80,7 +80,7 @@ def test_it_serves_a_mixture_in_shard_map_if_it_passes_its_trial(
     monkeypatch.setitem(kernel.KERNELS, "cpu", moe_tpu.__name__)
     on_cpu = partial(kernel._run, "cpu")
     dispatch.lower_on_one_device(kernel._primitive, "cpu", on_cpu, kernel._in_loop)
-    for forget in (jax.clear_caches, selftest._test_matmul.cache_clear):
+    for forget in (jax.clear_caches, selftest._test_kernel.cache_clear):
         forget()
         request.addfinalizer(forget)
 

@@ -101,7 +101,7 @@ def install(monkeypatch, tmp_path):
         return calls
 
     yield install
-    selftest._test_matmul.cache_clear()
+    selftest._test_kernel.cache_clear()
 
 
 def check_product(form, dtype="float32"):

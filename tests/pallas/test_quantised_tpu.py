@@ -123,7 +123,7 @@ def test_it_serves_only_if_it_passes_its_self_test(
     monkeypatch.setattr(native, "available", lambda: False)  # or a verdict's key would build it
     monkeypatch.setattr(matmul_tpu, "multiply", multiply)
     monkeypatch.setattr(quantised_kernel, "KERNELS", {"cpu": matmul_tpu.__name__})
-    request.addfinalizer(selftest._test_matmul.cache_clear)
+    request.addfinalizer(selftest._test_kernel.cache_clear)
 
     (weight, matrix), x = Format(zeros=True).random(), inputs(3, 256)
     parts, layout = jax.tree.flatten(weight)

@@ -40,7 +40,7 @@ class AttentionMetadata:
     `tree_start`, and slot `tree_start + i` if bit i of its `ancestors` is set. A prompt token is
     a tree of one node: its `tree_start` is its own slot, and only bit 0 is set.
     That covers causal attention, sliding windows and draft trees with no mask in memory.
-    A GPU kernel also takes a tree that starts before slot 0, for a context that is read in chunks.
+    A GPU kernel also takes a tree that starts before slot 0, for a context that is read in blocks.
     """
 
     query_starts: Int32[Array, "sequences+1"]
