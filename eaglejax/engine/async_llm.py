@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from eaglejax.checkpoint.hub import ModelName
 from eaglejax.engine.args import EngineArgs, takes_arguments_of
@@ -28,6 +28,7 @@ from eaglejax.tokenizer.chat_template import Tool
 
 GRAMMARS_AT_ONCE = 8
 
+Result = TypeVar("Result")
 LoadEngine = Callable[[], Engine]
 # Told of each round before it is added to its sample: the sample, the round, and two times.
 RoundListener = Callable[[Sample, CompletionOutput, float, float], object]
@@ -148,6 +149,10 @@ class AsyncLLM:
             call.samples = []  # its requests point back at it
             self._by_id.pop(request_id, None)
             self.calls.remove(call)
+
+    async def run_tokenizer(self, job: Callable[[], Result], is_long: bool = False) -> Result:
+        """Run `job` in the thread that tokenises prompts, and return its result."""
+        return await _in_turn(self._long_prompts if is_long else self._short_prompts, job)
 
     def is_open(self, request_id: str) -> bool:
         return request_id in self._by_id

@@ -49,6 +49,11 @@ class SamplingParams:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     structured_outputs: StructuredOutputsParams | None = None
+    skip_special_tokens: bool = True  # in the text, and so for stop strings
+    include_stop_str_in_output: bool = False
+    bad_words: Sequence[str] | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    truncate_prompt_tokens: int | None = None  # keeps the last ones; -1 keeps as many as fit
 
     def __post_init__(self) -> None:
         for name, check in SAMPLING_CHECKS.items():
@@ -72,7 +77,8 @@ class SamplingParams:
                 setattr(self, name, 1)
             if (count := getattr(self, name)) is not None:
                 check_integer(name, count, 0, MAX_LOGPROBS)
-        check_flag("ignore_eos", self.ignore_eos)
+        for name in ("ignore_eos", "skip_special_tokens", "include_stop_str_in_output"):
+            check_flag(name, getattr(self, name))
         self._check_collections()
         if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
             raise EaglejaxError("structured_outputs must be an eaglejax.StructuredOutputsParams")

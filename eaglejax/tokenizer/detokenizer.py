@@ -1,17 +1,14 @@
 """Turns an answer's tokens into text as they arrive, and finds stop strings in that text."""
 
-import re
 from collections.abc import Iterator, Sequence
 from itertools import islice, takewhile
 
 from tokenizers.decoders import DecodeStream
 
-from eaglejax.tokenizer.tokenizer import Tokenizer, common_prefix_length
+from eaglejax.tokenizer.tokenizer import BYTE_TOKEN, INCOMPLETE, Tokenizer, common_prefix_length
 
-INCOMPLETE = "\ufffd"  # how a character decodes while some of its bytes are still to come
 CHARACTER_BYTES = 4  # at most, in UTF-8
 PROMPT_CONTEXT = 8  # tokens
-_BYTE = re.compile("<0x[0-9A-Fa-f]{2}>")  # SentencePiece's spelling of what its vocabulary lacks
 
 
 class Detokenizer:
@@ -78,7 +75,7 @@ class Detokenizer:
         return token not in self._skipped and self._pipeline.id_to_token(token) is not None
 
     def _is_byte(self, token: int) -> bool:
-        return bool(_BYTE.fullmatch(self._pipeline.id_to_token(token)))
+        return bool(BYTE_TOKEN.fullmatch(self._pipeline.id_to_token(token)))
 
     def _bytes(self, tokens: Iterator[int]) -> list[int]:
         return list(takewhile(self._is_byte, tokens))

@@ -1,5 +1,6 @@
 """The `Tokenizer`, which encodes prompts and conversations, and decodes answers."""
 
+import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache, partial
 from itertools import takewhile
@@ -15,6 +16,14 @@ from eaglejax.tokenizer.files import has_tokenizer, read_backend
 CHARACTERS_A_TOKEN, MOST_CHARACTERS = 16, 2**20
 CHUNK_CHARACTERS = 2**16  # of longer text, counted at a time
 CUT_TOKENS = 64  # far more than cutting text in two adds to its tokens
+
+INCOMPLETE = "\ufffd"  # how a character decodes while some of its bytes are still to come
+BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")  # SentencePiece's spelling of one byte
+# Byte-level BPE spells a printable byte as itself, and the others, in order, from U+0100 on.
+_PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+_BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
+}
 
 
 class TooLongError(EaglejaxError):
@@ -55,6 +64,23 @@ class Tokenizer:
             return token or ""
         # SentencePiece's decoders strip the space from whichever token comes first.
         return decoder.decode(["a", token]).removeprefix("a")
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """One token's bytes, which may be part of a character. Empty for an id that is no token."""
+        if INCOMPLETE not in (text := self.spell(token_id)):
+            return text.encode()
+        token = self.pipeline.id_to_token(token_id)
+        if token_id in self._added_ids:
+            return token.encode()
+        if byte := BYTE_TOKEN.fullmatch(token):
+            return bytes.fromhex(byte[1])
+        if all(letter in _BYTE_OF_LETTER for letter in token):
+            return bytes(_BYTE_OF_LETTER[letter] for letter in token)
+        return text.encode()  # the token holds U+FFFD itself
+
+    @cached_property
+    def _added_ids(self) -> frozenset[int]:
+        return frozenset(self.pipeline.get_added_tokens_decoder())
 
     def check_length(self, text: str, context: int | None) -> None:
         """Refuse text that is sure to exceed `context` tokens, tokenising no more than proves it.

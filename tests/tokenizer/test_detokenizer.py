@@ -8,6 +8,7 @@ import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import decoders
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from eaglejax.tokenizer.detokenizer import Detokenizer
 from eaglejax.tokenizer.tokenizer import Tokenizer
@@ -122,3 +123,20 @@ def test_the_work_is_linear_on_any_run(design, start, phrase, monkeypatch):
     tokens = [*start, *phrase * 300, WORD]
     assert "".join(ours(design, [WORD] * 1000, tokens)).endswith("b")
     assert sum(decoded) < 20 * len(tokens)
+
+
+@pytest.mark.parametrize("design", ["qwen", "gemma", "mistral"])
+def test_a_tokens_bytes_are_true_even_for_a_piece_of_a_character(design):
+    token_bytes = tokenizer(design).token_bytes
+    assert b"".join(map(token_bytes, spelt("Aé€😀\ufffd"))) == "Aé€😀\ufffd".encode()
+    found = list(map(token_bytes, [SPACED, LITERAL, SPECIAL, UNKNOWN]))
+    assert found == [b" b", "\ufffd".encode(), b"<s>", b""]
+
+
+def test_every_byte_of_a_byte_level_vocabulary_is_read_as_transformers_spells_it():
+    letters = {letter: byte for byte, letter in bytes_to_unicode().items()}
+    pipeline = tokenizers.Tokenizer(tokenizers.models.BPE(letters | {"Ġâ": 256}, []))
+    pipeline.add_tokens(["<é>"])
+    pipeline.decoder = decoders.ByteLevel()
+    token_bytes = Tokenizer(SimpleNamespace(backend_tokenizer=pipeline), None).token_bytes
+    assert b"".join(map(token_bytes, range(258))) == bytes(range(256)) + b" \xe2" + "<é>".encode()
