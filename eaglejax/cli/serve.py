@@ -28,9 +28,9 @@ def serve(
     host: Annotated[str, Option(help="The address to listen on.")] = ServerOptions.host,
     port: Annotated[int, Option(help="The gRPC port; 0 picks a free one.")] = ServerOptions.port,
     metrics_port: Annotated[int | None, Option(help="Serve Prometheus metrics here.")] = None,
-    http_port: Annotated[int | None, option(HTTP, "Serve it on this port, through smg.")] = None,
-    tool_call_parser: Annotated[str | None, option(HTTP, "smg's parser of tool calls.")] = None,
-    reasoning_parser: Annotated[str | None, option(HTTP, "smg's parser of reasoning.")] = None,
+    http_port: Annotated[int | None, option(HTTP, "Serve it on this port.")] = None,
+    tool_call_parser: Annotated[str | None, option(HTTP, "The parser of tool calls.")] = None,
+    reasoning_parser: Annotated[str | None, option(HTTP, "The parser of reasoning.")] = None,
     served_model_name: Annotated[str | None, Option(help="What clients call the model.")] = None,
     api_key: Annotated[
         str | None, option(SECURITY, f"Require this bearer token. Or set {API_KEY_VARIABLE}.")

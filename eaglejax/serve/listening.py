@@ -1,19 +1,17 @@
 """Binding the server's ports, and guarding them with TLS and a bearer token."""
 
-import asyncio
 import errno
 import hmac
 import ipaddress
 import os
 import socket
 import ssl
-from collections.abc import Awaitable, Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import grpc
-from prometheus_client import CollectorRegistry, make_wsgi_app, start_http_server
 
 from eaglejax.errors import EaglejaxError, one_line
 from eaglejax.serve.options import API_KEY_VARIABLE, MAX_MESSAGE_BYTES, ServerOptions
@@ -38,74 +36,44 @@ def open_server(options: ServerOptions) -> tuple[Any, str]:
     credentials = None
     if options.ssl_certfile and options.ssl_keyfile:
         credentials = _credentials(options.ssl_certfile, options.ssl_keyfile)
-    wanted = _address(options.host, options.port)
+    wanted = format_address(options.host, options.port)
+    # Try the port first: gRPC would give no reason, or bind only some addresses.
+    for trial in bind(options.host, options.port):
+        trial.close()
     with _binding(wanted):
-        _check_port(options.host, options.port)
         if credentials is None:
             port = server.add_insecure_port(wanted)
         else:
             port = server.add_secure_port(wanted, credentials)
-    return server, _address(options.host, port)
+    return server, format_address(options.host, port)
 
 
-def open_private_server(path: Path) -> Any:
-    """Bind a gRPC server to a Unix socket. Its folder's permissions guard it, not a token."""
-    server = grpc.aio.server(options=list(TRANSPORT.items()))
-    with _binding(str(path)):
-        server.add_insecure_port(f"unix:{path}")
-    return server
-
-
-class HeldPort:
-    """Reserves a port for a process that starts later, and closes any connection meanwhile."""
-
-    def __init__(self, host: str, port: int) -> None:
-        with _binding(_address(host, port)):
-            _check_port(host, port)
-            # Only one of a name's addresses can be held, and IPv4's is the surest to work.
-            found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-            family, *_, address = min(found, key=lambda each: each[0] != socket.AF_INET)
-            self._socket = socket.create_server(address, family=family)
-        self.host, self.number = self._socket.getsockname()[:2]
-        self.address = _address(self.host, self.number)
-        self._socket.setblocking(False)
-        asyncio.get_running_loop().add_reader(self._socket.fileno(), self._hang_up)
-
-    def release(self) -> None:
-        if self._socket.fileno() >= 0:
-            asyncio.get_running_loop().remove_reader(self._socket.fileno())
-            self._socket.close()
-
-    def _hang_up(self) -> None:
-        with suppress(OSError):
-            self._socket.accept()[0].close()
-
-
-@contextmanager
-def metrics_server(options: ServerOptions, port: int, registry: CollectorRegistry) -> Iterator[str]:
-    """Serve the Prometheus page, and yield its URL. It uses gRPC's token, and so its TLS too."""
-    tls: dict[str, Any] = {"certfile": options.ssl_certfile, "keyfile": options.ssl_keyfile}
-    with _binding(_address(options.host, port)):
-        # It serves at once, so it starts with an empty registry until the guard is in place.
-        server, _ = start_http_server(port, options.host, CollectorRegistry(), **tls)
-    if isinstance(server.socket, ssl.SSLSocket):  # or one silent client would hold up the rest
-        server.socket.do_handshake_on_connect = False  # type: ignore[attr-defined]
-    server.handle_error = lambda *_: None  # type: ignore[method-assign]  # a client's bad TLS
-    page = make_wsgi_app(registry)
-    server.set_app(_guarded(page, options.api_key) if options.api_key else page)
-    try:
-        scheme = "https" if options.ssl_certfile else "http"
-        yield f"{scheme}://{_address(options.host, server.server_port)}/metrics"
-    finally:
-        server.shutdown()
-        server.server_close()
+def bind(host: str, port: int) -> list[socket.socket]:
+    """Listen on each of the host's addresses that this machine has, all on one port."""
+    sockets: list[socket.socket] = []
+    failures: list[OSError] = []
+    with _binding(format_address(host, port)):
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        for family, (ip, _, *scope) in dict.fromkeys((each[0], each[-1]) for each in found):
+            address: Any = ip, sockets[0].getsockname()[1] if sockets else port, *scope
+            both = ip == "::" and socket.has_dualstack_ipv6()  # as gRPC has it
+            try:
+                sockets.append(socket.create_server(address, family=family, dualstack_ipv6=both))
+            except OSError as error:
+                failures.append(OSError(error.errno, os.strerror(error.errno or 0)))
+        for failure in failures:
+            if failure.errno == errno.EADDRINUSE or not sockets:
+                for each in sockets:
+                    each.close()
+                raise failure
+    return sockets
 
 
 def check_exposure(options: ServerOptions) -> None:
     """Refuse to let other machines in without a token, unless that was asked for."""
     if options.api_key is not None or options.allow_unauthenticated:
         return
-    with _binding(_address(options.host, options.port)):
+    with _binding(format_address(options.host, options.port)):
         found = socket.getaddrinfo(options.host, None)
     if not all(ipaddress.ip_address(address[0]).is_loopback for *_, address in found):
         raise EaglejaxError(
@@ -126,7 +94,7 @@ class BearerToken(grpc.aio.ServerInterceptor):
         self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
     ) -> Any:
         header = dict(handler_call_details.invocation_metadata).get("authorization", "")
-        if _has_token(header, self._token) or handler_call_details.method in self.OPEN:
+        if has_token(header, self._token) or handler_call_details.method in self.OPEN:
             return await continuation(handler_call_details)
         return grpc.stream_stream_rpc_method_handler(_reject)  # this kind reads no message
 
@@ -135,25 +103,13 @@ async def _reject(messages: Any, context: Any) -> None:
     await context.abort(grpc.StatusCode.UNAUTHENTICATED, SEND_THE_KEY)
 
 
-def _has_token(header: str, token: str) -> bool:
+def has_token(header: str, token: str) -> bool:
     scheme, _, given = header.partition(" ")
     matches = hmac.compare_digest(given.encode(errors="replace"), token.encode())
     return matches and scheme.lower() == "bearer"
 
 
-def _guarded(page: Callable[..., Iterable[bytes]], token: str) -> Callable[..., Iterable[bytes]]:
-    """Wrap a WSGI application so that it requires the token."""
-
-    def guarded(request: dict[str, Any], respond: Callable[..., object]) -> Iterable[bytes]:
-        if _has_token(request.get("HTTP_AUTHORIZATION", ""), token):
-            return page(request, respond)
-        respond("401 Unauthorized", [("WWW-Authenticate", "Bearer")])
-        return [SEND_THE_KEY.encode()]
-
-    return guarded
-
-
-def _address(host: str, port: int) -> str:
+def format_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
@@ -165,19 +121,6 @@ def _binding(address: str) -> Iterator[None]:
     except (OSError, RuntimeError, UnicodeError) as error:
         cause = getattr(error, "strerror", None) or one_line(error)
         raise EaglejaxError(f"cannot listen on {address}: {cause}") from error
-
-
-def _check_port(host: str, port: int) -> None:
-    """Raise if the port is unusable. gRPC would give no reason, or bind only some addresses."""
-    failures, found = [], socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-    for family, *_, address in found:
-        try:
-            socket.create_server(address, family=family).close()
-        except OSError as error:
-            failures.append(OSError(error.errno, os.strerror(error.errno or 0)))
-    for failure in failures:
-        if failure.errno == errno.EADDRINUSE or len(failures) == len(found):
-            raise failure
 
 
 def _credentials(certificate: Path, key: Path) -> Any:

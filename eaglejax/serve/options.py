@@ -10,6 +10,7 @@ from eaglejax.errors import EaglejaxError, check_integer, check_number
 API_KEY_VARIABLE = "EAGLEJAX_API_KEY"
 
 MAX_MESSAGE_BYTES = 4 * 2**20
+MAX_HEADER_BYTES = 64 * 2**10
 MAX_OPEN_BYTES = 256 * 2**20  # a call keeps its message until it ends
 MAX_SAMPLES = 64
 MAX_STOP_STRINGS = 32
@@ -27,7 +28,7 @@ class ServerOptions:
     port: int = 50051  # 0 picks a free one
     metrics_port: int | None = None
     http_port: int | None = None  # for OpenAI's API
-    tool_call_parser: str | None = None  # one of smg's; None is the model's own
+    tool_call_parser: str | None = None  # None is the model's own
     reasoning_parser: str | None = None
     api_key: str | None = field(default=None, repr=False)
     allow_unauthenticated: bool = False  # may listen beyond loopback with no key
@@ -35,6 +36,9 @@ class ServerOptions:
     ssl_keyfile: Path | None = None
     max_queue: int = 1024  # samples that may be open, beyond those that fit in the batch
     drain_seconds: float = 30
+    # The wait for an HTTP request's headers, and again for its body. Balancers keep an idle
+    # connection for 60 seconds, and must be the ones to close it.
+    read_seconds: float = 75
     write_seconds: float = 60  # a call is cancelled if its client reads nothing for this long
     step_seconds: float = 300  # a step that takes longer has hung
 

@@ -81,7 +81,7 @@ def _handler(method: Any, handle: Callable[[Any], Any], write_seconds: float) ->
     return grpc.unary_unary_rpc_method_handler(_with_status(unary))
 
 
-def _status_of(error: Exception) -> StatusCode:
+def status_of(error: Exception) -> StatusCode:
     if isinstance(error, RpcError):
         return error.code
     # A gateway takes a worker that answers INTERNAL out of service, so a bad grammar must not.
@@ -97,7 +97,7 @@ def _with_status(handle: Callable[[bytes, Any], Awaitable[Any]]) -> Any:
         try:
             return await handle(data, context)
         except (RpcError, EaglejaxError, EngineDeadError) as error:
-            code, details = _status_of(error), one_line(error)[:MAX_DETAILS]
+            code, details = status_of(error), one_line(error)[:MAX_DETAILS]
         # Abort outside `except`, so that the traceback cannot keep the call's memory alive.
         await context.abort(code, details)
 

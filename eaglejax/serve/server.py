@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import traceback
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -16,8 +17,9 @@ from eaglejax.engine.async_llm import AsyncLLM, LoadEngine
 from eaglejax.errors import EaglejaxError, EngineDeadError
 from eaglejax.serve import v1, vllm_service
 from eaglejax.serve.calls import Calls
-from eaglejax.serve.gateway import Gateway, GatewayFailure
-from eaglejax.serve.listening import metrics_server, open_server
+from eaglejax.serve.http.app import make_app, make_monitoring_app
+from eaglejax.serve.http.server import HttpServer
+from eaglejax.serve.listening import open_server
 from eaglejax.serve.metrics import Metrics
 from eaglejax.serve.options import API_KEY_VARIABLE, ServerOptions
 from eaglejax.serve.rpc import RpcError, add_service
@@ -38,17 +40,16 @@ class Ending:
 
 
 class Server:
-    """Serves one engine over gRPC. Make it, and call its methods, on a running event loop."""
+    """Serves one engine over gRPC and HTTP. Make it, and call its methods, on a running loop."""
 
     def __init__(self, load: LoadEngine, options: ServerOptions) -> None:
         self._grpc, self.address = open_server(options)
-        self.metrics_url: str | None = None
         self._load, self._options = load, options
         self._llm = AsyncLLM.unloaded()
         self._calls = Calls(Metrics(options.model_name), options)
-        self.gateway: Gateway | None = None
-        if options.http_port is not None:
-            self.gateway = Gateway(self._calls, options, options.http_port)
+        self._http: list[HttpServer] = []
+        self.http_url = self._add_http(make_app, options.http_port, "/v1")
+        self.metrics_url = self._add_http(make_monitoring_app, options.metrics_port, "/metrics")
         self._health = health.aio.HealthServicer()
         self._stop, self._stop_now = asyncio.Event(), asyncio.Event()
 
@@ -61,8 +62,7 @@ class Server:
 
     @property
     def serving(self) -> bool:
-        has_gateway_started = self.gateway is None or self.gateway.started.is_set()
-        return has_gateway_started and self._calls.unavailable is None
+        return self._calls.unavailable is None
 
     def stop(self) -> None:
         """Start draining. A second call stops waiting for the open calls."""
@@ -74,21 +74,26 @@ class Server:
         await self._grpc.start()
         with ExitStack() as resources:
             try:
+                for server in self._http:
+                    await server.start()
                 error = await self._serve_until_the_end(resources)
                 await self._end_calls(error)
             finally:
-                if self.gateway:
-                    await self.gateway.close(CLOSING_SECONDS)
-                await self._grpc.stop(CLOSING_SECONDS)
+                closing = (server.close(CLOSING_SECONDS) for server in self._http)
+                await asyncio.gather(self._grpc.stop(CLOSING_SECONDS), *closing)
                 stopped = await self._llm.stop(CLOSING_SECONDS)
         return Ending(failed=error is not None, stuck=not stopped)
 
+    def _add_http(self, make: Callable[[Calls], Any], port: int | None, path: str) -> str | None:
+        """Bind an application to `port`, if there is one, and return the URL of `path`."""
+        if port is None:
+            return None
+        self._http.append(server := HttpServer(make(self._calls), self._options, port))
+        return server.url + path
+
     async def _serve_until_the_end(self, resources: ExitStack) -> BaseException | None:
-        """Serve and drain. Return the engine's or the gateway's failure, if there was one."""
-        if (port := self._options.metrics_port) is not None:
-            page = metrics_server(self._options, port, self._calls.metrics.registry)
-            self.metrics_url = resources.enter_context(page)
-        failure = asyncio.create_task(self._failure())
+        """Serve and drain. Return the engine's failure, if there was one."""
+        failure = asyncio.create_task(self._llm.failure(self._options.step_seconds))
         try:
             await _first_of(failure, self._stop.wait(), self._serve(resources))
             if not failure.done():
@@ -102,51 +107,29 @@ class Server:
 
     async def _serve(self, resources: ExitStack) -> None:
         """Start serving, and go on until cancelled."""
-        with suppress(EngineDeadError):  # `_failure` reports it
+        with suppress(EngineDeadError):  # `AsyncLLM.failure` reports it
             await self._start(resources)
         await asyncio.Event().wait()
 
     async def _start(self, resources: ExitStack) -> None:
         await self._llm.load(self._load)
-        if self.gateway:
-            self.gateway.prepare(self._llm.loaded.tokenizer)
+        if self.http_url and self._llm.loaded.tokenizer is None:
+            raise EaglejaxError("--http-port needs a model that has a tokenizer")
         log.info("warming up")
         await self._llm.warm_up()
         resources.enter_context(self._calls.metrics.watching(self._llm))
         self._calls.start(self._llm)
-        if self.gateway:
-            await self._start_gateway(self.gateway)
         await self._set_health(health_pb2.HealthCheckResponse.SERVING)
+        if self.http_url:
+            log.info("OpenAI's API at %s serves %r", self.http_url, self._options.model_name)
         if self.metrics_url:
             log.info("metrics at %s", self.metrics_url)
         log.info("ready on %s; try: %s", self.address, self._call_to_try())
 
-    async def _start_gateway(self, gateway: Gateway) -> None:
-        self._calls.unavailable = "the gateway is starting"
-        await gateway.start()
-        self._calls.unavailable = None
-        log.info(
-            "OpenAI's API at %s serves %r; tool-call parser %s, reasoning parser %s",
-            *(gateway.url, self._options.model_name, *astuple(gateway.parsers)),
-        )
-
     async def _drain(self) -> None:
-        if self.gateway:
-            self.gateway.drain()
         await self._calls.none_open.wait()
-        if self.gateway:
-            await self.gateway.delivered()
-
-    async def _failure(self) -> BaseException:
-        """Wait until the engine or the gateway fails, and return the cause."""
-        watches = [self._llm.failure(self._options.step_seconds)]
-        watches += [self.gateway.failure()] if self.gateway else []
-        tasks = list(map(asyncio.create_task, watches))
-        try:
-            return await next(asyncio.as_completed(tasks))
-        finally:
-            for task in tasks:
-                task.cancel()
+        for server in self._http:
+            await server.delivered()
 
     async def _end_calls(self, error: BaseException | None) -> None:
         """Fail the calls that are still open, and log `error` if there is one."""
@@ -155,11 +138,8 @@ class Server:
             return
         if isinstance(error, EaglejaxError) and not self._calls.started:
             raise error
-        if isinstance(error, GatewayFailure):
-            log.error("%s: %s", reason := "the gateway failed", error)
-        else:
-            trace = "".join(traceback.format_exception(error)).rstrip()
-            log.error("%s:\n%s", reason := "the engine failed", trace)
+        trace = "".join(traceback.format_exception(error)).rstrip()
+        log.error("%s:\n%s", reason := "the engine failed", trace)
         await self._refuse_calls(reason)
         self._llm.fail_all(partial(RpcError, StatusCode.INTERNAL, reason))
 

@@ -9,7 +9,7 @@ from eaglejax.engine.engine import Engine
 from eaglejax.serve import vllm_service
 from eaglejax.tokenizer.tokenizer import load_tokenizer
 from tests.goldens import GOLDEN, write_chat_model
-from tests.serve.gateways import CHARACTERS, write_json_model
+from tests.serve.http_clients import CHARACTERS, write_json_model
 from tests.serve.servers import Gate, Running, until
 
 

@@ -87,7 +87,7 @@ class Running:
 
     @property
     def http_url(self):
-        return self._server.gateway.url
+        return self._server.http_url
 
     def ready(self):
         until(lambda: self.ending.done() or self.serving)

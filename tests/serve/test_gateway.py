@@ -15,7 +15,7 @@ from eaglejax import SamplingParams
 from tests import oracle
 from tests.goldens import golden, ids_of, text_of
 from tests.manual import examples, run_example
-from tests.serve.gateways import listening
+from tests.serve.http_clients import listening
 from tests.serve.servers import PATIENCE, until
 
 CHAT = {

@@ -125,10 +125,9 @@ def server_to_stop(engine):
 
 def test_a_port_in_use_is_an_error(server, engine):
     port = int(server.address.split(":")[1])
-    with pytest.raises(EaglejaxError, match=f"{port}: Address already in use"):
-        Running(lambda: engine, port=port)
-    with Running(lambda: engine, metrics_port=port) as second:
-        assert f"{port}: Address already in use" in str(second.ending.exception(PATIENCE))
+    for flag in ("port", "metrics_port", "http_port"):
+        with pytest.raises(EaglejaxError, match=f"{port}: Address already in use"):
+            Running(lambda: engine, **{flag: port})
 
 
 def test_the_token_guards_all_but_health(engine):

@@ -1,7 +1,7 @@
 """A tiny model that can write JSON, the templates that it may wear, and `openai` clients for it."""
 
 import json
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import openai
 import psutil
@@ -79,21 +79,12 @@ def client_of(url, **options):
 
 @contextmanager
 def served(engine, **options):
-    """A server in this process, and a client of its gateway."""
+    """A server in this process, and a client of its HTTP port."""
     with (
         Running(lambda: engine, http_port=0, **options) as server,
         client_of(server.ready().http_url) as client,
     ):
         yield server, client
-
-
-def smg_of(pid=None):
-    """The gateway that a process has started last, if it has one. None means this process."""
-    found = []
-    for child in psutil.Process(pid).children():
-        with suppress(psutil.NoSuchProcess):  # a grammar's, which may end at any time
-            found += [child] if "gateway_child" in " ".join(child.cmdline()) else []
-    return max(found, key=psutil.Process.create_time, default=None)
 
 
 def listening(process):
