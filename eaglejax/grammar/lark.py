@@ -43,6 +43,11 @@ def adapt_lark(text: str, tag_ids: Mapping[str, int]) -> str:
     return "".join(pieces) + text[end:] + start
 
 
+def regex_literal(text: str) -> str:
+    """Return a regex, in llguidance's syntax, that matches exactly this text."""
+    return "".join(c if c.isalnum() else rf"\x{{{ord(c):x}}}" for c in text)
+
+
 def _inline_schema(text: str, start: int) -> tuple[str, int]:
     """Adapt the schema that follows `%json`. Return it, and where it ends in `text`."""
     try:

@@ -12,9 +12,10 @@ from eaglejax.errors import EaglejaxError
 from eaglejax.grammar.gbnf import is_gbnf
 from eaglejax.grammar.gbnf_to_lark import gbnf_to_lark
 from eaglejax.grammar.json_schema import adapt_schema, read_schema
-from eaglejax.grammar.lark import adapt_lark
+from eaglejax.grammar.lark import adapt_lark, regex_literal
 from eaglejax.grammar.limits import time_limit
 from eaglejax.grammar.messages import Grammar, Mask, Vocabulary, mask_words
+from eaglejax.grammar.thought import ThoughtGate, TokenTexts
 
 DEAD_END = "it allows no next token, although the answer is not complete"
 # With a lexeme for each character, a mask exceeds llguidance's caps. Time limits replace them.
@@ -32,7 +33,9 @@ class TokenIndex:
             for token, text in vocabulary.added_text.items()
             if read.is_special_token(token) and "\ufffd" not in text  # not a piece of a character
         }
-        self.tokenizer = LLTokenizer(TokenizerWrapper(_ExactTokenizer(read, tags)))
+        exact = _ExactTokenizer(read, tags)
+        self.tokenizer = LLTokenizer(TokenizerWrapper(exact))
+        self.texts = TokenTexts(exact.tokens)
         self.tag_ids = {read.decode_str([token]): token for token in tags}
         self.eos_ids = frozenset(vocabulary.eos_ids)
         self._eos_bits = sum(1 << token for token in self.eos_ids)
@@ -40,12 +43,12 @@ class TokenIndex:
         self._text_bits = (1 << shared) - 1 & ~self._eos_bits
         self._bytes = 4 * mask_words(vocabulary.size)
 
-    def mask(self, found: bytes, may_end: bool) -> tuple[Mask, int]:
+    def mask(self, found: int, may_end: bool) -> tuple[Mask, int]:
         """Turn llguidance's bitmask into the model's, and count the tokens that it allows.
 
         An EOS is allowed only if the output may end, even one that the grammar could take as text.
         """
-        bits = int.from_bytes(found, "little") & self._text_bits | self._eos_bits * may_end
+        bits = found & self._text_bits | self._eos_bits * may_end
         return bits.to_bytes(self._bytes, "little"), bits.bit_count()
 
 
@@ -79,19 +82,33 @@ class _ExactTokenizer:
 
 
 class Matcher:
-    """A compiled grammar, and how far the output has advanced through it."""
+    """A compiled grammar, and how far the output has advanced through it.
+
+    The parts of an `any` grammar have a matcher each, since in one they would share a lexer.
+    """
 
     def __init__(self, alphabet: TokenIndex, grammar: Grammar, seconds: float) -> None:
         self.alphabet = alphabet
+        self._gate: ThoughtGate | None = None
         with time_limit(seconds):
-            definition = _definition(grammar, alphabet)
-            self._matcher = LLMatcher(alphabet.tokenizer, definition, log_level=0, limits=_LIMITS)
+            parts = grammar.parts if grammar.kind == "any" else [grammar]
+            self._matchers = [
+                LLMatcher(
+                    alphabet.tokenizer, _definition(part, alphabet), log_level=0, limits=_LIMITS
+                )
+                for part in parts
+            ]
         self._check()
+        if grammar.thought is not None:
+            self.allowed()  # so that a grammar which allows nothing fails now
+            self._gate = ThoughtGate.start(grammar.thought, alphabet.texts)
 
     def advance(self, tokens: Sequence[int]) -> None:
         for token in tokens:
-            with time_limit():
-                self._matcher.consume_token(token)
+            self._gate = self._gate and self._gate.after(token)
+            if self._gate is None:
+                with time_limit():
+                    self._consume(token)
         self._check()
 
     def after(self, draft: int) -> "Matcher":
@@ -100,29 +117,45 @@ class Matcher:
         `rollback` would not do: after it, llguidance 1.9 may return another branch's cached mask.
         """
         branch = copy.copy(self)
-        branch._matcher = self._matcher.deep_copy()
+        if not self._is_thinking:
+            branch._matchers = [matcher.deep_copy() for matcher in self._matchers]
         branch.advance([draft])
         return branch
 
     def allowed(self) -> tuple[Mask, int]:
         """Return the next token's mask, and how many tokens it allows."""
+        bits, may_end = 0, False
         with time_limit():
-            found, may_end = self._matcher.compute_bitmask(), self._matcher.is_accepting()
+            for matcher in () if self._is_thinking else self._matchers:
+                bits |= int.from_bytes(matcher.compute_bitmask(), "little")
+                may_end |= matcher.is_accepting()
         self._check()
-        mask, count = self.alphabet.mask(found, may_end)
+        mask, count = self.alphabet.mask(self._gate.allow(bits) if self._gate else bits, may_end)
         if not count:
             raise EaglejaxError(DEAD_END)
         return mask, count
 
+    @property
+    def _is_thinking(self) -> bool:
+        return self._gate is not None and self._gate.is_thinking
+
+    def _consume(self, token: int) -> None:
+        if len(self._matchers) > 1:
+            fitting = [matcher for matcher in self._matchers if matcher.validate_tokens([token])]
+            self._matchers = fitting or self._matchers
+        for matcher in self._matchers:
+            matcher.consume_token(token)
+
     def _check(self) -> None:
-        """Raise if the matcher has failed. It would allow only EOS, as if it had finished."""
-        if self._matcher.is_error():
-            error = self._matcher.get_error().removesuffix("<non-verbose/>")
-            raise EaglejaxError(DEAD_END if error.startswith("NoExtension") else error)
+        """Raise if a matcher has failed. It would allow only EOS, as if it had finished."""
+        for matcher in self._matchers:
+            if matcher.is_error():
+                error = matcher.get_error().removesuffix("<non-verbose/>")
+                raise EaglejaxError(DEAD_END if error.startswith("NoExtension") else error)
 
 
 def _definition(grammar: Grammar, alphabet: TokenIndex) -> str:
-    """Translate a user's grammar into llguidance's format."""
+    """Translate a grammar into llguidance's format."""
     match grammar.kind:
         case "json":
             schema = read_schema(grammar.text)
@@ -136,7 +169,11 @@ def _definition(grammar: Grammar, alphabet: TokenIndex) -> str:
         case "regex":
             return _lark_regex(grammar.text)
         case "choice":  # as one regex: a rule for each choice would allow only 2,000
-            return _lark_regex("|".join(map(_literal, json.loads(grammar.text))))
+            return _lark_regex("|".join(map(regex_literal, json.loads(grammar.text))))
+        case "lark":
+            parts = (json.loads(_definition(part, alphabet))["grammars"] for part in grammar.parts)
+            named = [part | {"name": f"part{index}"} for index, (part,) in enumerate(parts)]
+            return json.dumps({"grammars": [{"lark_grammar": grammar.text}, *named]})
     if is_gbnf(grammar.text):
         return gbnf_to_lark(grammar.text)
     return LLMatcher.grammar_from_lark(adapt_lark(grammar.text, alphabet.tag_ids))
@@ -145,7 +182,3 @@ def _definition(grammar: Grammar, alphabet: TokenIndex) -> str:
 def _lark_regex(pattern: str) -> str:
     r"""Wrap a regex as a Lark grammar. `\d` is an ASCII digit, as in a schema's `pattern`."""
     return f"start: /{llguidance.regex_to_lark(pattern, 'd') or '()'}/"
-
-
-def _literal(text: str) -> str:
-    return "".join(c if c.isalnum() else rf"\x{{{ord(c):x}}}" for c in text)

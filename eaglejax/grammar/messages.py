@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 Mask = bytes  # a bit for each token, the lowest first, in whole 32-bit words
+GAP_NEWLINES = 2  # may come before a thought, and after it, without being part of the answer
 
 
 def mask_words(vocab_size: int) -> int:
@@ -16,10 +17,25 @@ class Vocabulary(NamedTuple):
     added_text: dict[int, str]  # of each added token that is not special
 
 
+class Thought(NamedTuple):
+    """A reasoning model's thought, which comes before the text that a grammar constrains."""
+
+    opening: int | None  # the token with which the output may open one. None: the prompt has
+    closing: int | str  # a token, or text if the tokenizer has no token for it
+
+
 class Grammar(NamedTuple):
-    kind: str  # json, regex, choice or grammar
+    """A user's json, regex, choice or grammar, or one of two kinds that are made of `parts`.
+
+    `any` allows what any of its parts does. `lark` is in llguidance's own dialect, and refers to
+    its parts as `@part0`, `@part1` and so on.
+    """
+
+    kind: str
     text: str
     whitespace: str | None  # for JSON: a regex, or None for fixed separators
+    parts: tuple["Grammar", ...] = ()
+    thought: Thought | None = None
 
 
 class MaskRequest(NamedTuple):

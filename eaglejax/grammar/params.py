@@ -68,6 +68,16 @@ class StructuredOutputsParams:
         return None if fixed else WHITESPACE
 
 
+@dataclass(frozen=True, kw_only=True)
+class ComposedOutputs(StructuredOutputsParams):
+    """A grammar that is built already, such as one for a chat's thought, tool calls and answer."""
+
+    composed: Grammar
+
+    def as_grammar(self) -> Grammar:
+        return self.composed
+
+
 def _text(name: str, value: object) -> str:
     if not isinstance(value, str):
         raise EaglejaxError(f"{name} must be a string, not {type(value).__name__}")

@@ -14,7 +14,15 @@ from multiprocessing.connection import Connection, wait
 from eaglejax.errors import one_line
 from eaglejax.grammar.limits import cause_of_death, confine_this_process
 from eaglejax.grammar.matcher import Matcher, TokenIndex
-from eaglejax.grammar.messages import Failure, Mask, MaskedTree, MaskRequest, Reply, TreeRequest
+from eaglejax.grammar.messages import (
+    Failure,
+    Grammar,
+    Mask,
+    MaskedTree,
+    MaskRequest,
+    Reply,
+    TreeRequest,
+)
 from eaglejax.grammar.tree import JSON_EXAMPLES, NgramPrior, constrain_tree
 
 MAX_CAUSE = 300  # characters: llguidance may quote the whole grammar
@@ -67,13 +75,17 @@ def _answer_all(engine: Connection, alphabet: TokenIndex) -> None:
             try:
                 if isinstance(message, MaskRequest) and message.grammar:
                     matcher = Matcher(alphabet, message.grammar, message.compile_seconds)
-                    examples = JSON_EXAMPLES if message.grammar.kind == "json" else ()
+                    examples = JSON_EXAMPLES if _has_json(message.grammar) else ()
                     prior = NgramPrior(map(alphabet.tokenizer.tokenize_str, examples))
                 began = time.process_time()
                 value = _answer(message, matcher, prior)
             except ValueError as error:
                 return engine.send(Failure(_cause(error)))
             engine.send(Reply(value, time.process_time() - began))
+
+
+def _has_json(grammar: Grammar) -> bool:
+    return grammar.kind == "json" or any(map(_has_json, grammar.parts))
 
 
 def _answer(

@@ -16,10 +16,12 @@ Message = Mapping[str, Any]
 Tool = Mapping[str, Any]  # a function's JSON schema
 Turn = dict[str, Any]  # a copy of a message, as the template gets it
 
+SHORT_ID_LENGTH = 9  # of a call's id: Mistral's templates take no other
+
 _PROBE = "7305918264"  # which no template escapes
 _USER: Turn = {"role": "user", "content": "Hi"}
 _REPLY: Turn = {"role": "assistant", "content": "Hello"}
-_CALL_ID = "a" * 9  # Mistral's templates insist on that length
+_CALL_ID = "a" * SHORT_ID_LENGTH
 _SCHEMA = {"type": "object", "properties": {"n": {"type": "string", "description": "N"}}}
 _TOOL = {"type": "function", "function": {"name": "f", "description": "F", "parameters": _SCHEMA}}
 # Transformers reads these itself, and shows them to no template.

@@ -26,7 +26,7 @@ class Document:
             if isinstance(uri := part.get("$id"), str) and not uri.startswith("#"):
                 base = part
             self.parts.append(part)
-            target = self._targets[id(part)] = _look_up(part.get("$ref"), base)
+            target = self._targets[id(part)] = look_up(part.get("$ref"), base)
             pending += [(x, base) for x in (target, *_within(part)) if isinstance(x, dict)]
         self._steps = {step for x in self.parts for step in str(x.get("$ref")).split("/")}
 
@@ -57,7 +57,7 @@ def _within(part: Schema) -> Iterator[Any]:
             yield from value.values()
 
 
-def _look_up(reference: object, base: Any) -> Any:
+def look_up(reference: object, base: Any) -> Any:
     """Follow a JSON pointer. Return None for any other kind of reference."""
     if not isinstance(reference, str) or (steps := unquote(reference).split("/"))[0] != "#":
         return None
