@@ -3,6 +3,7 @@
 import copy
 import json
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import llguidance
@@ -92,12 +93,8 @@ class Matcher:
         self._gate: ThoughtGate | None = None
         with time_limit(seconds):
             parts = grammar.parts if grammar.kind == "any" else [grammar]
-            self._matchers = [
-                LLMatcher(
-                    alphabet.tokenizer, _definition(part, alphabet), log_level=0, limits=_LIMITS
-                )
-                for part in parts
-            ]
+            compiled = partial(LLMatcher, alphabet.tokenizer, log_level=0, limits=_LIMITS)
+            self._matchers = [compiled(_definition(part, alphabet)) for part in parts]
         self._check()
         if grammar.thought is not None:
             self.allowed()  # so that a grammar which allows nothing fails now

@@ -7,7 +7,8 @@ import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import unquote
+
+from eaglejax.grammar.json_schema.document import look_up
 
 MAX_PARTS = 1000  # of a schema, visited for one argument: references may form a cycle
 _TYPE_NAMES = {
@@ -126,14 +127,4 @@ def _alternatives(schema: Mapping[str, Any]) -> list[Any]:
 
 
 def _target(schema: Mapping[str, Any], root: Any) -> Any:
-    """Return what a schema's `$ref` points to, or None."""
-    reference = schema.get("$ref")
-    if not isinstance(reference, str) or reference.partition("/")[0] != "#":
-        return None
-    try:
-        for step in unquote(reference).split("/")[1:]:
-            step = step.replace("~1", "/").replace("~0", "~")
-            root = root[int(step) if isinstance(root, list) else step]
-    except (LookupError, TypeError, ValueError):
-        return None
-    return root
+    return look_up(schema.get("$ref"), root)

@@ -164,11 +164,9 @@ class _Writer:
         return " ".join(meanings.get(piece) or self._literal(piece) for piece in pieces if piece)
 
     def _literal(self, text: str) -> str:
-        pieces = enumerate(self._markers.split(text))
+        pieces, ids = enumerate(self._markers.split(text)), self._markers.ids
         return " ".join(
-            f"<[{self._markers.ids[piece]}]>"
-            if index % 2
-            else json.dumps(piece, ensure_ascii=False)
+            f"<[{ids[piece]}]>" if index % 2 else json.dumps(piece, ensure_ascii=False)
             for index, piece in pieces
             if piece
         )

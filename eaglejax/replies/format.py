@@ -38,7 +38,7 @@ class ReplyPlan:
             self.markers,
             self.prompt_ids,
             self.tags and ThoughtSplitter(self.tags, self.start, self.is_gated, keeps_tags),
-            self.calls and CallSplitter(self.calls, self.markers),
+            CallSplitter(self.calls, self.markers) if self.calls else None,
             skip_special_tokens=skip_special_tokens,
             separate_reasoning=self.separate_reasoning,
         )

@@ -101,7 +101,8 @@ class ReplyParser:
         """Take the engine's next delta. The result does not depend on where deltas are cut."""
         if self._text is None:
             return ReplyDelta("", text, [], finish_reason)
-        final, calls = finish_reason is not None, []
+        final = finish_reason is not None
+        calls: list[ToolCall] = []
         reasoning, content = self._split_thought(self._text.add(text, token_ids, final), final)
         if self._calls is not None:
             content, calls = self._calls.add(content, final)

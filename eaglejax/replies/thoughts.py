@@ -13,6 +13,8 @@ from eaglejax.replies.families import PASSTHROUGH
 from eaglejax.replies.markers import Finder, Markers
 
 TAIL_TOKENS = 32  # of a prompt: more than a tag, its label and the line breaks after them
+# Takes text, and whether that is the last. Returns what is left for the next step, or None to wait.
+Step = Callable[[str, bool], str | None]
 
 
 class Tags(NamedTuple):
@@ -85,14 +87,13 @@ class ThoughtSplitter:
         self._opening = Finder([tags.open], "" if is_gated else whitespace)
         self._closing = Finder([tags.close], "\n")
 
-        # Each step takes text, and returns what it leaves for the next, or None to wait for more.
-        gap = [partial(self._skip, "\n")] * GAP_NEWLINES if is_gated else []
-        steps = [*gap, self._find_opening] if start is Start.MAY_THINK else []
+        gap: list[Step] = [partial(self._skip, "\n")] * GAP_NEWLINES if is_gated else []
+        steps: list[Step] = [*gap, self._find_opening] if start is Start.MAY_THINK else []
         if start is not Start.MID_THOUGHT:  # a model may open again what the prompt has opened
             skips = (partial(self._skip, text) for text in (tags.open, tags.label))
             steps += [*skips, self._skip_newlines]
         steps += [self._find_closing, *(gap or [self._skip_newlines])]
-        self._steps: deque[Callable[[str, bool], str | None]] = deque(steps)
+        self._steps = deque(steps)
 
     @property
     def is_done(self) -> bool:

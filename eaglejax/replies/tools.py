@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from eaglejax.errors import EaglejaxError, check_names, error_context, short_repr
 
 CHOICES = ("none", "auto", "required", "named")
-# More than OpenAI allows, since MCP servers put dots and slashes in names. Every format can hold it.
+# More than OpenAI allows, since MCP servers put dots and slashes in names.
 NAME = r"[\w.:/-]{1,256}"
 
 
