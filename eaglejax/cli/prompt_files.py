@@ -95,15 +95,16 @@ class Record:
 
     def prompt(self, loaded: "LoadedModels", raw: bool = False) -> "Prompt":
         """Tokenise the prompt. Plain text goes through the chat template unless `raw`."""
-        from eaglejax.engine.prompts import read_chat, read_prompt
+        from eaglejax.engine.prompts import NO_LIMIT, read_chat, read_prompt
 
         asked = self.request(lambda: not raw and loaded.text_tokenizer().has_chat_template)
+        context = NO_LIMIT if "truncate_prompt_tokens" in self.settings else None
         with error_context(self.source):
             if "messages" in asked:
                 messages, kwargs = asked["messages"], asked.get("chat_template_kwargs")
-                prompt = read_chat(loaded, messages, kwargs, tools=asked.get("tools"))
+                prompt = read_chat(loaded, messages, kwargs, context, tools=asked.get("tools"))
             else:
-                prompt = read_prompt(loaded, asked)
+                prompt = read_prompt(loaded, asked, context)
         return replace(prompt, source=self.source, cache_salt=asked.get("cache_salt"))
 
 

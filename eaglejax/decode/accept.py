@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32
 
-from eaglejax.decode.state import NO_TOKEN, Sequences, VerifyPlan
+from eaglejax.decode.state import Sequences, VerifyPlan
 from eaglejax.draft.tree import Tree
 from eaglejax.kvcache.paged import Queries, Ragged
 
@@ -129,7 +129,7 @@ def accept(inputs: VerifyInputs, sampled: Int32[Array, "tokens"], sequences: Seq
 
     # Cut the path after a stop token, a failed sample, or the last token that there is room for.
     tokens = sampled[each[:, None], path]
-    stops = (tokens[:, :, None] == sequences.stop_ids[:, None, :]).any(-1) | (tokens == NO_TOKEN)
+    stops = (tokens[:, :, None] == sequences.stop_ids[:, None, :]).any(-1) | (tokens < 0)
     stops |= sequences.lengths[:, None] + index + 1 >= sequences.max_lengths[:, None]
     stops &= index <= matched[:, None]
     final_step = jnp.where(stops, index, matched[:, None]).min(-1)

@@ -33,6 +33,15 @@ class Histories:
     def next_positions(self) -> Int32[Array, "rows"]:
         return self.lengths + self.on_path.sum(-1)
 
+    def at(self, positions: Int32[Array, "rows places"]) -> Int32[Array, "rows places"]:
+        """Return the tokens at these positions, which must be before `next_positions`."""
+        each, nodes = jnp.arange(len(positions))[:, None], self.drafts.shape[1]
+        depths = jnp.where(self.on_path, self.on_path.cumsum(-1) - 1, nodes)
+        path = jnp.zeros((len(positions), nodes + 1), jnp.int32).at[each, depths].set(self.drafts)
+        past_end = positions - self.lengths[:, None]
+        known = self.tokens[self.sequence[:, None], positions]
+        return jnp.where(past_end < 0, known, path[each, past_end.clip(0, nodes)])
+
     def count(self, start: Int32[Array, "rows"], vocab: int) -> Int32[Array, "rows vocab"]:
         """Count each token from position `start` on, in time that follows the true lengths."""
         each = jnp.arange(len(start))[:, None]

@@ -10,9 +10,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int32
 
 from eaglejax.decode.accept import VerifyInputs
+from eaglejax.decode.bans import Bans, Mask, mask_of, restricted
 from eaglejax.decode.penalties import Histories, suppress
 from eaglejax.decode.state import (
-    NO_GRAMMAR,
+    ALL_BANNED,
     NO_LOGPROBS,
     NO_TOKEN,
     PROCESSED,
@@ -35,7 +36,7 @@ Ids = TypeVar("Ids", int, np.ndarray, Array)
 class SampledTokens:
     """The token that follows each row of the token axis, with its logprobs."""
 
-    tokens: Int32[Array, "tokens"]  # NO_TOKEN where the logits were not finite
+    tokens: Int32[Array, "tokens"]  # NO_TOKEN or ALL_BANNED where none could be sampled
     logprobs: Float[Array, "tokens"]
     ranks: Int32[Array, "tokens"]  # from 1
     top_ids: Int32[Array, "tokens alternatives"]  # -1 past those asked for, or those possible
@@ -117,21 +118,19 @@ def _sample_rows(
             checked = jnp.where(all_finite(logits), token, NO_TOKEN)
             return jnp.where(inputs.in_tree[rows], checked, known_next[rows])
 
-        def adjusted() -> Scores:
-            scores = suppress(_penalised(logits, rows, inputs, sequences), suppressed)
-            if plan.allowed is None:
-                return scores
-            return plan.allowed.apply(scores, logits, owners, inputs.indices[rows])
-
         def greedy() -> SampledTokens:
             token = argmax(suppress(logits, suppressed))
             return SampledTokens.without_logprobs(reported(token), max_alternatives)
 
         def in_full() -> SampledTokens:
             sampler = sequences.sampler.take(owners)
-            scores = jax.lax.cond(is_adjusted.any(), adjusted, lambda: suppress(logits, suppressed))
+            scores, all_banned = jax.lax.cond(
+                is_adjusted.any(),
+                lambda: _adjusted(logits, rows, inputs, sequences, plan, suppressed),
+                lambda: (suppress(logits, suppressed), jnp.zeros(len(rows), bool)),
+            )
             token = sampler.sample(scores, inputs.positions[rows] + 1)
-            tokens = reported(token)
+            tokens = reported(jnp.where(all_banned, ALL_BANNED, token))
 
             def with_logprobs() -> SampledTokens:
                 scored = logits
@@ -177,21 +176,27 @@ def _known_next(inputs: VerifyInputs, sequences: Sequences) -> Int32[Array, "tok
 def _is_adjusted(
     owners: Int32[Array, "rows"], sequences: Sequences, plan: VerifyPlan
 ) -> Bool[Array, "rows"]:
-    """Whether a grammar, a bias or a penalty may change each row's logits."""
+    """Whether a grammar, a ban, a bias or a penalty may change each row's logits."""
     found = jnp.zeros(len(owners), bool)
     if sequences.penalties is not None:
         found |= sequences.penalties.affect(owners, sequences.lengths[owners])
     if plan.allowed is not None:
-        found |= plan.allowed.first_rows[owners] != NO_GRAMMAR
+        found |= plan.allowed.applies(owners)
+    if sequences.bans is not None:
+        found |= sequences.bans.in_use[owners]
     return found
 
 
-def _penalised(
-    logits: Scores, rows: Int32[Array, "rows"], inputs: VerifyInputs, sequences: Sequences
-) -> Scores:
-    if sequences.penalties is None:
-        return logits
-    owners = inputs.rows.sequence[rows]
+def _adjusted(
+    logits: Scores,
+    rows: Int32[Array, "rows"],
+    inputs: VerifyInputs,
+    sequences: Sequences,
+    plan: VerifyPlan,
+    suppressed: tuple[int, ...],
+) -> tuple[Scores, Bool[Array, "rows"]]:
+    """Apply biases, penalties, grammars and bans. Also say which rows have no token left."""
+    owners, vocab = inputs.rows.sequence[rows], logits.shape[-1]
     histories = Histories(
         tokens=sequences.tokens,
         sequence=owners,
@@ -199,7 +204,33 @@ def _penalised(
         drafts=inputs.tree.tokens[owners, 1:],
         on_path=inputs.queries.ancestors[rows, 1:],
     )
-    return sequences.penalties.apply(logits, histories)
+    penalties, grammar, bans = sequences.penalties, plan.allowed, sequences.bans
+    scores = suppress(penalties.apply(logits, histories) if penalties else logits, suppressed)
+    none = jnp.zeros(len(rows), bool)
+
+    def grammatical() -> Mask:
+        if grammar is None:
+            return jnp.ones(logits.shape, bool)
+        return grammar.mask(owners, inputs.indices[rows], vocab)
+
+    def without_bans() -> tuple[Scores, Array]:
+        if grammar is None:
+            return scores, none
+        ways = lambda: restricted(scores, logits, grammatical()), lambda: scores
+        return jax.lax.cond(grammar.applies(owners).any(), *ways), none
+
+    def with_bans(bans: Bans) -> tuple[Scores, Array]:
+        legal = grammatical()
+        allowed = legal & bans.mask(histories, vocab)
+        # With nothing else left the answer ends, as it must once a grammar is complete.
+        endings = legal & mask_of(sequences.stop_ids[owners], vocab)
+        allowed = jnp.where(allowed.any(-1, keepdims=True), allowed, endings)
+        all_banned = ~allowed.any(-1)
+        return restricted(scores, logits, allowed | all_banned[:, None]), all_banned
+
+    if bans is None:
+        return without_bans()
+    return jax.lax.cond(bans.in_use[owners].any(), partial(with_bans, bans), without_bans)
 
 
 def _compute_logprobs(
@@ -231,6 +262,11 @@ def sampling_error(invalid_id: int, config: TargetConfig, whose: str) -> AnswerE
     """Make the error for an id that a round returned in place of a token."""
     if invalid_id == NO_TOKEN:
         return NonFiniteError.in_dtype(config.dtype, whose)
+    if invalid_id == ALL_BANNED:
+        return AnswerError(
+            f"allowed_token_ids and bad_words left no token for {whose}, and it could not end "
+            "there, because of its grammar or ignore_eos"
+        )
     return InvalidTokenError.of(invalid_id, config.vocab_size, whose)
 
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int32, UInt32
 
 from eaglejax.config import TreeShape
+from eaglejax.decode.bans import Bans, Mask, unpack_mask
 from eaglejax.decode.penalties import Penalties
 from eaglejax.draft.base import Drafter, DrafterState
 from eaglejax.errors import unknown_name
@@ -19,9 +20,10 @@ from eaglejax.kvcache.pools import KVCache
 from eaglejax.kvcache.specs import PoolSizes, Spec
 from eaglejax.mesh import mesh_of
 from eaglejax.models.target import Target
-from eaglejax.sampling import Sampler, Scores
+from eaglejax.sampling import Sampler
 
 NO_TOKEN = -1  # as a sequence's last token: the logits were not finite, and it has failed
+ALL_BANNED = -3  # likewise: its bans left no token to sample
 NO_LOGPROBS = -1  # as `VerifyPlan.alternatives`: no request wants logprobs
 NO_GRAMMAR = -1  # as an entry of `GrammarBitmask.first_rows`
 
@@ -81,6 +83,7 @@ class Sequences:
     stop_ids: Int32[Array, "sequences stops"]  # padded with NO_TOKEN
     sampler: Sampler
     penalties: Penalties | None = None
+    bans: Bans | None = None
 
     @classmethod
     def of_prompts(
@@ -136,24 +139,13 @@ class GrammarBitmask:
     first_rows: Int32[Array, "sequences"]
     bits: UInt32[Array, "rows words"]
 
-    def apply(
-        self,
-        scores: Scores,
-        logits: Scores,
-        owners: Int32[Array, "rows"],
-        nodes: Int32[Array, "rows"],
-    ) -> Scores:
-        """Mask `scores`. If `min_tokens` has banned all that is allowed, the grammar wins."""
-        first = self.first_rows[owners]
+    def applies(self, owners: Int32[Array, "rows"]) -> Bool[Array, "rows"]:
+        return self.first_rows[owners] != NO_GRAMMAR
 
-        def mask() -> Scores:
-            words = self.bits[first + nodes, :, None] >> jnp.arange(32, dtype=jnp.uint32)
-            bits = (words & 1).reshape(len(scores), -1)[:, : scores.shape[-1]]
-            allowed = (bits == 1) | (first == NO_GRAMMAR)[:, None]
-            is_stuck = jnp.where(allowed, scores, -jnp.inf).max(-1, keepdims=True) == -jnp.inf
-            return jnp.where(allowed, jnp.where(is_stuck, logits, scores), -jnp.inf)
-
-        return jax.lax.cond((first != NO_GRAMMAR).any(), mask, lambda: scores)
+    def mask(self, owners: Int32[Array, "rows"], nodes: Int32[Array, "rows"], vocab: int) -> Mask:
+        """Return the tokens that may follow each node: all of them, if it has no grammar."""
+        allowed = unpack_mask(self.bits[self.first_rows[owners] + nodes], vocab)
+        return allowed | ~self.applies(owners)[:, None]
 
 
 @jax.tree_util.register_dataclass

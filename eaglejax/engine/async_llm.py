@@ -19,7 +19,7 @@ from eaglejax.engine.loading import LoadedModels
 from eaglejax.engine.memory import Capacity
 from eaglejax.engine.outputs import FAILED, CompletionOutput, RequestOutput, extend
 from eaglejax.engine.params import SamplingParams
-from eaglejax.engine.prompts import Conversation, Prompt, read_any
+from eaglejax.engine.prompts import Conversation, Prompt, context_for, read_any
 from eaglejax.engine.request import Request
 from eaglejax.engine.thread import EngineThread
 from eaglejax.errors import EaglejaxError, EngineDeadError, short_repr
@@ -88,7 +88,7 @@ class AsyncLLM:
 
         The last one is `finished`. Closing the iterator, or cancelling its task, aborts it.
         """
-        context = self.capacity.longest
+        context = self.context_for(sampling_params)
         read = partial(read_any, self.loaded, prompt, chat_template_kwargs, context, tools)
         params = self.loaded.default_params if sampling_params is None else sampling_params
         async with self.open(read, params, request_id) as call:
@@ -149,6 +149,14 @@ class AsyncLLM:
             call.samples = []  # its requests point back at it
             self._by_id.pop(request_id, None)
             self.calls.remove(call)
+
+    def context_for(self, params: SamplingParams | None) -> int | None:
+        """Return the `context` with which to read a prompt that will be opened with `params`."""
+        return context_for(params, self.capacity.longest)
+
+    def check_prompt(self, prompt: Prompt, params: SamplingParams) -> None:
+        """Raise if `open` would refuse these token ids. Any thread may call it."""
+        self._engine.rules.checked_prompt(prompt.token_ids, params)
 
     async def run_tokenizer(self, job: Callable[[], Result], is_long: bool = False) -> Result:
         """Run `job` in the thread that tokenises prompts, and return its result."""

@@ -1,7 +1,7 @@
 """One call's requests: checked together, run together, and cancelled together."""
 
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence, Sized
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -10,7 +10,7 @@ from eaglejax.engine.engine import Engine
 from eaglejax.engine.outputs import FAILED, CompletionOutput, RequestOutput
 from eaglejax.engine.params import SamplingParams
 from eaglejax.engine.prompts import Prompt
-from eaglejax.engine.request import Request
+from eaglejax.engine.request import CheckedParams, Request
 from eaglejax.errors import EaglejaxError, error_context
 from eaglejax.progress import progress_bar
 
@@ -22,15 +22,15 @@ class Batch:
 
     def __init__(self, engine: Engine, prompts: Sequence[Prompt], params: Params) -> None:
         """Check all the requests, so that a bad one raises before any is queued."""
-        params = engine.loaded.default_params if params is None else params
-        each: Any = params if isinstance(params, list | tuple) else [params] * len(prompts)
-        if len(each) != len(prompts):
-            raise EaglejaxError(f"there are {len(prompts)} prompts but {len(each)} SamplingParams")
+        each = params_for_each(engine.loaded.default_params if params is None else params, prompts)
         self._engine, self._prompts = engine, prompts
         self._samples: list[list[Request]] = []
+        checked: dict[int, CheckedParams] = {}  # by identity: `allowed_token_ids` may be long
         for index, (prompt, its_params) in enumerate(zip(prompts, each, strict=True)):
             with error_context(prompt.source or (f"prompt {index}" if len(prompts) > 1 else None)):
-                samples = engine.rules.samples(prompt.token_ids, its_params, prompt.cache_salt)
+                if (key := id(its_params)) not in checked:
+                    checked[key] = engine.rules.checked_params(its_params)
+                samples = engine.rules.samples(prompt.token_ids, checked[key], prompt.cache_salt)
             self._samples.append(samples)
         self.requests = [request for samples in self._samples for request in samples]
 
@@ -95,6 +95,14 @@ class Batch:
         whose = self._prompts[first].source or (f"prompt {first}" if is_many else "the prompt")
         whose += f" and {len(others)} more" if others else ""
         raise failed[first].error(self._engine.loaded.target.config, whose)
+
+
+def params_for_each(params: Params, prompts: Sized) -> Sequence[Any]:
+    """Return a call's `sampling_params` as a list, with an entry for each prompt."""
+    each = params if isinstance(params, list | tuple) else [params] * len(prompts)
+    if len(each) != len(prompts):
+        raise EaglejaxError(f"there are {len(prompts)} prompts but {len(each)} SamplingParams")
+    return each
 
 
 def request_output(

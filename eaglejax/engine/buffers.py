@@ -77,7 +77,7 @@ class Buffers:
     def empty(cls, models: Models, inputs: StepInputs) -> "Buffers":
         """Make buffers whose rows are all vacant."""
         capacity, count = inputs.capacity, inputs.capacity.sequences
-        vacant = sequence_row(no_request(capacity.longest), capacity.longest)
+        vacant = sequence_row(no_request(capacity.longest), capacity.longest, inputs.vocab_size)
         rows = jax.tree.map(lambda one: jnp.broadcast_to(one, (count, *one.shape)), vacant)
         state = initial_state(models, rows, capacity.sizes)
         if runs_natively(models):

@@ -173,7 +173,7 @@ def _inputs(models: Models, size: Size, params: SamplingParams) -> Inputs:
     capacity = Capacity(MAX_LENGTH, count, tokens, PAGE_SIZE, count * MAX_LENGTH // PAGE_SIZE)
     rules = RequestRules(VOCAB, (), MAX_LENGTH, MAX_LENGTH, None)
     requests = [rules.samples([token], params)[0] for token in range(count)]
-    rows = [sequence_row(request.for_device(0, 0, 0), MAX_LENGTH) for request in requests]
+    rows = [sequence_row(request.for_device(0, 0, 0), MAX_LENGTH, VOCAB) for request in requests]
     sequences = jax.tree.map(lambda *column: np.stack(column), *rows)
     shapes = jax.eval_shape(lambda: initial_state(models, sequences, capacity.sizes))
     zeros = jax.tree.map(lambda shaped: np.zeros(shaped.shape, shaped.dtype), shapes)

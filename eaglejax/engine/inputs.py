@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Int32
 
 from eaglejax.config import PLAIN, TreeShape
+from eaglejax.decode.bans import Bans
 from eaglejax.decode.penalties import Penalties
 from eaglejax.decode.setup import DeviceDefaults
 from eaglejax.decode.state import (
@@ -26,8 +27,13 @@ from eaglejax.decode.state import (
     VerifyPlan,
 )
 from eaglejax.engine.memory import Capacity
-from eaglejax.engine.params import MAX_BIASES, MAX_STOP_IDS
-from eaglejax.engine.scheduler_output import NewRequest, ScheduledRequest, SchedulerOutput
+from eaglejax.engine.params import MAX_BAD_WORD_TOKENS, MAX_BIASES, MAX_STOP_IDS
+from eaglejax.engine.scheduler_output import (
+    NewRequest,
+    RequestBans,
+    ScheduledRequest,
+    SchedulerOutput,
+)
 from eaglejax.errors import INT32_MAX
 from eaglejax.grammar.messages import mask_words
 from eaglejax.kvcache.paged import Decoding
@@ -181,7 +187,7 @@ def _up_to(most: int, steps: Iterable[int]) -> tuple[int, ...]:
     return (*sorted(size for size in steps if size < most), most)
 
 
-def sequence_row(new: NewRequest, capacity: int) -> Sequences:
+def sequence_row(new: NewRequest, capacity: int, vocab_size: int) -> Sequences:
     """Make one row of the device's `Sequences`: host arrays, without the leading axis."""
     biases = np.zeros((MAX_BIASES + MAX_STOP_IDS + 1, 3))
     biases[: len(new.biases)] = np.reshape(new.biases, (-1, 3))
@@ -212,12 +218,25 @@ def sequence_row(new: NewRequest, capacity: int) -> Sequences:
             presence=_array(new.presence_penalty, np.float32),
             prompt_lengths=_array(new.prompt_length, np.int32),
         ),
+        bans=_bans_row(new, vocab_size),
     )
 
 
-def packed_request(new: NewRequest, capacity: int) -> Int32[np.ndarray, "words"]:
+def _bans_row(new: NewRequest, vocab_size: int) -> Bans:
+    bans = new.bans or RequestBans(b"", (), ())
+    allowed: Any = np.frombuffer(bans.allowed.ljust(4 * mask_words(vocab_size), b"\xff"), "<u4")
+    return Bans(
+        in_use=_array(new.bans is not None, np.bool_),
+        allowed=allowed,
+        word_tokens=_padded(bans.word_tokens, MAX_BAD_WORD_TOKENS, 0),
+        distances=_padded(bans.distances, MAX_BAD_WORD_TOKENS, -1),
+        output_starts=_array(new.prompt_length, np.int32),
+    )
+
+
+def packed_request(new: NewRequest, capacity: int, vocab_size: int) -> Int32[np.ndarray, "words"]:
     """Make the input of `Buffers.with_request`."""
-    return pack((np.int32(new.row), sequence_row(new, capacity)))
+    return pack((np.int32(new.row), sequence_row(new, capacity, vocab_size)))
 
 
 def no_request(capacity: int) -> NewRequest:

@@ -1,14 +1,13 @@
 """`LLM`: the blocking interface to the engine, as in vLLM."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from functools import partial
 from typing import Any, Self
 
 from eaglejax.checkpoint.hub import ModelName
 from eaglejax.draft.registry import AnyHead
 from eaglejax.engine.args import EngineArgs, takes_arguments_of
-from eaglejax.engine.batch import Batch, Params
+from eaglejax.engine.batch import Batch, Params, params_for_each
 from eaglejax.engine.engine import Engine
 from eaglejax.engine.loading import LoadedModels
 from eaglejax.engine.outputs import CompletionOutput, RequestOutput
@@ -16,6 +15,7 @@ from eaglejax.engine.params import SamplingParams
 from eaglejax.engine.prompts import (
     Conversation,
     Prompt,
+    context_for,
     is_conversation,
     read_any,
     read_chat,
@@ -54,10 +54,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """Continue each prompt: text, or `{"prompt_token_ids": [...]}`."""
         listed = prompts if isinstance(prompts, list | tuple) else [prompts]
-        read = _read_each(partial(read_prompt, self._loaded, context=self._context), listed)
-        with _keeping_results() as results:
-            results += Batch(self._engine, read, sampling_params).results(use_tqdm)
-        return results
+        return self._answer(partial(read_prompt, self._loaded), listed, sampling_params, use_tqdm)
 
     def chat(
         self,
@@ -70,14 +67,8 @@ class LLM:
     ) -> list[RequestOutput]:
         """Answer a conversation, or each of a list of them."""
         listed: Any = [messages] if is_conversation(messages) else messages
-        loaded, context = self._loaded, self._context
-        read = partial(
-            read_chat, loaded, template_kwargs=chat_template_kwargs, context=context, tools=tools
-        )
-        prompts = _read_each(read, listed)
-        with _keeping_results() as results:
-            results += Batch(self._engine, prompts, sampling_params).results(use_tqdm)
-        return results
+        read = partial(read_chat, self._loaded, template_kwargs=chat_template_kwargs, tools=tools)
+        return self._answer(read, listed, sampling_params, use_tqdm)
 
     def stream(
         self,
@@ -90,7 +81,8 @@ class LLM:
         """Yield what each round adds, for a prompt or a conversation. Leaving early cancels it."""
         if getattr(sampling_params, "prompt_logprobs", None) is not None:
             raise EaglejaxError("stream does not report prompt_logprobs: use generate")
-        read = read_any(self._loaded, prompt, chat_template_kwargs, self._context, tools)
+        context = context_for(sampling_params, self._engine.capacity.longest)
+        read = read_any(self._loaded, prompt, chat_template_kwargs, context, tools)
         return muted_once_started(Batch(self._engine, [read], sampling_params).rounds())
 
     def warm_up(self) -> None:
@@ -118,25 +110,18 @@ class LLM:
         self._engine.check_open()
         return self._engine.loaded
 
-    @property
-    def _context(self) -> int:
-        return self._engine.capacity.longest
-
-
-def _read_each(read: Callable[[Any], Prompt], inputs: Sequence[Any]) -> list[Prompt]:
-    prompts = []
-    for index, each in enumerate(inputs):
-        with error_context(f"prompt {index}" if len(inputs) > 1 else None):
-            prompts.append(read(each))
-    return prompts
-
-
-@contextmanager
-def _keeping_results() -> Iterator[list[RequestOutput]]:
-    """Give a list for the results. If one answer fails, the error carries them all."""
-    results: list[RequestOutput] = []
-    try:
-        yield results
-    except AnswerError as error:
-        error.results = results
-        raise
+    def _answer(
+        self, read: Callable[..., Prompt], inputs: Sequence[Any], params: Params, use_tqdm: bool
+    ) -> list[RequestOutput]:
+        """Tokenise each input with `read`, and run them all."""
+        prompts, longest = [], self._engine.capacity.longest
+        for index, its_params in enumerate(params_for_each(params, inputs)):
+            with error_context(f"prompt {index}" if len(inputs) > 1 else None):
+                prompts.append(read(inputs[index], context=context_for(its_params, longest)))
+        results: list[RequestOutput] = []
+        try:
+            results += Batch(self._engine, prompts, params).results(use_tqdm)
+        except AnswerError as error:
+            error.results = results  # the other answers are whole
+            raise
+        return results

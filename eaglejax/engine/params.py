@@ -1,9 +1,10 @@
 """`SamplingParams`: the settings of one request, and their checks."""
 
+import math
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 from eaglejax.errors import (
     SAMPLING_CHECKS,
@@ -21,9 +22,12 @@ from eaglejax.grammar.params import StructuredOutputsParams
 MAX_LOGPROBS = 20
 MAX_STOP_IDS = 128
 MAX_BIASES = 1024
+MAX_BAD_WORD_TOKENS = 4096
 
 MAX_BIAS = 100  # vLLM clamps to this
 MAX_SAMPLES = 16_384
+MAX_BAD_WORD_CHARACTERS = 16 * MAX_BAD_WORD_TOKENS  # so that a huge list is refused untokenised
+ID_LISTS = list | tuple | set | frozenset | range
 
 
 @dataclass(kw_only=True)
@@ -52,7 +56,7 @@ class SamplingParams:
     skip_special_tokens: bool = True  # in the text, and so for stop strings
     include_stop_str_in_output: bool = False
     bad_words: Sequence[str] | None = None
-    allowed_token_ids: Sequence[int] | None = None
+    allowed_token_ids: Collection[int] | None = None
     truncate_prompt_tokens: int | None = None  # keeps the last ones; -1 keeps as many as fit
 
     def __post_init__(self) -> None:
@@ -79,7 +83,12 @@ class SamplingParams:
                 check_integer(name, count, 0, MAX_LOGPROBS)
         for name in ("ignore_eos", "skip_special_tokens", "include_stop_str_in_output"):
             check_flag(name, getattr(self, name))
+        if (kept := self.truncate_prompt_tokens) is not None:
+            check_integer("truncate_prompt_tokens", kept, -math.inf)
+            if kept < 1 and kept != -1:
+                raise EaglejaxError(f"truncate_prompt_tokens must be -1 or at least 1, not {kept}")
         self._check_collections()
+        self._check_bans()
         if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
             raise EaglejaxError("structured_outputs must be an eaglejax.StructuredOutputsParams")
         if self.structured_outputs and self.ignore_eos:
@@ -92,7 +101,7 @@ class SamplingParams:
             isinstance(text, str) and text for text in stop_strings(self)
         ):
             raise EaglejaxError("stop must be a non-empty string, or a list of them")
-        if not isinstance(self.stop_token_ids, list | tuple | set | frozenset | range | None):
+        if not isinstance(self.stop_token_ids, ID_LISTS | None):
             raise EaglejaxError("stop_token_ids must be a list of token ids")
         if not isinstance(self.logit_bias, Mapping | None):
             raise EaglejaxError("logit_bias must be a dict from token id to bias")
@@ -100,6 +109,21 @@ class SamplingParams:
             raise EaglejaxError(f"logit_bias may name at most {MAX_BIASES} tokens")
         for token, bias in (self.logit_bias or {}).items():
             check_number(f"logit_bias[{short_repr(token)}]", _clamped(bias), -MAX_BIAS)
+
+    def _check_bans(self) -> None:
+        if (allowed := self.allowed_token_ids) is not None:
+            if getattr(allowed, "ndim", 0) == 1:
+                self.allowed_token_ids = allowed = cast(Any, allowed).tolist()
+            if not isinstance(allowed, ID_LISTS) or not allowed:
+                raise EaglejaxError("allowed_token_ids must be a list of at least one token id")
+        words = () if self.bad_words is None else self.bad_words
+        if not isinstance(words, list | tuple) or not all(isinstance(w, str) and w for w in words):
+            raise EaglejaxError("bad_words must be a list of non-empty strings")
+        if len(words) > MAX_BAD_WORD_TOKENS or sum(map(len, words)) > MAX_BAD_WORD_CHARACTERS:
+            raise EaglejaxError(
+                f"bad_words may have at most {MAX_BAD_WORD_TOKENS} tokens, and "
+                f"{MAX_BAD_WORD_CHARACTERS} characters"
+            )
 
 
 def with_defaults(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> SamplingParams:

@@ -1,5 +1,6 @@
 """The forms that a prompt may take, each turned into token ids."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from eaglejax.utils.record_settings import check_tools_once
 
 Conversation = Sequence[Message]
 
+NO_LIMIT = sys.maxsize  # as a `context`
 PROMPT_KEYS = {"prompt", "prompt_token_ids", "cache_salt"}
 PROMPT_FORMS = "a prompt is a string, {'prompt': '...'} or {'prompt_token_ids': [...]}"
 
@@ -26,7 +28,18 @@ class Prompt:
     cache_salt: str | None = None
 
 
-def read_prompt(loaded: LoadedModels, prompt: object, context: int | None = None) -> Prompt:
+def context_for(params: object, context: int | None) -> int | None:
+    """Return the `context` to read a prompt with: one that will be truncated is never too long."""
+    return NO_LIMIT if getattr(params, "truncate_prompt_tokens", None) else context
+
+
+def read_prompt(
+    loaded: LoadedModels,
+    prompt: object,
+    context: int | None = None,
+    *,
+    add_special_tokens: bool = True,
+) -> Prompt:
     """Tokenise a string or a prompt dict. Text far longer than `context` is refused early."""
     given = {"prompt": prompt} if isinstance(prompt, str) else prompt
     if not isinstance(given, Mapping) or not given:
@@ -43,7 +56,7 @@ def read_prompt(loaded: LoadedModels, prompt: object, context: int | None = None
         token_ids = []  # a tokenizer that adds a first token would hide an empty prompt
         if text:
             loaded.text_tokenizer().check_length(text, _context(loaded, context))
-            token_ids = loaded.text_tokenizer().encode(text)
+            token_ids = loaded.text_tokenizer().encode(text, add_special_tokens=add_special_tokens)
     token_ids = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
     if not isinstance(token_ids, list | tuple | range):
         raise EaglejaxError("prompt_token_ids must be a list of token ids")
@@ -73,7 +86,7 @@ def read_any(
     loaded: LoadedModels,
     prompt: object,
     template_kwargs: Mapping[str, Any] | None,
-    context: int,
+    context: int | None,
     tools: Sequence[Tool] | None,
 ) -> Prompt:
     """Tokenise either a plain prompt or a conversation."""

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 
 from eaglejax.decode.sample import outside_vocabulary, sampling_error
 from eaglejax.decode.state import NO_TOKEN
+from eaglejax.engine.bans import read_bans
 from eaglejax.engine.outputs import FAILED, CompletionOutput, Logprob, extend
 from eaglejax.engine.params import SamplingParams, checked_copy, stop_strings
-from eaglejax.engine.scheduler_output import NewRequest, SampledToken
+from eaglejax.engine.scheduler_output import NewRequest, RequestBans, SampledToken
 from eaglejax.errors import (
     UNSEEDED,
     AnswerError,
@@ -33,6 +34,14 @@ def seed_source(seed: int | None = None) -> random.Random:
 
 
 @dataclass(frozen=True)
+class CheckedParams:
+    """A copy of `SamplingParams` that suits the model. Many prompts can share one."""
+
+    params: SamplingParams
+    bans: RequestBans | None
+
+
+@dataclass(frozen=True)
 class RequestRules:
     """Checks prompts and sampling parameters against the model and the KV pool."""
 
@@ -41,28 +50,53 @@ class RequestRules:
     max_model_len: int
     pool_tokens: int
     tokenizer: Tokenizer | None
-    skip_special_tokens: bool = True  # in the text, and so for stop strings
     seeds: random.Random = field(default_factory=seed_source)
     check_grammar: Callable[[Grammar], object] = lambda grammar: None  # raises for a bad one
 
     def samples(
-        self, prompt: Sequence[int], params: SamplingParams, cache_salt: str | None = None
+        self,
+        prompt: Sequence[int],
+        given: SamplingParams | CheckedParams,
+        cache_salt: str | None = None,
     ) -> list["Request"]:
         """Make the `n` requests for a prompt. A mistake raises before any can be queued."""
+        checked = given if isinstance(given, CheckedParams) else self.checked_params(given)
+        params = checked.params
+        if cache_salt is not None and not (isinstance(cache_salt, str) and cache_salt):
+            raise EaglejaxError(
+                f"cache_salt must be a non-empty string, not {short_repr(cache_salt)}"
+            )
+        prompt = self.checked_prompt(prompt, params)
+        grammar = params.structured_outputs.as_grammar() if params.structured_outputs else None
+        if grammar:
+            self.check_grammar(grammar)
+        seed = self.seeds.getrandbits(64) if params.seed in UNSEEDED else int(params.seed or 0)
+        family, salt = secrets.token_bytes(16), salt_hash(cache_salt)
+        shared = family, self, salt, grammar, checked.bans
+        return [Request(prompt, params, i, seed + i, *shared) for i in range(params.n)]
+
+    def checked_params(self, params: SamplingParams) -> CheckedParams:
         if not isinstance(params, SamplingParams):
             raise EaglejaxError(f"expected SamplingParams, not {type(params).__name__}")
         params = checked_copy(params, self.vocab_size, self.eos_ids)
         if params.stop and self.tokenizer is None:
             raise EaglejaxError("stop strings need a tokenizer, and this model has none")
-        if cache_salt is not None and not (isinstance(cache_salt, str) and cache_salt):
-            raise EaglejaxError(
-                f"cache_salt must be a non-empty string, not {short_repr(cache_salt)}"
-            )
+        return CheckedParams(params, read_bans(params, self.vocab_size, self.tokenizer))
+
+    def checked_prompt(self, prompt: Sequence[int], params: SamplingParams) -> Sequence[int]:
+        """Truncate a prompt if `params` says to, and check what is left."""
         if not prompt:
             raise EaglejaxError("the prompt is empty")
         limits = {"the model's context": self.max_model_len, "the whole KV pool": self.pool_tokens}
         if params.max_tokens is None and params.max_length is not None:
             limits["the max_length (which max_tokens overrules)"] = params.max_length
+        if (kept := params.truncate_prompt_tokens) == -1:
+            context = min(limits.values())
+            if (kept := context - (params.max_tokens or 1)) < 1:
+                raise EaglejaxError(
+                    f"max_tokens leaves no room for a prompt in a context of {context}"
+                )
+        prompt = prompt[-kept:] if kept else prompt
         for name, limit in limits.items():
             if len(prompt) >= limit:
                 raise EaglejaxError(
@@ -70,13 +104,7 @@ class RequestRules:
                     f"in {name} of {limit}"
                 )
         check_token_ids(prompt, self.vocab_size, "the prompt")
-        grammar = params.structured_outputs.as_grammar() if params.structured_outputs else None
-        if grammar:
-            self.check_grammar(grammar)
-        seed = self.seeds.getrandbits(64) if params.seed in UNSEEDED else int(params.seed or 0)
-        family, salt = secrets.token_bytes(16), salt_hash(cache_salt)
-        shared = family, self, salt, grammar
-        return [Request(prompt, params, i, seed + i, *shared) for i in range(params.n)]
+        return prompt
 
 
 class Request:
@@ -92,6 +120,7 @@ class Request:
         rules: RequestRules,
         salt: bytes = b"",
         grammar: Grammar | None = None,
+        bans: RequestBans | None = None,
     ) -> None:
         self.params, self.key = params, divmod(seed % 2**64, 2**32)
         self.family = family  # the same for all samples of one prompt
@@ -111,7 +140,7 @@ class Request:
             *(() if params.ignore_eos else self.eos_ids),
         }
 
-        self.grammar = grammar
+        self.grammar, self._bans = grammar, bans
         self.grammar_client: GrammarClient | None = None  # while it is in the batch, or about to be
         self.grammar_failure: str | None = None
         self.invalid_id = NO_TOKEN  # the id that was not a token, if one ended the request
@@ -127,9 +156,10 @@ class Request:
         if wants_prompt:
             self.prompt_logprobs = [None]
         self._tokenizer, self._vocab_size = rules.tokenizer, rules.vocab_size
-        self._text, self._detokenizer = StopStringFilter(stop_strings(params)), None
+        self._text = StopStringFilter(stop_strings(params), params.include_stop_str_in_output)
+        self._detokenizer = None
         if (tokenizer := rules.tokenizer) is not None:
-            self._detokenizer = Detokenizer(tokenizer, self.token_ids, rules.skip_special_tokens)
+            self._detokenizer = Detokenizer(tokenizer, self.token_ids, params.skip_special_tokens)
 
     @property
     def finished(self) -> bool:
@@ -174,6 +204,7 @@ class Request:
             params.presence_penalty,
             biases,
             self.nudge,
+            self._bans,
         )
 
     def blank_output(self, index: int) -> CompletionOutput:
@@ -247,6 +278,8 @@ class Request:
     def _ending(self, token: int) -> tuple[str | None, int | str | None]:
         """Add a token to the text, and return the finish reason and stop reason that it gives."""
         if token in self.stop_ids:
+            if self._detokenizer and self.params.include_stop_str_in_output:
+                self._text.add(self._detokenizer.add(token), may_stop=False)
             return "stop", None if token in self.eos_ids and not self.params.ignore_eos else token
         may_stop = len(self.token_ids) - self.prompt_length > self.params.min_tokens
         if self._detokenizer and (stop := self._text.add(self._detokenizer.add(token), may_stop)):

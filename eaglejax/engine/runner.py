@@ -25,7 +25,7 @@ from eaglejax.engine.inputs import (
 from eaglejax.engine.memory import Capacity
 from eaglejax.engine.params import MAX_LOGPROBS
 from eaglejax.engine.programs import FlatState, Programs
-from eaglejax.engine.scheduler_output import SampledToken, SchedulerOutput, StepResult
+from eaglejax.engine.scheduler_output import NewRequest, SampledToken, SchedulerOutput, StepResult
 from eaglejax.engine.steps import (
     ADD_REQUEST,
     COPY_OUTPUT,
@@ -100,7 +100,7 @@ class Runner:
         Only a step with a grammar waits, between `propose` and `verify`, to read the drafts.
         """
         for new in step.new:
-            self._run(ADD_REQUEST, ANY_SIZE, packed_request(new, self._inputs.capacity.longest))
+            self._run(ADD_REQUEST, ANY_SIZE, self._packed(new))
         if not step.scheduled:
             return None
         # While the same sequences decode within their pages, there is nothing to send.
@@ -134,7 +134,7 @@ class Runner:
             (SET_PLANS, ANY_SIZE, *inputs.packed_plans(NO_STEP)),
             (SET_TREES, ANY_SIZE, pack((roots, masks.first_rows))),
             (SET_MASKS, ANY_SIZE, np.int32(0), masks.bits),
-            (ADD_REQUEST, ANY_SIZE, packed_request(no_request(longest), longest)),
+            (ADD_REQUEST, ANY_SIZE, self._packed(no_request(longest))),
         ]
         prepare = self.programs.prepare
         return [partial(prepare, step, size, self._state, *rest) for step, size, *rest in calls]
@@ -160,6 +160,9 @@ class Runner:
 
     def _run(self, step: Step, size: Size, *inputs: Any) -> Any:
         return self.programs.run(step, size, self._state, *inputs)
+
+    def _packed(self, new: NewRequest) -> Any:
+        return packed_request(new, self._inputs.capacity.longest, self._inputs.vocab_size)
 
     def _send_constrained(self, tree: Tree, allowed: GrammarBitmask) -> None:
         """Send the trees that grammars have rebuilt, and the rows of masks that they use."""

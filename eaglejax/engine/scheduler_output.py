@@ -12,6 +12,14 @@ from typing import NamedTuple
 from eaglejax.config import TreeShape
 
 
+class RequestBans(NamedTuple):
+    """A request's `allowed_token_ids` and `bad_words`, laid out as in `decode.bans.Bans`."""
+
+    allowed: bytes  # a bit for each token, lowest first
+    word_tokens: Sequence[int]
+    distances: Sequence[int]
+
+
 class NewRequest(NamedTuple):
     """A request that enters the batch: all that the device must know about it."""
 
@@ -33,6 +41,7 @@ class NewRequest(NamedTuple):
     presence_penalty: float = 0.0
     biases: Sequence[tuple[int, float, int]] = ()  # a token, its bias, and the length that ends it
     nudge: tuple[int, float] | None = None  # a token and a bias that applies after the penalties
+    bans: RequestBans | None = None
 
 
 class TableUpdate(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 from eaglejax.engine.async_llm import AsyncLLM
 from eaglejax.engine.call import Sample
 from eaglejax.engine.outputs import CompletionOutput
-from eaglejax.engine.params import SamplingParams
+from eaglejax.engine.params import MAX_BAD_WORD_TOKENS, SamplingParams
 from eaglejax.engine.prompts import Prompt, read_chat, read_prompt
 from eaglejax.errors import EaglejaxError
 from eaglejax.grammar.params import StructuredOutputsParams
@@ -25,11 +25,11 @@ class TextService:
         llm = self._calls.llm
         refuse_unknown_fields(message)
         has_params = message.HasField("sampling_params")
-        params = _params(message.sampling_params) if has_params else llm.loaded.default_params
+        params = _params(llm, message.sampling_params) if has_params else llm.loaded.default_params
 
         def read() -> Prompt:
             salt = message.cache_salt if message.HasField("cache_salt") else None
-            return Prompt(_prompt(llm, message).token_ids, cache_salt=salt)
+            return Prompt(_prompt(llm, message, params).token_ids, cache_salt=salt)
 
         async with self._calls.run(read, params, message.ByteSize()) as call:
             async for delta in call.deltas():
@@ -47,15 +47,20 @@ class TextService:
         )
 
 
-def _params(message: Any) -> SamplingParams:
+def _params(llm: AsyncLLM, message: Any) -> SamplingParams:
     fields = _set_fields(message) | read_collections(message)
+    vocab_size = llm.loaded.target.config.vocab_size
+    for name, limit in {"bad_words": MAX_BAD_WORD_TOKENS, "allowed_token_ids": vocab_size}.items():
+        if len(fields.get(name, ())) > limit:  # before a huge list is copied
+            raise EaglejaxError(f"{name} may have at most {limit} entries")
+        fields[name] = list(fields.get(name, ())) or None
     if (constraint := fields.get("structured_outputs")) is not None:
         fields["structured_outputs"] = StructuredOutputsParams(**_set_fields(constraint))
     return SamplingParams(**fields)
 
 
-def _prompt(llm: AsyncLLM, message: Any) -> Prompt:
-    loaded, context = llm.loaded, llm.capacity.longest
+def _prompt(llm: AsyncLLM, message: Any, params: SamplingParams) -> Prompt:
+    loaded, context = llm.loaded, llm.context_for(params)
     if sum(map(bool, (message.prompt, message.messages, message.prompt_token_ids))) != 1:
         raise EaglejaxError("give exactly one of prompt, messages and prompt_token_ids")
     fields = _set_fields(message)

@@ -1,7 +1,5 @@
 """Converting vLLM's `GenerateRequest` to a prompt and its settings, and outputs to responses."""
 
-import sys
-from collections.abc import Sequence
 from typing import Any
 
 from smg_grpc_proto import vllm_engine_pb2 as vllm
@@ -24,7 +22,7 @@ REQUEST_FIELDS = {
 SCALARS = {
     *("n", "temperature", "top_k", "top_p", "min_p", "seed", "max_tokens", "min_tokens"),
     *("ignore_eos", "presence_penalty", "frequency_penalty", "repetition_penalty"),
-    *("logprobs", "prompt_logprobs"),
+    *("logprobs", "prompt_logprobs", "truncate_prompt_tokens", "include_stop_str_in_output"),
 }
 # The protocol's names, mapped to those of `StructuredOutputsParams`, which has no structural tag.
 CONSTRAINTS = {
@@ -34,9 +32,8 @@ CONSTRAINTS = {
 SAMPLING_FIELDS = {
     *SCALARS,
     *CONSTRAINTS,
-    *("stop", "stop_token_ids", "logit_bias", "truncate_prompt_tokens", "skip_special_tokens"),
-    # These affect only the text, which this protocol leaves to the client.
-    *("spaces_between_special_tokens", "include_stop_str_in_output"),
+    *("stop", "stop_token_ids", "logit_bias", "skip_special_tokens"),
+    "spaces_between_special_tokens",  # affects only the text, which is left to the client
 }
 
 
@@ -50,6 +47,7 @@ def read_params(message: Any) -> SamplingParams:
         raise EaglejaxError("data_parallel_rank must be 0: a server is one replica")
     given = {field.name: value for field, value in sampling.ListFields() if field.name in SCALARS}
     given |= read_collections(sampling)
+    given["skip_special_tokens"] = sampling.skip_special_tokens  # false unless sent, as in vLLM
     return SamplingParams(**given, structured_outputs=_constraint(sampling))
 
 
@@ -60,28 +58,11 @@ def _constraint(sampling: Any) -> StructuredOutputsParams | None:
     return StructuredOutputsParams(**{CONSTRAINTS[name]: getattr(value, "choices", value)})
 
 
-def read_token_ids(llm: AsyncLLM, message: Any) -> Prompt:
-    """Tokenise and truncate a request's prompt, which is slow for a long one."""
-    context = llm.capacity.longest
-    kept = _tokens_kept(message.sampling_params, context)
-    token_ids: Sequence[int] = message.tokenized.input_ids
-    if message.HasField("text"):
-        limit = sys.maxsize if kept else context  # text that is to be truncated always fits
-        token_ids = read_prompt(llm.loaded, message.text, limit).token_ids
-    return Prompt(token_ids[-kept:] if kept else token_ids)
-
-
-def _tokens_kept(sampling: Any, context: int) -> int | None:
-    """Return how many of the prompt's last tokens to keep, or None to keep them all."""
-    if not sampling.HasField("truncate_prompt_tokens"):
-        return None
-    if (given := sampling.truncate_prompt_tokens) == -1:
-        if sampling.max_tokens >= context:
-            raise EaglejaxError(f"max_tokens leaves no room for a prompt in a context of {context}")
-        return context - (sampling.max_tokens or 1)
-    if given < 1:
-        raise EaglejaxError(f"truncate_prompt_tokens must be -1 or at least 1, not {given}")
-    return given
+def read_token_ids(llm: AsyncLLM, message: Any, params: SamplingParams) -> Prompt:
+    """Return a request's prompt as token ids, which is slow for a long text."""
+    if not message.HasField("text"):
+        return Prompt(message.tokenized.input_ids)
+    return Prompt(read_prompt(llm.loaded, message.text, llm.context_for(params)).token_ids)
 
 
 def chunk(sample: Sample, delta: CompletionOutput, prompt_logprobs: Any) -> Any:

@@ -45,12 +45,11 @@ class VllmService:
     async def Generate(self, message: Any) -> AsyncIterator[Any]:
         llm, params = self._calls.llm, read_params(message)
         async with self._calls.run(
-            partial(read_token_ids, llm, message),
+            partial(read_token_ids, llm, message, params),
             params,
             message.ByteSize(),
             message.request_id,
             tokenizer=llm.loaded.tokenizer if params.stop else None,  # to match stop strings
-            skip_special_tokens=message.sampling_params.skip_special_tokens,
         ) as call:
             begun: set[int] = set()
             prompt_logprobs = None

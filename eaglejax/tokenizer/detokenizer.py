@@ -90,8 +90,8 @@ class Detokenizer:
 class StopStringFilter:
     """Finds stop strings, holding back text that may become one, so that none is retracted."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
+    def __init__(self, stops: Sequence[str], keeps_stop: bool = False) -> None:
+        self._stops, self._keeps_stop = stops, keeps_stop
         self._unread = ""
         self._recent = ""  # the end of the text: as much as a stop string could reach back over
         self._reach = max(map(len, stops), default=1) - 1
@@ -114,12 +114,14 @@ class StopStringFilter:
         if not starts:
             return None
         stop = min(starts, key=lambda stop: starts[stop] + len(stop))
-        self._unread = self._unread[: len(self._unread) - (len(text) - starts[stop])]
+        end = starts[stop] + (len(stop) if self._keeps_stop else 0)
+        self._unread = self._unread[: len(self._unread) - (len(text) - end)]
         return stop
 
     def read(self, final: bool) -> str:
         """Return the text that has become certain since the last call."""
-        certain = len(self._unread) - (self._possible_stop() if self._stops and not final else 0)
+        holds_back = self._stops and not (final or self._keeps_stop)
+        certain = len(self._unread) - (self._possible_stop() if holds_back else 0)
         text, self._unread = self._unread[:certain], self._unread[certain:]
         return text
 

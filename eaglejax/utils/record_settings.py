@@ -37,12 +37,10 @@ _NAMES_BY_ADVICE = {
     _FLATTEN: "sampling_params extra_body extra_args vllm_xargs generation_config "
     "generation_kwargs gen_kwargs",
     _UNSUPPORTED: "best_of use_beam_search num_beams length_penalty early_stopping typical_p top_a "
-    "no_repeat_ngram_size penalty_alpha bad_words bad_words_ids allowed_token_ids suppress_tokens "
+    "no_repeat_ngram_size penalty_alpha bad_words_ids suppress_tokens "
     "logits_processors echo suffix tool_choice parallel_tool_calls function_call verbosity "
-    "structural_tag add_special_tokens "
-    "skip_special_tokens spaces_between_special_tokens include_stop_str_in_output detokenize "
-    "truncate_prompt_tokens thinking_token_budget lora_request lora_path multi_modal_data "
-    "prompt_embeds",
+    "structural_tag add_special_tokens spaces_between_special_tokens detokenize "
+    "thinking_token_budget lora_request lora_path multi_modal_data prompt_embeds",
 }
 _ADVICE = {
     normalise_key(name): advice
@@ -88,10 +86,15 @@ def refuse_foreign_settings(
             advice = _FLATTEN if holds_settings else None
         elif name in _SETTINGS_IF_OBJECTS and isinstance(value, dict):
             advice = _advice("enable_thinking", ours)
-        # Compare as text, because a table's cells are strings.
-        is_harmless = name in _HARMLESS and str(value).lower() == str(_HARMLESS[name]).lower()
-        if advice and not is_harmless:
+        if advice and not is_harmless(key, value):
             raise EaglejaxError(f"{key!r} would be ignored: {reason or advice}")
+
+
+def is_harmless(key: str, value: object) -> bool:
+    """Whether a setting asks only for what is done by default."""
+    name = normalise_key(key)
+    # Compare as text, because a table's cells are strings.
+    return name in _HARMLESS and str(value).lower() == str(_HARMLESS[name]).lower()
 
 
 def check_tools_once(record: Mapping[str, Any]) -> None:

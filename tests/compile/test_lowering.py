@@ -33,7 +33,7 @@ def test_steps_lower_with_no_weights_and_no_device(models):
     lowered = lower(INIT_STATE, Size(), models, SETTINGS, FlatState(None), ROOM, platform="tpu")
     _, buffers = shapes(lowered.out_info)
     assert buffers.state.sequences.tokens.shape == (2, 8)
-    row = shapes(packed_request(no_request(8), 8))
+    row = shapes(packed_request(no_request(8), 8, ROOM.vocab_size))
     lowered = lower(ADD_REQUEST, Size(), models, SETTINGS, FlatState(buffers), row, platform="cuda")
     assert "module @jit_add_request" in lowered.as_text()
 

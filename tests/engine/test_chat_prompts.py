@@ -285,7 +285,9 @@ def test_oversized_text_is_refused_from_its_start(monkeypatch, as_chat, stated, 
     target = SimpleNamespace(config=SimpleNamespace(max_positions=positions))
     tokenizer, lengths = Tokenizer(backend(), None), []
     encode = tokenizer.encode
-    monkeypatch.setattr(tokenizer, "encode", lambda text: lengths.append(len(text)) or encode(text))
+    monkeypatch.setattr(
+        tokenizer, "encode", lambda text, **_: lengths.append(len(text)) or encode(text)
+    )
     text = "<a word> " * 200_000
     read, prompt = (read_chat, [turn("user", text)]) if as_chat else (read_prompt, text)
     with pytest.raises(EaglejaxError, match=f"far exceeds the context of {stated or positions}"):

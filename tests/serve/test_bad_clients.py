@@ -127,7 +127,7 @@ def test_a_call_cancelled_before_it_is_tokenised_keeps_nothing(server, monkeypat
         kept.append(weakref.ref(params := read_params(request)))
         return params
 
-    def slow_token_ids(llm, request):
+    def slow_token_ids(llm, request, params):
         may_end.wait(PATIENCE * 2)
         return Prompt(PROMPT)
 
@@ -161,11 +161,11 @@ def test_tokenising_a_huge_prompt_holds_up_no_other(server, engine, monkeypatch)
     tokenizer, began, may_end = engine.loaded.tokenizer, threading.Event(), threading.Event()
     encode = tokenizer.encode
 
-    def slow_encode(text):
+    def slow_encode(text, **options):
         if len(text) > 1000:
             began.set()
             may_end.wait(PATIENCE)
-        return encode(text)
+        return encode(text, **options)
 
     monkeypatch.setattr(tokenizer, "encode", slow_encode)
     huge = server.generate("a" * 100_000)

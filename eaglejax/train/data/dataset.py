@@ -9,7 +9,12 @@ from eaglejax.engine.params import SamplingParams
 from eaglejax.errors import EaglejaxError, error_context
 from eaglejax.tokenizer.chat_template import Message, normalised
 from eaglejax.utils.keys import RepeatedKeyError, one_of, parse_json, unique_dict
-from eaglejax.utils.record_settings import check_tools_once, refuse_foreign_settings, with_system
+from eaglejax.utils.record_settings import (
+    check_tools_once,
+    is_harmless,
+    refuse_foreign_settings,
+    with_system,
+)
 from eaglejax.utils.textfiles import stream_records
 
 KEYS = ("conversations", "messages", "prompt", "turns")  # use the first; the rest must repeat it
@@ -100,8 +105,9 @@ def _take(record: dict[str, Any], aliases: Sequence[str]) -> Any:
 
 def _refuse_settings(record: dict[str, Any]) -> None:
     advice = "the target answers by the trainer's own settings, so remove it, or rename it"
-    if key := next((key for key in _SAMPLING_KEYS if record.get(key, "") != ""), None):
-        raise EaglejaxError(f"{key!r} would be ignored: {advice}")
+    for key in _SAMPLING_KEYS:
+        if record.get(key, "") not in ("", []) and not is_harmless(key, record[key]):
+            raise EaglejaxError(f"{key!r} would be ignored: {advice}")
     refuse_foreign_settings(record, _SAMPLING_KEYS, advice)
 
 
