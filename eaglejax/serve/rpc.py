@@ -82,6 +82,7 @@ def _handler(method: Any, handle: Callable[[Any], Any], write_seconds: float) ->
 
 
 def status_of(error: Exception) -> StatusCode:
+    """Return the status for an error that a call is expected to raise."""
     if isinstance(error, RpcError):
         return error.code
     # A gateway takes a worker that answers INTERNAL out of service, so a bad grammar must not.

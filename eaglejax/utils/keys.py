@@ -18,7 +18,7 @@ class RepeatedKeyError(EaglejaxError):
         return cls(f"{first!r} is given twice{spellings}: keep one")
 
 
-def parse_json(text: str) -> Any:
+def parse_json(text: str | bytes) -> Any:
     """Parse JSON like `json.loads`, but refuse an object that has a key twice."""
     return json.loads(text, object_pairs_hook=unique_dict)
 

@@ -1,0 +1,99 @@
+"""Log-probabilities in OpenAI's two forms, the chat's and the older completion's."""
+
+import codecs
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from eaglejax.engine.outputs import CompletionOutput, Logprob
+from eaglejax.tokenizer.tokenizer import Tokenizer
+
+LOWEST = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+
+Entry = dict[int, Logprob]  # for one position: its own token, and the likeliest ones
+
+
+def chat_logprobs(tokenizer: Tokenizer, output: CompletionOutput, top: int) -> list[dict[str, Any]]:
+    """Describe each of the output's tokens, with the `top` likeliest in its place."""
+
+    def described(token: int, entry: Entry) -> dict[str, Any]:
+        data = tokenizer.token_bytes(token)
+        return {"token": _name(data), "logprob": _finite(entry[token]), "bytes": list(data)}
+
+    return [
+        described(token, entry)
+        | {"top_logprobs": [described(other, entry) for other in _likeliest_first(entry)[:top]]}
+        for token, entry in zip(output.token_ids, output.logprobs or (), strict=True)
+    ]
+
+
+def prompt_logprobs(entries: Iterable[Entry | None]) -> list[dict[str, Any] | None]:
+    """Describe a prompt's log-probabilities as vLLM's `prompt_logprobs` does."""
+    return [
+        entry and {str(id_): vars(each) | {"logprob": _finite(each)} for id_, each in entry.items()}
+        for entry in entries
+    ]
+
+
+class CompletionLogprobs:
+    """Describes one choice's tokens as they come, keeping count of where each is in its text."""
+
+    def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool) -> None:
+        self._tokenizer = tokenizer
+        self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._characters = 0
+
+    def of_prompt(
+        self, token_ids: Sequence[int], entries: Sequence[Entry | None], text: str
+    ) -> dict[str, list[Any]]:
+        """Describe a prompt that is echoed as `text`."""
+        offsets = self._offsets(token_ids, frozenset())
+        # The tokenizer may have put a BOS or a space before the text.
+        added, self._characters = self._characters - len(text), len(text)
+        return self._columns(token_ids, entries, [max(each - added, 0) for each in offsets])
+
+    def of_answer(self, output: CompletionOutput) -> dict[str, list[Any]]:
+        offsets = self._offsets(output.token_ids, self._skipped)
+        return self._columns(output.token_ids, output.logprobs or (), offsets)
+
+    def _offsets(self, token_ids: Sequence[int], skipped: frozenset[int]) -> list[int]:
+        offsets = []
+        for token in token_ids:
+            offsets.append(self._characters)
+            if token not in skipped:
+                self._characters += len(self._decoder.decode(self._tokenizer.token_bytes(token)))
+        return offsets
+
+    def _columns(
+        self, token_ids: Sequence[int], entries: Sequence[Entry | None], offsets: list[int]
+    ) -> dict[str, list[Any]]:
+        pairs = zip(token_ids, entries, strict=True)
+        return {
+            "tokens": [_name(self._tokenizer.token_bytes(token)) for token in token_ids],
+            "token_logprobs": [entry and _finite(entry[token]) for token, entry in pairs],
+            "top_logprobs": [entry and self._by_name(entry) for entry in entries],
+            "text_offset": offsets,
+        }
+
+    def _by_name(self, entry: Entry) -> dict[str, float]:
+        """Key an entry by its tokens' names. Of two with one name, the likelier stays."""
+        named: dict[str, float] = {}
+        for token in _likeliest_first(entry):
+            named.setdefault(_name(self._tokenizer.token_bytes(token)), _finite(entry[token]))
+        return named
+
+
+def _name(data: bytes) -> str:
+    r"""Return a token's text, or for a piece of a character OpenAI's form, such as `bytes:\xc3`."""
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(rf"\x{byte:02x}" for byte in data)
+
+
+def _finite(entry: Logprob) -> float:
+    return max(entry.logprob, LOWEST)
+
+
+def _likeliest_first(entry: Entry) -> list[int]:
+    return sorted(entry, key=lambda token: entry[token].rank)
