@@ -112,8 +112,9 @@ class ConversationFields(Fields):
         }
         if "reasoning_effort" in words:
             return options | {"reasoning_effort": effort}
-        if effort != "none":
+        thinks = "think" in source
+        if effort != "none" and not (effort == "medium" and thinks):  # "medium" is the default
             raise refusal("reasoning_effort", "this model's chat template has no levels of effort")
-        if not options and "think" in source:
+        if effort == "none" and thinks and not options:
             raise refusal("reasoning_effort", "this model's chat template cannot turn thinking off")
         return options

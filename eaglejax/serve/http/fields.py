@@ -1,5 +1,6 @@
 """Reads a request's JSON body, so that each field is either applied or refused by name."""
 
+import json
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
@@ -43,9 +44,11 @@ class Fields(BaseModel):
         declared = {field.alias or name for name, field in cls.model_fields.items()}
         given = {name: each for name, each in value.items() if each is not None}
         for name, each in given.items():
-            if name not in declared and name not in cls.IGNORED and each != cls.NEUTRAL.get(name):
-                other = f" with a value other than {cls.NEUTRAL[name]!r}" if name in cls.NEUTRAL else ""
-                raise _unsupported(name, f"this field is not supported{other}")
+            if name in cls.NEUTRAL:
+                if each != (neutral := cls.NEUTRAL[name]):
+                    raise _unsupported(name, f"only {json.dumps(neutral)} is supported")
+            elif name not in declared and name not in cls.IGNORED:
+                raise _unsupported(name, "this field is not supported")
         return given
 
 
@@ -103,8 +106,8 @@ def _path(location: tuple[int | str, ...], value: Any) -> list[str]:
     """Keep the steps of pydantic's location that are in the request. Others name a union's type."""
     path = []
     for step in location:
-        if step in value if isinstance(value, dict) else isinstance(step, int):
-            if isinstance(value, dict | list) and value[step] is not None:  # type: ignore[index]
-                path.append(str(step))
-                value = value[step]  # type: ignore[index]
+        is_key = isinstance(value, dict) and step in value
+        if is_key or (isinstance(value, list) and isinstance(step, int)):
+            path.append(str(step))
+            value = value[step]
     return path

@@ -45,7 +45,8 @@ def _add_model_routes(app: FastAPI, calls: Calls) -> None:
             "object": "model",
             "created": created,
             "owned_by": "eaglejax",
-            "root": calls.llm.loaded.name,  # `vllm bench serve` loads its tokenizer from this
+            # `vllm bench serve` loads its tokenizer from this.
+            "root": str(calls.llm.loaded.text_tokenizer().folder),
             "max_model_len": calls.llm.capacity.longest,
         }
 
