@@ -15,6 +15,7 @@ from eaglejax.engine.prompts import Prompt
 from eaglejax.replies import ReplyFormat
 from eaglejax.serve.metrics import Metrics
 from eaglejax.serve.options import MAX_OPEN_BYTES, ServerOptions, check_limits
+from eaglejax.serve.request_log import count_tokens
 from eaglejax.serve.rpc import RpcError
 
 LONG_MESSAGE_BYTES = 64 * 2**10
@@ -76,8 +77,17 @@ class Calls:
             raise RpcError(StatusCode.ALREADY_EXISTS, "a call with this request_id is still open")
         with self.admit(params.n, size):
             is_long = size > LONG_MESSAGE_BYTES
-            async with self.llm.open(read, params, request_id, is_long=is_long, **rules) as call:
+            async with self.open(read, params, request_id, is_long=is_long, **rules) as call:
                 yield call
+
+    @asynccontextmanager
+    async def open(self, *arguments: Any, **options: Any) -> AsyncIterator[Call]:
+        """Do `AsyncLLM.open` inside `admit`, and count the call's tokens for the request log."""
+        async with self.llm.open(*arguments, **options) as call:
+            try:
+                yield call
+            finally:
+                count_tokens(call)
 
     @contextmanager
     def admit(self, samples: int, size: int) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """Every engine here has the same shapes, so the programs compile once, even for subprocesses."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -9,7 +10,7 @@ from eaglejax.engine.engine import Engine
 from eaglejax.serve import vllm_service
 from eaglejax.tokenizer.tokenizer import load_tokenizer
 from tests.goldens import GOLDEN, write_chat_model
-from tests.serve.http_clients import CHARACTERS, write_json_model
+from tests.serve.http_clients import CHARACTERS, KEY, served, write_json_model
 from tests.serve.servers import Gate, Running, until
 
 
@@ -66,6 +67,24 @@ def json_engine(json_settings):
     """Makes one that has the tokenizer and the chat template in a folder."""
     pair, options = ModelFlags(**json_settings).load()
     return lambda folder: Gate(Engine(replace(pair, tokenizer=load_tokenizer(folder)), options))
+
+
+@pytest.fixture(scope="module")
+def http_server(json_engine, json_settings):
+    """An engine, its server, which has a key and room for six samples, and an `openai` client."""
+    engine = json_engine(Path(json_settings["model"]))
+    with served(engine, api_key=KEY, max_queue=4) as (server, client):
+        yield engine, server, client
+
+
+@pytest.fixture
+def openai_client(http_server):
+    """Each test that uses it also checks that no page is left behind."""
+    engine, _, client = http_server
+    yield client
+    engine.release()
+    until(lambda: not engine.busy)
+    assert not any(engine.scheduler.kv_manager.used_pages)
 
 
 @pytest.fixture

@@ -99,3 +99,22 @@ def complete(client, prompt, **fields):
     """By `/v1/completions`, whose own method in `openai` is deprecated."""
     body = {"model": "tiny", "prompt": prompt, "temperature": 0} | fields
     return client.post("/completions", body=body, cast_to=object)["choices"][0]["text"]
+
+
+def post(client, route, **body):
+    """The reply as JSON, or if `stream` is set, the list of its chunks."""
+    url = str(client.base_url.join(route))
+    if not body.get("stream"):
+        return client.post(url, body=body, cast_to=object)
+    chunks = client.post(
+        url, body=body, cast_to=object, stream=True, stream_cls=openai.Stream[object]
+    )
+    return list(chunks)
+
+
+def ids_of(text):
+    return list(map(CHARACTERS.index, text))
+
+
+def text_of(token_ids):
+    return "".join(CHARACTERS[token] for token in token_ids).replace(EOS, "")

@@ -4,12 +4,8 @@ import json
 import re
 
 import pytest
-
 from eaglejax.serve.gateway_service import thought_skip
 from eaglejax.serve.gateway_settings import Parsers, choose_parsers
-from eaglejax.serve.options import ServerOptions
-from eaglejax.tokenizer.tokenizer import load_tokenizer
-from tests.goldens import TEMPLATE
 from tests.serve.gateways import (
     CALLS,
     HI,
@@ -22,6 +18,10 @@ from tests.serve.gateways import (
     text_of_stream,
     write_json_model,
 )
+
+from eaglejax.serve.options import ServerOptions
+from eaglejax.tokenizer.tokenizer import load_tokenizer
+from tests.goldens import TEMPLATE
 
 PARAMETERS = {
     "type": "object",

@@ -6,6 +6,7 @@ from prometheus_client.exposition import choose_encoder
 from eaglejax.serve.calls import Calls
 from eaglejax.serve.http.errors import HttpError, error_response
 from eaglejax.serve.http.middleware import Admission, RequestLog
+from eaglejax.serve.http.routes import add_routes
 
 _METHODS = ["GET", "HEAD"]
 
@@ -13,6 +14,7 @@ _METHODS = ["GET", "HEAD"]
 def make_app(calls: Calls) -> FastAPI:
     """Make the application that serves OpenAI's API, health and metrics."""
     app = make_monitoring_app(calls)
+    add_routes(app, calls)
     return app
 
 

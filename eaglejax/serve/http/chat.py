@@ -151,7 +151,7 @@ async def open_chat(calls: Calls, request: ChatRequest, size: int) -> AsyncItera
     with calls.admit(params.n, size):
         prompt, plan = await calls.run_tokenizer(read, size)
         planned = replace(params, structured_outputs=plan.structured_outputs)
-        async with llm.open(lambda: prompt, planned) as call:
+        async with calls.open(lambda: prompt, planned) as call:
             yield Chat(call, params, plan, tokenizer)
 
 

@@ -103,7 +103,7 @@ class Completion:
         self, waiting: Iterator[tuple[int, Prompt]], take: Callable[[Choice], Awaitable[None]]
     ) -> None:
         for number, prompt in waiting:
-            async with self._llm.open(partial(replace, prompt), self._params) as call:
+            async with self._calls.open(partial(replace, prompt), self._params) as call:
                 logprobs: dict[int, CompletionLogprobs] = {}  # for each choice that has begun
                 async for output in call.deltas():
                     await take(self._piece(call, number, output, logprobs))
