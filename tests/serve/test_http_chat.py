@@ -140,7 +140,7 @@ def test_parse_gives_an_instance_that_can_be_sent_back(openai_client, chat):
     message = openai_client.chat.completions.parse(**HI, response_format=Trip).choices[0].message
     jsonschema.validate(json.loads(message.content), Trip.model_json_schema())
     assert isinstance(message.parsed, Trip)
-    history = [*HI["messages"], message.model_dump(), *HI["messages"]]
+    history = [*HI["messages"], message.model_dump(warnings=False), *HI["messages"]]
     reply = chat(model="tiny", messages=history, max_tokens=1)
     assert reply.usage.prompt_tokens == len(f"{PROMPT}{message.content}\n{PROMPT}")
 
@@ -250,7 +250,7 @@ def test_a_spelt_control_token_is_text_unless_trusted(json_engine, tmp_path, tru
 
 
 def test_tokenize_and_detokenize(openai_client):
-    text = f"Longer than the context.{EOS}" * 20
+    text = f"Longer than the context.{EOS}" * 30
     reply = post(openai_client, "/tokenize", prompt=text, return_token_strs=True)
     assert (reply["tokens"], reply["count"]) == (ids_of(text), len(text))
     assert reply["token_strs"][:2] == ["L", "o"]

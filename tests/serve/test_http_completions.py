@@ -76,7 +76,7 @@ def test_a_long_list_leaves_room_for_others_until_the_queue_is_full(http_server,
     assert [texts(reply.result()) for reply in replies] == [[greedy_text("Hi", 1)] * 9] * 2
 
 
-@pytest.mark.parametrize("bad", ["", "long " * 50, [10**6], [1.5], [[1]]])
+@pytest.mark.parametrize("bad", ["", "long " * 200, [10**6], [1.5], [[1]]])
 def test_a_bad_prompt_late_in_a_list_is_refused_before_any_is_served(openai_client, bad):
     with pytest.raises(openai.BadRequestError, match="prompt 9: "):
         complete(openai_client, ["Hi"] * 9 + [bad], stream=True)

@@ -206,7 +206,7 @@ REFUSED = {
         ({"messages": [{"content": "Hi"}]}, "messages.0.role"),
         (message(content=[{"type": "image_url", "image_url": {"url": "a"}}]), "image_url"),
         (message(function_call={"name": "f"}), "messages.0.function_call"),
-        (message(content="long " * 50), "too long"),
+        (message(content="long " * 200), "too long"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"max_completion_tokens": 0}, "max_completion_tokens"),
         ({"tools": [{"type": "custom", "function": {"name": "f"}}]}, "tools.0.type"),

@@ -10,7 +10,7 @@ from starlette.responses import Response
 
 from eaglejax.engine.call import Call
 from eaglejax.engine.outputs import CompletionOutput
-from eaglejax.engine.params import MAX_LOGPROBS, SamplingParams, stop_strings
+from eaglejax.engine.params import MAX_LOGPROBS, SamplingParams
 from eaglejax.engine.prompts import Prompt
 from eaglejax.errors import check_integer
 from eaglejax.replies import ReplyDelta, ReplyPlan, ToolCall, ToolUse
@@ -104,13 +104,8 @@ class Chat:
     ) -> None:
         self.call, self.params, self.usage = call, params, Usage()
         self._tokenizer = tokenizer
-        new_parser = partial(
-            plan.parser,
-            stop=stop_strings(params),
-            include_stop_str_in_output=params.include_stop_str_in_output,
-            skip_special_tokens=params.skip_special_tokens,
-        )
-        self._parsers = [new_parser() for _ in call.samples]
+        skips = params.skip_special_tokens
+        self._parsers = [plan.parser(skip_special_tokens=skips) for _ in call.samples]
 
     async def deltas(self) -> AsyncIterator[ChatDelta]:
         """Yield what is new in each choice, until all have ended. `usage` keeps up."""

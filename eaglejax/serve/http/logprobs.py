@@ -26,12 +26,13 @@ def chat_logprobs(tokenizer: Tokenizer, output: CompletionOutput, top: int) -> l
     ]
 
 
-def prompt_logprobs(entries: Iterable[Entry | None]) -> list[dict[str, Any] | None]:
+def prompt_logprobs(entries: Iterable[Entry | None]) -> list[dict[int, Any] | None]:
     """Describe a prompt's log-probabilities as vLLM's `prompt_logprobs` does."""
-    return [
-        entry and {str(id_): vars(each) | {"logprob": _finite(each)} for id_, each in entry.items()}
-        for entry in entries
-    ]
+
+    def described(entry: Entry) -> dict[int, Any]:
+        return {token: vars(each) | {"logprob": _finite(each)} for token, each in entry.items()}
+
+    return [None if entry is None else described(entry) for entry in entries]
 
 
 class CompletionLogprobs:
