@@ -10,7 +10,13 @@ from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 from grpc import StatusCode
 
-from eaglejax.errors import AnswerError, EaglejaxError, EngineDeadError, GrammarError, one_line
+from eaglejax.errors import (
+    EaglejaxError,
+    EngineDeadError,
+    InvalidTokenError,
+    NonFiniteError,
+    one_line,
+)
 
 MAX_DETAILS = 500  # characters: a client drops a status whose text is too long
 
@@ -86,7 +92,7 @@ def status_of(error: Exception) -> StatusCode:
     if isinstance(error, RpcError):
         return error.code
     # A gateway takes a worker that answers INTERNAL out of service, so a bad grammar must not.
-    if isinstance(error, AnswerError | EngineDeadError) and not isinstance(error, GrammarError):
+    if isinstance(error, NonFiniteError | InvalidTokenError | EngineDeadError):
         return StatusCode.INTERNAL
     return StatusCode.INVALID_ARGUMENT
 

@@ -83,7 +83,7 @@ def test_a_chat_streamed_or_not_is_plain_decodings(openai_client):
 
 def test_the_clients_own_accumulator_reads_a_stream(openai_client):
     with openai_client.chat.completions.stream(**HI, max_tokens=9, logprobs=True) as stream:
-        choice = stream.get_final_completion().choices[0]
+        choice = stream.until_done().current_completion_snapshot.choices[0]
     assert choice.message.content == greedy_text(PROMPT, 9)
     assert "".join(entry.token for entry in choice.logprobs.content) == choice.message.content
 

@@ -63,13 +63,12 @@ def test_a_list_longer_than_the_queue_is_served_in_turn(openai_client):
 
 
 def test_a_long_list_leaves_room_for_others_until_the_queue_is_full(http_server, openai_client):
-    engine, server, _ = http_server
-    engine.hold()
+    (engine := http_server[0]).hold()
     with ThreadPoolExecutor() as pool:
         replies = [pool.submit(complete, openai_client, ["Hi"] * 9, max_tokens=1)]
-        until(lambda: server.open_calls() == 4)
+        until(lambda: len(engine.scheduler.requests) == 4)
         replies.append(pool.submit(complete, openai_client, ["Hi"] * 9, max_tokens=1))
-        until(lambda: server.open_calls() == 6)
+        until(lambda: len(engine.scheduler.requests) == 6)
         with pytest.raises(openai.RateLimitError, match="the queue is full"):
             complete(openai_client, "Hi", stream=True)
         engine.release()

@@ -132,7 +132,7 @@ async def open_chat(calls: Calls, request: ChatRequest, size: int) -> AsyncItera
     check_limits("", params, calls.max_samples)
 
     def read() -> tuple[Prompt, ReplyPlan]:
-        prompt = request.prompt_of(llm.loaded, llm.capacity.longest)
+        prompt = request.prompt_of(llm.loaded, llm.context_for(params))
         # The grammar depends on the prompt, which may have opened a thought.
         plan = calls.reply_format.plan(
             prompt.token_ids,

@@ -91,11 +91,13 @@ class Completion:
 
     def _read(self, given: list[Any]) -> list[Prompt]:
         """Tokenise and check every prompt, so that a bad one is refused before any is served."""
-        request, prompts = self._request, []
+        llm, request, prompts = self._llm, self._request, []
+        read = partial(read_prompt, llm.loaded, context=llm.context_for(self._params))
         for index, each in enumerate(given):
             with error_context(f"prompt {index}" if len(given) > 1 else None):
                 form = {"prompt" if isinstance(each, str) else "prompt_token_ids": each}
-                prompt = read_prompt(self._llm.loaded, form, self._llm.capacity.longest)
+                prompt = read(form, add_special_tokens=request.add_special_tokens)
+                llm.check_prompt(prompt, self._params)
                 prompts.append(replace(prompt, cache_salt=request.cache_salt))
         return prompts
 
@@ -145,7 +147,7 @@ class Completion:
         token_ids, entries = first.token_ids[: first.prompt_length], first.prompt_logprobs or []
         if request.echo:
             text = call.prompt.text
-            if text is None or request.truncate_prompt_tokens is not None:
+            if text is None or len(token_ids) < len(call.prompt.token_ids):  # truncated
                 text = self._tokenizer.decode(token_ids, skip_special_tokens=False)
             opening["text"] = text
             if request.logprobs is not None:

@@ -31,23 +31,24 @@ class DetokenizeRequest(Body):
 
 def tokenize(calls: Calls, request: TokenizeRequest) -> dict[str, Any]:
     """Return the ids that the model would be given for a prompt or a conversation."""
-    loaded, context = calls.llm.loaded, calls.llm.capacity.longest
+    loaded, most = calls.llm.loaded, _max_tokens(calls)
     if request.prompt is None:
         if not request.messages:
             raise HttpError(400, "give prompt or messages", "prompt")
         if request.add_special_tokens:
             raise refusal("add_special_tokens", "the chat template writes a conversation's")
-        prompt = request.prompt_of(loaded, max(context, MAX_TOKENS))
+        prompt = request.prompt_of(loaded, most)
     else:
         for name in sorted(request.model_fields_set & ConversationFields.model_fields.keys()):
             raise refusal(name, "it is for a conversation, not for a prompt")
-        prompt = read_prompt(loaded, request.prompt, max(context, MAX_TOKENS))
+        adds = request.add_special_tokens is not False
+        prompt = read_prompt(loaded, request.prompt, most, add_special_tokens=adds)
     token_ids, names = list(prompt.token_ids), None
     if request.return_token_strs:
         names = list(map(loaded.text_tokenizer().pipeline.id_to_token, token_ids))
     return {
         "count": len(token_ids),
-        "max_model_len": context,
+        "max_model_len": calls.llm.capacity.longest,
         "tokens": token_ids,
         "token_strs": names,
     }
@@ -55,7 +56,7 @@ def tokenize(calls: Calls, request: TokenizeRequest) -> dict[str, Any]:
 
 def detokenize(calls: Calls, request: DetokenizeRequest) -> dict[str, Any]:
     loaded = calls.llm.loaded
-    if len(request.tokens) > (most := max(calls.llm.capacity.longest, MAX_TOKENS)):
+    if len(request.tokens) > (most := _max_tokens(calls)):
         raise refusal("tokens", f"it may have at most {most:,} entries")
     check_token_ids(request.tokens, loaded.target.config.vocab_size, "tokens")
     return {"prompt": loaded.text_tokenizer().decode(request.tokens, skip_special_tokens=False)}
@@ -65,3 +66,7 @@ def tokenizer_info(calls: Calls) -> dict[str, Any]:
     backend = calls.llm.loaded.text_tokenizer().backend
     names = ("bos_token", "eos_token", "pad_token", "unk_token", "chat_template")
     return {"tokenizer_class": type(backend).__name__} | {n: getattr(backend, n) for n in names}
+
+
+def _max_tokens(calls: Calls) -> int:
+    return max(calls.llm.capacity.longest, MAX_TOKENS)
