@@ -9,7 +9,7 @@ from pydantic_core import PydanticCustomError
 from starlette.requests import Request
 
 from eaglejax.errors import short_repr
-from eaglejax.serve.calls import Calls
+from eaglejax.serve.calls import LONG_MESSAGE_BYTES, Calls
 from eaglejax.serve.http.errors import HttpError, refusal
 from eaglejax.utils.keys import parse_json
 
@@ -64,11 +64,19 @@ AnyBody = TypeVar("AnyBody", bound=Body)
 async def read_body(request: Request, kind: type[AnyBody], calls: Calls) -> tuple[AnyBody, int]:
     """Return a request's body, and its size in bytes. Refuse one that is for another model."""
     data = await request.body()
-    try:
-        value = parse_json(data)
-    except (ValueError, RecursionError) as error:
-        raise HttpError(400, f"the body is not valid JSON: {error}") from None
-    body = kind.parse(value)
+
+    def parse() -> AnyBody:
+        try:
+            value = parse_json(data)
+        except (ValueError, RecursionError) as error:
+            raise HttpError(400, f"the body is not valid JSON: {error}") from None
+        return kind.parse(value)
+
+    if len(data) <= LONG_MESSAGE_BYTES:
+        body = parse()
+    else:  # it may take a second, for which every stream would stand still
+        with calls.admit(1, len(data)):
+            body = await calls.run_tokenizer(parse, len(data))
     if body.model is not None:
         check_model(body.model, calls)
     return body, len(data)
