@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from eaglejax.grammar.params import StructuredOutputsParams
     from eaglejax.train.head_loss import head_loss
 
+    __version__: str
+
 __all__ = [
     "LLM",
     "AsyncLLM",
@@ -55,8 +57,10 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> object:
-    if name == "tunix":
-        return importlib.import_module("eaglejax.tunix")
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("eaglejax")
+    if name in ("metrics", "tunix"):
+        return importlib.import_module(f"eaglejax.{name}")
     if name not in _MODULES:
         raise AttributeError(f"module 'eaglejax' has no attribute {name!r}")
     return getattr(importlib.import_module(f"eaglejax.{_MODULES[name]}"), name)

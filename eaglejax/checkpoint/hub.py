@@ -54,6 +54,7 @@ class Repository:
     folder: Path
     listing: frozenset[str] | None = None  # the Hub's files at the commit that `folder` holds
     failure: str | None = None  # why the Hub gave no listing, if its cache is used instead
+    cache_dir: str | None = None  # where the Hub's cache is, if not in its usual place
 
     def __str__(self) -> str:
         return self.name
@@ -85,7 +86,12 @@ class Repository:
         # Asking for a download would draw progress bars even with nothing to fetch.
         if missing := [file for file in files if not (self.folder / file).exists()]:
             with _hub_errors(self.name):
-                hub.snapshot_download(self.name, revision=self.folder.name, allow_patterns=missing)
+                hub.snapshot_download(
+                    self.name,
+                    revision=self.folder.name,
+                    cache_dir=self.cache_dir,
+                    allow_patterns=missing,
+                )
 
 
 def model_folder(
@@ -99,7 +105,9 @@ def model_folder(
     return repository.with_weights() if weights else repository.folder
 
 
-def find_repository(model: ModelName | Repository, revision: str | None = None) -> Repository:
+def find_repository(
+    model: ModelName | Repository, revision: str | None = None, cache_dir: str | None = None
+) -> Repository:
     """Find a model at a branch, tag or commit. If the Hub does not answer, use its cache."""
     if isinstance(model, Repository):
         return model
@@ -119,9 +127,9 @@ def find_repository(model: ModelName | Repository, revision: str | None = None) 
     if not isinstance(model, str) or not _is_hub_name(name):
         raise EaglejaxError(f"there is no folder {short_repr(name)}")
     try:
-        return _ask_hub(name, revision)
+        return _ask_hub(name, revision, cache_dir)
     except _HubError as error:
-        if cached := _cached(name, revision):
+        if cached := _cached(name, revision, cache_dir):
             return Repository(name, cached, failure=str(error))
         raise EaglejaxError(str(error)) from error.__cause__
 
@@ -138,24 +146,28 @@ def _is_hub_name(name: str) -> bool:
     return True
 
 
-def _ask_hub(name: str, revision: str | None) -> Repository:
+def _ask_hub(name: str, revision: str | None, cache_dir: str | None) -> Repository:
     with _hub_errors(name, revision):
         info = hub.model_info(name, revision=revision, timeout=_TIMEOUT_SECONDS)
     files = frozenset(file.rfilename for file in info.siblings or ())
     if (config := next((each for each in _CONFIGS if each in files), None)) is None:
         raise EaglejaxError(f"model {name!r} has no config.json: it is not a Transformers model")
-    folder = _cached(name, revision)
+    folder = _cached(name, revision, cache_dir)
     if folder is None or folder.name != info.sha:
         # By the revision's name, so that the cache records its commit for a later load offline.
         with _hub_errors(name, revision):
-            folder = Path(hub.hf_hub_download(name, config, revision=revision)).parent
-    repository = Repository(name, folder, files)
+            file = hub.hf_hub_download(name, config, revision=revision, cache_dir=cache_dir)
+        folder = Path(file).parent
+    repository = Repository(name, folder, files, cache_dir=cache_dir)
     repository.fetch([file for file in files if any(fnmatch(file, small) for small in _WANTED)])
     return repository
 
 
-def _cached(name: str, revision: str | None) -> Path | None:
-    found = (hub.try_to_load_from_cache(name, config, revision=revision) for config in _CONFIGS)
+def _cached(name: str, revision: str | None, cache_dir: str | None) -> Path | None:
+    found = (
+        hub.try_to_load_from_cache(name, config, revision=revision, cache_dir=cache_dir)
+        for config in _CONFIGS
+    )
     return next((Path(path).parent for path in found if isinstance(path, str)), None)
 
 

@@ -86,15 +86,19 @@ class Source:
         return (self.adapter.repository.folder, self.folder) if self.adapter else (self.folder,)
 
 
-def find_source(model: ModelName | Repository | Source, revision: str | None = None) -> Source:
+def find_source(
+    model: ModelName | Repository | Source,
+    revision: str | None = None,
+    cache_dir: str | None = None,
+) -> Source:
     """Resolve a model, and an adapter's base at the revision it names. Fetch no weights."""
     if isinstance(model, Source):
         return model
-    repository = find_repository(model, revision)
+    repository = find_repository(model, revision, cache_dir)
     if not _is_adapter(repository):
         return Source(repository)
     config = read_lora_config(JsonConfig.read(repository.folder / ADAPTER_CONFIG))
-    return Source(_base(repository, config), Adapter(repository, config))
+    return Source(_base(repository, config, cache_dir), Adapter(repository, config))
 
 
 def is_head(folder: Path) -> bool:
@@ -125,12 +129,13 @@ def _is_adapter(repository: Repository) -> bool:
     )
 
 
-def _base(adapter: Repository, config: LoraConfig) -> Repository:
+def _base(adapter: Repository, config: LoraConfig, cache_dir: str | None) -> Repository:
     # PEFT records a path as it was typed, so also try it beside the adapter's folder.
     places = (os.path.expanduser(config.base), os.path.join(adapter.folder, "..", config.base))
     folder = next(filter(os.path.isdir, places), None)
     try:
-        base = find_repository(folder or config.base, None if folder else config.base_revision)
+        revision = None if folder else config.base_revision
+        base = find_repository(folder or config.base, revision, cache_dir)
     except EaglejaxError as error:
         raise EaglejaxError(
             f"{adapter} is a LoRA adapter, whose 'base_model_name_or_path' cannot be read: {error}"

@@ -3,16 +3,19 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from os import PathLike
+from os import PathLike, path
 from typing import Any, Concatenate, ParamSpec, cast
 
+from eaglejax.engine.unsupported import refuses_other_arguments
 from eaglejax.errors import (
     INT32_MAX,
+    EaglejaxError,
     check_flag,
     check_integer,
     check_names,
     check_number,
     check_seed,
+    short_repr,
 )
 from eaglejax.presets import DEFAULT_MODEL
 
@@ -67,6 +70,9 @@ class EngineArgs:
     kv_cache_dtype: str = _argument(
         "auto", "auto, or fp8 to hold twice the tokens, which changes answers.", MEMORY
     )
+    download_dir: str | PathLike | None = _argument(
+        None, "Where models from the Hub are kept, if not in Hugging Face's cache."
+    )
 
     def __post_init__(self) -> None:
         # These import JAX, which `--help` must not wait for.
@@ -98,6 +104,15 @@ class EngineArgs:
         check_seed(self.seed)
         check_weight_format(self.weight_format)
         check_names("kv_cache_dtype", [self.kv_cache_dtype], tuple(KV_CACHE_DTYPES))
+        if not isinstance(self.download_dir, str | PathLike | None) or self.download_dir == "":
+            raise EaglejaxError(f"download_dir is a folder, not {short_repr(self.download_dir)}")
+
+    @property
+    def hub_cache(self) -> str | None:
+        """The folder that `download_dir` names, or None for Hugging Face's own."""
+        return (
+            None if self.download_dir is None else path.abspath(path.expanduser(self.download_dir))
+        )
 
     @property
     def kv_dtype(self) -> str | None:
@@ -114,6 +129,6 @@ def takes_arguments_of(
         own = list(inspect.signature(init).parameters.values())[:2]  # `self`, and `model`
         others = list(inspect.signature(source).parameters.values())[1:]
         init.__signature__ = inspect.Signature(own + others)
-        return init
+        return refuses_other_arguments(init)
 
     return cast(Any, decorate)

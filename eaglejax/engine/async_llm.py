@@ -1,19 +1,22 @@
 """`AsyncLLM`: the asyncio interface to the engine. It knows no transport; the servers use it."""
 
 import asyncio
+import copy
 import time
+import uuid
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Self, TypeVar
 
 from eaglejax.checkpoint.hub import ModelName
 from eaglejax.engine.args import EngineArgs, takes_arguments_of
 from eaglejax.engine.batch import Batch, request_output
-from eaglejax.engine.call import Call, Sample
+from eaglejax.engine.call import Call
+from eaglejax.engine.counters import Counters
 from eaglejax.engine.engine import Engine, EngineStats
 from eaglejax.engine.loading import LoadedModels
 from eaglejax.engine.memory import Capacity
@@ -22,16 +25,16 @@ from eaglejax.engine.params import SamplingParams
 from eaglejax.engine.prompts import Conversation, Prompt, context_for, read_any
 from eaglejax.engine.request import Request
 from eaglejax.engine.thread import EngineThread
-from eaglejax.errors import EaglejaxError, EngineDeadError, short_repr
+from eaglejax.engine.unsupported import refuses_other_arguments
+from eaglejax.errors import EaglejaxError, EngineDeadError, check_flag, short_repr
 from eaglejax.grammar.limits import QUICK_COMPILE_SECONDS
+from eaglejax.metrics import Metric
 from eaglejax.tokenizer.chat_template import Tool
 
 GRAMMARS_AT_ONCE = 8
 
 Result = TypeVar("Result")
 LoadEngine = Callable[[], Engine]
-# Told of each round before it is added to its sample: the sample, the round, and two times.
-RoundListener = Callable[[Sample, CompletionOutput, float, float], object]
 
 
 class AsyncLLM:
@@ -54,7 +57,7 @@ class AsyncLLM:
 
     def _start(self, engine: Engine | None) -> None:
         self.calls: set[Call] = set()  # the open ones
-        self.on_round: RoundListener = lambda sample, delta, arrived_at, now: None
+        self.counters = Counters()
         self._by_id: dict[str, Call] = {}
         self._jobs: set[asyncio.Future] = set()  # those whose results are being awaited
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -75,6 +78,7 @@ class AsyncLLM:
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
+    @refuses_other_arguments
     async def generate(
         self,
         prompt: str | Mapping[str, Any] | Conversation,
@@ -92,7 +96,7 @@ class AsyncLLM:
         read = partial(read_any, self.loaded, prompt, chat_template_kwargs, context, tools)
         params = self.loaded.default_params if sampling_params is None else sampling_params
         async with self.open(read, params, request_id) as call:
-            first = call.samples[0].request
+            first, name = call.samples[0].request, request_id or uuid.uuid4().hex
             outputs = [first.blank_output(index) for index in range(len(call.samples))]
             async for delta in call.deltas():
                 # A new object each time, so that an output that was yielded never changes.
@@ -101,7 +105,7 @@ class AsyncLLM:
                 extend(grown, outputs[delta.index])
                 extend(grown, delta)
                 outputs[delta.index] = grown
-                yield request_output(call.prompt, first, list(outputs))
+                yield request_output(call.prompt, first, list(outputs), name)
 
     @asynccontextmanager
     async def open(
@@ -136,7 +140,8 @@ class AsyncLLM:
                 check = partial(engine.grammars.check, form.as_grammar(), QUICK_COMPILE_SECONDS)
                 is_quick = await _in_turn(self._grammars, check)
                 pool = self._grammars if is_quick else self._slow_grammars
-            call.begin(*await _in_turn(pool, requests))
+            prompt, samples = await _in_turn(pool, requests)
+            call.begin(prompt, samples, self.counters)
             for sample in call.samples:
                 sample.request.on_round = partial(self._collect, call)
             if call.aborted:
@@ -176,9 +181,25 @@ class AsyncLLM:
         for call in self.calls:
             call.fail(error)
 
-    async def reset_prefix_cache(self) -> bool:
-        """Empty the prefix cache, and return True, unless some request is using the cache."""
-        return await self._ask(partial(_reset_if_idle, self._running_engine()))
+    @refuses_other_arguments
+    async def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
+        """Do `LLM.reset_prefix_cache`, between two steps."""
+        check_flag("reset_running_requests", reset_running_requests)
+        engine = self._running_engine()
+        return await self._ask(partial(engine.reset_prefix_cache, reset_running_requests))
+
+    def get_tokenizer(self) -> Any:
+        """Return a copy of the model's Transformers tokenizer."""
+        return self._tokenizer_copy
+
+    @cached_property
+    def _tokenizer_copy(self) -> Any:
+        # A call with padding or truncation changes a tokenizer, under the threads that use it.
+        return copy.deepcopy(self.loaded.text_tokenizer().backend)
+
+    def get_metrics(self) -> list[Metric]:
+        """Return the counts since loading, as `LLM.get_metrics` does."""
+        return [metric for metric, _ in self.counters.read(self._engine.model_name, self.stats())]
 
     async def load(self, make: LoadEngine) -> None:
         """Give an `unloaded` one its engine, which is made in the engine's thread."""
@@ -294,8 +315,7 @@ class AsyncLLM:
 
     def _add(self, call: Call, delta: CompletionOutput, now: float) -> None:
         sample = call.samples[delta.index]
-        self.on_round(sample, delta, call.arrived_at, now)
-        sample.last_round_at = now
+        sample.counter.add(sample.request, delta, now)
         call.add(delta)
         if delta.finish_reason == FAILED:
             error = sample.request.error(self.loaded.target.config)
@@ -315,13 +335,6 @@ def _ready_for_threads(engine: Engine) -> Engine:
     if (tokenizer := engine.loaded.tokenizer) is not None:
         tokenizer.encode("")  # the first call may change its settings, which threads must not race
     return engine
-
-
-def _reset_if_idle(engine: Engine) -> bool:
-    if idle := engine.scheduler.idle:
-        engine.settle()
-        engine.drop_prefixes()
-    return idle
 
 
 def _warm_up(engine: Engine) -> None:

@@ -1,11 +1,15 @@
 """One call's requests: checked together, run together, and cancelled together."""
 
+import time
+import weakref
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence, Sized
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from eaglejax.engine.counters import Counters, SampleCounter
 from eaglejax.engine.engine import Engine
 from eaglejax.engine.outputs import FAILED, CompletionOutput, RequestOutput
 from eaglejax.engine.params import SamplingParams
@@ -20,10 +24,16 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 class Batch:
     """The requests of one blocking call. The calling thread steps the engine for them."""
 
-    def __init__(self, engine: Engine, prompts: Sequence[Prompt], params: Params) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        prompts: Sequence[Prompt],
+        params: Params,
+        counters: Counters | None = None,
+    ) -> None:
         """Check all the requests, so that a bad one raises before any is queued."""
         each = params_for_each(engine.loaded.default_params if params is None else params, prompts)
-        self._engine, self._prompts = engine, prompts
+        self._engine, self._prompts, self._counters = engine, prompts, counters or Counters()
         self._samples: list[list[Request]] = []
         checked: dict[int, CheckedParams] = {}  # by identity: `allowed_token_ids` may be long
         for index, (prompt, its_params) in enumerate(zip(prompts, each, strict=True)):
@@ -68,12 +78,16 @@ class Batch:
         """Queue the requests, and give the queue that their rounds go to. Leaving cancels them."""
         unread: deque[CompletionOutput] = deque()
 
-        def keep(delta: CompletionOutput) -> None:
+        def keep(request: Request, counter: SampleCounter, delta: CompletionOutput) -> None:
+            counter.add(request, delta, time.monotonic())
             if delta.finish_reason or not last_only:
                 unread.append(delta)
 
+        arrived_at = time.monotonic()
         for request in self.requests:
-            request.on_round = keep
+            # Weakly, or each request would wait for a full garbage collection.
+            counter = SampleCounter(self._counters, arrived_at)
+            request.on_round = partial(keep, weakref.proxy(request), counter)
         try:
             self._engine.submit(self.requests)
             yield unread
@@ -106,7 +120,7 @@ def params_for_each(params: Params, prompts: Sized) -> Sequence[Any]:
 
 
 def request_output(
-    prompt: Prompt, first: Request, outputs: list[CompletionOutput]
+    prompt: Prompt, first: Request, outputs: list[CompletionOutput], request_id: str = ""
 ) -> RequestOutput:
     """Put a prompt's outputs together with what its `first` sample learnt of the prompt."""
     return RequestOutput(
@@ -115,6 +129,7 @@ def request_output(
         outputs=outputs,
         num_cached_tokens=first.cached_tokens or 0,
         prompt_logprobs=first.prompt_logprobs,
+        request_id=request_id,
     )
 
 

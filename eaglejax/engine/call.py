@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 
+from eaglejax.engine.counters import Counters, SampleCounter
 from eaglejax.engine.outputs import CompletionOutput, extend
 from eaglejax.engine.prompts import Prompt
 from eaglejax.engine.request import Request
@@ -12,10 +13,10 @@ from eaglejax.engine.request import Request
 class Sample:
     """The event loop's own copy of a request's output: the engine's thread edits the original."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, counter: SampleCounter) -> None:
         self.request = request  # for reading only
         self.output = request.blank_output(request.output.index)
-        self.last_round_at = 0.0
+        self.counter = counter
 
     @property
     def drafted(self) -> int:
@@ -42,8 +43,9 @@ class Call:
     def unfinished(self) -> list[Sample]:
         return [sample for sample in self.samples if sample.output.finish_reason is None]
 
-    def begin(self, prompt: Prompt, requests: Sequence[Request]) -> None:
-        self.prompt, self.samples = prompt, list(map(Sample, requests))
+    def begin(self, prompt: Prompt, requests: Sequence[Request], counters: Counters) -> None:
+        self.prompt = prompt
+        self.samples = [Sample(each, SampleCounter(counters, self.arrived_at)) for each in requests]
 
     def add(self, delta: CompletionOutput) -> None:
         unread = self._unread.setdefault(delta.index, delta)

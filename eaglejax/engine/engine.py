@@ -57,6 +57,7 @@ class EngineStats(NamedTuple):
     kv_cache_usage: float  # of the fullest page table. Cached pages that no request holds are free
     kv_cache_tokens: int  # the slots of the full table that requests hold
     programs: int  # compiled or loaded so far
+    most_drafts: int  # in one tree
 
 
 class Engine:
@@ -68,6 +69,7 @@ class Engine:
     def __init__(self, loaded: LoadedModels, args: EngineArgs) -> None:
         check_32_bits()
         config, self.loaded = loaded.target.config, loaded
+        self.model_name = str(args.model)
         self.grammars = Grammars(loaded.tokenizer, config.vocab_size, config.eos_token_ids)
         with without_mesh():
             models, trees = loaded.models, loaded.trees
@@ -113,6 +115,7 @@ class Engine:
             kv_cache_usage=max(n / pages for n, (_, pages) in zip(used, tables, strict=True)),
             kv_cache_tokens=used[0] * scheduler.capacity.page_size,
             programs=len(self.runner.programs),
+            most_drafts=self.runner.settings.largest.size - 1,
         )
 
     @property
@@ -227,11 +230,22 @@ class Engine:
             del old  # the new pools need its room
             self._restart()
 
+    def reset_prefix_cache(self, reset_running_requests: bool) -> bool:
+        """Empty the prefix cache, unless a request is unfinished and may not be preempted."""
+        with self._lock:
+            self.check_open()
+            if not reset_running_requests and not all(r.finished for r in self.scheduler.requests):
+                return False
+            self.drop_prefixes()
+            self.scheduler.drop_cancelled()
+            return True
+
     def drop_prefixes(self) -> None:
-        """Empty the prefix cache."""
+        """Empty the prefix cache. Unfinished requests keep their tokens, and recompute their KV."""
         with self._lock:
             self.check_open()
             self._interrupted = True
+            self.runner.free_pools()  # after any step in flight
             self._restart()
 
     def _restart(self) -> None:

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import count
 from typing import Any, Self
 
 from eaglejax.checkpoint.hub import ModelName
 from eaglejax.draft.registry import AnyHead
 from eaglejax.engine.args import EngineArgs, takes_arguments_of
 from eaglejax.engine.batch import Batch, Params, params_for_each
+from eaglejax.engine.counters import Counters
 from eaglejax.engine.engine import Engine
 from eaglejax.engine.loading import LoadedModels
 from eaglejax.engine.outputs import CompletionOutput, RequestOutput
@@ -20,8 +22,11 @@ from eaglejax.engine.prompts import (
     read_any,
     read_chat,
     read_prompt,
+    template_options,
 )
-from eaglejax.errors import AnswerError, EaglejaxError, error_context
+from eaglejax.engine.unsupported import refuses_other_arguments
+from eaglejax.errors import AnswerError, EaglejaxError, check_flag, error_context
+from eaglejax.metrics import Metric
 from eaglejax.models.target import Target
 from eaglejax.progress import muted_once_started
 from eaglejax.tokenizer.chat_template import Tool
@@ -37,6 +42,7 @@ class LLM:
     @takes_arguments_of(EngineArgs)
     def __init__(self, model: ModelName, *args: Any, **kwargs: Any) -> None:
         self._engine = Engine.from_args(EngineArgs(model, *args, **kwargs))
+        self._counters, self._request_ids = Counters(), count()
 
     def __enter__(self) -> Self:
         self._engine.check_open()
@@ -45,6 +51,7 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    @refuses_other_arguments
     def generate(
         self,
         prompts: str | Mapping[str, Any] | Sequence[str | Mapping[str, Any]],
@@ -56,6 +63,7 @@ class LLM:
         listed = prompts if isinstance(prompts, list | tuple) else [prompts]
         return self._answer(partial(read_prompt, self._loaded), listed, sampling_params, use_tqdm)
 
+    @refuses_other_arguments
     def chat(
         self,
         messages: Conversation | Sequence[Conversation],
@@ -64,12 +72,26 @@ class LLM:
         *,
         tools: Sequence[Tool] | None = None,
         use_tqdm: bool = True,
+        chat_template: str | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool | None = None,
     ) -> list[RequestOutput]:
-        """Answer a conversation, or each of a list of them."""
+        """Answer a conversation, or each of a list of them.
+
+        `chat_template` is Jinja text to use in place of the model's. By default the prompt opens a
+        new assistant turn; with `continue_final_message`, the answer carries on the last message.
+        """
+        options = template_options(
+            chat_template_kwargs,
+            chat_template=chat_template,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+        )
         listed: Any = [messages] if is_conversation(messages) else messages
-        read = partial(read_chat, self._loaded, template_kwargs=chat_template_kwargs, tools=tools)
+        read = partial(read_chat, self._loaded, template_kwargs=options, tools=tools)
         return self._answer(read, listed, sampling_params, use_tqdm)
 
+    @refuses_other_arguments
     def stream(
         self,
         prompt: str | Mapping[str, Any] | Conversation,
@@ -83,7 +105,26 @@ class LLM:
             raise EaglejaxError("stream does not report prompt_logprobs: use generate")
         context = context_for(sampling_params, self._engine.capacity.longest)
         read = read_any(self._loaded, prompt, chat_template_kwargs, context, tools)
-        return muted_once_started(Batch(self._engine, [read], sampling_params).rounds())
+        batch = Batch(self._engine, [read], sampling_params, self._counters)
+        return muted_once_started(batch.rounds())
+
+    def get_tokenizer(self) -> Any:
+        """Return the model's Transformers tokenizer: the one that this `LLM` uses."""
+        return self._loaded.text_tokenizer().backend
+
+    def get_metrics(self) -> list[Metric]:
+        """Return the counts of tokens, drafts and latencies since loading, under vLLM's names."""
+        described = self._counters.read(self._engine.model_name, self._engine.stats())
+        return [metric for metric, _ in described]
+
+    @refuses_other_arguments
+    def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
+        """Empty the prefix cache, and return whether that was done.
+
+        It is not while a request is unfinished, unless `reset_running_requests` lets it preempt.
+        """
+        check_flag("reset_running_requests", reset_running_requests)
+        return self._engine.reset_prefix_cache(reset_running_requests)
 
     def warm_up(self) -> None:
         """Compile every shape now, so that no request has to."""
@@ -120,7 +161,9 @@ class LLM:
                 prompts.append(read(inputs[index], context=context_for(its_params, longest)))
         results: list[RequestOutput] = []
         try:
-            results += Batch(self._engine, prompts, params).results(use_tqdm)
+            for result in Batch(self._engine, prompts, params, self._counters).results(use_tqdm):
+                result.request_id = str(next(self._request_ids))
+                results.append(result)
         except AnswerError as error:
             error.results = results  # the other answers are whole
             raise

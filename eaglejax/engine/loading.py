@@ -137,7 +137,8 @@ def load_models(args: EngineArgs) -> LoadedModels:
     check_draft_size(config, args.tensor_parallel_size)
     with without_mesh(), reported(f"loading {args.model}"), ExitStack() as on_failure:
         reading_there = on_failure.enter_context(ExitStack())
-        source, named = _find_models(find_source(args.model, args.revision), config)
+        given = find_source(args.model, args.revision, args.hub_cache)
+        source, named = _find_models(given, config, args.hub_cache)
         source = source.overriding(args.override_generation_config)
         # Whatever the small files can refuse is refused before the weights are downloaded.
         defaults = sampling_defaults(source.generation_settings())
@@ -229,18 +230,18 @@ def _read_head(
 
 
 def _find_models(
-    given: Source, config: SpeculativeConfig | None
+    given: Source, config: SpeculativeConfig | None, cache_dir: str | None
 ) -> tuple[Source, Repository | None]:
     """Find the target, and the head if one is named. The Hub is asked once about each."""
     head_name = config.model if config else None
     if (target_name := named_target(given.folder)) is None:
-        return given, None if head_name is None else find_repository(head_name)
+        return given, None if head_name is None else find_repository(head_name, cache_dir=cache_dir)
     if head_name is not None:
         raise EaglejaxError(f"{given} is a head already: leave out speculative_config's model")
     with error_context(
         "the head's target (pass another as `model`, and the head in speculative_config)"
     ):
-        target = find_source(target_name)
+        target = find_source(target_name, cache_dir=cache_dir)
     return target, given.base if _takes_head(config) else None
 
 

@@ -41,6 +41,7 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     num_cached_tokens: int  # prompt tokens that the prefix cache spared the target
     prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+    request_id: str = field(default="", compare=False)
 
     @property
     def finished(self) -> bool:

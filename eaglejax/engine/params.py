@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
+from eaglejax.engine.unsupported import refuses_other_arguments
 from eaglejax.errors import (
     SAMPLING_CHECKS,
     EaglejaxError,
@@ -124,6 +125,9 @@ class SamplingParams:
                 f"bad_words may have at most {MAX_BAD_WORD_TOKENS} tokens, and "
                 f"{MAX_BAD_WORD_CHARACTERS} characters"
             )
+
+
+SamplingParams.__init__ = refuses_other_arguments(SamplingParams.__init__)  # type: ignore[method-assign]
 
 
 def with_defaults(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> SamplingParams:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from eaglejax.engine.loading import LoadedModels
-from eaglejax.errors import EaglejaxError, short_repr, unknown_name
+from eaglejax.errors import EaglejaxError, check_flag, short_repr, unknown_name
 from eaglejax.tokenizer.chat_template import Message, Tool
 from eaglejax.tokenizer.control_tokens import unescaped
 from eaglejax.utils.record_settings import check_tools_once
@@ -71,15 +71,33 @@ def read_chat(
     tools: Sequence[Tool] | None = None,
 ) -> Prompt:
     """Render a conversation with the model's chat template, and tokenise it."""
+    options = template_options(template_kwargs)
+    check_tools_once({"tools": tools, "chat_template_kwargs": template_kwargs})
+    tokenizer = loaded.text_tokenizer()
+    options |= {"tools": tools} if tools not in (None, []) else {}
+    escaped = tokenizer.escape_chat(messages, options, _context(loaded, context))
+    return Prompt(tokenizer.encode_chat(escaped, options), unescaped(escaped))
+
+
+def template_options(template_kwargs: Mapping[str, Any] | None, **named: Any) -> dict[str, Any]:
+    """Join `chat_template_kwargs` with the options that have arguments of their own."""
     if not isinstance(template_kwargs, Mapping | None):
         raise EaglejaxError(
             f"chat_template_kwargs must be a dict, not {short_repr(template_kwargs)}"
         )
-    check_tools_once({"tools": tools, "chat_template_kwargs": template_kwargs})
-    tokenizer = loaded.text_tokenizer()
-    options = {**(template_kwargs or {}), **({"tools": tools} if tools not in (None, []) else {})}
-    escaped = tokenizer.escape_chat(messages, options, _context(loaded, context))
-    return Prompt(tokenizer.encode_chat(escaped, options), unescaped(escaped))
+    options = dict(template_kwargs or {})
+    for name, value in named.items():
+        if value is None:
+            continue
+        if name != "chat_template":
+            check_flag(name, value)
+        elif not isinstance(value, str) or not value:
+            raise EaglejaxError(f"chat_template must be Jinja text, not {short_repr(value)}")
+        if options.setdefault(name, value) != value:
+            raise EaglejaxError(f"{name} is given twice, once in chat_template_kwargs: keep one")
+    if options.get("add_generation_prompt") and options.get("continue_final_message"):
+        raise EaglejaxError("add_generation_prompt and continue_final_message cannot both be true")
+    return options
 
 
 def read_any(

@@ -164,8 +164,8 @@ def scheduler_load(calls: Calls) -> Any:
         max_total_num_tokens=capacity.pool_tokens,
         token_usage=stats.kv_cache_usage,
         utilization=stats.kv_cache_usage,
-        gen_throughput=calls.metrics.tokens_per_second,
-        cache_hit_rate=calls.metrics.cache_hit_rate,
+        gen_throughput=calls.metrics.counters.tokens_per_second,
+        cache_hit_rate=calls.metrics.counters.cache_hit_rate,
         max_running_requests=capacity.sequences,
         # An upper bound: a prompt is looked up in the prefix cache only on admission.
         num_waiting_uncached_tokens=sum(

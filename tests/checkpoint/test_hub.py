@@ -15,6 +15,7 @@ from eaglejax.checkpoint.hub import model_folder
 from eaglejax.checkpoint.load import load_target
 from eaglejax.engine.args import EngineArgs
 from eaglejax.engine.loading import load_models
+from tests.goldens import golden
 from tests.models.folders import llama, refused
 
 SMALL = {"config.json": "{}", "tokenizer.json": "", "chat_template.jinja": ""}
@@ -45,9 +46,11 @@ class FakeHub:
             raise errors.RevisionNotFoundError.__new__(errors.RevisionNotFoundError)
         return self.names.get((name, revision), revision)
 
-    def _write(self, commit, file):
+    def _write(self, commit, file, cache_dir):
         content = self.commits[commit][file]
-        (path := self.cache / commit / file).parent.mkdir(parents=True, exist_ok=True)
+        (path := Path(cache_dir or self.cache, commit, file)).parent.mkdir(
+            parents=True, exist_ok=True
+        )
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         return str(path)
 
@@ -56,17 +59,19 @@ class FakeHub:
         siblings = [SimpleNamespace(rfilename=file) for file in self.commits[commit]]
         return SimpleNamespace(sha=commit, siblings=siblings)
 
-    def hf_hub_download(self, name, file, revision):
+    def hf_hub_download(self, name, file, revision, cache_dir):
         self.cached_names[name, revision] = commit = self._commit("file", name, revision)
-        return self._write(commit, file)
+        return self._write(commit, file, cache_dir)
 
-    def snapshot_download(self, name, revision, allow_patterns):
+    def snapshot_download(self, name, revision, cache_dir, allow_patterns):
         commit = self._commit("files", name, revision)
         for file in allow_patterns:
-            self._write(commit, file)
+            self._write(commit, file, cache_dir)
 
-    def try_to_load_from_cache(self, name, file, revision):
-        path = self.cache / self.cached_names.get((name, revision), "absent") / file
+    def try_to_load_from_cache(self, name, file, revision, cache_dir):
+        path = Path(
+            cache_dir or self.cache, self.cached_names.get((name, revision), "absent"), file
+        )
         return str(path) if path.exists() else None
 
 
@@ -236,3 +241,19 @@ def test_an_unsupported_model_costs_no_weights(fake):
 def test_a_path_is_never_taken_for_a_hub_name(fake, model, cause):
     with refused(cause):
         model_folder(model)
+
+
+def test_download_dir_holds_the_target_and_the_head_and_serves_them_offline(fake, tmp_path):
+    for name, folder in {
+        "a/target": golden().target_folder,
+        "a/head": golden().folder / "head",
+    }.items():
+        fake.publish({file.name: file.read_bytes() for file in folder.iterdir()}, name)
+    args = EngineArgs("a/target", {"model": "a/head"}, download_dir=tmp_path / "own")
+    assert load_models(args).head is not None
+    assert len(list((tmp_path / "own").glob("*/config.json"))) == 2
+    assert not fake.cache.exists()
+    fake.failure = ConnectionError("offline")
+    assert load_models(args).head is not None
+    with refused("download_dir is a folder"):
+        EngineArgs(download_dir=3)

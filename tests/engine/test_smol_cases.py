@@ -4,11 +4,13 @@ The quick tests hand the engine's requests the known answer. The exhaustive ones
 """
 
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 
 from eaglejax import LLM, EaglejaxError, SamplingParams
 from eaglejax.checkpoint.load import read_target_config
+from eaglejax.engine.bans import read_bans
 from eaglejax.engine.loading import LoadedModels
 from eaglejax.engine.prompts import read_chat, read_prompt
 from eaglejax.engine.request import RequestRules
@@ -128,3 +130,36 @@ def test_the_model_with_stop_strings_and_extreme_numbers(drafter):
         cold = [SamplingParams(temperature=t, max_tokens=1, seed=0) for t in (1e-38, 1e-40)]
         for result in llm.generate(["My favourite animal is the"] * 2, cold):
             assert result.outputs[0].token_ids == [17032]
+
+
+@pytest.mark.parametrize("each_round", [1, 8])
+@pytest.mark.parametrize(
+    ("settings", "text"),
+    [
+        ({"stop": ["ran"], "include_stop_str_in_output": True}, "The capital of Fran"),
+        ({"stop": ["of Fr"], "include_stop_str_in_output": True}, "The capital of Fr"),
+        ({"stop_token_ids": [282], "include_stop_str_in_output": True}, "The capital of"),
+        ({"include_stop_str_in_output": True}, smol.TEXT),
+        ({"skip_special_tokens": False}, smol.TEXT),
+        ({"skip_special_tokens": False, "ignore_eos": True}, smol.TEXT + "<|im_end|>"),
+        ({"skip_special_tokens": False, "ignore_eos": True, "stop": "_end"}, smol.TEXT + "<|im"),
+        (
+            {"skip_special_tokens": False, "include_stop_str_in_output": True},
+            smol.TEXT + "<|im_end|>",
+        ),
+    ],
+)
+def test_stops_and_special_tokens_are_shown_on_request(pair, settings, text, each_round):
+    params = replace(GREEDY, max_tokens=len(smol.ANSWER), **settings)
+    output, streamed = answered(pair, smol.ANSWER, params, each_round)
+    assert (output.text, streamed) == (text, text)
+
+
+def test_a_bad_word_is_spelt_with_and_without_a_space_and_with_no_first_token(pair):
+    words = [" Paris", "Eiffel Tower", "\n"]
+    bans = read_bans(replace(GREEDY, bad_words=words), PADDED_SIZE, pair.tokenizer)
+    ends = [place + 1 for place, distance in enumerate(bans.distances) if distance == 0]
+    spelt = [bans.word_tokens[start:end] for start, end in pairwise([0, *ends])]
+    assert pair.tokenizer.backend.batch_decode(spelt) == [
+        *("Paris", " Paris", "Eiffel Tower", " Eiffel Tower", "\n", " \n")
+    ]
