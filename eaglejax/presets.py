@@ -36,7 +36,7 @@ _Loader.add_implicit_resolver(
 
 @dataclass(frozen=True)
 class ConfigFile:
-    arguments: dict[str, Any]  # of `LLM`
+    arguments: dict[str, Any]  # of `LLM`, and the flags of `eaglejax serve`
     shapes: dict[str, dict[str, Any]]  # the `config.json` of "target" and of "head", if given
 
 
@@ -59,11 +59,12 @@ def read_config(name: str) -> ConfigFile:
     values = _parse(path)
     if not isinstance(values, dict):
         raise EaglejaxError(f"{path} must hold settings by name, such as `model: NAME`")
-    # A setting left blank takes its default, but a null `speculative_config` means plain decoding.
+    # A setting left blank takes its default, but a null `speculative_config` means plain decoding,
+    # and a blank `api_key` is kept so that it is refused: the default is to need no key.
     arguments = {
         key: value
         for key, value in _normalise_keys(values, path).items()
-        if value is not None or key == "speculative_config"
+        if value is not None or key in ("speculative_config", "api_key")
     }
     if isinstance(arguments.get("speculative_config"), dict):
         arguments["speculative_config"] = _normalise_keys(arguments["speculative_config"], path)

@@ -1,6 +1,7 @@
-"""The groups of flags that commands share: the model's, sampling's and structured output's."""
+"""The groups of flags that commands share: the model's, sampling's and the server's."""
 
 import inspect
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, fields, is_dataclass, make_dataclass, replace
 from functools import partial, wraps
@@ -15,6 +16,7 @@ from eaglejax.engine.params import SamplingParams, with_defaults
 from eaglejax.errors import EaglejaxError, check_names
 from eaglejax.grammar.params import StructuredOutputsParams
 from eaglejax.presets import DEFAULT_MODEL, preset_names, read_config
+from eaglejax.serve.options import API_KEY_VARIABLE, ServerOptions
 from eaglejax.utils.keys import RepeatedKeyError, parse_json
 from eaglejax.utils.textfiles import read_text
 
@@ -35,6 +37,8 @@ Config = Annotated[
 ]
 _ENGINE_FIELDS = {field.name: field for field in fields(EngineArgs)}
 _sampling, _structured = partial(option, "Sampling"), partial(option, "Structured output")
+_server, _http = partial(option, "Server"), partial(option, "OpenAI's API")
+_security = partial(option, "Security")
 
 
 def engine_option(name: str, **settings: Any) -> Any:
@@ -66,9 +70,7 @@ class ModelFlags(_EngineFlags):
 
     def arguments(self) -> dict[str, Any]:
         """Return `LLM`'s arguments: the config file's, overridden by the flags."""
-        stored = read_config(self.config).arguments if self.config is not None else {}
-        known = [field.name for field in fields(self) if field.name != "config"]
-        check_names(f"setting in {self.config}:", stored, known)
+        stored = _stored(self.config, _EngineFlags)
         arguments = {"model": DEFAULT_MODEL} | stored | _given(self)
         arguments.pop("config", None)
         if self.model in preset_names() and not Path(self.model).exists():
@@ -97,6 +99,55 @@ class ModelFlags(_EngineFlags):
 
         args = replace(EngineArgs(**self.arguments()), speculative_config=None, quantization=None)
         return load_models(args).target
+
+
+def _with_default(help_text: str, name: str) -> Any:
+    return _server(f"{help_text}  [default: {getattr(ServerOptions, name)}]")
+
+
+@dataclass(frozen=True)
+class ServerFlags:
+    """The flags of `eaglejax serve`. A config file may hold them, and other commands skip them."""
+
+    host: Annotated[str | None, _with_default("The address to listen on.", "host")] = None
+    port: Annotated[int | None, _with_default("The gRPC port; 0 picks a free one.", "port")] = None
+    metrics_port: Annotated[int | None, _server("Serve only metrics and health here.")] = None
+    served_model_name: Annotated[str | None, _server("What clients call the model.")] = None
+    max_queue: Annotated[
+        int | None, _with_default("Samples that may be open beyond --max-num-seqs.", "max_queue")
+    ] = None
+    drain_seconds: Annotated[
+        float | None, _with_default("How long open calls get after SIGTERM.", "drain_seconds")
+    ] = None
+    log_level: Annotated[
+        str | None, _with_default("debug, info, warning or error.", "log_level")
+    ] = None
+    http_port: Annotated[int | None, _http("Serve it on this port.")] = None
+    tool_call_parser: Annotated[str | None, _http("How the model writes tool calls.")] = None
+    reasoning_parser: Annotated[str | None, _http("How the model writes its reasoning.")] = None
+    api_key: Annotated[
+        str | None, _security(f"Require this bearer token. Or set {API_KEY_VARIABLE}.")
+    ] = None
+    allow_unauthenticated: Annotated[
+        bool | None, _security("Listen beyond loopback with no key.")
+    ] = None
+    ssl_certfile: Annotated[str | None, _security("A PEM chain, for TLS.", metavar="FILE")] = None
+    ssl_keyfile: Annotated[str | None, _security("Its PEM key.", metavar="FILE")] = None
+
+    def options(self, model_flags: ModelFlags) -> ServerOptions:
+        """Return the config file's settings, overridden by the environment's key and the flags."""
+        stored = _stored(model_flags.config, ServerFlags)
+        for field in fields(self):
+            if get_args(field.type)[0] == str | None and field.name in stored:
+                _check_text(f"{field.name} in {model_flags.config}", stored[field.name])
+        # Read here, since typer takes an empty variable as unset, and no key would be required.
+        if (key := os.environ.get(API_KEY_VARIABLE)) is not None:
+            stored["api_key"] = key
+        settings = stored | _given(self)
+        for name in settings.keys() & {"ssl_certfile", "ssl_keyfile"}:
+            settings[name] = Path(os.path.expanduser(settings[name]))
+        name = settings.pop("served_model_name", None) or str(model_flags.arguments()["model"])
+        return ServerOptions(name, **settings)
 
 
 @dataclass(frozen=True)
@@ -182,6 +233,20 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     grouped.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
     grouped.__annotations__ = {each.name: each.annotation for each in flat}
     return grouped
+
+
+def _stored(config: str | None, group: Any) -> dict[str, Any]:
+    """Return the settings in a config file that belong to this group of flags."""
+    stored = read_config(config).arguments if config is not None else {}
+    known = [field.name for field in fields(_EngineFlags) + fields(ServerFlags)]
+    check_names(f"setting in {config}:", stored, known)
+    return {field.name: stored[field.name] for field in fields(group) if field.name in stored}
+
+
+def _check_text(name: str, value: object) -> None:
+    """Refuse what YAML read as another type, since 010 or 1.10 cannot be spelt again."""
+    if not isinstance(value, str):  # it may be the key, so it is not quoted
+        raise EaglejaxError(f"{name} must be text: give it one value, in quotes")
 
 
 def _given(flags: Any) -> dict[str, Any]:

@@ -4,8 +4,9 @@ import json
 import logging
 import re
 import sys
-from collections.abc import Generator, Sequence
-from contextlib import closing
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
+from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
@@ -64,6 +65,15 @@ def percentages(shares: Sequence[float]) -> str:
     return " ".join(f"{share:.0%}" for share in shares)
 
 
+class Timestamped(logging.Formatter):
+    """Begins a record with its time and level. Later lines are indented, so none passes for one."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created).astimezone()
+        text = "\n  ".join(super().format(record).splitlines())
+        return f"{time.isoformat(timespec='milliseconds')} {record.levelname} {text}"
+
+
 class Notes(logging.Handler):
     """Prints the library's log on standard error, when it cannot be in the way.
 
@@ -77,7 +87,7 @@ class Notes(logging.Handler):
         self._is_holding = True
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._held.append(inert(record.getMessage()))
+        self._held.append(inert(self.format(record)))
         is_reminder = getattr(record, "seconds", 0)  # a long wait must not be silent
         if not is_muted() and (is_reminder or not self._is_holding):
             self._print_held()
@@ -85,9 +95,20 @@ class Notes(logging.Handler):
     def listen(self) -> None:
         """Start to collect the log, and hold it until `show`."""
         logger = logging.getLogger("eaglejax")
-        logger.setLevel(logging.INFO)
+        logger.setLevel(self.level or logging.INFO)
         logger.addHandler(self)
         self._held, self._is_holding = [], True
+
+    @contextmanager
+    def as_server_log(self, level: str) -> Iterator[None]:
+        """Within the block, give lines a timestamp, and drop those below `level`."""
+        self.setLevel(level.upper())
+        self.setFormatter(Timestamped())
+        try:
+            yield
+        finally:
+            self.setLevel(logging.NOTSET)
+            self.setFormatter(None)
 
     def show(self) -> None:
         """Print the lines held so far, and later ones as they come."""

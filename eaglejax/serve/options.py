@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from eaglejax.engine.params import MAX_BIASES, MAX_STOP_IDS, SamplingParams, stop_strings
-from eaglejax.errors import EaglejaxError, check_integer, check_number
+from eaglejax.errors import EaglejaxError, check_flag, check_integer, check_names, check_number
 
 API_KEY_VARIABLE = "EAGLEJAX_API_KEY"
+LOG_LEVELS = ("debug", "info", "warning", "error")
 
 MAX_MESSAGE_BYTES = 4 * 2**20
 MAX_HEADER_BYTES = 64 * 2**10
@@ -35,6 +36,7 @@ class ServerOptions:
     ssl_certfile: Path | None = None
     ssl_keyfile: Path | None = None
     max_queue: int = 1024  # samples that may be open, beyond those that fit in the batch
+    log_level: str = "info"  # the command applies it
     drain_seconds: float = 30
     # The wait for an HTTP request's headers, and again for its body. Balancers keep an idle
     # connection for 60 seconds, and must be the ones to close it.
@@ -52,6 +54,8 @@ class ServerOptions:
             raise EaglejaxError("--tool-call-parser and --reasoning-parser need --http-port")
         check_integer("max_queue", self.max_queue, 0)
         check_number("drain_seconds", self.drain_seconds, 0)
+        check_names("log_level", [self.log_level.lower()], LOG_LEVELS)
+        check_flag("allow_unauthenticated", self.allow_unauthenticated)
         if self.api_key is not None:
             check_api_key(self.api_key)
             if self.allow_unauthenticated:
