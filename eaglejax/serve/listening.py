@@ -15,6 +15,7 @@ import grpc
 
 from eaglejax.errors import EaglejaxError, one_line
 from eaglejax.serve.options import API_KEY_VARIABLE, MAX_MESSAGE_BYTES, ServerOptions
+from eaglejax.serve.request_log import LogEntry, grpc_client, logged
 
 TRANSPORT = {
     "grpc.so_reuseport": 0,  # or a second server would silently share the port
@@ -100,7 +101,8 @@ class BearerToken(grpc.aio.ServerInterceptor):
 
 
 async def _reject(messages: Any, context: Any) -> None:
-    await context.abort(grpc.StatusCode.UNAUTHENTICATED, SEND_THE_KEY)
+    with logged(LogEntry(grpc_client(context), "gRPC", "-", "UNAUTHENTICATED")):
+        await context.abort(grpc.StatusCode.UNAUTHENTICATED, SEND_THE_KEY)
 
 
 def has_token(header: str, token: str) -> bool:

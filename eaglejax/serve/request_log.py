@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Any
+from urllib.parse import unquote
 
 from eaglejax.engine.call import Call
 
@@ -19,7 +21,7 @@ class LogEntry:
     client: str
     method: str
     route: str  # as the server declares it: the path that a client sent could hold anything
-    status: str = "CANCELLED"
+    status: str
     level: int = logging.INFO
     prompt_tokens: int = 0
     completion_tokens: int = 0
@@ -42,6 +44,11 @@ def logged(entry: LogEntry) -> Iterator[LogEntry]:
             line += f" prompt_tokens={entry.prompt_tokens}"
             line += f" completion_tokens={entry.completion_tokens}"
         log.log(entry.level, "%s", line)
+
+
+def grpc_client(context: Any) -> str:
+    """Return the peer's address, which gRPC gives as a URI such as `ipv4:127.0.0.1:5000`."""
+    return unquote(context.peer().partition(":")[2]) or "-"
 
 
 def count_tokens(call: Call) -> None:

@@ -1,6 +1,7 @@
 """Adapting a service to gRPC: its methods take a message, and return messages or raise an error."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import aclosing
 from typing import Any
@@ -17,8 +18,10 @@ from eaglejax.errors import (
     NonFiniteError,
     one_line,
 )
+from eaglejax.serve.request_log import LogEntry, grpc_client, logged
 
 MAX_DETAILS = 500  # characters: a client drops a status whose text is too long
+POLLED_METHODS = ("HealthCheck", "GetLoads", "GetServerInfo")  # logged only at the debug level
 
 
 class RpcError(Exception):
@@ -83,8 +86,8 @@ def _handler(method: Any, handle: Callable[[Any], Any], write_seconds: float) ->
                     raise RpcError(StatusCode.CANCELLED, "the client stopped reading") from None
 
     if method.server_streaming:
-        return grpc.unary_stream_rpc_method_handler(_with_status(streaming))
-    return grpc.unary_unary_rpc_method_handler(_with_status(unary))
+        return grpc.unary_stream_rpc_method_handler(_with_status(method, streaming))
+    return grpc.unary_unary_rpc_method_handler(_with_status(method, unary))
 
 
 def status_of(error: Exception) -> StatusCode:
@@ -97,14 +100,23 @@ def status_of(error: Exception) -> StatusCode:
     return StatusCode.INVALID_ARGUMENT
 
 
-def _with_status(handle: Callable[[bytes, Any], Awaitable[Any]]) -> Any:
-    """Wrap a handler so that an expected error ends the call with its gRPC status."""
+def _with_status(method: Any, handle: Callable[[bytes, Any], Awaitable[Any]]) -> Any:
+    """Wrap a handler so that an expected error ends the call with its gRPC status, and log it."""
+    route = f"/{method.containing_service.full_name}/{method.name}"
+    level = logging.DEBUG if method.name in POLLED_METHODS else logging.INFO
 
     async def handled(data: bytes, context: Any) -> Any:
-        try:
-            return await handle(data, context)
-        except (RpcError, EaglejaxError, EngineDeadError) as error:
-            code, details = status_of(error), one_line(error)[:MAX_DETAILS]
+        with logged(LogEntry(grpc_client(context), "gRPC", route, "CANCELLED", level)) as entry:
+            try:
+                response = await handle(data, context)
+                entry.status = "OK"
+                return response
+            except (RpcError, EaglejaxError, EngineDeadError) as error:
+                code, details = status_of(error), one_line(error)[:MAX_DETAILS]
+                entry.status = code.name
+            except Exception:
+                entry.status = "UNKNOWN"  # as gRPC reports a bug
+                raise
         # Abort outside `except`, so that the traceback cannot keep the call's memory alive.
         await context.abort(code, details)
 

@@ -14,7 +14,8 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from eaglejax.engine.async_llm import AsyncLLM, LoadEngine
-from eaglejax.errors import EaglejaxError, EngineDeadError
+from eaglejax.errors import EaglejaxError, EngineDeadError, check_names
+from eaglejax.replies import REASONING_PARSERS, TOOL_CALL_PARSERS
 from eaglejax.serve import v1, vllm_service
 from eaglejax.serve.calls import Calls
 from eaglejax.serve.http.app import make_app, make_monitoring_app
@@ -43,6 +44,7 @@ class Server:
     """Serves one engine over gRPC and HTTP. Make it, and call its methods, on a running loop."""
 
     def __init__(self, load: LoadEngine, options: ServerOptions) -> None:
+        _check_parsers(options)
         self._grpc, self.address = open_server(options)
         self._load, self._options = load, options
         self._llm = AsyncLLM.unloaded()
@@ -121,7 +123,12 @@ class Server:
         self._calls.start(self._llm)
         await self._set_health(health_pb2.HealthCheckResponse.SERVING)
         if self.http_url:
-            log.info("OpenAI's API at %s serves %r", self.http_url, self._options.model_name)
+            replies = self._calls.reply_format
+            log.info(
+                "OpenAI's API at %s serves %r; tool-call parser %s, reasoning parser %s",
+                *(self.http_url, self._options.model_name),
+                *(replies.tool_call_parser, replies.reasoning_parser),
+            )
         if self.metrics_url:
             log.info("metrics at %s", self.metrics_url)
         log.info("ready on %s; try: %s", self.address, self._call_to_try())
@@ -163,6 +170,14 @@ class Server:
             flags += f'-H "authorization: Bearer ${API_KEY_VARIABLE}" '
         body = f'{{{prompt}, "sampling_params": {{"max_tokens": 32}}}}'
         return f"grpcurl {flags}-d '{body}' {self.address} {v1.SERVICE.full_name}/Generate"
+
+
+def _check_parsers(options: ServerOptions) -> None:
+    """Refuse a misspelt name now, and not after the model has loaded."""
+    if options.tool_call_parser is not None:
+        check_names("--tool-call-parser", [options.tool_call_parser], list(TOOL_CALL_PARSERS))
+    if options.reasoning_parser is not None:
+        check_names("--reasoning-parser", [options.reasoning_parser], list(REASONING_PARSERS))
 
 
 async def _first_of(kept: asyncio.Task, *others: Any) -> None:
