@@ -1,6 +1,6 @@
 """Soak-test one server with many clients, some of them bad. Exits with 1 on any fault.
 
-    python -m benchmarks.soak --prompts FILE --every 2
+    python -m benchmarks.soak --prompts FILE --every 2    # over HTTP; or add --protocol grpc
 
 The pool is so small that requests must be preempted, and too few preemptions are a fault.
 Afterwards each case is decoded alone, with no speculation, to check the answers against.
@@ -10,19 +10,22 @@ import copy
 import json
 import math
 import random
+import re
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 from itertools import chain, cycle
 from pathlib import Path
+from typing import Literal
 
 import psutil
 import typer
 
 from benchmarks.server_process import ServerProcess
 from benchmarks.serving import load_prompts
-from benchmarks.soak_clients import CONSTRAINED, Case, SoakClient, Tally
+from benchmarks.soak_clients import CONSTRAINED, Case, GrpcSoakClient, Tally
+from benchmarks.soak_http import MODEL, HttpSoakClient
 from benchmarks.structured import load_tasks
 from eaglejax.cli.flags import ModelFlags, with_flag_groups
 from eaglejax.config import MAX_TREE_SIZE
@@ -38,6 +41,7 @@ PAGE_TOKENS = 16
 POOL_SEQUENCES = 8  # of average length, unless --num-blocks is given: far fewer than the clients
 PREEMPTIONS_A_MINUTE = 10  # at least
 FLAT = 0.02  # the most that memory may grow from the second quarter of the soak to the last
+REQUEST_LINE = re.compile(r"^\S+ INFO \S+ \w+ /\S+ \w+ seconds=.*\n", re.MULTILINE)
 OTHER_CONSTRAINTS = [
     ("json_object", True),
     ("regex", r"The answer is \d{1,4}, because [a-z ]{20,200}\."),
@@ -71,12 +75,13 @@ def small_pool(cases, page_tokens):
     return math.ceil(tokens / page_tokens)
 
 
-def soak(server, cases, clients, seconds):
+def soak(server, protocol, cases, clients, seconds):
     """Run the clients. Return their tally, and the server's resident bytes over time."""
-    address, memory = server.address, []
+    kinds = {"http": (HttpSoakClient, server.http_url), "grpc": (GrpcSoakClient, server.address)}
+    (client, address), memory = kinds[protocol], []
     process, until = psutil.Process(server.process.pid), time.monotonic() + seconds
     with ThreadPoolExecutor(clients) as pool:
-        runs = [pool.submit(SoakClient(address, cases, i).run, until) for i in range(clients)]
+        runs = [pool.submit(client(address, cases, i).run, until) for i in range(clients)]
         while time.monotonic() < until:
             memory.append(process.memory_info().rss)
             wait(runs, timeout=min(seconds / 20, 1))
@@ -117,16 +122,18 @@ def main(
     every: int = 1,
     minutes: float = 10,
     clients: int = 64,
+    protocol: Literal["http", "grpc"] = "http",
 ):
     loaded, args = model_flags.load()
     cases = make_cases(load_prompts(loaded, prompts, every))
     page_tokens = args.block_size or PAGE_TOKENS
     pages = args.num_blocks or small_pool(cases, page_tokens)
     settings = model_flags.arguments() | {"block_size": page_tokens, "num_blocks": pages}
-    with ServerProcess(settings) as server:
+    with ServerProcess(settings, "--http-port", 0, "--served-model-name", MODEL) as server:
         before, ready_log = server.metrics(), server.wait_for("ready on .*\n").string
-        tally, memory = soak(server, cases, clients, 60 * minutes)
-        after, logged = settled_metrics(server), server.log.removeprefix(ready_log)
+        tally, memory = soak(server, protocol, cases, clients, 60 * minutes)
+        after = settled_metrics(server)
+        logged = REQUEST_LINE.sub("", server.log.removeprefix(ready_log))
         children = psutil.Process(server.process.pid).children(recursive=True)
         server.process.terminate()
         status, left = server.process.wait(60), psutil.wait_procs(children, 10)[1]
@@ -150,12 +157,12 @@ def main(
             compiles == programs == 0
         ),
         f"flat memory: {early / 1e6:.0f} MB, then {late / 1e6:.0f} MB": late <= early * (1 + FLAT),
-        f"nothing logged: {logged[:2000]!r}": not logged,
+        f"nothing logged but requests: {logged[:2000]!r}": not logged,
         f"SIGTERM ends it cleanly: status {status}": status == 0,
         f"grammars' processes: {len(children)} when idle, {len(left)} after the end": not left,
     }
     print(
-        f"{minutes:g} minutes, {clients} clients, {len(cases)} cases: {dict(tally.calls)}; "
+        f"{minutes:g} minutes, {clients} {protocol} clients, {len(cases)} cases: {dict(tally.calls)}; "
         f"{after['vllm:generation_tokens_total']:.0f} tokens, "
         f"in a pool of {pages} pages of {page_tokens}"
     )

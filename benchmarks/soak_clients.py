@@ -1,4 +1,4 @@
-"""The soak test's clients. Each call is valid, cancelled or malformed, on either service.
+"""The soak test's clients. Each call is valid, cancelled or malformed, on either gRPC service.
 
 A fifth of each kind have a grammar. Those of the malformed calls are bad.
 """
@@ -96,6 +96,8 @@ class Tally:
 
 
 class SoakClient:
+    """Draws the calls. A subclass makes them, and returns what went wrong, if anything did."""
+
     def __init__(self, address, cases, seed):
         self._address, self._cases, self._random = address, cases, random.Random(seed)
         self._tally = Tally()
@@ -108,14 +110,18 @@ class SoakClient:
             act = self._cancelled if draw > 1 - CANCELLED else act
             self._tally.calls[kind := act.__name__.lstrip("_")] += 1
             self._tally.calls[f"{kind} with a grammar"] += case.constraint is not None
-            try:
-                surprise = act(case)
-            except grpc.RpcError as error:
-                surprise = f"{error.code().name}: {error.details()}"
-            if surprise:
+            if surprise := self._try(act, case):
                 self._tally.surprises[f"{kind}: {surprise}"] += 1
         self._channel.close()
         return self._tally
+
+
+class GrpcSoakClient(SoakClient):
+    def _try(self, act, case):
+        try:
+            return act(case)
+        except grpc.RpcError as error:
+            return f"{error.code().name}: {error.details()}"
 
     def _connect(self):
         """Open a connection that no other client shares, so that closing it really disconnects."""
