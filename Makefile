@@ -28,7 +28,7 @@ NEWEST_JAX_TESTS = tests/test_sampling.py tests/test_package.py tests/cpu/test_m
 	tests/pallas/test_mosaic.py tests/pallas/test_attention.py -k "mosaic or not test_attention.py"
 
 .PHONY: demo test test-one-device test-sharding test-exhaustive test-peft lint test-newest-jax
-.PHONY: test-speculators test-tunix test-tpu-compile test-gpu-compile compile-presets accelerator-check
+.PHONY: test-nginx test-speculators test-tunix test-tpu-compile test-gpu-compile compile-presets accelerator-check
 
 demo: .venv/.installed
 	.venv/bin/eaglejax generate --compare --color --temperature 0 --max-tokens 200 "$(DEMO_PROMPT)"
@@ -62,6 +62,10 @@ test-speculators: .venv/.dev-installed
 		speculators==0.9.0 hs-connectors==0.9.0 loguru pydantic-settings python-dotenv \
 		datasets dill httpcore httpx multiprocess pandas pyarrow xxhash
 	PYTHONPATH=.venv/speculators .venv/bin/python -m pytest -q tests/train/speculators_oracle.py
+
+# Two replicas behind nginx, with examples/nginx.conf. It needs `nginx` on PATH. CI does not run it.
+test-nginx: .venv/.dev-installed
+	.venv/bin/python -m pytest -q tests/serve/behind_nginx.py
 
 # Our rollouts in tunix itself. CI does not run it.
 test-tunix: .venv-tunix/.installed
