@@ -14,6 +14,7 @@ from eaglejax.serve.http.chat import ChatRequest, chat_completion
 from eaglejax.serve.http.completions import CompletionRequest, completion
 from eaglejax.serve.http.errors import EXPECTED_ERRORS, HttpError, error_response
 from eaglejax.serve.http.fields import AnyBody, check_model, read_body
+from eaglejax.serve.http.responses.routes import add_response_routes
 from eaglejax.serve.http.streaming import json_response
 
 
@@ -21,6 +22,7 @@ def add_routes(app: FastAPI, calls: Calls) -> None:
     _add_error_handlers(app)
     _add_model_routes(app, calls)
     _add_tokenizer_routes(app, calls)
+    add_response_routes(app, calls)
 
     @app.post("/v1/chat/completions")
     async def chat_completions(request: Request) -> Response:
