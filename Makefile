@@ -28,7 +28,8 @@ NEWEST_JAX_TESTS = tests/test_sampling.py tests/test_package.py tests/cpu/test_m
 	tests/pallas/test_mosaic.py tests/pallas/test_attention.py -k "mosaic or not test_attention.py"
 
 .PHONY: demo test test-one-device test-sharding test-exhaustive test-peft lint test-newest-jax
-.PHONY: test-nginx test-speculators test-tunix test-tpu-compile test-gpu-compile compile-presets accelerator-check
+.PHONY: test-clients test-nginx test-speculators test-tunix
+.PHONY: test-tpu-compile test-gpu-compile compile-presets accelerator-check
 
 demo: .venv/.installed
 	.venv/bin/eaglejax generate --compare --color --temperature 0 --max-tokens 200 "$(DEMO_PROMPT)"
@@ -70,6 +71,10 @@ test-nginx: .venv/.dev-installed
 # Our rollouts in tunix itself. CI does not run it.
 test-tunix: .venv-tunix/.installed
 	.venv-tunix/bin/python -m pytest -q -W ignore::DeprecationWarning tests/tunix
+
+# The HTTP API under lm-evaluation-harness and LangChain themselves. CI does not run it.
+test-clients: .venv-clients/.installed
+	.venv-clients/bin/python -m pytest -q -s tests/clients
 
 lint: .venv/.dev-installed
 	.venv/bin/ruff check .
@@ -145,6 +150,13 @@ endif
 	.venv-tunix/bin/python -m pip install -q --no-compile -e . pytest einops pandas perfetto sentencepiece
 	.venv-tunix/bin/python -m pip install -q --no-compile --no-deps \
 		google-tunix==0.1.7 qwix==0.1.10 google-metrax==0.2.4 clu tensorboardX wrapt
+	touch $@
+
+# The clients bring some sixty packages that nothing else needs.
+.venv-clients/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-clients
+	.venv-clients/bin/python -m pip install -q --no-compile -e . pytest "torch==2.13.0" \
+		accelerate "lm_eval[api]==0.4.13" langchain==1.7.1 langchain-openai==1.8.11
 	touch $@
 
 # llama.cpp is built for this CPU: ready-made builds may lack its vector instructions.
