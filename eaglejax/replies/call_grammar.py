@@ -17,7 +17,7 @@ from eaglejax.replies.arguments import kinds_of, parts
 from eaglejax.replies.families import PLAIN_LIST, Family, Form, Pairs
 from eaglejax.replies.markers import Markers
 from eaglejax.replies.tools import Function, ToolUse
-from eaglejax.tokenizer.chat_template import SHORT_ID_LENGTH
+from eaglejax.tokenizer.history import SHORT_ID_LENGTH
 
 _SYNTAX = re.compile(r"(\$[a-z]+|[~()])")
 _MEANINGS = {"~": "SPACE?", "(": "(", ")": ")?", "$id": f"/[A-Za-z0-9]{{{SHORT_ID_LENGTH}}}/"}
@@ -119,7 +119,15 @@ class _Writer:
             return self._fill(text, arguments=self._json({"type": "object"}))
         head, _, tail = text.partition("$arguments")
         opening = form.pairs.around.partition("$pairs")[0]
-        return f"{self._fill(head + opening)} {self.text_through(tail.split('~')[-1])}"
+        end = self.text_through(tail.split("~")[-1])
+        return f"{self._fill(head + opening)} {self._text_with_markers(form.pairs.string)} {end}"
+
+    def _text_with_markers(self, example: str) -> str:
+        """Any text, among the marker tokens that `example` has, each with the word after it."""
+        pieces = self._markers.split(example)
+        words = (re.split(r"\W", piece)[0] for piece in pieces[2::2])
+        markers = dict.fromkeys(map(self._literal, map(str.__add__, pieces[1::2], words)))
+        return f"(TEXT? ({' | '.join(markers)}))*" if markers else ""
 
     def _pairs(self, schema: Mapping[str, Any], pairs: Pairs) -> str | None:
         """The arguments in the family's own syntax, or None if only JSON can keep to the schema."""

@@ -17,7 +17,7 @@ from eaglejax.replies.arguments import typed
 from eaglejax.replies.families import Family, Field
 from eaglejax.replies.markers import BREAK
 from eaglejax.replies.tools import Function, ToolCall
-from eaglejax.tokenizer.chat_template import SHORT_ID_LENGTH
+from eaglejax.tokenizer.history import SHORT_ID_LENGTH
 
 _SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can escape a lone one, but UTF-8 cannot hold it
 _ARGUMENT_KEYS = ("arguments", "parameters")

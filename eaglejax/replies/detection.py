@@ -10,7 +10,7 @@ from eaglejax.replies.calls import CallReader, load_field
 from eaglejax.replies.families import PASSTHROUGH, TOOL_CALL_PARSERS, Family, Field
 from eaglejax.replies.thoughts import REASONING_PARSERS, Tags
 from eaglejax.replies.tools import ToolCall, ToolUse
-from eaglejax.tokenizer.chat_template import SHORT_ID_LENGTH
+from eaglejax.tokenizer.history import SHORT_ID_LENGTH
 from eaglejax.tokenizer.tokenizer import Tokenizer
 
 OWN = "response_template"  # in place of a parser's name, where the tokenizer's own is used

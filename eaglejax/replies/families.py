@@ -50,7 +50,8 @@ class Family:
 _NAME = f"(?P<name>{NAME})"
 _STRING = r'"(?:[^"\\\n]|\\.)*+"?'
 _OUTSIDE_STRINGS = f"|{_STRING}(*SKIP)(*FAIL)"  # after a pattern: it matches in no JSON string
-_JSON_END = r"(?<=[\]}])(?!\s*[,\]}])"
+# After a closing bracket that is in the field, and that no enclosing value continues from.
+_JSON_END = r"(?!\G)(?<=[\]}])(?!\s*[,\]}])"
 _NAMED = {"function": {"name": "{name}", "arguments": "{content}"}}
 _JSON_CALL = '{~"name":~"$name",~"arguments":~$arguments~}'
 
@@ -103,7 +104,7 @@ _GLM_PAIR = "<arg_key>$key</arg_key>~<arg_value>$value</arg_value>"
 _GLM = Family(
     fields=_tagged(
         rf"<tool_call>\s*{_NAME}(?=\s*(?:<arg_key>|</tool_call>|\{{))",
-        r"(?<=(?:</arg_value>|[\w.:/}-])\s*)</tool_call>",
+        r"</tool_call>|<arg_value>.*?(?:</arg_value>|\Z)(*SKIP)(*FAIL)",
         r"<arg_key>(?P<key>[^<]*)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>"
         r"(?=\s*(?:<arg_key>|\Z))",
     ),

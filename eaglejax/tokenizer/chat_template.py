@@ -7,25 +7,28 @@ do not know. Each question is settled by rendering a short conversation that hol
 import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
+from itertools import product
 from typing import Any
 
 from eaglejax.errors import EaglejaxError, error_context, one_line, short_repr
+from eaglejax.tokenizer import history
 from eaglejax.tokenizer.control_tokens import ControlTokens, unescaped
+from eaglejax.tokenizer.history import Turn
 
 Message = Mapping[str, Any]
 Tool = Mapping[str, Any]  # a function's JSON schema
-Turn = dict[str, Any]  # a copy of a message, as the template gets it
-
-SHORT_ID_LENGTH = 9  # of a call's id: Mistral's templates take no other
 
 _PROBE = "7305918264"  # which no template escapes
 _USER: Turn = {"role": "user", "content": "Hi"}
 _REPLY: Turn = {"role": "assistant", "content": "Hello"}
-_CALL_ID = "a" * SHORT_ID_LENGTH
+_CALL_ID = "a" * history.SHORT_ID_LENGTH
+_PROBE_ARGUMENTS = ({"n": _PROBE}, json.dumps({"n": _PROBE}))
 _SCHEMA = {"type": "object", "properties": {"n": {"type": "string", "description": "N"}}}
 _TOOL = {"type": "function", "function": {"name": "f", "description": "F", "parameters": _SCHEMA}}
 # Transformers reads these itself, and shows them to no template.
 _OWN_OPTIONS = ("chat_template", "continue_final_message")
+_IN_PLACE_OF_CONTENT = {"tool_responses", "reasoning", "reasoning_content"}
 # The kinds of part that hold text, each with the key that has it.
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 
@@ -69,7 +72,7 @@ def _normalised(message: object) -> dict[str, Any]:
         raise EaglejaxError("its 'tool_calls' must be a list")
     if calls:
         copy["tool_calls"] = [with_arguments(call, _parsed) for call in calls]
-    elif "content" not in message and "tool_responses" not in copy:
+    elif "content" not in message and not copy.keys() & _IN_PLACE_OF_CONTENT:
         raise EaglejaxError("it has no 'content'")
     if "reasoning" in copy:  # most templates know it by its older name
         copy.setdefault("reasoning_content", copy["reasoning"])
@@ -124,17 +127,8 @@ class ChatTemplate:
 
     def fit(self, messages: Sequence[Message]) -> list[Turn]:
         """Copy the messages into the form that this template reads."""
-        joined = self._fit_arguments(normalised(messages), messages)
-        in_parts = list(map(_in_parts, joined, map(text_parts, messages)))
-        if self._reads_only_parts:
-            return self._fit_roles(in_parts)
-        joined = self._fit_roles(joined)
-        if any(len(text_parts(message)) > 1 for message in messages):
-            # A template that can read parts too, as Gemma's does, joins them in its own way.
-            with suppress(EaglejaxError):
-                if self.render(list(map(_as_one_part, joined))) == self.render(joined):
-                    return self._fit_roles(in_parts)
-        return joined
+        turns = self._fit_content(messages)
+        return self._fit_calls(turns) if any("tool_calls" in turn for turn in turns) else turns
 
     def render(self, turns: list[Turn]) -> str:
         return self._apply(turns, self._options)
@@ -147,13 +141,53 @@ class ChatTemplate:
         }
         return controls.escape(self._apply(list(map(controls.mark_message, turns)), options))
 
+    def _fit_content(self, messages: Sequence[Message]) -> list[Turn]:
+        joined = self._fit_arguments(normalised(messages), messages)
+        in_parts = list(map(_in_parts, joined, map(text_parts, messages)))
+        if self._reads_only_parts:
+            return self._fit_roles(in_parts)
+        joined = self._fit_roles(joined)
+        if any(len(text_parts(message)) > 1 for message in messages):
+            # A template that can read parts too, as Gemma's does, joins them in its own way.
+            with suppress(EaglejaxError):
+                if self.render(list(map(_as_one_part, joined))) == self.render(joined):
+                    return self._fit_roles(in_parts)
+        return joined
+
+    def _fit_calls(self, turns: list[Turn]) -> list[Turn]:
+        """Reshape tool calls that the template would refuse, or leave out."""
+        if not (arguments := self._call_arguments):
+            return turns
+        if self._probe_call(arguments, ids=[_CALL_ID * 2]) is None:
+            turns = history.with_short_ids(turns)
+        if any(len(turn.get("tool_calls", ())) > 1 for turn in turns):
+            two = self._probe_call(arguments, ids=[_CALL_ID, _CALL_ID.upper()])
+            if (two or "").count(_PROBE) < 2:
+                turns = history.with_one_call_a_turn(turns)
+        return history.with_null_beside_calls(turns) if self._call_content is None else turns
+
+    @cached_property
+    def _call_content(self) -> str | None:
+        """The content of a turn with calls. DeepSeek's older templates show them only for None."""
+        for content, arguments in product(("", None), _PROBE_ARGUMENTS):
+            if _PROBE in (self._probe(_with_a_call(arguments, content)) or ""):
+                return content
+        return ""
+
+    @cached_property
+    def _call_arguments(self) -> object:
+        """Arguments in a form that the template shows, or None."""
+        return next((a for a in _PROBE_ARGUMENTS if _PROBE in (self._probe_call(a) or "")), None)
+
+    def _probe_call(self, arguments: object, ids: Sequence[str] = (_CALL_ID,)) -> str | None:
+        return self._probe(_with_a_call(arguments, self._call_content, ids))
+
     def _fit_arguments(self, turns: list[Turn], given: Sequence[Message]) -> list[Turn]:
         """Give tool calls' arguments as dicts, unless the template writes JSON text as it is."""
         if not any("tool_calls" in turn for turn in turns):
             return turns
-        parsed = {"n": _PROBE}
-        text = json.dumps(parsed)
-        from_dict, from_text = (self._probe(_with_a_call(each)) or "" for each in (parsed, text))
+        parsed, text = _PROBE_ARGUMENTS
+        from_dict, from_text = (self._probe_call(each) or "" for each in (parsed, text))
         misreads_dicts = _PROBE not in from_dict or repr(parsed) in from_dict
         if text not in from_text or not (misreads_dicts or from_dict == from_text):
             return turns
@@ -239,9 +273,12 @@ def _with_role(role: str, is_first: bool) -> list[Turn]:
     return [turn, _USER] if is_first else [_USER, _REPLY, turn, _USER]
 
 
-def _with_a_call(arguments: object) -> list[Turn]:
-    call = {"id": _CALL_ID, "type": "function", "function": {"name": "f", "arguments": arguments}}
-    return [_USER, {"role": "assistant", "content": "", "tool_calls": [call]}]
+def _with_a_call(
+    arguments: object, content: str | None = "", ids: Sequence[str] = (_CALL_ID,)
+) -> list[Turn]:
+    call = {"type": "function", "function": {"name": "f", "arguments": arguments}}
+    calls = [{"id": each, **call} for each in ids]
+    return [_USER, {"role": "assistant", "content": content, "tool_calls": calls}]
 
 
 def _as_one_part(turn: Turn) -> Turn:
