@@ -162,8 +162,8 @@ def main(
         f"grammars' processes: {len(children)} when idle, {len(left)} after the end": not left,
     }
     print(
-        f"{minutes:g} minutes, {clients} {protocol} clients, {len(cases)} cases: {dict(tally.calls)}; "
-        f"{after['vllm:generation_tokens_total']:.0f} tokens, "
+        f"{minutes:g} minutes, {clients} {protocol} clients, {len(cases)} cases: "
+        f"{dict(tally.calls)}; {after['vllm:generation_tokens_total']:.0f} tokens, "
         f"in a pool of {pages} pages of {page_tokens}"
     )
     for check, passed in checks.items():

@@ -142,16 +142,24 @@ def test_sampling_is_a_chats(client):
 def test_only_the_same_cache_salt_finds_a_cached_prompt(client):
     fields = {"input": "A prompt of some length", "max_output_tokens": 1}
     usages = [whole(client, cache_salt=salt, **fields).usage for salt in "aba"]
-    assert [usage.input_tokens_details.cached_tokens > 0 for usage in usages] == [False, False, True]
+    assert [usage.input_tokens_details.cached_tokens > 0 for usage in usages] == [
+        False,
+        False,
+        True,
+    ]
 
 
 def test_logprobs_are_a_chats(client, respond):
     chat = client.chat.completions.create(**HI, max_tokens=4, logprobs=True, top_logprobs=2)
     response = respond(max_output_tokens=4, top_logprobs=2)
-    pairs = zip(response.output[0].content[0].logprobs, chat.choices[0].logprobs.content, strict=True)
+    pairs = zip(
+        response.output[0].content[0].logprobs, chat.choices[0].logprobs.content, strict=True
+    )
     for ours, theirs in pairs:
         assert (ours.bytes, ours.logprob) == (theirs.bytes, pytest.approx(theirs.logprob, abs=1e-4))
-        assert [top.token for top in ours.top_logprobs] == [top.token for top in theirs.top_logprobs]
+        assert [top.token for top in ours.top_logprobs] == [
+            top.token for top in theirs.top_logprobs
+        ]
 
 
 def test_a_thought_is_an_item_and_its_logprobs_are_not_the_messages(respond, model):
@@ -256,7 +264,8 @@ def test_a_tool_can_be_forced(respond, choice):
 
 
 @pytest.mark.parametrize(
-    ("fields", "count"), [({}, 2), ({"parallel_tool_calls": False}, 1), ({"tool_choice": "none"}, 0)]
+    ("fields", "count"),
+    [({}, 2), ({"parallel_tool_calls": False}, 1), ({"tool_choice": "none"}, 0)],
 )
 def test_how_many_calls_are_made(client, model, fields, count):
     model.says = CALL * 2

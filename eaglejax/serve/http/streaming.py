@@ -41,7 +41,7 @@ class EventStream(Response):
     """A reply of the events that `write` sends, and then `ending`."""
 
     def __init__(
-        self, write: Callable[[Events], Awaitable[None]], ending: bytes = b"data: [DONE]\n\n"
+        self, write: Callable[[Events], Awaitable[object]], ending: bytes = b"data: [DONE]\n\n"
     ) -> None:
         super().__init__()
         self._write, self._ending = write, ending

@@ -39,7 +39,13 @@ class PageQuery(Query):
         data = [json.loads(item) for _, item in items[start : start + self.limit]]
         first, last = (data[0]["id"], data[-1]["id"]) if data else ("", "")
         more = start + self.limit < len(items)
-        return {"object": "list", "data": data, "first_id": first, "last_id": last, "has_more": more}
+        return {
+            "object": "list",
+            "data": data,
+            "first_id": first,
+            "last_id": last,
+            "has_more": more,
+        }
 
 
 def add_response_routes(app: FastAPI, calls: Calls) -> None:
