@@ -61,9 +61,7 @@ async def _generate(chat: Chat, builder: ResponseBuilder, events: Events | None)
     await _send(builder, events)
     usage = chat.usage
     async for _, reply, logprobs in chat.deltas():
-        # The thought comes first, so the message's tokens are the last ones.
-        after_thought = usage.completion_tokens - usage.reasoning_tokens
-        builder.add(reply, (logprobs or [])[-after_thought:] if after_thought else [])
+        builder.add(reply, logprobs or [], usage.completion_tokens - usage.reasoning_tokens)
         if not reply.finish_reason:
             await _send(builder, events)
     builder.finish(reply.finish_reason, _usage(usage))

@@ -1,7 +1,6 @@
 """Builds a response from a reply's deltas, with the events that describe each change."""
 
 import time
-from collections.abc import Sequence
 from typing import Any
 
 from eaglejax.replies import ReplyDelta, ToolCall
@@ -42,9 +41,11 @@ class ResponseBuilder:
         events, self._events = self._events, []
         return events
 
-    def add(self, delta: ReplyDelta, logprobs: Sequence[dict[str, Any]]) -> None:
-        """Add a delta, and the log-probabilities of those of its tokens that follow the thought."""
+    def add(self, delta: ReplyDelta, logprobs: Logprobs, answer_tokens: int) -> None:
+        """Add a delta and its log-probabilities. So far, `answer_tokens` follow the thought."""
+        # A tag of several tokens turns out to be the thought's only with the last of them.
         self._unsent_logprobs += logprobs
+        del self._unsent_logprobs[: -answer_tokens or None]
         if delta.reasoning:
             self._write("reasoning", delta.reasoning)
         if delta.content:
