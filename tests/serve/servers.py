@@ -89,6 +89,10 @@ class Running:
     def http_url(self):
         return self._server.http_url
 
+    @property
+    def metrics_url(self):
+        return self._server.metrics_url
+
     def ready(self):
         until(lambda: self.ending.done() or self.serving)
         assert not self.ending.done(), self.ending.result()
@@ -114,7 +118,7 @@ class Running:
         return self.stub.GetServerInfo(vllm.GetServerInfoRequest(), PATIENCE).active_requests
 
     def metrics(self):
-        return read_metrics(self._server.metrics_url)
+        return read_metrics(self.metrics_url)
 
 
 def message(prompt, request_id="", stream=False, **sampling):
