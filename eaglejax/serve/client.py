@@ -17,6 +17,9 @@ from eaglejax.utils.textfiles import read_text
 
 Prompt = str | Mapping[str, Any] | Sequence[Message]
 
+# Sent only if changed, since an older server refuses a field that it does not know.
+NEWER_SWITCHES = ("skip_special_tokens", "include_stop_str_in_output")
+
 
 class Client:
     """A blocking client, which threads may share.
@@ -151,7 +154,8 @@ def _params_message(params: SamplingParams) -> Any:
         raise TypeError(f"expected SamplingParams, not {type(params).__name__}")
     if params.logprobs is not None or params.prompt_logprobs is not None:
         raise ValueError("log-probabilities come only from the VllmEngine service")
-    fields = {name: value for name, value in vars(params).items() if value is not None}
+    unset = {name: getattr(SamplingParams, name) for name in NEWER_SWITCHES}
+    fields = {name: value for name, value in vars(params).items() if value is not unset.get(name)}
     if (constraint := params.structured_outputs) is not None:
         schema = None if constraint.json is None else constraint.as_grammar().text
         fields["structured_outputs"] = vars(constraint) | {"json": schema}

@@ -9,12 +9,15 @@ from dataclasses import fields, replace
 
 import numpy as np
 import pytest
+from transformers import AutoTokenizer
 
 from eaglejax import LLM, AsyncLLM, EaglejaxError, SamplingParams
+from eaglejax.cli.prompt_files import read_records
+from eaglejax.engine.batch import Batch
 from eaglejax.metrics import Counter, Gauge, Histogram, Vector
 from tests import oracle
 from tests.engine.engines import GREEDY, LIMIT, random_prompt
-from tests.goldens import golden, ids_of, write_chat_model
+from tests.goldens import golden, ids_of, text_of, write_chat_model
 from tests.grammar.conftest import SIZES
 from tests.manual import ROOT
 
@@ -85,6 +88,41 @@ def test_the_prefix_cache_is_reset_only_when_idle_unless_requests_may_be_preempt
     assert llm.reset_prefix_cache()
 
 
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_bad_word_stays_banned_across_preemptions_and_the_prompt_is_counted_once(
+    llm, temperature
+):
+    a, b = ids_of("ab")
+    params = replace(GREEDY, temperature=temperature, seed=2, max_tokens=16, logit_bias={a: 9})
+
+    def allowed(output):
+        return [b] if output[-3:] == [a, a, a] else [a, b]
+
+    def prompt_tokens():
+        return next(each.value for each in llm.get_metrics() if each.name == "vllm:prompt_tokens")
+
+    expected = oracle.decode(golden().target, [a] * 6, params, allowed=allowed)
+    tokens, before = [], prompt_tokens()
+    for delta in llm.stream("a" * 6, replace(params, allowed_token_ids=[a, b], bad_words=["aaaa"])):
+        tokens += delta.token_ids
+        llm.reset_prefix_cache(reset_running_requests=True)
+    assert (tokens, prompt_tokens() - before) == (expected, 6)
+    assert "aaab" in text_of(tokens)
+
+
+def test_a_record_in_a_file_of_prompts_may_ban_and_truncate(llm, tmp_path):
+    (path := tmp_path / "prompts.csv").write_text(
+        "prompt,bad_words,allowed_token_ids,truncate_prompt_tokens\n"
+        f'{"x" * 9999}Hello,["b"],"{ids_of("abc")}",5\n'
+    )
+    (record,) = read_records(path)
+    batch = Batch(llm._engine, [record.prompt(llm._loaded, raw=True)], record.params(GREEDY))
+    (result,) = batch.results(show_progress=False)
+    assert result.outputs[0].token_ids == oracle.decode(
+        golden().target, ids_of("Hello"), GREEDY, allowed=lambda _: ids_of("ac")
+    )
+
+
 def test_using_the_tokenizer_leaves_later_prompts_whole(llm):
     assert llm.get_tokenizer()("Hello", truncation=True, max_length=2).input_ids == ids_of("He")
     assert llm.generate("Hello", GREEDY)[0].prompt_token_ids == ids_of("Hello")
@@ -107,7 +145,7 @@ def test_async_llm_has_the_same_calls(arguments):
     asyncio.run(run())
 
 
-def test_chat_takes_a_template_and_its_two_switches(llm):
+def test_chat_takes_a_template_and_its_two_switches(llm, arguments):
     template = "{% for m in messages %}<{{ m.content }}>{% endfor %}"
     template += "{% if add_generation_prompt %}<{% endif %}"
     turns = [*HI, {"role": "assistant", "content": "So"}]
@@ -119,6 +157,11 @@ def test_chat_takes_a_template_and_its_two_switches(llm):
     assert prompt(add_generation_prompt=False).prompt == "<Hi><So>"
     assert prompt(continue_final_message=True).prompt == "<Hi><So"
     assert prompt(continue_final_message=True, add_generation_prompt=False).prompt == "<Hi><So"
+    theirs = AutoTokenizer.from_pretrained(arguments["model"])
+    (result,) = llm.chat(turns, replace(GREEDY, max_tokens=1), continue_final_message=True)
+    expected = theirs.apply_chat_template(turns, continue_final_message=True)["input_ids"]
+    assert result.prompt_token_ids == expected
+    assert type(llm.get_tokenizer()) is type(theirs)
     for options, cause in [
         ({"continue_final_message": True, "add_generation_prompt": True}, "cannot both"),
         ({"chat_template_kwargs": {"chat_template": "other"}}, "given twice"),

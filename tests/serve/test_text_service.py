@@ -1,6 +1,7 @@
 """`eaglejax.v1`, its client, and `bench --server`."""
 
 import json
+from dataclasses import fields, replace
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,7 @@ from eaglejax.engine.engine import Engine
 from eaglejax.serve import v1
 from eaglejax.serve.bench import Answer, Latency, ServedSpeed
 from eaglejax.serve.client import Client, request_for
+from eaglejax.tokenizer.tokenizer import load_tokenizer
 from tests import oracle
 from tests.goldens import golden, ids_of, overflowing_at, text_of
 from tests.manual import examples, run_example
@@ -89,6 +91,42 @@ def test_text_and_messages_are_tokenised(client, prompt, text):
     params = SamplingParams(temperature=1.5, seed=3, max_tokens=12, logit_bias={5: 1.5})
     expected = oracle.decode(golden().target, ids_of(text), params)
     assert joined(client.stream(prompt, params), "token_ids") == expected
+
+
+def test_bans_and_truncation_reach_the_engine(client):
+    allowed, kept = set(ids_of("abc")), ids_of("Hello")
+    free = SamplingParams(seed=3, max_tokens=12)
+    params = replace(free, allowed_token_ids=allowed, bad_words=["b"], truncate_prompt_tokens=5)
+    expected = oracle.decode(golden().target, kept, free, allowed=lambda _: ids_of("ac"))
+    for prompt in ("x" * 99_999 + "Hello", {"prompt_token_ids": [9] * 999 + kept}):
+        responses = list(client.stream(prompt, params))
+        assert (joined(responses, "token_ids"), responses[-1].prompt_tokens) == (expected, 5)
+    with pytest.raises(EaglejaxError, match="allowed_token_ids may have at most 96 entries"):
+        list(client.stream("Hi", replace(free, allowed_token_ids=[0] * 97)))
+
+
+def test_a_stop_string_and_a_special_token_are_shown_on_request(client, engine):
+    first, *rest = CASE["token_ids"][:4]
+    tokenizer = load_tokenizer(engine.loaded.tokenizer.folder)
+    tokenizer.backend.add_special_tokens({"pad_token": text_of([first])})
+    engine.rules = replace(engine.rules, tokenizer=tokenizer)
+    params = SamplingParams(temperature=0, max_tokens=9, stop=text_of(rest[1:]))
+    for switches, shown in [
+        ({}, rest[:1]),
+        ({"include_stop_str_in_output": True}, rest),
+        ({"skip_special_tokens": False}, [first, rest[0]]),
+    ]:
+        responses = client.stream(PROMPT, replace(params, **switches))
+        assert "".join(joined(responses, "text")) == text_of(shown)
+
+
+def test_the_client_sends_every_field_or_refuses_it_and_no_newer_one_unasked():
+    wire = {field.name: field.number for field in v1.SamplingParams.DESCRIPTOR.fields}
+    for name in {field.name for field in fields(SamplingParams)} - wire.keys():
+        with pytest.raises(EaglejaxError, match="max_length|log-probabilities"):
+            request_for("Hi", SamplingParams(**{name: 1}))
+    sent = request_for("Hi", SamplingParams()).sampling_params.ListFields()
+    assert max(field.number for field, _ in sent) < wire["skip_special_tokens"]
 
 
 def test_a_calls_arguments_are_sent_as_they_were_written():
