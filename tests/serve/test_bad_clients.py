@@ -89,7 +89,7 @@ def test_malformed_calls_are_refused_while_the_engine_is_held(server, engine, ca
     ]:
         with status("INVALID_ARGUMENT", problem):
             list(server.generate(PROMPT, **wrong))
-    assert caplog.records == []
+    assert {record.name for record in caplog.records} <= {"eaglejax.serve.request_log"}
 
 
 def test_unknown_fields_are_not_listed_one_by_one():

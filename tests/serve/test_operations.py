@@ -98,7 +98,7 @@ def test_a_step_that_hangs_is_a_failure(server_to_stop, engine):
 
 def test_a_flush_that_hangs_is_a_failure(engine):
     over = threading.Event()
-    engine.drop_prefixes = lambda: over.wait(PATIENCE)
+    engine.reset_prefix_cache = lambda _: over.wait(PATIENCE)
     with Running(lambda: engine, step_seconds=0.2) as server:
         flush = server.ready().stub.FlushCache.future(common.FlushCacheRequest())
         until(lambda: not server.serving)
