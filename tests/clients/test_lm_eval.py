@@ -48,7 +48,7 @@ def questions(**_):
     return {"test": datasets.Dataset.from_list(rows)}
 
 
-def evaluate(model, **arguments):
+def evaluate(backend, **arguments):
     shared = {
         "custom_dataset": questions,
         "test_split": "test",
@@ -68,7 +68,7 @@ def evaluate(model, **arguments):
         "generation_kwargs": {"until": ["\n", "."], "max_gen_toks": 12, "do_sample": False},
     }
     return lm_eval.simple_evaluate(
-        model,
+        backend,
         arguments,
         tasks=[shared | choice, shared | writing],
         task_manager=TaskManager(include_defaults=False),
