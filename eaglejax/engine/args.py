@@ -73,6 +73,9 @@ class EngineArgs:
     download_dir: str | PathLike | None = _argument(
         None, "Where models from the Hub are kept, if not in Hugging Face's cache."
     )
+    chat_template: str | PathLike | None = _argument(
+        None, "A Jinja file, or its text, to use in place of the model's chat template."
+    )
 
     def __post_init__(self) -> None:
         # These import JAX, which `--help` must not wait for.

@@ -53,6 +53,7 @@ from eaglejax.models.sharding import bytes_on_each_device, check_divides
 from eaglejax.models.target import Target
 from eaglejax.presets import preset_for
 from eaglejax.progress import reported
+from eaglejax.tokenizer.files import read_template
 from eaglejax.tokenizer.tokenizer import Tokenizer, load_tokenizer
 from eaglejax.utils.json_config import JsonConfig
 
@@ -142,6 +143,7 @@ def load_models(args: EngineArgs) -> LoadedModels:
         source = source.overriding(args.override_generation_config)
         # Whatever the small files can refuse is refused before the weights are downloaded.
         defaults = sampling_defaults(source.generation_settings())
+        chat_template = None if args.chat_template is None else read_template(args.chat_template)
         if named:
             refuse_files(named)
         mesh = _mesh(source, named, dtype, config, args.tensor_parallel_size)
@@ -156,6 +158,8 @@ def load_models(args: EngineArgs) -> LoadedModels:
         on_failure.enter_context(deleted_on_failure(target))
         tokenizer = load_tokenizer(source.tokenizer_folder, args.trust_special_tokens)
         loaded = LoadedModels(target, None, config, tokenizer, None, defaults)
+        if chat_template is not None:
+            loaded.text_tokenizer().backend.chat_template = chat_template
         if _takes_head(config) and (found := named or _own_head(source, target.config, config)):
             head, reading = _read_head(found, target, config, args)
             on_failure.enter_context(deleted_on_failure(head))

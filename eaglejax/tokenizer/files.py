@@ -5,14 +5,18 @@ class is repeated here for the supported families, and the tests compare the two
 """
 
 import logging
+import os
 from collections.abc import Collection
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import tokenizers
+from jinja2 import TemplateSyntaxError
 
-from eaglejax.errors import EaglejaxError, one_line
+from eaglejax.errors import EaglejaxError, error_context, one_line, short_repr
 from eaglejax.utils.json_config import JsonConfig
+from eaglejax.utils.textfiles import read_text
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json")
 GENERIC = "TokenizersBackend"  # the files' pipeline as it is, with nothing rebuilt by a class
@@ -57,6 +61,25 @@ def read_backend(folder: Path, class_name: str | None = None) -> Any:
         raise _unreadable(folder, error) from error
 
 
+def read_template(given: object) -> str:
+    """Return the chat template in a file, or as in vLLM, `given` itself if that is Jinja text."""
+    logging.getLogger("transformers").addFilter(_is_not_advice_to_install_torch)
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    if not isinstance(given, str | PathLike):
+        raise EaglejaxError(f"chat_template is a Jinja file or its text, not {short_repr(given)}")
+    with error_context("chat_template"):
+        is_text = isinstance(given, str) and _is_jinja(given)
+        text = str(given) if is_text else read_text(Path(os.path.expanduser(given)))
+        if not _is_jinja(text):
+            raise EaglejaxError(f"{given} holds no Jinja")
+        try:
+            render_jinja_template([], chat_template=text)  # with no conversation, it only compiles
+        except TemplateSyntaxError as error:
+            raise EaglejaxError(f"line {error.lineno}: {error.message}") from None
+    return text
+
+
 def fingerprint_text(folder: Path, backend: Any) -> str:
     """The tokenizer as JSON, for a corpus's fingerprint. A family's new class does not change it.
 
@@ -84,6 +107,10 @@ def tokenizer_eos_ids(folder: Path) -> tuple[int, ...]:
     except EaglejaxError:  # token ids need no tokenizer, and text gets this error when it loads one
         return ()
     return () if found is None else (found,)
+
+
+def _is_jinja(text: str) -> bool:
+    return "{{" in text or "{%" in text
 
 
 def _class_name(folder: Path, families: Collection[str] = _USUAL) -> str:
