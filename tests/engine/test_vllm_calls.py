@@ -15,6 +15,7 @@ from eaglejax import LLM, AsyncLLM, EaglejaxError, SamplingParams
 from eaglejax.cli.prompt_files import read_records
 from eaglejax.engine.batch import Batch
 from eaglejax.metrics import Counter, Gauge, Histogram, Vector
+from eaglejax.tokenizer.files import read_template
 from tests import oracle
 from tests.engine.engines import GREEDY, LIMIT, random_prompt
 from tests.goldens import golden, ids_of, text_of, write_chat_model
@@ -169,6 +170,18 @@ def test_chat_takes_a_template_and_its_two_switches(llm, arguments):
     ]:
         with pytest.raises(EaglejaxError, match=cause):
             prompt(**options)
+
+
+def test_the_engine_takes_a_template_from_a_file_or_as_text(arguments, tmp_path):
+    template = "{% for m in messages %}\n<{{ m.content }}>\n{% endfor %}\n"
+    (saved := tmp_path / "notepad.jinja").write_text(template, "utf-8-sig", newline="\r\n")
+    assert read_template(template) == read_template(str(saved)) == template
+    with LLM(**arguments, chat_template=saved) as llm:
+        assert llm.chat(HI, replace(GREEDY, max_tokens=1))[0].prompt == "<Hi>\n"
+    saved.write_text("chatml")
+    for given, cause in [("chatml", "cannot read"), (saved, "no Jinja"), ("\n{% if %}", "line 2")]:
+        with pytest.raises(EaglejaxError, match=f"chat_template: .*{cause}"):
+            LLM(**arguments, chat_template=given)
 
 
 def test_truncation_keeps_the_end_of_a_prompt_of_any_length(llm):
