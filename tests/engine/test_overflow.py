@@ -10,6 +10,7 @@ import pytest
 import eaglejax
 from eaglejax.config import SpeculativeConfig
 from eaglejax.engine.batch import Batch
+from eaglejax.engine.engine import Engine
 from eaglejax.engine.loading import LoadedModels
 from eaglejax.engine.prompts import Prompt
 from eaglejax.errors import NonFiniteError
@@ -44,9 +45,9 @@ def engine(target):
     assert_all_pages_return(engine)
 
 
-def test_the_other_prompts_keep_their_answers(engine):
-    llm = object.__new__(eaglejax.LLM)
-    llm._engine = engine
+def test_the_other_prompts_keep_their_answers(engine, monkeypatch):
+    monkeypatch.setattr(Engine, "from_args", lambda args: engine)
+    llm = eaglejax.LLM("unused")
     with pytest.raises(eaglejax.EaglejaxError, match="logits for prompt 0 are not finite") as error:
         llm.generate([{"prompt_token_ids": prompt} for prompt in PROMPTS], GREEDY)
     failed, sound = (result.outputs[0] for result in error.value.results)
