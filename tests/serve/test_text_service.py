@@ -123,7 +123,7 @@ def test_a_stop_string_and_a_special_token_are_shown_on_request(client, engine):
 def test_the_client_sends_every_field_or_refuses_it_and_no_newer_one_unasked():
     wire = {field.name: field.number for field in v1.SamplingParams.DESCRIPTOR.fields}
     for name in {field.name for field in fields(SamplingParams)} - wire.keys():
-        with pytest.raises(EaglejaxError, match="max_length|log-probabilities"):
+        with pytest.raises(EaglejaxError, match=r"max_length|log-probabilities"):
             request_for("Hi", SamplingParams(**{name: 1}))
     sent = request_for("Hi", SamplingParams()).sampling_params.ListFields()
     assert max(field.number for field, _ in sent) < wire["skip_special_tokens"]
