@@ -1,5 +1,6 @@
 """Two replicas behind nginx, with the config that the docs give. `make test-nginx` runs this."""
 
+import os
 import socket
 import subprocess
 from contextlib import ExitStack, contextmanager
@@ -19,7 +20,7 @@ from tests.serve.test_process import PATCHED, SLOW
 
 @contextmanager
 def nginx(folder, replicas):
-    """Yield nginx's URL. Only the example's ports are changed, and where nginx may write."""
+    """Yield nginx's URL. Only the example's ports are changed."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     config = (ROOT / "examples/nginx.conf").read_text()
@@ -27,11 +28,13 @@ def nginx(folder, replicas):
     for shown, real in zip((8000, 8001, 8002), ports, strict=True):
         config = config.replace(f"127.0.0.1:{shown}", f"127.0.0.1:{real}")
     (folder / "nginx.conf").write_text(config)
-    command = ["nginx", "-p", folder, "-e", "stderr", "-c", "nginx.conf", "-g", "daemon off;"]
+    # Under root, workers change to a user and a group that not every system has.
+    settings = "daemon off;" + " user root;" * (os.geteuid() == 0)
+    command = ["nginx", "-p", folder, "-e", "stderr", "-c", "nginx.conf", "-g", settings]
     process = psutil.Popen(command, stdin=subprocess.DEVNULL)
+    until(lambda: process.poll() is not None or listening(process))
+    assert process.poll() is None, "nginx did not start"
     try:
-        until(lambda: process.poll() is not None or listening(process))
-        assert process.poll() is None
         yield f"http://127.0.0.1:{port}/v1"
     finally:
         process.terminate()
