@@ -20,7 +20,13 @@ from eaglejax.replies.tools import Function, ToolUse
 from eaglejax.tokenizer.history import SHORT_ID_LENGTH
 
 _SYNTAX = re.compile(r"(\$[a-z]+|[~()])")
-_MEANINGS = {"~": "SPACE?", "(": "(", ")": ")?", "$id": f"/[A-Za-z0-9]{{{SHORT_ID_LENGTH}}}/"}
+_MEANINGS = {
+    "~": "SPACE?",
+    "(": "(",
+    ")": ")?",
+    "$id": f"/[A-Za-z0-9]{{{SHORT_ID_LENGTH}}}/",
+    "$number": "/[0-9]{1,6}/",
+}
 _TERMINALS = [r"SPACE: / |\n{1,2} {0,16}/", "TEXT: /(?s:.+)/"]
 _NOT_A_BARE_CALL = r"/\s+|\s*[^\s{](?s:.*)/"
 
@@ -134,6 +140,8 @@ class _Writer:
         if not _is_plain_object(schema):
             return None
         properties, required = schema["properties"], set(schema.get("required", ()))
+        if pairs.is_sorted:
+            properties = {key: properties[key] for key in sorted(properties, key=str.lower)}
         written = [self._pair(key, value, schema, pairs) for key, value in properties.items()]
         between, first, later = self._fill(pairs.between), '""', '""'
         # `first` and `later` are the pairs from here on, with none before them and with some.

@@ -25,6 +25,8 @@ _CALL = {
     "type": "function",
     "function": {"name": _NAME, "arguments": _ARGUMENTS},
 }
+# Some templates, such as SmolLM3's, describe this format to the model but write no earlier call.
+_ASKS_FOR_HERMES = re.compile(r"""<tool_call>\s*\{\s*["'](name|arguments)""")
 _THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")
 # The literal text with which a regex begins, less a last character that may be optional.
 _LITERAL_START = re.compile(r"(?:\\s\*)?((?:(?:[^\\.^$*+?{}\[\]|()]|\\\W)(?![*?{]))*)")
@@ -40,6 +42,8 @@ def detect_calls(tokenizer: Tokenizer) -> tuple[str, Family]:
     # Where both read the same format, ours keeps white space and has a grammar.
     if own is not None and not (name and _reads(own, written)):
         return OWN, own
+    if name is None and _ASKS_FOR_HERMES.search(_render(tokenizer, [_QUESTION], _TOOLS)):
+        name = "qwen"
     return name or PASSTHROUGH, TOOL_CALL_PARSERS[name or PASSTHROUGH]
 
 

@@ -24,6 +24,7 @@ class Pairs:
     other: str  # the same, for a value in JSON
     between: str = ""
     around: str = "$pairs"
+    is_sorted: bool = False  # by key, rather than in the schema's order
 
 
 @dataclass(frozen=True)
@@ -172,7 +173,9 @@ _GEMMA = Family(
     forms=(
         Form(
             "<|tool_call>call:$name$arguments<tool_call|>",
-            pairs=Pairs(f"$key:{_QUOTE}$value{_QUOTE}", "$key:$value", ",", "{$pairs}"),
+            pairs=Pairs(
+                f"$key:{_QUOTE}$value{_QUOTE}", "$key:$value", ",", "{$pairs}", is_sorted=True
+            ),
         ),
     ),
     triggers=("<|tool_call>",),
@@ -223,6 +226,28 @@ def _dsml(block: str) -> Family:
     )
 
 
+_KIMI = Family(
+    fields=(
+        _json(
+            r"(?:<\|tool_calls_section_begin\|>\s*)?<\|tool_call_begin\|>\s*(?:functions\.)?"
+            rf"{_NAME}:\d+\s*<\|tool_call_argument_begin\|>",
+            r"<\|tool_call_end\|>(?:\s*<\|tool_calls_section_end\|>)?",
+        ),
+    ),
+    forms=(
+        Form(
+            "<|tool_call_begin|>functions.$name:$number<|tool_call_argument_begin|>$arguments"
+            "<|tool_call_end|>",
+            around="<|tool_calls_section_begin|>$calls<|tool_calls_section_end|>",
+        ),
+    ),
+    triggers=("<|tool_calls_section_begin|>",),
+    markers=(
+        *("<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"),
+        *("<|tool_call_begin|>", "<|tool_call_argument_begin|>", "<|tool_call_end|>"),
+    ),
+)
+
 # Without a flag, the first that can read what the chat template writes is chosen.
 TOOL_CALL_PARSERS: dict[str, Family] = {
     "qwen": _HERMES,
@@ -238,13 +263,22 @@ TOOL_CALL_PARSERS: dict[str, Family] = {
     "deepseek_v31": _deepseek(f"$name{_SEP}$arguments", _NAME + _SEP, ""),
     "deepseek_v32": _dsml("function_calls"),
     "deepseek_v4": _dsml("tool_calls"),
+    "kimi_k2": _KIMI,
     "llama": _LLAMA,
     PASSTHROUGH: Family(),
-    # Other names for the same, most of them vLLM's.
-    "hermes": _HERMES,
-    **dict.fromkeys(("qwen3_coder", "qwen3_xml"), _QWEN_XML),
-    **dict.fromkeys(("glm45", "glm47", "glm47_moe"), _GLM),
-    "llama3_json": _LLAMA,
+}
+_OTHER_NAMES = {  # vLLM's and smg's
+    "qwen": ("hermes",),
+    "qwen_xml": ("qwen3_coder", "qwen3_xml", "qwen_coder"),
+    "glm45_moe": ("glm45", "glm47", "glm47_moe"),
+    "llama": ("llama3_json",),
+    "deepseek_v3": ("deepseek",),
+    "deepseek_v31": ("deepseek31",),
+    "deepseek_v32": ("deepseek32",),
+    "kimi_k2": ("kimik2",),
+}
+TOOL_CALL_PARSERS |= {
+    other: TOOL_CALL_PARSERS[name] for name, others in _OTHER_NAMES.items() for other in others
 }
 
 # What any model may write for `tool_choice="required"`, as in vLLM.

@@ -32,7 +32,8 @@ REASONING_PARSERS: dict[str, Tags | None] = {
     "gemma4": Tags("<|channel>", "<channel|>", "thought"),
     "qwen3": _THINK,
     "mistral": Tags("[THINK]", "[/THINK]"),
-    **dict.fromkeys(("glm45", "deepseek_r1", "deepseek_v3"), _THINK),
+    **dict.fromkeys(("glm45", "deepseek_r1", "deepseek_v3", "kimi_k2"), _THINK),  # vLLM's names
+    **dict.fromkeys(("qwen3_thinking", "deepseek_v31", "kimi_thinking"), _THINK),  # smg's
     PASSTHROUGH: None,
 }
 

@@ -160,11 +160,20 @@ class ChatTemplate:
             return turns
         if self._probe_call(arguments, ids=[_CALL_ID * 2]) is None:
             turns = history.with_short_ids(turns)
+        elif self._names_calls_by_id(arguments):
+            turns = history.with_names_in_ids(turns)
         if any(len(turn.get("tool_calls", ())) > 1 for turn in turns):
             two = self._probe_call(arguments, ids=[_CALL_ID, _CALL_ID.upper()])
             if (two or "").count(_PROBE) < 2:
                 turns = history.with_one_call_a_turn(turns)
         return history.with_null_beside_calls(turns) if self._call_content is None else turns
+
+    def _names_calls_by_id(self, arguments: object) -> bool:
+        """Whether a call's id stands for its name, as in Kimi K2's templates."""
+        usual, renamed = (
+            self._probe(_with_a_call(arguments, self._call_content, name=name)) for name in "fg"
+        )
+        return usual == renamed or "functions.g:" in (renamed or "")
 
     @cached_property
     def _call_content(self) -> str | None:
@@ -246,10 +255,19 @@ class ChatTemplate:
 
     def _apply(self, turns: list[Turn], options: Mapping[str, Any]) -> str:
         try:
-            return self._backend.apply_chat_template(turns, **options)
+            return self._backend.apply_chat_template(turns, **self._with_nulls(turns, options))
         except Exception as error:  # a template is a program, and may raise anything
             cause = unescaped(one_line(error))
             raise EaglejaxError(f"the chat template failed: {cause}") from error
+
+    def _with_nulls(self, turns: list[Turn], options: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Transformers drops a `content` of None, so hand the template those turns another way."""
+        nulls = [index for index, turn in enumerate(turns) if turn["content"] is None]
+        if not nulls:
+            return options
+        source = self._backend.get_chat_template(options.get("chat_template"), options["tools"])
+        swap = "{% set messages = first_turns + messages[first_turns | length:] %}\n"
+        return {**options, "chat_template": swap + source, "first_turns": turns[: nulls[-1] + 1]}
 
 
 def _unusual_roles(turns: list[Turn]) -> list[tuple[str, bool]]:
@@ -274,9 +292,9 @@ def _with_role(role: str, is_first: bool) -> list[Turn]:
 
 
 def _with_a_call(
-    arguments: object, content: str | None = "", ids: Sequence[str] = (_CALL_ID,)
+    arguments: object, content: str | None = "", ids: Sequence[str] = (_CALL_ID,), name: str = "f"
 ) -> list[Turn]:
-    call = {"type": "function", "function": {"name": "f", "arguments": arguments}}
+    call = {"type": "function", "function": {"name": name, "arguments": arguments}}
     calls = [{"id": each, **call} for each in ids]
     return [_USER, {"role": "assistant", "content": content, "tool_calls": calls}]
 

@@ -1,7 +1,7 @@
 """Reshapes a conversation's tool calls, for the chat templates that take only one shape."""
 
 import hashlib
-from itertools import groupby
+from itertools import count, groupby
 from typing import Any
 
 Turn = dict[str, Any]  # a copy of a message, as the template gets it
@@ -24,6 +24,25 @@ def with_short_ids(turns: list[Turn]) -> list[Turn]:
         else shortened(turn, "tool_call_id")
         for turn in turns
     ]
+
+
+def with_names_in_ids(turns: list[Turn]) -> list[Turn]:
+    """Give calls and their results Kimi K2's ids: `functions.NAME:N`, counted over all turns."""
+    numbers, renamed = count(), []
+    new_ids: dict[str, str] = {}
+
+    def named(call: Turn) -> Turn:
+        new = f"functions.{call.get('function', call).get('name')}:{next(numbers)}"
+        new_ids[str(call.get("id"))] = new
+        return call | {"id": new}
+
+    for turn in turns:
+        if "tool_calls" in turn:
+            turn = turn | {"tool_calls": list(map(named, turn["tool_calls"]))}
+        elif new_id := new_ids.get(str(turn.get("tool_call_id", ""))):
+            turn = turn | {"tool_call_id": new_id}
+        renamed.append(turn)
+    return renamed
 
 
 def with_one_call_a_turn(turns: list[Turn]) -> list[Turn]:

@@ -69,7 +69,7 @@ DEEPSEEK = "calls^begin calls^end call^begin call^end sep".split()  # noqa: SIM9
 DEEPSEEK = (*(deepseek(f"<|tool^{word}|>") for word in DEEPSEEK), *THINK)
 GEMMA_VALUE = (
     '{% macro value(v) %}{% if v is string %}<|"|>{{ v }}<|"|>{% elif v is mapping %}'
-    "{{ '{' }}{% for k, x in v.items() %}{{ k }}:{{ value(x) }}{{ ',' if not loop.last }}"
+    "{{ '{' }}{% for k, x in v | dictsort %}{{ k }}:{{ value(x) }}{{ ',' if not loop.last }}"
     "{% endfor %}}{% elif v is sequence %}[{% for x in v %}{{ value(x) }}"
     "{{ ',' if not loop.last }}{% endfor %}]{% elif v is none %}None{% else %}{{ v | tojson }}"
     "{% endif %}{% endmacro %}"
@@ -96,6 +96,9 @@ def deepseek_calls(call, between=""):
 V3_CALLS = deepseek_calls(
     "function<|tool^sep|>{{ f.name + '\n```json\n' + f.arguments + '\n```' }}", "\n"
 )
+KIMI = "calls_section_begin call_begin call_argument_begin call_end calls_section_end".split()  # noqa: SIM905
+KIMI = [f"<|tool_{word}|>" for word in KIMI]
+KIMI_CALL = KIMI[1] + "{{ c.id }}" + KIMI[2] + "{{ f.arguments | tojson }}" + KIMI[3]
 MODELS = {
     "qwen": Model("qwen", QWEN_CALLS, HERMES),
     "qwen-in-text": Model("qwen", QWEN_CALLS),
@@ -139,6 +142,7 @@ MODELS = {
     "deepseek-v3.2": Model(
         "deepseek_v32", deepseek(DSML_CALLS).replace("!", "|"), (deepseek("|DSML|"), *THINK)
     ),
+    "kimi": Model("kimi_k2", KIMI[0] + each_call(KIMI_CALL) + KIMI[4], (*KIMI, *THINK)),
 }
 QWEN = MODELS["qwen"]
 PLAIN = Model("passthrough", "", thought=("", ""), shows_tools=False)

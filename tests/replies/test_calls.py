@@ -2,6 +2,8 @@
 
 import json
 import random
+import re
+from functools import partial
 
 import pytest
 
@@ -59,6 +61,12 @@ def test_the_template_chooses_the_parser(family):
     assert chat_of(family).format.tool_call_parser == MODELS[family].parser
 
 
+def test_a_template_that_only_describes_its_format_has_a_parser_too():
+    asks = '{% if tools %}Write <tool_call>\n{"name": NAME, ...}</tool_call>{% endif %}'
+    assert chat_of(Model("", "", cue=asks)).format.tool_call_parser == "qwen"
+    assert chat_of(Model("", "")).format.tool_call_parser == "passthrough"
+
+
 def test_flags_overrule_the_template():
     chat = Chat(
         make_tokenizer(QWEN), tool_call_parser="passthrough", reasoning_parser="passthrough"
@@ -74,13 +82,13 @@ def test_flags_overrule_the_template():
 @FAMILIES
 def test_arguments_keep_their_white_space_and_their_types(family):
     chat, rng = chat_of(family), random.Random(0)
-    plan = chat.plan(TOOLS)
+    plan, as_json = chat.plan(TOOLS), partial(json.dumps, sort_keys=True)  # since 1 == True
     for arguments in ARGUMENTS:
         said = chat.written(assistant([("a.b-c", arguments)]))
         for skip in (True, False):
             reply = chat.read(plan, said, rng, skip_special_tokens=skip)
             assert (reply.content, reply.finish_reason) == ("", "tool_calls"), arguments
-            assert json.dumps(reply.calls) == json.dumps([("a.b-c", arguments)])
+            assert as_json(reply.calls) == as_json([("a.b-c", arguments)])
 
 
 @FAMILIES
@@ -104,8 +112,8 @@ def test_a_reply_sent_back_gives_the_tokens_that_the_model_wrote(family):
 def test_a_call_that_is_cut_short_is_content(family):
     chat = chat_of(family)
     plan, said = chat.plan(TOOLS), chat.ids_of(chat.written(assistant([CALL])))
-    # DeepSeek's call is whole before the end of its list.
-    slack = {"deepseek-v3": 1, "deepseek-v3.1": 1, "deepseek-v3.2": 18}.get(family, 0)
+    # These families' calls are whole before the end of their list.
+    slack = {"deepseek-v3": 1, "deepseek-v3.1": 1, "deepseek-v3.2": 18, "kimi": 1}.get(family, 0)
     for length in range(1, len(said) - slack):
         reply = chat.read(plan, said[:length])
         assert (reply.content, reply.calls) == (reply.engine_text, [])
@@ -306,6 +314,16 @@ def test_ids_of_any_length_reach_a_template_that_takes_only_nine_characters():
     assert second == "call00001"
     assert f"{first}:x" in text
     assert "call_from" not in text
+
+
+def test_kimis_ids_name_the_function_and_count_the_conversations_calls():
+    template = MODELS["kimi"].template.replace("{{ m.role }}", "{{ m.tool_call_id }}")
+    first = [assistant([CALL, ("now", {})]), result("call00001", "x"), result("call00000", "y")]
+    messages = [USER, *first, assistant([("now", {})]), result("call00000", "z")]
+    text = chat_of("kimi").tokenizer.render_chat(messages, chat_template=template)
+    assert re.findall(r"functions\.([^<]*)", text) == [
+        *("a.b-c:0", "now:1", "now:1:x", "a.b-c:0:y", "now:2", "now:2:z")
+    ]
 
 
 def test_several_calls_are_split_for_a_template_that_takes_one_a_turn():

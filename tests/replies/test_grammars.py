@@ -11,7 +11,7 @@ import pytest
 from eaglejax import EaglejaxError, StructuredOutputsParams
 from eaglejax.engine.grammars import _vocabulary
 from eaglejax.grammar.matcher import Matcher, TokenIndex
-from tests.replies.models import END, MODELS, PLAIN, QWEN, assistant, chat_of, tool
+from tests.replies.models import END, MODELS, PLAIN, QWEN, assistant, chat_of, deepseek, tool
 
 COLOUR = {"$ref": "#/$defs/Kind"}
 PAINT = {
@@ -81,12 +81,13 @@ def allows(chat, plan, text):
 def walk(chat, plan, rng):
     """Random tokens that the grammar allows, with a taste for markup, up to an EOS."""
     matcher, output = start(chat, plan), []
-    liked = {*range(256, chat.size), *chat.ids_of('"\0}\0]\0,\0\n\0{\0<')}
+    liked = {*range(256, chat.size), *chat.ids_of('"\0}\0]\0,\0\n\0{\0<\0>')}
     endings = [*chat.format._family.triggers, "\n</parameter>\n", "</think>"]
-    run = []
+    endings, run = [*endings, deepseek("</|DSML|parameter>\n")], []
     while chat.eos not in output[-1:]:
+        assert len(output) < 5000, chat.tokenizer.decode(output, False)
         tokens = [token for token in allowed(matcher) if chat.tokenizer.spell(token) != "\ufffd"]
-        if len(tokens) > 150 and not run and rng.random() < 0.2:
+        if len(tokens) > 100 and not run and rng.random() < 0.2:
             run = chat.ids_of(rng.choice(endings))[::-1]
         if run and (token := run.pop()) in tokens:
             output.append(token)
