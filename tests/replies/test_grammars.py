@@ -56,6 +56,11 @@ def alphabet(chat):
     return TokenIndex(_vocabulary(chat.tokenizer, chat.size, (chat.eos,)))
 
 
+@cache
+def whole_characters(chat):
+    return {token for token in range(chat.size) if chat.tokenizer.spell(token) != "\ufffd"}
+
+
 def start(chat, plan):
     return Matcher(alphabet(chat), plan.structured_outputs.as_grammar(), 60)
 
@@ -86,14 +91,15 @@ def walk(chat, plan, rng):
     endings, run = [*endings, deepseek("</|DSML|parameter>\n")], []
     while chat.eos not in output[-1:]:
         assert len(output) < 5000, chat.tokenizer.decode(output, False)
-        tokens = [token for token in allowed(matcher) if chat.tokenizer.spell(token) != "\ufffd"]
+        tokens = [token for token in allowed(matcher) if token in whole_characters(chat)]
+        taste = 30 if len(tokens) > 8 else 1
         if len(tokens) > 100 and not run and rng.random() < 0.2:
             run = chat.ids_of(rng.choice(endings))[::-1]
         if run and (token := run.pop()) in tokens:
             output.append(token)
         else:
             run = []
-            output += rng.choices(tokens, [30 if token in liked else 1 for token in tokens])
+            output += rng.choices(tokens, [taste if token in liked else 1 for token in tokens])
         matcher.advance(output[-1:] if output[-1] != chat.eos else [])
     return output
 
@@ -188,8 +194,11 @@ def test_a_grammar_starts_after_the_thought(model, kind):
     assert not allows(chat, plan, f"{opening}Hm.</think>Hello")
     assert allows(chat, plan, answer) == (model is QWEN)
     if answers:
-        replies = [chat.read(plan, walk(chat, plan, rng), rng) for _ in range(40)]
-        assert {reply.content for reply in replies} == set(answers)
+        for answer in answers:
+            assert allows(chat, plan, said := f"{opening}Hm.</think>\n\n{answer}")
+            assert chat.read(plan, said).content == answer
+        replies = [chat.read(plan, walk(chat, plan, rng), rng) for _ in range(30)]
+        assert {reply.content for reply in replies} <= set(answers)
         assert any(reply.reasoning for reply in replies)
 
 

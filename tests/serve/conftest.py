@@ -7,10 +7,9 @@ import pytest
 
 from eaglejax.cli.flags import ModelFlags
 from eaglejax.engine.engine import Engine
-from eaglejax.serve import vllm_service
 from eaglejax.tokenizer.tokenizer import load_tokenizer
 from tests.goldens import GOLDEN, write_chat_model
-from tests.serve.http_clients import CHARACTERS, KEY, served, write_json_model
+from tests.serve.http_clients import KEY, served, write_json_model
 from tests.serve.servers import Gate, Running, until
 
 
@@ -85,14 +84,3 @@ def openai_client(http_server):
     engine.release()
     until(lambda: not engine.busy)
     assert not any(engine.scheduler.kv_manager.used_pages)
-
-
-@pytest.fixture
-def terse(monkeypatch):
-    """The tiny model closes each string, object and array as soon as it may, or it never would.
-
-    Returns the bias that makes it.
-    """
-    read, bias = vllm_service.read_params, {CHARACTERS.index(closer): 70 for closer in '"}]'}
-    monkeypatch.setattr(vllm_service, "read_params", lambda m: replace(read(m), logit_bias=bias))
-    return bias

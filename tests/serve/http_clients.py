@@ -17,17 +17,8 @@ CHARACTERS = [*map(chr, range(32, 126)), "\n", "~"]  # one a token
 EOS = "^"
 HI = {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}], "temperature": 0}
 
-# How each family writes a call, with `%s` for the tool's name.
-CALLS = {
-    "qwen": '<tool_call>\n{"name": "%s", "arguments": {"n": 1}}\n</tool_call>',
-    "qwen_xml": "<tool_call>\n<function=%s>\n<parameter=n>\n1\n</parameter>\n</function>\n"
-    "</tool_call>",
-    "llama": '{"name": "%s", "parameters": {"n": 1}}',
-    "mistral": '[TOOL_CALLS] [{"name": "%s", "arguments": {"n": 1}}]',
-    "gemma4": "<|tool_call>call:%s{n:1}<tool_call|>",
-    "glm45_moe": "<tool_call>%s\n<arg_key>n</arg_key>\n<arg_value>1</arg_value>\n</tool_call>",
-    "glm47_moe": "<tool_call>%s<arg_key>n</arg_key><arg_value>1</arg_value></tool_call>",
-}
+# How a family writes a call, with `%s` for the tool's name. `tests/replies` has the other families.
+CALLS = {"qwen": '<tool_call>\n{"name": "%s", "arguments": {"n": 1}}\n</tool_call>'}
 # As Qwen3's, where a thought is the default and the model opens it, and as R1's, which opens it.
 MAY_THINK = "{% if enable_thinking is defined and enable_thinking is false %}"
 MAY_THINK += "{{ '<think>\n\n</think>\n\n' }}{% endif %}"
