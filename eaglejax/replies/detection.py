@@ -88,6 +88,8 @@ def _render(tokenizer: Tokenizer, turns: Any, tools: Any, /, **options: Any) -> 
 def _reads(family: Family, written: str) -> bool:
     if family.is_bare:
         written = written[max(written.find("{"), 0) :]
+    elif not any(trigger in written for trigger in family.triggers):
+        return False  # DeepSeek V3.2 and V4 differ in nothing else
     parts = CallReader(family).read(written, ToolUse(_TOOLS).functions())
     return any(isinstance(p, ToolCall) and json.loads(p.arguments) == _ARGUMENTS for p in parts)
 

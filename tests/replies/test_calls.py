@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -59,6 +60,13 @@ FAMILIES = pytest.mark.parametrize("family", MODELS)
 @FAMILIES
 def test_the_template_chooses_the_parser(family):
     assert chat_of(family).format.tool_call_parser == MODELS[family].parser
+
+
+def test_a_format_that_differs_only_in_its_first_marker_is_told_apart():
+    older = MODELS["deepseek-v3.2"]
+    chat = chat_of(replace(older, calls=older.calls.replace("function_calls", "tool_calls")))
+    assert chat.format.tool_call_parser == "deepseek_v4"
+    assert chat.read(chat.plan(TOOLS), chat.written(assistant([CALL]))).calls == [CALL]
 
 
 def test_a_template_that_only_describes_its_format_has_a_parser_too():
