@@ -2,6 +2,7 @@
 
 import ipaddress
 import socket
+from functools import lru_cache
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -23,7 +24,7 @@ def check_access(headers: Headers, options: ServerOptions) -> None:
     # Any page in the user's browser can reach loopback. It can post from its own origin, or point
     # its own name at this address (DNS rebinding). It cannot choose either of these headers.
     host = _hostname(f"//{headers.get('host', 'localhost')}")
-    if not options.allow_unauthenticated and not _is_local(host, options):
+    if not options.allow_unauthenticated and not _is_local(host, options.host):
         raise HttpError(
             403,
             "with no key, the Host header must be an IP address or a local name: "
@@ -42,8 +43,9 @@ def _hostname(url: str) -> str:
         return ""
 
 
-def _is_local(host: str, options: ServerOptions) -> bool:
-    if host in (options.host.lower(), socket.gethostname().lower()):
+@lru_cache(maxsize=16)
+def _is_local(host: str, own_host: str) -> bool:
+    if host in (own_host.lower(), socket.gethostname().lower()):
         return True
     try:
         ipaddress.ip_address(host)

@@ -2,6 +2,8 @@
 
 import inspect
 import re
+from collections.abc import Callable
+from functools import cache
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -82,7 +84,7 @@ class ConversationFields(Fields):
 
     def template_options(self, tokenizer: Tokenizer) -> dict[str, Any]:
         """Return the template's variables and switches, less the tools."""
-        own = inspect.signature(tokenizer.backend.apply_chat_template).parameters.keys()
+        own = _arguments_of(type(tokenizer.backend).apply_chat_template)
         switches = {"add_generation_prompt", "continue_final_message"}
         # Above all, a client must not bring a template, which is a program.
         for name in self.chat_template_kwargs.keys() & own - _TEMPLATE_INPUTS - switches:
@@ -118,3 +120,8 @@ class ConversationFields(Fields):
         if effort == "none" and thinks and not options:
             raise refusal("reasoning_effort", "this model's chat template cannot turn thinking off")
         return options
+
+
+@cache
+def _arguments_of(function: Callable[..., object]) -> frozenset[str]:
+    return frozenset(inspect.signature(function).parameters)

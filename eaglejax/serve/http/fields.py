@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from functools import cache
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -41,7 +42,7 @@ class Fields(BaseModel):
     def _keep_declared_fields(cls, value: Any) -> Any:
         if not isinstance(value, dict):
             return value
-        declared = {field.alias or name for name, field in cls.model_fields.items()}
+        declared = _declared(cls)
         given = {name: each for name, each in value.items() if each is not None}
         for name, each in given.items():
             if name in cls.NEUTRAL:
@@ -86,6 +87,11 @@ def check_model(name: str, calls: Calls) -> None:
     if name != (served := calls.options.model_name):
         message = f"the model {short_repr(name)} does not exist: this server has {served!r}"
         raise HttpError(404, message, "model", "model_not_found")
+
+
+@cache
+def _declared(kind: type[Fields]) -> frozenset[str]:
+    return frozenset(field.alias or name for name, field in kind.model_fields.items())
 
 
 def _unsupported(field: str, reason: str) -> PydanticCustomError:

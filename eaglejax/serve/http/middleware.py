@@ -40,15 +40,20 @@ class RequestLog:
         client = format_address(*scope["client"]) if scope["client"] else "-"
         level = logging.DEBUG if scope["path"] in MONITORING_PATHS else logging.INFO
         # 499 is nginx's status for a client that left before its reply began.
-        with logged(LogEntry(client, scope["method"], _route(scope), "499", level)) as entry:
+        with logged(LogEntry(client, scope["method"], "-", "499", level)) as entry:
             try:
                 await self._app(scope, receive, note_status)
             except Exception:
                 entry.status = "500"
                 raise
+            finally:
+                entry.route = _route(scope)
 
 
 def _route(scope: Scope) -> str:
+    """Return the route's declared path. A request that was refused early has not been routed."""
+    if "route" in scope:
+        return scope["route"].path
     routes = scope["app"].routes
     return next((each.path for each in routes if each.matches(scope)[0] != Match.NONE), "-")
 
