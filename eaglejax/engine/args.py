@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from os import PathLike, path
 from typing import Any, Concatenate, ParamSpec, cast
 
-from eaglejax.engine.unsupported import refuses_other_arguments
 from eaglejax.errors import (
     INT32_MAX,
     EaglejaxError,
@@ -18,6 +17,7 @@ from eaglejax.errors import (
     short_repr,
 )
 from eaglejax.presets import DEFAULT_MODEL
+from eaglejax.utils.unsupported import refuses_other_arguments
 
 Arguments = ParamSpec("Arguments")
 

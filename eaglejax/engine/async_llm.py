@@ -22,14 +22,14 @@ from eaglejax.engine.loading import LoadedModels
 from eaglejax.engine.memory import Capacity
 from eaglejax.engine.outputs import FAILED, CompletionOutput, RequestOutput, extend
 from eaglejax.engine.params import SamplingParams
-from eaglejax.engine.prompts import Conversation, Prompt, context_for, read_any
-from eaglejax.engine.request import Request
+from eaglejax.engine.prompts import MAX_SERVED_TOKENS, Conversation, Prompt, context_for, read_any
+from eaglejax.engine.request import CheckedParams, Request
 from eaglejax.engine.thread import EngineThread
-from eaglejax.engine.unsupported import refuses_other_arguments
 from eaglejax.errors import EaglejaxError, EngineDeadError, check_flag, short_repr
 from eaglejax.grammar.limits import QUICK_COMPILE_SECONDS
 from eaglejax.metrics import Metric
 from eaglejax.tokenizer.chat_template import Tool
+from eaglejax.utils.unsupported import refuses_other_arguments
 
 GRAMMARS_AT_ONCE = 8
 
@@ -92,7 +92,7 @@ class AsyncLLM:
 
         The last one is `finished`. Closing the iterator, or cancelling its task, aborts it.
         """
-        context = self.context_for(sampling_params)
+        context = context_for(sampling_params, self.capacity.longest)
         read = partial(read_any, self.loaded, prompt, chat_template_kwargs, context, tools)
         params = self.loaded.default_params if sampling_params is None else sampling_params
         async with self.open(read, params, request_id) as call:
@@ -111,7 +111,7 @@ class AsyncLLM:
     async def open(
         self,
         read: Callable[[], Prompt],
-        params: SamplingParams,
+        params: SamplingParams | CheckedParams,
         request_id: str = "",
         *,
         is_long: bool = False,
@@ -136,7 +136,8 @@ class AsyncLLM:
 
         try:
             pool = self._long_prompts if is_long else self._short_prompts
-            if form := getattr(params, "structured_outputs", None):
+            plain = params.params if isinstance(params, CheckedParams) else params
+            if form := getattr(plain, "structured_outputs", None):
                 check = partial(engine.grammars.check, form.as_grammar(), QUICK_COMPILE_SECONDS)
                 is_quick = await _in_turn(self._grammars, check)
                 pool = self._grammars if is_quick else self._slow_grammars
@@ -155,9 +156,18 @@ class AsyncLLM:
             self._by_id.pop(request_id, None)
             self.calls.remove(call)
 
-    def context_for(self, params: SamplingParams | None) -> int | None:
-        """Return the `context` with which to read a prompt that will be opened with `params`."""
-        return context_for(params, self.capacity.longest)
+    @property
+    def max_text_tokens(self) -> int:
+        """The longest text that a server should tokenise. It may exceed the context."""
+        return max(self.capacity.longest, MAX_SERVED_TOKENS)
+
+    def context_for(self, params: SamplingParams) -> int:
+        """Return the `context` with which a server reads a prompt that it opens with `params`."""
+        return self.max_text_tokens if params.truncate_prompt_tokens else self.capacity.longest
+
+    def check_params(self, params: SamplingParams) -> CheckedParams:
+        """Check `params` once, to `open` many prompts with. Any thread may call it."""
+        return self._engine.rules.checked_params(params)
 
     def check_prompt(self, prompt: Prompt, params: SamplingParams) -> None:
         """Raise if `open` would refuse these token ids. Any thread may call it."""

@@ -24,12 +24,12 @@ from eaglejax.engine.prompts import (
     read_prompt,
     template_options,
 )
-from eaglejax.engine.unsupported import refuses_other_arguments
 from eaglejax.errors import AnswerError, EaglejaxError, check_flag, error_context
 from eaglejax.metrics import Metric
 from eaglejax.models.target import Target
 from eaglejax.progress import muted_once_started
 from eaglejax.tokenizer.chat_template import Tool
+from eaglejax.utils.unsupported import refuses_other_arguments
 
 
 class LLM:
@@ -78,8 +78,8 @@ class LLM:
     ) -> list[RequestOutput]:
         """Answer a conversation, or each of a list of them.
 
-        `chat_template` is Jinja text to use in place of the model's. By default the prompt opens a
-        new assistant turn; with `continue_final_message`, the answer carries on the last message.
+        `chat_template`, a Jinja file or its text, replaces the model's. By default the prompt opens
+        a new assistant turn; with `continue_final_message`, the answer carries on the last message.
         """
         options = template_options(
             chat_template_kwargs,

@@ -6,7 +6,6 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
-from eaglejax.engine.unsupported import refuses_other_arguments
 from eaglejax.errors import (
     SAMPLING_CHECKS,
     EaglejaxError,
@@ -18,6 +17,7 @@ from eaglejax.errors import (
     short_repr,
 )
 from eaglejax.grammar.params import StructuredOutputsParams
+from eaglejax.utils.unsupported import refuses_other_fields
 
 # These size arrays on the device.
 MAX_LOGPROBS = 20
@@ -31,6 +31,7 @@ MAX_BAD_WORD_CHARACTERS = 16 * MAX_BAD_WORD_TOKENS  # so that a huge list is ref
 ID_LISTS = list | tuple | set | frozenset | range
 
 
+@refuses_other_fields
 @dataclass(kw_only=True)
 class SamplingParams:
     """How to sample, with vLLM's names and meanings. But by default `max_tokens` is no cap."""
@@ -125,9 +126,6 @@ class SamplingParams:
                 f"bad_words may have at most {MAX_BAD_WORD_TOKENS} tokens, and "
                 f"{MAX_BAD_WORD_CHARACTERS} characters"
             )
-
-
-SamplingParams.__init__ = refuses_other_arguments(SamplingParams.__init__)  # type: ignore[method-assign]
 
 
 def with_defaults(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> SamplingParams:

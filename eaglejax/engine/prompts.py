@@ -9,11 +9,14 @@ from eaglejax.engine.loading import LoadedModels
 from eaglejax.errors import EaglejaxError, check_flag, short_repr, unknown_name
 from eaglejax.tokenizer.chat_template import Message, Tool
 from eaglejax.tokenizer.control_tokens import unescaped
+from eaglejax.tokenizer.files import read_template
 from eaglejax.utils.record_settings import check_tools_once
 
 Conversation = Sequence[Message]
 
 NO_LIMIT = sys.maxsize  # as a `context`
+# The most that a server tokenises only to count or truncate it, since that takes much memory.
+MAX_SERVED_TOKENS = 2**18
 PROMPT_KEYS = {"prompt", "prompt_token_ids", "cache_salt"}
 PROMPT_FORMS = "a prompt is a string, {'prompt': '...'} or {'prompt_token_ids': [...]}"
 
@@ -89,10 +92,10 @@ def template_options(template_kwargs: Mapping[str, Any] | None, **named: Any) ->
     for name, value in named.items():
         if value is None:
             continue
-        if name != "chat_template":
+        if name == "chat_template":
+            value = read_template(value)
+        else:
             check_flag(name, value)
-        elif not isinstance(value, str) or not value:
-            raise EaglejaxError(f"chat_template must be Jinja text, not {short_repr(value)}")
         if options.setdefault(name, value) != value:
             raise EaglejaxError(f"{name} is given twice, once in chat_template_kwargs: keep one")
     if options.get("add_generation_prompt") and options.get("continue_final_message"):

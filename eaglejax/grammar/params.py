@@ -8,12 +8,14 @@ from typing import Any
 from eaglejax.errors import EaglejaxError, check_flag, check_names, one_line
 from eaglejax.grammar.limits import MAX_CHARACTERS, MAX_CHOICES, MAX_NESTING
 from eaglejax.grammar.messages import Grammar
+from eaglejax.utils.unsupported import refuses_other_fields
 
 KINDS = ("json", "json_object", "regex", "choice", "grammar")
 # A space, or a new line and its indent. With no bound, a small model may emit it for ever.
 WHITESPACE = r" |\n{1,2}[ \t]{0,32}"
 
 
+@refuses_other_fields
 @dataclass(frozen=True, kw_only=True)
 class StructuredOutputsParams:
     """Constrains an output's format, with vLLM's names. Give exactly one of the first five."""

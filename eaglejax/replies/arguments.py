@@ -10,7 +10,8 @@ from typing import Any
 
 from eaglejax.grammar.json_schema.document import look_up
 
-MAX_PARTS = 1000  # of a schema, visited for one argument: references may form a cycle
+# Limits on the work for one argument, since references may repeat a part, or form a cycle.
+MAX_DEPTH, MAX_STEPS, STEPS_FOR_A_PART = 32, 50_000, 50  # a listed value is one step
 _TYPE_NAMES = {
     type(None): "null",
     bool: "boolean",
@@ -42,24 +43,44 @@ class Kinds:
         return "string" in self.types or text in self.strings
 
 
+class _TooIntricateError(Exception):
+    pass
+
+
+class _Budget:
+    def __init__(self) -> None:
+        self._left = MAX_STEPS
+
+    def spend(self, steps: int) -> None:
+        self._left -= steps
+        if self._left < 0:
+            raise _TooIntricateError
+
+
 def typed(arguments: Mapping[str, Any], schema: Mapping[str, Any], is_raw: bool) -> dict[str, Any]:
-    """Read each string as the type that the schema asks for, if it can be read so.
+    """Read each string or integer as the type that the schema asks for, if it can be read so.
 
     If `is_raw`, the format has no quotes, so what the schema allows as a string may still be meant
     as something else.
     """
     objects = list(parts(schema, schema))
-    return {
-        key: _read(value, _kinds_of_key(key, objects, schema), is_raw)
-        if isinstance(value, str)
-        else value
-        for key, value in arguments.items()
-    }
+    result = dict(arguments)
+    for key, value in arguments.items():
+        if isinstance(value, str):
+            result[key] = _read(value, _kinds_of_key(key, objects, schema), is_raw)
+        elif type(value) is int:  # a model may leave out the quotes around a postcode or an id
+            kinds = _kinds_of_key(key, objects, schema)
+            if "integer" not in kinds.types and kinds.allows_string(str(value)):
+                result[key] = str(value)
+    return result
 
 
 def kinds_of(schema: Any, root: Mapping[str, Any]) -> Kinds:
-    """Return what a part of the schema `root` allows."""
-    return _kinds(schema, root, iter(range(MAX_PARTS)), 0)
+    """Return what a part of the schema `root` allows: anything, if it is too intricate to tell."""
+    try:
+        return _kinds(schema, root, _Budget(), 0)
+    except _TooIntricateError:
+        return Kinds()
 
 
 def parts(schema: Any, root: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
@@ -94,22 +115,26 @@ def _kinds_of_key(key: str, objects: list[Mapping[str, Any]], root: Mapping[str,
     return kinds_of({"anyOf": schemas}, root)
 
 
-def _kinds(schema: Any, root: Mapping[str, Any], budget: Iterator[int], depth: int) -> Kinds:
+def _kinds(schema: Any, root: Mapping[str, Any], budget: _Budget, depth: int) -> Kinds:
     kinds = Kinds()
-    if not isinstance(schema, Mapping) or depth > 32 or next(budget, None) is None:
+    budget.spend(STEPS_FOR_A_PART)
+    if not isinstance(schema, Mapping) or depth > MAX_DEPTH:
         return kinds
     declared = schema.get("type")
     if names := [declared] if isinstance(declared, str) else _listed(schema, "type"):
         kinds = Kinds(_with_integers(set(map(str, names))))
     if values := [schema["const"]] if "const" in schema else _listed(schema, "enum"):
+        budget.spend(len(values))
         types = _with_integers({_TYPE_NAMES.get(type(value), "string") for value in values})
         kinds &= Kinds(types - {"string"}, frozenset(v for v in values if isinstance(v, str)))
-    for part in [_target(schema, root), *_listed(schema, "allOf")]:
+    for part in filter(None, [_target(schema, root), *_listed(schema, "allOf")]):
         kinds &= _kinds(part, root, budget, depth + 1)
+        budget.spend(len(kinds.strings))
     if alternatives := _alternatives(schema):
         union = Kinds(frozenset())
-        for part in alternatives[:MAX_PARTS]:
+        for part in alternatives:
             union |= _kinds(part, root, budget, depth + 1)
+            budget.spend(len(union.strings) // 10)  # a union copies, which is quick
         kinds &= union
     return kinds | Kinds(frozenset(["null"])) if schema.get("nullable") is True else kinds
 

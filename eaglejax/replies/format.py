@@ -92,6 +92,7 @@ class ReplyFormat:
             union = Grammar("any", "", None, tuple(grammars), thought)
             structured_outputs = ComposedOutputs(composed=union)
         may_think = self._tags is not None and start is not Start.ANSWERING
+        reads_calls = tool_use.is_forced or bool(self._family.fields)
         return ReplyPlan(
             structured_outputs,
             self._markers,
@@ -100,11 +101,11 @@ class ReplyFormat:
             start,
             thought is not None,
             separate_reasoning,
-            self._expected(tool_use, functions, answer) if functions else None,
+            self._expected(tool_use, functions, answer) if functions and reads_calls else None,
         )
 
     def _callable(self, use: ToolUse, options: Mapping[str, Any]) -> dict[str, Function]:
-        """Return the functions whose calls are looked for in a reply."""
+        """Return the functions that a reply may call."""
         functions = use.functions()
         if use.is_forced or not functions:
             return functions
@@ -113,7 +114,7 @@ class ReplyFormat:
                 "this model's chat template cannot show tools, so tool_choice 'auto' would never "
                 "call one: leave tools out, or make tool_choice 'required' or name a tool"
             )
-        return functions if self._family.fields else {}
+        return functions
 
     def _grammars(
         self, use: ToolUse, functions: Mapping[str, Function], answer: Grammar | None
@@ -130,7 +131,7 @@ class ReplyFormat:
                 setting = "tools beside a response_format" if answer else "a strict tool"
                 raise EaglejaxError(
                     f"tool_choice 'auto' cannot have {setting} with this model, since there is no "
-                    "grammar for the calls of its response_template"
+                    f"grammar for its calls: its tool-call parser is {self.tool_call_parser}"
                 )
             return []
         if answer:

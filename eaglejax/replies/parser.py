@@ -39,8 +39,11 @@ class CallSplitter:
         self._later = Finder(expected.triggers, whitespace if expected.triggers else "")
         self._held: list[str] | None = None
 
-    def add(self, text: str, final: bool) -> tuple[str, list[ToolCall]]:
-        """Return the text that is now known to be content, and any calls."""
+    def add(self, text: str, final: bool, eos: str) -> tuple[str, list[ToolCall]]:
+        """Return the text that is now known to be content, and any calls.
+
+        `eos` is the EOS token's text, if the request keeps it. It is no part of a call.
+        """
         if self._held is None:
             content, rest = self._find(text, final)
             self._held = None if rest is None else [rest]
@@ -49,8 +52,9 @@ class CallSplitter:
             self._held.append(text)
         if not final or self._held is None:
             return content, []
-        left, calls = self._read(self._markers.for_template("".join(self._held)))
-        return content + self._markers.from_template(left), calls
+        held = "".join(self._held)
+        left, calls = self._read(self._markers.for_template(held.removesuffix(eos)))
+        return content + (self._markers.from_template(left) if calls else held), calls
 
     def _find(self, text: str, final: bool) -> tuple[str, str | None]:
         if self._first is not None:
@@ -103,9 +107,11 @@ class ReplyParser:
             return ReplyDelta("", text, [], finish_reason)
         final = finish_reason is not None
         calls: list[ToolCall] = []
-        reasoning, content = self._split_thought(self._text.add(text, token_ids, final), final)
+        pieces = self._text.add(text, token_ids, final)
+        reasoning, content = self._split_thought(pieces, final)
         if self._calls is not None:
-            content, calls = self._calls.add(content, final)
+            ends_in_eos = pieces and finish_reason == "stop" and stop_reason is None
+            content, calls = self._calls.add(content, final, pieces[-1] if ends_in_eos else "")
         elif self._thought is None:  # from here on, the engine's text is the content
             content, self._text = content + self._text.unread, None
         if not self._separate:

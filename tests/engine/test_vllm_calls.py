@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
+import eaglejax
 from eaglejax import LLM, AsyncLLM, EaglejaxError, SamplingParams
 from eaglejax.cli.prompt_files import read_records
 from eaglejax.engine.batch import Batch
@@ -178,6 +179,8 @@ def test_the_engine_takes_a_template_from_a_file_or_as_text(arguments, tmp_path)
     assert read_template(template) == read_template(str(saved)) == template
     with LLM(**arguments, chat_template=saved) as llm:
         assert llm.chat(HI, replace(GREEDY, max_tokens=1))[0].prompt == "<Hi>\n"
+        saved.write_text("[{{ messages[0].content }}]")
+        assert llm.chat(HI, GREEDY, chat_template=str(saved))[0].prompt == "[Hi]"
     saved.write_text("chatml")
     for given, cause in [("chatml", "cannot read"), (saved, "no Jinja"), ("\n{% if %}", "line 2")]:
         with pytest.raises(EaglejaxError, match=f"chat_template: .*{cause}"):
@@ -227,14 +230,14 @@ def test_a_cached_prompt_is_scored_as_an_evaluation_harness_needs(llm, length):
         ("AsyncLLM", "enable_lora", "give it as the model"),
         ("SamplingParams", "guided_decoding", "structured_outputs"),
         ("SamplingParams", "temprature", "did you mean 'temperature'"),
+        ("StructuredOutputsParams", "structural_tag", "use grammar"),
         ("LLM.generate", "lora_request", "give it as the model"),
         ("LLM.chat", "mm_processor_kwargs", "text or token ids"),
         ("LLM.stream", "chat_template", "chat_template_kwargs"),
     ],
 )
 def test_any_other_argument_is_refused_by_name(llm, call, name, advice):
-    classes = {"LLM": LLM, "AsyncLLM": AsyncLLM, "SamplingParams": SamplingParams}
-    function = classes.get(call) or getattr(llm, call.removeprefix("LLM."))
+    function = getattr(llm if "." in call else eaglejax, call.removeprefix("LLM."))
     with pytest.raises(EaglejaxError, match=f"'{name}' is not supported by {call}: .*{advice}"):
         function(**{name: 1})
 

@@ -10,6 +10,7 @@ import pytest
 
 from eaglejax import EaglejaxError, StructuredOutputsParams
 from eaglejax.replies import ReplyFormat, ToolUse
+from eaglejax.replies.arguments import Kinds, kinds_of
 from tests.replies.models import (
     END,
     MODELS,
@@ -228,6 +229,36 @@ def test_what_models_write_and_templates_do_not(family, said, content, arguments
     said = said.replace("$2", "}\n</tool_call>").replace("$3", '{"name": "a.b-c", "parameters": ')
     reply = chat.read(chat.plan(TOOLS), said)
     assert (reply.content, reply.calls) == (content, [("a.b-c", each) for each in arguments])
+
+
+def test_a_number_without_its_quotes_is_a_string_if_the_schema_allows_no_number():
+    chat, given = chat_of("qwen"), {"zip": 75011, "fixed": 7, "code": 2, "ratio": 1, "other": 3}
+    reply = chat.read(chat.plan(TOOLS), chat.written(assistant([("a.b-c", given)])))
+    assert reply.calls == [("a.b-c", given | {"zip": "75011", "fixed": "7"})]
+
+
+def test_a_schema_that_repeats_a_long_list_is_not_followed_to_the_end():
+    listed = {"enum": [str(n) for n in range(3000)]}
+    root, reference = {"$defs": {"Listed": listed}}, {"$ref": "#/$defs/Listed"}
+    assert kinds_of({"anyOf": [reference] * 2}, root).strings == set(listed["enum"])
+    assert kinds_of({"anyOf": [reference] * 400}, root) == Kinds()
+
+
+@pytest.mark.parametrize("family", ["qwen", PLAIN], ids=["own format", "arguments alone"])
+def test_an_eos_that_is_kept_in_the_text_is_no_part_of_a_call(family):
+    chat, kept = chat_of(family), {"include_stop_str_in_output": True, "skip_special_tokens": False}
+    plan = chat.plan(TOOLS, choice="named", allowed=["a.b-c"])
+    reply = chat.read(plan, chat.written(assistant([CALL])) or '{"text": "x"}', **kept)
+    assert (reply.content, reply.calls) == ("", [CALL])
+    assert chat.read(plan, "{", **kept).content == "{" + END
+
+
+def test_with_no_parser_what_needs_a_grammar_for_calls_is_refused():
+    chat = Chat(make_tokenizer(QWEN), tool_call_parser="passthrough")
+    with pytest.raises(EaglejaxError, match="cannot have a strict tool"):
+        chat.plan([tool("now", {}, strict=True)])
+    with pytest.raises(EaglejaxError, match="cannot have tools beside a response_format"):
+        chat.plan(TOOLS, StructuredOutputsParams(json_object=True))
 
 
 def test_content_streams_until_a_call_begins():

@@ -82,10 +82,11 @@ def test_a_chat_streamed_or_not_is_plain_decodings(openai_client):
 
 
 def test_the_clients_own_accumulator_reads_a_stream(openai_client):
-    with openai_client.chat.completions.stream(**HI, max_tokens=9, logprobs=True) as stream:
-        choice = stream.until_done().current_completion_snapshot.choices[0]
-    assert choice.message.content == greedy_text(PROMPT, 9)
-    assert "".join(entry.token for entry in choice.logprobs.content) == choice.message.content
+    with openai_client.chat.completions.stream(**HI, max_tokens=9, n=2, logprobs=True) as stream:
+        choices = stream.until_done().current_completion_snapshot.choices
+    assert [choice.message.content for choice in choices] == [greedy_text(PROMPT, 9)] * 2
+    for choice in choices:
+        assert "".join(entry.token for entry in choice.logprobs.content) == choice.message.content
 
 
 def test_logprobs_are_the_oracles(chat):

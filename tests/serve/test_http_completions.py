@@ -8,8 +8,9 @@ import tokenizers
 import transformers
 from openai.types import Completion
 
+from eaglejax.engine import request as engine_request
 from eaglejax.engine.outputs import CompletionOutput, Logprob
-from eaglejax.serve.http.logprobs import CompletionLogprobs, chat_logprobs
+from eaglejax.serve.http.logprobs import CompletionLogprobs, chat_logprobs, echoed_logprobs
 from eaglejax.tokenizer.tokenizer import load_tokenizer
 from tests import oracle
 from tests.goldens import golden
@@ -170,3 +171,12 @@ def test_the_pieces_of_a_character_keep_their_bytes_and_their_scores(tmp_path):
     columns = CompletionLogprobs(tokenizer, True).of_answer(output)
     assert columns["top_logprobs"][0] == {r"bytes:\xa9": -1, r"bytes:\xc3": -9999}
     assert columns["text_offset"] == [0, 0, 1]
+    unfinished = echoed_logprobs(tokenizer, [ids[2], ids[0]], [None, None], "l\ufffd")
+    assert unfinished["text_offset"] == [0, 1]
+
+
+def test_a_list_of_prompts_has_its_bans_read_once(openai_client, monkeypatch):
+    reads, read_bans = [], engine_request.read_bans
+    monkeypatch.setattr(engine_request, "read_bans", lambda *a: reads.append(a) or read_bans(*a))
+    reply = complete(openai_client, ["a", "b", "c"], allowed_token_ids=ids_of("x"), max_tokens=2)
+    assert (texts(reply), len(reads)) == (["xx"] * 3, 1)

@@ -197,6 +197,8 @@ REFUSED = {
         ({"prompt": ["a", 1]}, "prompt"),
         ({"prompt": [[1]] * 70_000}, "at most 65,536 choices"),
         ({"logprobs": 21}, "logprobs"),
+        ({"prompt": [[1] * 500] * 200, "n": 4, "echo": True, "logprobs": 20}, "or stream"),
+        ({"prompt": "a" * 2**21, "truncate_prompt_tokens": 8}, "too long"),
         ({"tools": [{}]}, "tools"),
     ],
     CHAT: [
@@ -207,6 +209,8 @@ REFUSED = {
         (message(content=[{"type": "image_url", "image_url": {"url": "a"}}]), "image_url"),
         (message(function_call={"name": "f"}), "messages.0.function_call"),
         (message(content="long " * 200), "too long"),
+        ({"messages": [{"role": f"r{n}", "content": ""} for n in range(65)]}, "64 different roles"),
+        ({"chat_template_kwargs": {f"v{n}": n for n in range(257)}}, "chat_template_kwargs"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"max_completion_tokens": 0}, "max_completion_tokens"),
         ({"tools": [{"type": "custom", "function": {"name": "f"}}]}, "tools.0.type"),

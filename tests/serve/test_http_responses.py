@@ -24,6 +24,7 @@ from tests.serve.http_clients import (
     template,
     write_json_model,
 )
+from tests.serve.raw_http import error_of, exchange, head
 from tests.serve.servers import until
 
 TEMPLATE = "{% for t in tools or [] %}t:{{ t.function.name }}{{ '\n' }}{% endfor %}" + template(
@@ -299,6 +300,8 @@ def test_truncation_drops_whole_turns_from_the_start(client, model):
     count = (context - 40 - len("s:Be\n" + PROMPT)) // 86
     kept = "".join(f"u:{each * 40}\na:{each * 40}\n" for each in "ABCDEFGH"[8 - count :])
     assert model.prompts[-1] == f"s:Be\n{kept}{PROMPT}"
+    unlimited = whole(client, input=items, truncation="auto")
+    assert context // 2 - 86 < unlimited.usage.input_tokens <= context // 2
     with pytest.raises(openai.BadRequestError, match="too long"):
         whole(client, input="A" * context, truncation="auto")
 
@@ -414,3 +417,24 @@ def test_what_cannot_be_applied_is_refused_by_name(respond, field):
         respond(**REFUSED[field])
     assert caught.value.param == field
     assert caught.value.body["message"].startswith(f"{field}: ")
+
+
+def with_parameters(parameters):
+    return [{"type": "function", "name": "f", "parameters": parameters}]
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("input", "\ud800"),
+        ("metadata", {"\ud800": "a"}),
+        ("tools", with_parameters({"minimum": float("nan")})),
+        ("tools", with_parameters(json.loads('{"a":' * 400 + "1" + "}" * 400))),
+    ],
+    ids=["text", "key", "number", "depth"],
+)
+def test_what_could_not_be_sent_back_is_refused_before_generating(shared, model, field, value):
+    data = json.dumps(body_of({field: value, "tool_choice": "none"})).encode()
+    request = head("POST", "/v1/responses", content_length=len(data)) + data
+    status, message = error_of(exchange(shared[1].http_url, request))
+    assert (status, message.partition(":")[0], model.prompts) == (400, field, [])

@@ -14,7 +14,7 @@ from eaglejax.engine.params import MAX_LOGPROBS, SamplingParams
 from eaglejax.engine.prompts import Prompt
 from eaglejax.errors import check_integer
 from eaglejax.replies import ReplyDelta, ReplyPlan, ToolCall, ToolUse
-from eaglejax.serve.calls import Calls
+from eaglejax.serve.calls import LONG_MESSAGE_BYTES, Calls
 from eaglejax.serve.http.conversation import ConversationFields
 from eaglejax.serve.http.errors import refusal
 from eaglejax.serve.http.fields import Fields, List
@@ -146,7 +146,7 @@ async def open_chat(calls: Calls, request: ChatRequest, size: int) -> AsyncItera
     with calls.admit(params.n, size):
         prompt, plan = await calls.run_tokenizer(read, size)
         planned = replace(params, structured_outputs=plan.structured_outputs)
-        async with calls.open(lambda: prompt, planned) as call:
+        async with calls.open(lambda: prompt, planned, is_long=size > LONG_MESSAGE_BYTES) as call:
             yield Chat(call, params, plan, tokenizer)
 
 
@@ -197,36 +197,42 @@ def _choice(deltas: list[ChatDelta], request: ChatRequest) -> dict[str, Any]:
 
 async def _stream(calls: Calls, request: ChatRequest, size: int, events: Events) -> None:
     header = reply_header("chatcmpl", "chat.completion.chunk", calls.options.model_name)
-    calls_sent: dict[int, int] = {}  # for each choice that has begun
+    begun: set[int] = set()
     async with open_chat(calls, request, size) as chat:
-        async for output, reply, logprobs in chat.deltas():
-            delta: dict[str, Any] = {}
-            if output.index not in calls_sent:
-                delta, calls_sent[output.index] = {"role": "assistant", "content": ""}, 0
-            if reply.reasoning:
-                delta |= _reasoning(reply.reasoning)
-            if reply.content:
-                delta["content"] = reply.content
-            if reply.tool_calls:
-                numbered = enumerate(reply.tool_calls, calls_sent[output.index])
-                delta["tool_calls"] = [{"index": i, **_tool_call(call)} for i, call in numbered]
-                calls_sent[output.index] += len(reply.tool_calls)
-            if not (delta or logprobs or reply.finish_reason or request.return_token_ids):
-                continue
-            choice = {"index": output.index, "delta": delta, "finish_reason": reply.finish_reason}
+
+        async def send(choice: dict[str, Any], token_ids: list[int], usage: Usage) -> None:
             chunk = {**header, "choices": [choice]}
-            if logprobs is not None:
-                choice["logprobs"] = {"content": logprobs, "refusal": None}
-            if reply.finish_reason:
-                choice["stop_reason"] = output.stop_reason
             if request.return_token_ids:
-                choice["token_ids"] = output.token_ids
+                choice["token_ids"] = token_ids
                 if not events.started:
                     first = chat.call.samples[0].request
                     chunk["prompt_token_ids"] = first.token_ids[: first.prompt_length]
             if request.stream_options.continuous_usage_stats:
-                chunk["usage"] = chat.usage.as_dict()
+                chunk["usage"] = usage.as_dict()
             await events.send(chunk)
+
+        async for output, reply, logprobs in chat.deltas():
+            # The role has a chunk of its own, or the `openai` client counts its logprobs twice.
+            if output.index not in begun:
+                begun.add(output.index)
+                role = {"delta": {"role": "assistant", "content": ""}, "finish_reason": None}
+                await send({"index": output.index, **role}, [], chat.usage.before(output))
+            delta: dict[str, Any] = {}
+            if reply.reasoning:
+                delta |= _reasoning(reply.reasoning)
+            if reply.content:
+                delta["content"] = reply.content
+            if reply.tool_calls:  # they all come at once
+                numbered = enumerate(reply.tool_calls)
+                delta["tool_calls"] = [{"index": i, **_tool_call(call)} for i, call in numbered]
+            if not (delta or logprobs or reply.finish_reason or request.return_token_ids):
+                continue
+            choice = {"index": output.index, "delta": delta, "finish_reason": reply.finish_reason}
+            if logprobs is not None:
+                choice["logprobs"] = {"content": logprobs, "refusal": None}
+            if reply.finish_reason:
+                choice["stop_reason"] = output.stop_reason
+            await send(choice, output.token_ids, chat.usage)
     if request.stream_options.include_usage:
         await events.send({**header, "choices": [], "usage": chat.usage.as_dict()})
 

@@ -15,7 +15,7 @@ from eaglejax.engine.prompts import Prompt, read_prompt
 from eaglejax.errors import error_context
 from eaglejax.serve.calls import Calls
 from eaglejax.serve.http.errors import refusal
-from eaglejax.serve.http.logprobs import CompletionLogprobs, prompt_logprobs
+from eaglejax.serve.http.logprobs import CompletionLogprobs, echoed_logprobs, prompt_logprobs
 from eaglejax.serve.http.sampling import GenerationRequest
 from eaglejax.serve.http.streaming import Events, EventStream, JsonReply
 from eaglejax.serve.http.usage import Usage, reply_header
@@ -23,6 +23,7 @@ from eaglejax.serve.options import check_limits
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's
 MAX_CHOICES = 2**16  # prompts times `n`
+MAX_REPEATED = 2**23  # the prompts' tokens and log-probabilities in a whole reply: about 500 MB
 
 Choice = dict[str, Any]  # a whole one, or what a chunk adds to one
 
@@ -80,12 +81,14 @@ class Completion:
         places = min(2 * self._llm.capacity.sequences, self._calls.free_samples)
         at_once = min(max(places // n, 1), len(given))
         with self._calls.admit(at_once * n, self._size):
-            prompts = await self._calls.run_tokenizer(partial(self._read, given), self._size)
+            in_thread = partial(self._calls.run_tokenizer, size=self._size)
+            checked = await in_thread(partial(self._llm.check_params, self._params))
+            prompts = await in_thread(partial(self._read, given))
             waiting = enumerate(prompts)
             try:
                 async with asyncio.TaskGroup() as group:
                     for _ in range(at_once):
-                        group.create_task(self._serve_in_turn(waiting, take))
+                        group.create_task(self._serve_in_turn(waiting, checked, take))
             except ExceptionGroup as errors:
                 raise errors.exceptions[0] from None
 
@@ -99,25 +102,46 @@ class Completion:
                 prompt = read(form, add_special_tokens=request.add_special_tokens)
                 llm.check_prompt(prompt, self._params)
                 prompts.append(replace(prompt, cache_salt=request.cache_salt))
+        if not request.stream:
+            self._check_reply_size(prompts)
         return prompts
 
+    def _check_reply_size(self, prompts: list[Prompt]) -> None:
+        """Each choice repeats its prompt, so a small request could ask for a huge reply."""
+        request, scored = self._request, self._params.prompt_logprobs
+        per_token = request.echo + request.return_token_ids + (0 if scored is None else scored + 1)
+        tokens = sum(min(len(each.token_ids), self._llm.capacity.longest) for each in prompts)
+        if request.n * tokens * per_token > MAX_REPEATED:
+            raise refusal(
+                "prompt",
+                f"the reply would repeat over {MAX_REPEATED:,} of the prompts' tokens and "
+                "log-probabilities: send fewer prompts, or stream",
+            )
+
     async def _serve_in_turn(
-        self, waiting: Iterator[tuple[int, Prompt]], take: Callable[[Choice], Awaitable[None]]
+        self,
+        waiting: Iterator[tuple[int, Prompt]],
+        checked: Any,
+        take: Callable[[Choice], Awaitable[None]],
     ) -> None:
         for number, prompt in waiting:
-            async with self._calls.open(partial(replace, prompt), self._params) as call:
+            async with self._calls.open(partial(replace, prompt), checked) as call:
+                opening: Choice = {}
                 logprobs: dict[int, CompletionLogprobs] = {}  # for each choice that has begun
                 async for output in call.deltas():
-                    await take(self._piece(call, number, output, logprobs))
+                    if not logprobs:
+                        self.usage.add_prompt(call)
+                        opening = self._opening(call)
+                    if is_first := output.index not in logprobs:
+                        skips, start = self._params.skip_special_tokens, len(opening["text"])
+                        logprobs[output.index] = CompletionLogprobs(self._tokenizer, skips, start)
+                    before = opening if is_first else {}
+                    await take(self._piece(number, before, output, logprobs[output.index]))
 
     def _piece(
-        self,
-        call: Call,
-        number: int,
-        output: CompletionOutput,
-        logprobs: dict[int, CompletionLogprobs],
+        self, number: int, before: Choice, output: CompletionOutput, logprobs: CompletionLogprobs
     ) -> Choice:
-        """Describe what is new in a choice of prompt `number`."""
+        """Describe what is new in a choice of prompt `number`, after what `before` holds."""
         if self._request.only_echoes:
             output = CompletionOutput(output.index, finish_reason="length")
         piece: Choice = {
@@ -126,24 +150,20 @@ class Completion:
             "logprobs": None,
             "finish_reason": output.finish_reason,
             "stop_reason": output.stop_reason,
+            **before,
         }
-        if not logprobs:
-            self.usage.add_prompt(call)
-        if output.index not in logprobs:
-            skips = self._params.skip_special_tokens
-            logprobs[output.index] = CompletionLogprobs(self._tokenizer, skips)
-            piece |= self._opening(call, logprobs[output.index])
         self.usage.completion_tokens += len(output.token_ids)
         piece["text"] += output.text
         if self._params.logprobs is not None:
-            piece["logprobs"] = _joined(piece["logprobs"], logprobs[output.index].of_answer(output))
+            piece["logprobs"] = _joined(piece["logprobs"], logprobs.of_answer(output))
         if self._request.return_token_ids:
             piece["token_ids"] = output.token_ids
         return piece
 
-    def _opening(self, call: Call, logprobs: CompletionLogprobs) -> Choice:
-        """Return what a choice's first piece says of its prompt."""
-        request, first, opening = self._request, call.samples[0].request, dict[str, Any]()
+    def _opening(self, call: Call) -> Choice:
+        """Return what each choice's first piece says of its prompt."""
+        request, first = self._request, call.samples[0].request
+        opening: Choice = {"text": ""}
         token_ids, entries = first.token_ids[: first.prompt_length], first.prompt_logprobs or []
         if request.echo:
             text = call.prompt.text
@@ -151,7 +171,7 @@ class Completion:
                 text = self._tokenizer.decode(token_ids, skip_special_tokens=False)
             opening["text"] = text
             if request.logprobs is not None:
-                opening["logprobs"] = logprobs.of_prompt(token_ids, entries, text)
+                opening["logprobs"] = echoed_logprobs(self._tokenizer, token_ids, entries, text)
         if request.prompt_logprobs is not None:
             opening["prompt_logprobs"] = prompt_logprobs(entries)
         if request.return_token_ids:

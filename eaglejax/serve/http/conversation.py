@@ -15,6 +15,9 @@ from eaglejax.serve.http.fields import Fields, List
 from eaglejax.serve.options import MAX_CHAT_MESSAGES
 from eaglejax.tokenizer.tokenizer import Tokenizer
 
+# The template is rendered once for each role, to learn whether it shows that role.
+MAX_ROLES, MAX_TEMPLATE_VARIABLES = 64, 256
+
 _THINKING_SWITCHES = ("enable_thinking", "thinking")  # the second is DeepSeek's
 # Arguments of `apply_chat_template` that are only data for the template.
 _TEMPLATE_INPUTS = {"documents", "kwargs"}
@@ -74,7 +77,9 @@ class ConversationFields(Fields):
 
     messages: Annotated[List[Message], Field(max_length=MAX_CHAT_MESSAGES)]
     tools: List[Tool] = Field(default_factory=list)
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    chat_template_kwargs: dict[str, Any] = Field(
+        default_factory=dict, max_length=MAX_TEMPLATE_VARIABLES
+    )
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     reasoning_effort: str | None = None
@@ -97,6 +102,8 @@ class ConversationFields(Fields):
 
     def prompt_of(self, loaded: LoadedModels, context: int | None) -> Prompt:
         """Render and tokenise the conversation, just as `LLM.chat` does."""
+        if len({message.role for message in self.messages}) > MAX_ROLES:
+            raise refusal("messages", f"they may have at most {MAX_ROLES} different roles")
         options = self.template_options(loaded.text_tokenizer())
         messages = [message.as_dict() for message in self.messages]
         return read_chat(loaded, messages, options, context, self.tool_dicts())

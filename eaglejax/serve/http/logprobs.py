@@ -10,6 +10,7 @@ from eaglejax.tokenizer.tokenizer import Tokenizer
 LOWEST = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 Entry = dict[int, Logprob]  # for one position: its own token, and the likeliest ones
+Columns = dict[str, list[Any]]  # a completion's `logprobs`
 
 
 def chat_logprobs(tokenizer: Tokenizer, output: CompletionOutput, top: int) -> list[dict[str, Any]]:
@@ -38,43 +39,32 @@ def prompt_logprobs(entries: Iterable[Entry | None]) -> list[dict[int, Any] | No
 class CompletionLogprobs:
     """Describes one choice's tokens as they come, keeping count of where each is in its text."""
 
-    def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool, start: int = 0) -> None:
         self._tokenizer = tokenizer
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._characters = 0
+        self._characters = start
 
-    def of_prompt(
-        self, token_ids: Sequence[int], entries: Sequence[Entry | None], text: str
-    ) -> dict[str, list[Any]]:
-        """Describe a prompt that is echoed as `text`."""
-        offsets = self._offsets(token_ids, frozenset())
-        # The tokenizer may have put a BOS or a space before the text.
-        added, self._characters = self._characters - len(text), len(text)
-        return self._columns(token_ids, entries, [max(each - added, 0) for each in offsets])
+    def of_answer(self, output: CompletionOutput) -> Columns:
+        return self.of_tokens(output.token_ids, output.logprobs or ())
 
-    def of_answer(self, output: CompletionOutput) -> dict[str, list[Any]]:
-        offsets = self._offsets(output.token_ids, self._skipped)
-        return self._columns(output.token_ids, output.logprobs or (), offsets)
-
-    def _offsets(self, token_ids: Sequence[int], skipped: frozenset[int]) -> list[int]:
-        offsets = []
-        for token in token_ids:
+    def of_tokens(self, token_ids: Sequence[int], entries: Sequence[Entry | None]) -> Columns:
+        pieces, offsets = list(map(self._tokenizer.token_bytes, token_ids)), []
+        for token, piece in zip(token_ids, pieces, strict=True):
             offsets.append(self._characters)
-            if token not in skipped:
-                self._characters += len(self._decoder.decode(self._tokenizer.token_bytes(token)))
-        return offsets
-
-    def _columns(
-        self, token_ids: Sequence[int], entries: Sequence[Entry | None], offsets: list[int]
-    ) -> dict[str, list[Any]]:
+            if token not in self._skipped:
+                self._characters += len(self._decoder.decode(piece))
         pairs = zip(token_ids, entries, strict=True)
         return {
-            "tokens": [_name(self._tokenizer.token_bytes(token)) for token in token_ids],
+            "tokens": list(map(_name, pieces)),
             "token_logprobs": [entry and _finite(entry[token]) for token, entry in pairs],
             "top_logprobs": [entry and self._by_name(entry) for entry in entries],
             "text_offset": offsets,
         }
+
+    def end(self) -> int:
+        """Return where the text ends, counting any unfinished character."""
+        return self._characters + len(self._decoder.decode(b"", final=True))
 
     def _by_name(self, entry: Entry) -> dict[str, float]:
         """Key an entry by its tokens' names. Of two with one name, the likelier stays."""
@@ -82,6 +72,16 @@ class CompletionLogprobs:
         for token in _likeliest_first(entry):
             named.setdefault(_name(self._tokenizer.token_bytes(token)), _finite(entry[token]))
         return named
+
+
+def echoed_logprobs(
+    tokenizer: Tokenizer, token_ids: Sequence[int], entries: Sequence[Entry | None], text: str
+) -> Columns:
+    """Describe a prompt that a completion echoes as `text`."""
+    logprobs = CompletionLogprobs(tokenizer, skip_special_tokens=False)
+    columns = logprobs.of_tokens(token_ids, entries)
+    added = logprobs.end() - len(text)  # the tokenizer may have put a BOS or a space first
+    return columns | {"text_offset": [max(each - added, 0) for each in columns["text_offset"]]}
 
 
 def _name(data: bytes) -> str:

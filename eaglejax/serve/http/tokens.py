@@ -12,9 +12,6 @@ from eaglejax.serve.http.errors import HttpError, refusal
 from eaglejax.serve.http.fields import Body, List
 from eaglejax.serve.options import MAX_CHAT_MESSAGES
 
-# Text may exceed the context, since a client tokenises it to cut it. But that takes memory.
-MAX_TOKENS = 2**18
-
 
 class TokenizeRequest(Body, ConversationFields):
     prompt: str | None = None
@@ -31,7 +28,7 @@ class DetokenizeRequest(Body):
 
 def tokenize(calls: Calls, request: TokenizeRequest) -> dict[str, Any]:
     """Return the ids that the model would be given for a prompt or a conversation."""
-    loaded, most = calls.llm.loaded, _max_tokens(calls)
+    loaded, most = calls.llm.loaded, calls.llm.max_text_tokens
     if request.prompt is None:
         if not request.messages:
             raise HttpError(400, "give prompt or messages", "prompt")
@@ -56,7 +53,7 @@ def tokenize(calls: Calls, request: TokenizeRequest) -> dict[str, Any]:
 
 def detokenize(calls: Calls, request: DetokenizeRequest) -> dict[str, Any]:
     loaded = calls.llm.loaded
-    if len(request.tokens) > (most := _max_tokens(calls)):
+    if len(request.tokens) > (most := calls.llm.max_text_tokens):
         raise refusal("tokens", f"it may have at most {most:,} entries")
     check_token_ids(request.tokens, loaded.target.config.vocab_size, "tokens")
     return {"prompt": loaded.text_tokenizer().decode(request.tokens, skip_special_tokens=False)}
@@ -66,7 +63,3 @@ def tokenizer_info(calls: Calls) -> dict[str, Any]:
     backend = calls.llm.loaded.text_tokenizer().backend
     names = ("bos_token", "eos_token", "pad_token", "unk_token", "chat_template")
     return {"tokenizer_class": type(backend).__name__} | {n: getattr(backend, n) for n in names}
-
-
-def _max_tokens(calls: Calls) -> int:
-    return max(calls.llm.capacity.longest, MAX_TOKENS)

@@ -2,10 +2,11 @@
 
 import secrets
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from eaglejax.engine.call import Call
+from eaglejax.engine.outputs import CompletionOutput
 
 
 @dataclass
@@ -21,6 +22,12 @@ class Usage:
         # One sample computes the prompt, and the others find it in the cache.
         found = [sample.request.cached_tokens for sample in call.samples]
         self.cached_tokens += min((count for count in found if count is not None), default=0)
+
+    def before(self, output: CompletionOutput) -> "Usage":
+        """Return the counts without `output`, which has just been counted."""
+        tokens = self.completion_tokens - len(output.token_ids)
+        thought = min(self.reasoning_tokens, tokens)
+        return replace(self, completion_tokens=tokens, reasoning_tokens=thought)
 
     def as_dict(self) -> dict[str, Any]:
         return {

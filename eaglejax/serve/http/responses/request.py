@@ -3,9 +3,10 @@
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
+from pydantic_core import to_json
 
 from eaglejax.engine.loading import LoadedModels
 from eaglejax.engine.params import SamplingParams
@@ -15,6 +16,7 @@ from eaglejax.serve.http.conversation import Function
 from eaglejax.serve.http.errors import HttpError, refusal
 from eaglejax.serve.http.fields import Fields, List
 from eaglejax.serve.http.responses.items import InputItem
+from eaglejax.serve.http.responses.store import encode
 from eaglejax.serve.http.sampling import GenerationRequest, JsonSchema
 from eaglejax.serve.options import MAX_CHAT_MESSAGES
 from eaglejax.tokenizer.tokenizer import TooLongError
@@ -26,6 +28,13 @@ _RENAMED = {
     "reasoning_effort": "reasoning.effort",
     "response_format": "text.format",
 }
+
+# The fields that a response repeats.
+_REPEATED = (
+    *("instructions", "previous_response_id", "store", "metadata", "max_output_tokens"),
+    *("truncation", "top_logprobs", "text", "reasoning"),
+    *("tools", "tool_choice", "parallel_tool_calls"),
+)
 
 # Only the first asks for anything. A thought is always sent as text, so it needs no encrypted copy,
 # and the rest are of items that are refused.
@@ -135,6 +144,19 @@ class ResponseRequest(GenerationRequest):
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     separate_reasoning: bool = True
 
+    @model_validator(mode="after")
+    def _check_repeated_fields(self) -> Self:
+        """Refuse now, and not after generating, what could not be stored or sent back as JSON."""
+        for name in sorted(self.model_fields_set & {"input", *_REPEATED}):
+            try:
+                value = self.model_dump(include={name})
+                encode(value)
+                to_json([value])  # it has a limit on depth, and an event adds a level
+            except (ValueError, RecursionError):
+                reason = "it holds invalid Unicode or a number that is not finite, or is too deep"
+                raise refusal(name, reason) from None
+        return self
+
     def as_chat(self, messages: list[dict[str, Any]]) -> ChatRequest:
         """Make the chat request that answers `messages` as this one asks."""
         given = self.model_fields_set
@@ -159,13 +181,8 @@ class ResponseRequest(GenerationRequest):
 
     def settings(self, params: SamplingParams) -> dict[str, Any]:
         """Return the fields that a response repeats, with the defaults that were applied."""
-        repeated = {
-            *("instructions", "previous_response_id", "store", "metadata", "max_output_tokens"),
-            *("truncation", "top_logprobs", "text", "reasoning"),
-            *("tools", "tool_choice", "parallel_tool_calls"),
-        }
         applied = {"temperature": params.temperature, "top_p": params.top_p, "background": False}
-        return self.model_dump(include=repeated, by_alias=True) | applied
+        return self.model_dump(include=set(_REPEATED), by_alias=True) | applied
 
 
 class TruncatedChat(ChatRequest):
@@ -173,7 +190,7 @@ class TruncatedChat(ChatRequest):
 
     def prompt_of(self, loaded: LoadedModels, context: int | None) -> Prompt:
         assert context is not None
-        longest = context - min(self.max_tokens or 1, context // 2)
+        longest = context - min(self.max_tokens or context, context // 2)
 
         def prompt_from(start: int) -> Prompt:
             kept = [each for each in self.messages[:start] if each.role in ("system", "developer")]

@@ -17,7 +17,7 @@ _ITEM_OVERHEAD, _RESPONSE_OVERHEAD = 384, 1024
 
 
 def encode(value: object) -> bytes:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode()
+    return json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
 
 
 class History:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 from eaglejax.errors import LONGEST_REPR, EaglejaxError, short_repr
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Class = TypeVar("Class", bound=type)
 
 _TYPO_SIMILARITY = 0.8
 _NAMES_BY_ADVICE = {
@@ -47,6 +48,9 @@ _NAMES_BY_ADVICE = {
     "LLM.stream yields deltas, and AsyncLLM.generate all the output so far": "output_kind",
     "give the prompt a cache_salt of its own": "skip_reading_prefix_cache",
     "use max_tokens": "max_new_tokens",
+    # Those of `StructuredOutputsParams`.
+    "use grammar": "structural_tag",
+    "set additionalProperties in the schema": "disable_additional_properties",
 }
 _ADVICE = {name: advice for advice, names in _NAMES_BY_ADVICE.items() for name in names.split()}
 
@@ -66,6 +70,12 @@ def refuses_other_arguments(function: Function) -> Function:
         return function(self, *args, **kwargs)
 
     return cast(Function, checked)
+
+
+def refuses_other_fields(kind: Class) -> Class:
+    """Do the same for a dataclass's constructor."""
+    kind.__init__ = refuses_other_arguments(kind.__init__)  # type: ignore[misc]
+    return kind
 
 
 def _advice(name: str, known: Collection[str]) -> str:
